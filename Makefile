@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: help venv run test test-system test-gpu lint format bench constraints clean
+
+help: ## List these commands
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' Makefile
+
+venv: $(READY) ## Build .venv, the development environment
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "error: gpubus needs Python 3.11 or later. Name one: make PYTHON=python3.12"; exit 2; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@echo "Installing gpubus and PyTorch into .venv; the first time takes a few minutes."
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+run: $(READY) ## Run a sweep of real trainings on a throwaway cluster
+	@$(BIN)/python examples/sweep.py
+
+test: $(READY) ## Run the tests that need no root, network or GPU
+	$(BIN)/pytest -q -n 3
+
+test-system: $(READY) ## Run the tests that install gpubus from a wheel and from git
+	$(BIN)/pytest -q -m system
+
+test-gpu: $(READY) ## Run the tests that need an NVIDIA card
+	$(BIN)/pytest -q -m gpu
+
+lint: $(READY) ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p gpubus
+	$(BIN)/mypy examples benchmarks
+	$(BIN)/lint-imports
+
+format: $(READY) ## Format the code
+	$(BIN)/ruff check --select I --fix --quiet .
+	$(BIN)/ruff format .
+
+bench: $(READY) ## Measure what gpubus adds to a job's run time
+	$(BIN)/python benchmarks/overhead.py
+
+constraints: ## Pin the versions that .venv holds
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+
+clean: ## Remove .venv and build output
+	rm -rf .venv build dist src/*.egg-info

@@ -1,0 +1,1 @@
+"""The VlanBus, and the port that connects a node to it."""

@@ -1,0 +1,136 @@
+"""A node's port: the one connection to its VLAN's bus. It never blocks, and may lose frames."""
+
+import os
+
+import zmq
+
+from gpubus.bus.sockets import new_socket, readable, use_keys
+from gpubus.home.network import Credentials
+from gpubus.messages.codec import BadFrame, decode, encode
+from gpubus.messages.frames import Frame, Hello, Refused
+from gpubus.messages.members import BUS
+from gpubus.model.effects import LinkUp, Note, Send, warning
+
+BATCH = 512
+CHECK_EVERY_S = 1.0
+HELLO_EVERY_S = 5.0
+QUIET_AFTER_S = 5.0  # With no answer to a hello for this long, the socket is rebuilt.
+
+
+class Port:
+    def __init__(self, credentials: Credentials, vlan: int | None = None) -> None:
+        member = credentials.member
+        self.vlan = vlan or member.vlans[0]
+        self.address = member.name
+        if member.role in ("user", "admin"):
+            self.address += "/" + os.urandom(8).hex()
+        self.linked = False
+        self.trouble: str | None = None  # The best guess at why nothing gets through.
+        self.dropped = 0
+        self._role, self._keys = member.role, credentials.keys
+        self._bus = credentials.network.bus(self.vlan)
+        self._notes: list[Note] = []
+        self._open()
+
+    def _open(self) -> None:
+        self._socket = new_socket(zmq.Context.instance(), zmq.DEALER)
+        use_keys(self._socket, self._keys, self._bus.key)
+        # Another member could claim an automatic id; nobody can guess this one.
+        self._socket.routing_id = b"p" + os.urandom(16)
+        self._socket.immediate = True  # Nothing stale piles up while the bus is away.
+        self._socket.reconnect_ivl = 20
+        self._socket.reconnect_ivl_max = 250
+        # A refused key looks just like silence, except here.
+        self._refusals = self._socket.get_monitor_socket(
+            zmq.EVENT_HANDSHAKE_FAILED_AUTH, f"inproc://refusals-{os.urandom(8).hex()}"
+        )
+        self._socket.connect(self._bus.endpoint)
+        self.fd = self._socket.fileno()
+        self._hello_at_s: float | None = None
+        self._answered = True
+
+    def close(self) -> None:
+        if not self._socket.closed:
+            self._socket.disable_monitor()
+            self._refusals.close(linger=0)
+            self._socket.close()
+
+    def reopen(self) -> None:
+        self.close()
+        self.linked = False
+        self._open()
+
+    def send(self, send: Send) -> None:
+        self.carry(Frame(self.address, self._role, send.dst, send.body, (self.vlan,), send.ref))
+
+    def carry(self, frame: Frame) -> None:
+        try:
+            self._socket.send(encode(frame), zmq.DONTWAIT)
+        except zmq.Again:
+            pass  # The link is down or full. Whatever must arrive is sent again.
+        except BadFrame as error:
+            self._drop(error)
+
+    def readable(self) -> bool:
+        return readable(self._socket)
+
+    def wait(self, timeout_s: float) -> None:
+        self._socket.poll(max(int(timeout_s * 1000) + 1, 0))
+
+    def receive(self) -> list[Frame | LinkUp]:
+        events: list[Frame | LinkUp] = []
+        for _ in range(BATCH):
+            if not readable(self._socket):
+                break
+            data = self._socket.recv()
+            self._answered = True
+            if not data:  # The bus greets each new connection so.
+                self.linked, self.trouble = True, None
+                self.send(Send(BUS, Hello()))
+                events.append(LinkUp(self.vlan))
+            elif frame := self._for_core(data):
+                events.append(frame)
+        return events
+
+    def gone_quiet(self, now_s: float) -> bool:
+        """Keeps the link alive, and says when to `reopen`. Call it every CHECK_EVERY_S."""
+        if self.key_refused():
+            self._notes.append(warning("key_refused", vlan=self.vlan))
+        if self._hello_at_s is None:
+            self._hello_at_s = now_s
+        if not self._answered and not self.readable():
+            return now_s - self._hello_at_s > QUIET_AFTER_S
+        if now_s - self._hello_at_s >= HELLO_EVERY_S:
+            self._hello_at_s, self._answered = now_s, False
+            self.send(Send(BUS, Hello()))
+        return False
+
+    def key_refused(self) -> bool:
+        """True once for each time that the bus has turned this port's key away."""
+        if not readable(self._refusals):
+            return False
+        self._refusals.recv_multipart()
+        self.trouble = f"the bus at {self._bus.endpoint} refused this key: it is not a member's."
+        return True
+
+    def take_notes(self) -> list[Note]:
+        notes, self._notes = self._notes, []
+        return notes
+
+    def _for_core(self, data: bytes) -> Frame | None:
+        try:
+            frame = decode(data)
+        except BadFrame as error:
+            self._drop(error)
+            return None
+        if frame.role == "bus" and not frame.ref:  # It answers no request of the core's.
+            if isinstance(frame.body, Refused):
+                self._drop(BadFrame("refused", frame.body.message))
+            return None
+        return frame
+
+    def _drop(self, error: BadFrame) -> None:
+        self.dropped += 1
+        self.trouble = str(error)
+        if self.dropped.bit_count() == 1:
+            self._notes.append(warning("frame_dropped", detail=str(error), count=self.dropped))

@@ -1,0 +1,128 @@
+"""The VlanBus: the sockets around a Switch."""
+
+import asyncio
+from collections.abc import Callable
+
+import zmq
+from zmq.utils import z85
+
+from gpubus.bus.sockets import new_socket, readable
+from gpubus.bus.switch import FORGET_PORT_AFTER_S, Switch
+from gpubus.home.keys import KeyPair
+from gpubus.home.network import BusAddress
+from gpubus.model.effects import Note, warning
+from gpubus.model.errors import GpubusError
+
+BATCH = 256
+# Far above the frame limit, so that an oversized frame arrives, to be counted and answered.
+# Past this ZeroMQ hangs up on the sender instead of filling our memory.
+HANG_UP_BYTES = 64 * 2**20
+
+
+class VlanBus:
+    def __init__(
+        self, switch: Switch, address: BusAddress, keys: KeyPair, note: Callable[[Note], None]
+    ) -> None:
+        self._switch, self._note = switch, note
+        self._loop = asyncio.get_running_loop()
+        self._context = zmq.Context()
+        self._soon: asyncio.Handle | None = None
+        # First, because CURVE admits any key while no ZAP handler is bound.
+        self._zap = new_socket(self._context, zmq.REP)
+        self._zap.bind("inproc://zeromq.zap.01")
+        self._ports = new_socket(self._context, zmq.ROUTER)
+        self._ports.router_mandatory = True  # A slow reader loses its frames, and stalls no other.
+        self._ports.probe_router = True  # Tells each port, with an empty message, that it is in.
+        self._ports.maxmsgsize = HANG_UP_BYTES
+        self._publisher = new_socket(self._context, zmq.XPUB)
+        self._publisher.maxmsgsize = 4096  # Subscribers send only topics.
+        self._listen(self._ports, address.endpoint, keys)
+        self._listen(self._publisher, address.publish_endpoint, keys)
+        self._sockets = (self._zap, self._publisher, self._ports)
+        for socket in self._sockets:
+            self._loop.add_reader(socket.fileno(), self._serve)
+        self._tidy()
+        self._serve()
+
+    def close(self) -> None:
+        self._tidier.cancel()
+        if self._soon:
+            self._soon.cancel()
+        for socket in self._sockets:
+            self._loop.remove_reader(socket.fileno())
+        self._context.destroy()
+
+    def _listen(self, socket: "zmq.Socket[bytes]", endpoint: str, keys: KeyPair) -> None:
+        socket.curve_server = True
+        socket.curve_secretkey = keys.secret.encode()
+        socket.backlog = 1024
+        try:
+            socket.bind(endpoint)
+        except zmq.ZMQError as error:
+            self._context.destroy()
+            raise GpubusError(
+                f"the bus cannot listen on {endpoint}: {zmq.strerror(error.errno or 0)}.\n"
+                "Stop the program that has that port, or change the port in network.json."
+            ) from None
+
+    def _serve(self) -> None:
+        if readable(self._zap):
+            self._check_key()
+        if readable(self._publisher):
+            self._track_subscription()
+        for _ in range(BATCH):
+            if not readable(self._ports):
+                break
+            self._switch_frame()
+        if self._soon is None and any(map(readable, self._sockets)):
+            self._soon = self._loop.call_soon(self._serve_again)
+
+    def _serve_again(self) -> None:
+        self._soon = None
+        self._serve()
+
+    def _check_key(self) -> None:
+        """Answers one request of ZeroMQ's authentication protocol, ZAP (RFC 27)."""
+        version, request, _, peer, _, _, raw_key = self._zap.recv_multipart()
+        key = z85.encode(raw_key).decode()
+        admitted = self._switch.admits(key)
+        status = b"200" if admitted else b"400"
+        self._zap.send_multipart([version, request, status, b"", key.encode(), b""])
+        if not admitted:
+            self._note_refusal("stranger", f"the key from {peer.decode()} is not a member's")
+
+    def _track_subscription(self) -> None:
+        message = self._publisher.recv()
+        if message[:1] == b"\x01":
+            self._switch.subscriptions.add(message[1:])
+        elif message[:1] == b"\x00":
+            self._switch.subscriptions.discard(message[1:])
+
+    def _switch_frame(self) -> None:
+        connection = self._ports.recv()
+        part = self._ports.recv(copy=False)  # Only this form says whose key sent it.
+        key, parts = str(part.get("User-Id")), [part.bytes]
+        if part.more:
+            parts += self._ports.recv_multipart()
+        verdict = self._switch.on_message(connection, key, parts, self._loop.time())
+        for target, data in verdict.deliveries:
+            try:
+                self._ports.send(target, zmq.SNDMORE | zmq.DONTWAIT)
+                self._ports.send(data, zmq.DONTWAIT)
+            except zmq.ZMQError as error:
+                # Gone, or not reading. Whatever must arrive is sent again by its source.
+                if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+                    raise
+        if verdict.publication:
+            self._publisher.send_multipart(verdict.publication)
+        if verdict.refusal:
+            self._note_refusal(verdict.refusal.cause, str(verdict.refusal))
+
+    def _note_refusal(self, cause: str, detail: str) -> None:
+        count = self._switch.refused[cause]
+        if count.bit_count() == 1:  # The 1st, 2nd, 4th, 8th...: a flood cannot fill the log.
+            self._note(warning("refused", cause=cause, detail=detail, count=count))
+
+    def _tidy(self) -> None:
+        self._switch.forget_quiet_ports(self._loop.time())
+        self._tidier = self._loop.call_later(FORGET_PORT_AFTER_S, self._tidy)

@@ -1,0 +1,1 @@
+"""What crosses the bus: frames, the records inside them, and their msgpack codec."""

@@ -1,0 +1,56 @@
+"""A frame on the wire: one msgpack map with a protocol version."""
+
+from typing import NamedTuple
+
+from gpubus.messages.frames import KIND_OF, Frame
+from gpubus.messages.limits import MAX_FRAME_BYTES
+from gpubus.messages.members import Role
+from gpubus.messages.records import Malformed, from_plain, pack, unpack_plain
+
+PROTOCOL = 1
+_BODY_OF = {kind: body for body, kind in KIND_OF.items()}
+
+
+class BadFrame(ValueError):
+    """A frame that cannot be used. `cause` names the counter that it belongs in."""
+
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+class _Envelope(NamedTuple):
+    kind: str
+    src: str
+    role: Role
+    dst: str
+    path: tuple[int, ...]
+    ref: int = 0
+
+
+def encode(frame: Frame) -> bytes:
+    fields = {"v": PROTOCOL, "kind": KIND_OF[type(frame.body)], **frame._asdict()}
+    return _within_limit(pack(fields))
+
+
+def decode(data: bytes) -> Frame:
+    try:
+        plain = unpack_plain(_within_limit(data))
+        if type(plain) is not dict or type(plain.get("v")) is not int:
+            raise Malformed("it has no protocol version")
+        if plain["v"] != PROTOCOL:
+            message = f"a frame of protocol {plain['v']} reached a node of protocol {PROTOCOL}"
+            raise BadFrame("version", message)
+        kind, src, role, dst, path, ref = from_plain(_Envelope, plain)
+        if kind not in _BODY_OF:
+            raise BadFrame("unknown_kind", "the frame is of an unknown kind")
+        return Frame(src, role, dst, from_plain(_BODY_OF[kind], plain.get("body")), path, ref)
+    except Malformed as error:
+        raise BadFrame("malformed", f"the frame is malformed: {error}") from None
+
+
+def _within_limit(data: bytes) -> bytes:
+    if len(data) > MAX_FRAME_BYTES:
+        message = f"the frame has {len(data):,} bytes; the limit is {MAX_FRAME_BYTES:,}"
+        raise BadFrame("oversized", message)
+    return data

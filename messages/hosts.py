@@ -1,0 +1,65 @@
+"""Records that describe a host and its GPUs. None means unknown, never zero."""
+
+from typing import Literal, NamedTuple
+
+from gpubus.messages.jobs import Start
+
+
+class Gpu(NamedTuple):
+    """One slot: a whole card, a MIG slice or an emulated GPU."""
+
+    index: int  # type: ignore[assignment]  # Hides tuple.index, which no record needs.
+    uuid: str | None = None
+    model: str | None = None
+    memory_bytes: int | None = None
+    emulated: bool = False
+    mig: bool = False
+
+
+class GpuUse(NamedTuple):
+    """The latest sample of one GPU."""
+
+    gpu: int
+    used_bytes: int | None = None
+    utilization: float | None = None  # From 0 to 1.
+    blocked: str | None = None  # Why it cannot be handed out, such as an outsider on it.
+
+
+class Inventory(NamedTuple):
+    """Who a host is and what it offers."""
+
+    machine: str
+    boot: str
+    ledger: str  # Names the host's record of leases; a new one has forgotten them all.
+    vlan: int
+    gpus: tuple[Gpu, ...]
+    cpu_jobs: int = 16  # How many jobs that need no GPU it runs at once.
+    beacon_s: float = 1.0
+
+
+class HeldLease(NamedTuple):
+    """A lease that a host holds and that has not ended."""
+
+    number: int
+    job_id: int
+    user: str
+    gpus: tuple[int, ...]
+    start: Start | None = None
+    running_s: float = 0.0
+
+
+class GpuView(NamedTuple):
+    gpu: Gpu
+    use: GpuUse
+    jobs: tuple[int, ...]
+
+
+class HostView(NamedTuple):
+    """A host as the scheduler sees it."""
+
+    name: str
+    vlan: int
+    state: Literal["up", "draining", "silent"]
+    free_slots: int
+    gpus: tuple[GpuView, ...]
+    jobs: tuple[int, ...]

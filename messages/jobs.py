@@ -1,0 +1,103 @@
+"""Records that describe a job: what was asked for, where it runs and how it ended.
+
+Records are NamedTuples because the command line defines them all at every start, and a
+dataclass costs several times as much to define. A field added later must have a default.
+"""
+
+from typing import Literal, NamedTuple
+
+State = Literal["queued", "running", "unknown", "succeeded", "failed", "cancelled", "lost"]
+FINAL_STATES: frozenset[State] = frozenset({"succeeded", "failed", "cancelled", "lost"})
+
+Stream = Literal["stdout", "stderr"]
+
+
+class JobSpec(NamedTuple):
+    """What to run. The environment is private, so it travels beside this record."""
+
+    argv: tuple[bytes, ...]
+    cwd: bytes = b"/"
+    name: str = ""
+    gpus: int = 1
+    machine: str | None = None  # The machine that has `cwd`; None runs anywhere.
+    umask: int = 0o022
+    time_s: float | None = None
+    grace_s: float = 10.0
+    warm: bool = False
+    wait_for_host: bool = False
+    budget_s: float | None = None  # Makes it a synthetic job, with this time budget.
+
+
+class Lease(NamedTuple):
+    """The right to run one job, once, on some of a host's GPUs."""
+
+    host: str
+    vlan: int
+    number: int  # Counted per host, and never reused.
+    gpus: tuple[int, ...]
+
+
+class Start(NamedTuple):
+    """How a job's process was started."""
+
+    warm: bool = False
+    why_cold: str | None = None  # Set when a warm start was asked for and not given.
+
+
+class Outcome(NamedTuple):
+    """How a lease ended. `returned` means that its job provably never started."""
+
+    cause: Literal["exited", "cancelled", "time_limit", "fault", "returned"]
+    exit_code: int | None = None
+    signal: str | None = None
+    detail: str | None = None
+    start: Start | None = None
+    run_s: float | None = None
+    stdout_bytes: int = 0
+    stderr_bytes: int = 0
+
+
+class Job(NamedTuple):
+    """All that the scheduler knows of a job. Instants are Unix times on its clock."""
+
+    id: int
+    user: str
+    spec: JobSpec
+    submitted_at: float
+    state: State = "queued"
+    reason: str | None = None
+    attempts: int = 0
+    leases: tuple[Lease, ...] = ()
+    cancelled_by: str | None = None
+    granted_at: float | None = None
+    started_at: float | None = None
+    finished_at: float | None = None
+    start: Start | None = None
+    outcome: Outcome | None = None
+
+
+class Selection(NamedTuple):
+    """Which jobs a request means. Every condition that is set must hold."""
+
+    ranges: tuple[tuple[int, int], ...] = ()  # Of ids, inclusive.
+    name: str | None = None
+    user: str | None = None
+    unfinished: bool = False
+
+    def matches(self, job: Job) -> bool:
+        return (
+            self.name in (None, job.spec.name)
+            and self.user in (None, job.user)
+            and not (self.unfinished and job.state in FINAL_STATES)
+            and (not self.ranges or any(low <= job.id <= high for low, high in self.ranges))
+        )
+
+
+def pack_env(env: dict[bytes, bytes]) -> bytes:
+    """An environment as one opaque value, which is cheap to carry, compare and share."""
+    return b"\0".join([b"=".join(item) for item in env.items()])
+
+
+def unpack_env(packed: bytes) -> dict[bytes, bytes]:
+    entries = (entry.partition(b"=") for entry in packed.split(b"\0"))
+    return {key: value for key, _, value in entries if key}

@@ -1,0 +1,115 @@
+"""Turns records into plain maps, and checks plain maps against a record's annotations."""
+
+from collections.abc import Callable
+from functools import cache
+from math import isfinite
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+
+import msgpack
+
+R = TypeVar("R")
+Reader = Callable[[Any], Any]
+
+
+class Malformed(ValueError):
+    """Data that is not the record it should be. The message never quotes the data."""
+
+
+def to_plain(value: Any) -> Any:
+    """Maps and lists all the way down, as JSON needs."""
+    if not isinstance(value, tuple):
+        return value
+    items = [to_plain(item) for item in value]
+    return dict(zip(value._fields, items, strict=True)) if hasattr(value, "_fields") else items
+
+
+def from_plain(kind: type[R], plain: Any) -> R:
+    """Builds a record, ignoring unknown fields so that adjacent releases work together."""
+    record: R = _reader(kind)(plain)  # type: ignore[arg-type]
+    return record
+
+
+def pack(value: object) -> bytes:
+    return msgpack.packb(value, default=_one_level, strict_types=True)
+
+
+def unpack_plain(data: bytes) -> Any:
+    try:
+        return msgpack.unpackb(data)
+    except (ValueError, TypeError, msgpack.UnpackException):
+        raise Malformed("it is not msgpack") from None
+
+
+def unpack(kind: type[R], data: bytes) -> R:
+    return from_plain(kind, unpack_plain(data))
+
+
+def _one_level(value: Any) -> Any:
+    if not isinstance(value, tuple):
+        raise TypeError(f"a record cannot hold this {type(value).__name__}")
+    return dict(zip(value._fields, value, strict=True)) if hasattr(value, "_fields") else [*value]
+
+
+@cache
+def _reader(kind: Any) -> Reader:
+    origin, args = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        (inner,) = (_reader(arg) for arg in args if arg is not NoneType)
+        return lambda value: None if value is None else inner(value)
+    if origin is Literal:
+        return lambda value: value if value in args else _fail("one of " + ", ".join(args))
+    if origin is tuple:
+        return _tuple_reader(_reader(args[0]), None if args[-1] is ... else len(args))
+    if origin is dict:
+        key, item = map(_reader, args)
+        return lambda value: {key(k): item(v) for k, v in _reader(dict)(value).items()}
+    if hasattr(kind, "_fields"):
+        return _record_reader(kind)
+    if kind is int:
+        return _read_int
+    if kind is float:
+        return _read_float
+    return lambda value: value if type(value) is kind else _fail(kind.__name__)
+
+
+def _record_reader(kind: Any) -> Reader:
+    fields = [(name, _reader(kind.__annotations__[name])) for name in kind._fields]
+    defaults = kind._field_defaults
+
+    def read(plain: Any) -> Any:
+        if type(plain) is not dict:
+            _fail("a map")
+        values = []
+        for name, read_field in fields:
+            try:
+                values.append(read_field(plain[name]) if name in plain else defaults[name])
+            except KeyError:
+                raise Malformed(f"{name} is missing") from None
+            except Malformed as error:
+                raise Malformed(f"{name}: {error}") from None
+        return tuple.__new__(kind, values)
+
+    return read
+
+
+def _tuple_reader(read_item: Reader, length: int | None) -> Reader:
+    def read(plain: Any) -> Any:
+        if type(plain) is not list or length not in (None, len(plain)):
+            _fail("a list")
+        return tuple(map(read_item, plain))
+
+    return read
+
+
+def _read_int(value: Any) -> Any:
+    # No field is negative, and the bound leaves room to count on within SQLite's integers.
+    return value if type(value) is int and 0 <= value < 2**62 else _fail("a whole number")
+
+
+def _read_float(value: Any) -> Any:
+    return float(value) if type(value) in (float, int) and isfinite(value) else _fail("a number")
+
+
+def _fail(expected: str) -> Any:
+    raise Malformed(f"expected {expected}")

@@ -1,0 +1,1 @@
+"""The JobClient: submits jobs, follows them and measures their JCT."""

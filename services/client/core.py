@@ -1,0 +1,170 @@
+"""The JobClient's core: sends requests until they are answered, and tracks jobs to their end."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from math import inf
+
+from gpubus.messages.frames import (
+    Accepted,
+    Body,
+    Frame,
+    JobEnded,
+    JobRequest,
+    LeaseGrant,
+    Refused,
+    RollCall,
+)
+from gpubus.messages.jobs import FINAL_STATES, Job, Lease
+from gpubus.messages.members import BUS
+from gpubus.model.effects import Effects, LinkUp, Send, note, warning
+
+WINDOW = 256  # Requests in flight to one addressee. The rest wait their turn.
+RESEND_S = 1.0
+LOST_CONTACT_S = 3.0
+
+
+@dataclass(slots=True)
+class Watch:
+    """One job, as far as this client has heard."""
+
+    job_id: int
+    lease: Lease | None = None
+    ended: Job | None = None
+    renew_at_s: float = -inf  # A notice can be lost, so whoever waits asks again then.
+    epoch: int = 0
+    sent_s: float | None = None  # Set for this client's own jobs.
+    jct_s: float | None = None  # From request sent to end heard, on this client's clock.
+
+
+@dataclass(slots=True)
+class Call:
+    """One request, and its answer once there is one."""
+
+    send: Send
+    patience_s: float
+    answer: Body | None = None
+    watch: Watch | None = None  # Of the job that a JobRequest made.
+    first_sent_s: float = inf
+    resend_at_s: float = -inf
+
+
+class ClientCore:
+    def __init__(self, nonce: str, patience_s: float) -> None:
+        """`nonce` must be unique to this client: its requests' idempotency keys start with it."""
+        self.patience_s = patience_s
+        self.now_s = -inf
+        self.epoch = 0  # Goes up whenever the scheduler may have forgotten this client.
+        self._nonce, self._numbers = nonce, count(1)
+        self._backlogs: dict[str, deque[Call]] = {}
+        self._in_flight: dict[str, dict[int, Call]] = {}
+        self._watches: dict[int, Watch] = {}
+        self._unreachable: set[str] = set()
+
+    def new_key(self) -> str:
+        return f"{self._nonce}-{next(self._numbers)}"
+
+    def ask(self, dst: str, body: Body, patience_s: float | None = None) -> Call:
+        patience_s = self.patience_s if patience_s is None else patience_s
+        call = Call(Send(dst, body, next(self._numbers)), patience_s)
+        self._backlogs.setdefault(dst, deque()).append(call)
+        return call
+
+    def give_up(self, call: Call, why: str = "nobody waits for the answer any more") -> None:
+        if call.answer is None:
+            call.answer = Refused(why, "link")
+            self._in_flight.get(call.send.dst, {}).pop(call.send.ref, None)
+
+    def watch(self, job_id: int) -> Watch:
+        return self._watches.setdefault(job_id, Watch(job_id))
+
+    def watch_from(self, job: Job) -> Watch:
+        """Starts from a listing, which may already say how the job ended."""
+        watch = self.watch(job.id)
+        self.learn(job)
+        return watch
+
+    def adopt(self, watch: Watch) -> Watch:
+        """This core's own watch of the same job, which another client may have submitted."""
+        return watch if watch.ended else self.watch(watch.job_id)
+
+    def learn(self, job: Job) -> None:
+        watch = self._watches.get(job.id)
+        if watch and job.leases:
+            watch.lease = job.leases[0]
+        if watch and job.state in FINAL_STATES:
+            watch.ended = job
+            del self._watches[job.id]
+            if watch.sent_s is not None:
+                watch.jct_s = self.now_s - watch.sent_s
+
+    def step(self, events: Sequence[object], now_s: float) -> Effects:
+        self.now_s = now_s
+        effects = Effects()
+        for event in events:
+            if isinstance(event, Frame):
+                effects += self._on_frame(event)
+            elif isinstance(event, LinkUp):
+                self._start_over()
+        for dst, backlog in self._backlogs.items():
+            effects += self._send_what_is_due(dst, backlog)
+        return effects
+
+    def _start_over(self) -> None:
+        self.epoch += 1
+        for calls in self._in_flight.values():
+            for call in calls.values():
+                call.resend_at_s = -inf
+
+    def _on_frame(self, frame: Frame) -> Effects:
+        match frame.body:
+            case RollCall():
+                self._start_over()
+            case LeaseGrant(job_id=job_id, lease=lease) if job_id in self._watches:
+                self._watches[job_id].lease = lease
+            case JobEnded(job):
+                self.learn(job)
+            case _ if frame.ref:
+                self._on_answer(frame)
+        if frame.src in self._unreachable:
+            self._unreachable.remove(frame.src)
+            return Effects(notes=[note("contact_regained", peer=frame.src)])
+        return Effects()
+
+    def _on_answer(self, frame: Frame) -> None:
+        # Only its addressee can answer a request, or the bus, to say that it was refused.
+        for dst in self._in_flight if frame.src == BUS else (frame.src,):
+            if call := self._in_flight.get(dst, {}).pop(frame.ref, None):
+                call.answer = frame.body
+                if isinstance(frame.body, Accepted) and isinstance(call.send.body, JobRequest):
+                    call.watch = self.watch(frame.body.job_id)
+                    call.watch.sent_s = call.first_sent_s
+                    self.renewed(call.watch)
+
+    def renewed(self, watch: Watch) -> None:
+        watch.epoch, watch.renew_at_s = self.epoch, self.now_s + 2 * RESEND_S
+
+    def is_stale(self, watch: Watch) -> bool:
+        return watch.epoch != self.epoch or self.now_s >= watch.renew_at_s
+
+    def _send_what_is_due(self, dst: str, backlog: deque[Call]) -> Effects:
+        calls = self._in_flight.setdefault(dst, {})
+        while backlog and len(calls) < WINDOW:
+            if (call := backlog.popleft()).answer is None:
+                call.first_sent_s = self.now_s
+                calls[call.send.ref] = call
+        effects = Effects()
+        for call in list(calls.values()):
+            if self.now_s >= call.resend_at_s:
+                waited_s = self.now_s - call.first_sent_s
+                if waited_s >= call.patience_s:
+                    self.give_up(call, f"{dst} did not answer in {call.patience_s:g} s.")
+                    continue
+                if waited_s >= LOST_CONTACT_S and dst not in self._unreachable:
+                    self._unreachable.add(dst)
+                    effects.notes.append(warning("contact_lost", peer=dst))
+                call.resend_at_s = self.now_s + min(RESEND_S, call.patience_s - waited_s)
+                effects.send.append(call.send)
+            effects.wake_at_s = min(effects.wake_at_s, call.resend_at_s)
+        return effects

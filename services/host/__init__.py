@@ -1,0 +1,1 @@
+"""The GPUHost: offers a machine's GPUs and runs what it is granted."""

@@ -1,0 +1,73 @@
+"""A lease's folder: all that a keeper and a later host daemon need to share.
+
+claim      made once, by whoever gets there first: the keeper that runs the job, or the
+           daemon, which thereby proves that the job never started and never will
+stop       asks the keeper to cancel the job; SIGUSR1 makes it look
+outcome    how the job ended, written once all its processes are gone
+stdout.N   the output from byte N on, and so for stderr
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from typing import Any
+
+FORMAT = 1
+
+
+def uptime_s() -> float:
+    """A clock that all processes on this boot share."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+class LeaseFolder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def claim(self, fields: dict[str, Any]) -> bool:
+        draft = self._draft(fields)
+        try:
+            os.link(draft, os.path.join(self.path, "claim"))
+        except FileExistsError:
+            return False
+        finally:
+            os.unlink(draft)
+        return True
+
+    def read_claim(self) -> dict[str, Any] | None:
+        return self._read("claim")
+
+    def ask_to_stop(self) -> None:
+        os.close(os.open(os.path.join(self.path, "stop"), os.O_WRONLY | os.O_CREAT, 0o600))
+
+    def asked_to_stop(self) -> bool:
+        return os.path.exists(os.path.join(self.path, "stop"))
+
+    def write_outcome(self, fields: dict[str, Any]) -> None:
+        os.rename(self._draft(fields), os.path.join(self.path, "outcome"))
+
+    def read_outcome(self) -> dict[str, Any] | None:
+        return self._read("outcome")
+
+    def sync(self) -> None:
+        """Makes the outcome survive a power cut."""
+        for path in (os.path.join(self.path, "outcome"), self.path):
+            fd = os.open(path, os.O_RDONLY)
+            os.fsync(fd)
+            os.close(fd)
+
+    def _draft(self, fields: dict[str, Any]) -> str:
+        path = os.path.join(self.path, f".draft.{os.getpid()}")
+        with open(path, "wb") as file:
+            file.write(json.dumps({"format": FORMAT, **fields}).encode())
+        return path
+
+    def _read(self, name: str) -> dict[str, Any] | None:
+        try:
+            with open(os.path.join(self.path, name), "rb") as file:
+                fields: dict[str, Any] = json.load(file)
+        except (FileNotFoundError, ValueError):  # A power cut can leave it empty.
+            return None
+        return fields

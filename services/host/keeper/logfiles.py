@@ -1,0 +1,82 @@
+"""A capped log: a row of segment files, each named for the offset at which it starts.
+
+Past the cap the oldest segment but the first is deleted, so the start and the end remain.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import NamedTuple
+
+SEGMENTS = 8
+
+
+class LogWriter:
+    def __init__(self, folder: str, stream: str, limit_bytes: int) -> None:
+        self.size = 0
+        self._prefix = os.path.join(folder, stream)
+        self._segment_bytes = limit_bytes // SEGMENTS
+        self._starts: list[int] = []
+        self._fd: int | None = None
+
+    def write(self, data: bytes) -> None:
+        while data:
+            try:
+                written = os.write(self._segment(), data[: self._room()])
+            except OSError:
+                # The disk is full. The job goes on, and readers see the gap as a cut.
+                self._abandon_segment()
+                written = len(data)
+            self.size += written
+            data = data[written:]
+
+    def close(self) -> None:
+        if self._fd is None and self.size:
+            with contextlib.suppress(OSError):
+                self._segment()  # An empty one, which shows that the end was cut.
+        self._close_segment()
+
+    def _room(self) -> int:
+        return self._starts[-1] + self._segment_bytes - self.size
+
+    def _segment(self) -> int:
+        if self._fd is None or not self._room():
+            self._close_segment()
+            if len(self._starts) == SEGMENTS:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(f"{self._prefix}.{self._starts.pop(1)}")
+            self._fd = os.open(f"{self._prefix}.{self.size}", os.O_WRONLY | os.O_CREAT, 0o600)
+            self._starts.append(self.size)
+        return self._fd
+
+    def _close_segment(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+
+    def _abandon_segment(self) -> None:
+        if self._fd is not None and self._starts[-1] == self.size:  # It holds nothing.
+            with contextlib.suppress(OSError):
+                os.unlink(f"{self._prefix}.{self._starts.pop()}")
+        self._close_segment()
+
+
+class Segment(NamedTuple):
+    start: int
+    end: int
+    path: str
+
+
+def segments(folder: str, stream: str) -> list[Segment]:
+    found = []
+    for entry in os.scandir(folder):
+        name, _, start = entry.name.partition(".")
+        if name == stream and start.isdigit():
+            with contextlib.suppress(FileNotFoundError):  # The keeper has just deleted it.
+                found.append(Segment(int(start), int(start) + entry.stat().st_size, entry.path))
+    return sorted(found)
+
+
+def size_of(folder: str, stream: str) -> int:
+    return max((segment.end for segment in segments(folder, stream)), default=0)

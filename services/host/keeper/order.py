@@ -1,0 +1,49 @@
+"""What the host daemon and a keeper say to each other: lines of JSON on a socket.
+
+The daemon sends an order. The keeper answers `{"started": ...}` and then `{"ended": ...}`,
+or `{"declined": why}` if it leaves the job untouched.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any, NamedTuple
+
+TOKEN_VARIABLE = "GPUBUS_LEASE"
+TOKEN_LENGTH = 32
+
+
+class Order(NamedTuple):
+    folder: str
+    job_id: int
+    argv: list[bytes]
+    env: dict[bytes, bytes]
+    cwd: bytes
+    umask: int
+    time_s: float | None
+    grace_s: float
+    log_limit_bytes: int
+    why_cold: str | None = None
+
+    def encode(self) -> bytes:
+        # Latin-1 maps every byte to a character and back, whatever the two locales are.
+        fields = self._asdict()
+        fields["folder"] = os.fsencode(self.folder).decode("latin-1")
+        fields["argv"] = [argument.decode("latin-1") for argument in self.argv]
+        fields["env"] = {k.decode("latin-1"): v.decode("latin-1") for k, v in self.env.items()}
+        fields["cwd"] = self.cwd.decode("latin-1")
+        return line(fields)
+
+    @classmethod
+    def decode(cls, data: bytes) -> Order:
+        fields = {key: value for key, value in json.loads(data).items() if key in cls._fields}
+        fields["folder"] = os.fsdecode(fields["folder"].encode("latin-1"))
+        fields["argv"] = [argument.encode("latin-1") for argument in fields["argv"]]
+        fields["env"] = {k.encode("latin-1"): v.encode("latin-1") for k, v in fields["env"].items()}
+        fields["cwd"] = fields["cwd"].encode("latin-1")
+        return cls(**fields)
+
+
+def line(message: dict[str, Any]) -> bytes:
+    return json.dumps(message).encode() + b"\n"

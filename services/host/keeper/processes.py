@@ -1,0 +1,67 @@
+"""Linux's process table, read from /proc."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Process(NamedTuple):
+    pid: int
+    name: str
+    parent: int
+    session: int
+    born: int  # In ticks since boot. With the pid it names one process for good.
+    alive: bool
+
+
+def adopt_orphans() -> None:
+    """From now on a descendant whose parent dies becomes our child, not init's."""
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot become a child subreaper")
+
+
+def find(pid: int) -> Process | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            head, _, tail = file.read().rpartition(b") ")
+    except OSError:
+        return None
+    fields = tail.split()
+    if not fields:
+        return None
+    # A process whose first thread has exited shows as a zombie while the others run on.
+    alive = fields[0] not in (b"Z", b"X") or int(fields[17]) > 1
+    name = head.partition(b"(")[2].decode(errors="replace")
+    return Process(pid, name, int(fields[1]), int(fields[3]), int(fields[19]), alive)
+
+
+def is_alive(pid: int, born: int) -> bool:
+    process = find(pid)
+    return process is not None and process.alive and process.born == born
+
+
+def table() -> list[Process]:
+    found = (find(int(name)) for name in os.listdir("/proc") if name.isdigit())
+    return [process for process in found if process]
+
+
+def descendants(pids: Iterable[int], processes: list[Process]) -> list[Process]:
+    children: dict[int, list[Process]] = {}
+    for process in processes:
+        children.setdefault(process.parent, []).append(process)
+    found = [child for pid in pids for child in children.pop(pid, [])]
+    for process in found:
+        found += children.pop(process.pid, [])
+    return found
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)

@@ -1,0 +1,163 @@
+"""A keeper's life: take an order, claim it, run it, report, and wait for the next.
+
+A warm job runs on top of this code's stack, in a fork, and leaves by SystemExit. So nothing
+around `launch` may use `finally` or `with`: the job would run that clean-up too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import select
+import signal
+from typing import Any, Protocol
+
+from . import processes
+from .folder import LeaseFolder, uptime_s
+from .logfiles import LogWriter
+from .order import Order, line
+from .registry import Registration
+from .supervise import STOP_SIGNALS, Supervision
+
+HANDLED_SIGNALS = (*STOP_SIGNALS, signal.SIGCHLD, signal.SIGUSR1, signal.SIGHUP)
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)  # Popen restores these for a job.
+
+
+class Launcher(Protocol):
+    warm: bool
+
+    def fault(self) -> str | None:
+        """Why this keeper is no good for any job."""
+
+    def objection(self, order: Order) -> str | None:
+        """Why another kind of keeper should have this job."""
+
+    def launch(self, order: Order, stdout: int, stderr: int) -> int:
+        """Starts the job in a process group of its own, and returns its pid."""
+
+
+class Keeper:
+    def __init__(self, link: int, host_folder: str, launcher: Launcher) -> None:
+        self._link, self._launcher = link, launcher
+        self._serving = True
+        self._signals = _catch_signals()
+        processes.adopt_orphans()
+        self._registration = Registration(host_folder)
+
+    def serve(self) -> None:
+        while self._serving and (order := self._next_order()):
+            self._registration.show_job(order.job_id)
+            self._take(order)
+        self._registration.remove()
+
+    def _next_order(self) -> Order | None:
+        data = b""
+        while not data.endswith(b"\n"):
+            ready, _, _ = select.select([self._link, self._signals], [], [])
+            if self._signals in ready:
+                if set(os.read(self._signals, 256)) & set(STOP_SIGNALS):
+                    return None
+                continue
+            try:
+                more = os.read(self._link, 2**20)
+            except OSError:
+                more = b""
+            if not more:  # The daemon is gone, and an idle keeper has no reason to stay.
+                return None
+            data += more
+        return Order.decode(data)
+
+    def _take(self, order: Order) -> None:
+        folder = LeaseFolder(order.folder)
+        start = {"warm": self._launcher.warm, "why_cold": order.why_cold}
+        started_s = uptime_s()
+        claim = {"pid": os.getpid(), "born": self._registration.born}
+        fault = self._launcher.fault()
+        objection = fault or self._launcher.objection(order)
+        try:
+            if not objection and not folder.claim({**claim, "start": start, "at_s": started_s}):
+                objection = "its lease is over"
+        except OSError as error:
+            objection = f"cannot write in {order.folder}: {error.strerror}"
+        if objection:
+            self._registration.show_job(None)
+            self._tell({"declined": objection, "for_good": bool(fault)})
+            return
+        self._tell({"started": start})
+        outcome = self._run(order)
+        outcome.update(start=start, run_s=uptime_s() - started_s, at_s=uptime_s())
+        self._registration.show_job(None)
+        self._report(folder, outcome)
+
+    def _run(self, order: Order) -> dict[str, Any]:
+        # Pipes, not the files themselves: `echo >/dev/stderr` would truncate a file.
+        (out, job_out), (err, job_err) = os.pipe(), os.pipe()
+        logs = {
+            out: LogWriter(order.folder, "stdout", order.log_limit_bytes),
+            err: LogWriter(order.folder, "stderr", order.log_limit_bytes),
+        }
+        pid, outcome = None, {}
+        try:
+            pid = self._launcher.launch(order, job_out, job_err)
+        except OSError as error:
+            outcome = _failure_to_start(order, error)
+        for fd in (job_out, job_err):
+            os.close(fd)
+        if pid is not None:
+            for fd in logs:
+                os.set_blocking(fd, False)
+            supervision = Supervision(order, pid, logs, self._signals)
+            outcome = supervision.run()
+            self._serving = self._serving and not supervision.told_to_quit
+        for fd, log in logs.items():
+            os.close(fd)
+            log.close()
+        return {**outcome, "stdout_bytes": logs[out].size, "stderr_bytes": logs[err].size}
+
+    def _report(self, folder: LeaseFolder, outcome: dict[str, Any]) -> None:
+        with contextlib.suppress(OSError):  # With the disk full, the daemon can still be told.
+            folder.write_outcome(outcome)
+        self._tell({"ended": outcome})
+        if not self._serving:  # No daemon may be there to put it in the ledger.
+            with contextlib.suppress(OSError):
+                folder.sync()
+
+    def _tell(self, message: dict[str, Any]) -> None:
+        data = line(message)
+        try:
+            while data:
+                data = data[os.write(self._link, data) :]
+        except OSError:
+            self._serving = False
+
+
+def _catch_signals() -> int:
+    """Returns a pipe that gives each signal's number. No inherited setting reaches a job."""
+    read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    for number in signal.valid_signals():
+        if number in HANDLED_SIGNALS:
+            signal.signal(number, lambda *_: None)
+        elif signal.getsignal(number) == signal.SIG_IGN and number not in _IGNORED_BY_PYTHON:
+            signal.signal(number, signal.SIG_DFL)
+    signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    return read_end
+
+
+def _failure_to_start(order: Order, error: OSError) -> dict[str, Any]:
+    """Exit codes as a shell gives them."""
+    program = _shown(order.argv[0])
+    if error.filename == order.cwd:
+        code, detail = 126, f"cannot enter {_shown(order.cwd)}: {error.strerror}"
+    elif error.errno == errno.ENOENT:
+        hint = " (a whole command line needs --shell)" if " " in program else ""
+        code, detail = 127, f"command not found: {program}{hint}"
+    else:
+        hint = " (a script needs a #! line)" if error.errno == errno.ENOEXEC else ""
+        code, detail = 126, f"cannot run {program}: {error.strerror}{hint}"
+    return {"cause": "exited", "exit_code": code, "detail": detail}
+
+
+def _shown(name: bytes) -> str:
+    return name[:200].decode(errors="backslashreplace")

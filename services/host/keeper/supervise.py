@@ -1,0 +1,124 @@
+"""Watches one started job: copies its output, stops it when due, and leaves nothing alive."""
+
+from __future__ import annotations
+
+import math
+import os
+import select
+import signal
+import time
+from typing import Any
+
+from . import processes
+from .folder import LeaseFolder
+from .logfiles import LogWriter
+from .order import Order
+
+# Once the main process is gone, helpers such as `tee` get a moment to finish by themselves,
+# and then a short grace.
+LINGER_S = 0.2
+LEFTOVER_GRACE_S = 1.0
+KILL_AGAIN_S = 0.05
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+class Supervision:
+    def __init__(self, order: Order, pid: int, logs: dict[int, LogWriter], signals: int) -> None:
+        """`logs` is keyed by the pipes' read ends. `signals` gives one byte for each signal."""
+        self._order, self._pid, self._logs, self._signals = order, pid, dict(logs), signals
+        self._status: int | None = None
+        self._cause: str | None = None
+        self._detail: str | None = None
+        self._term_at_s = time.monotonic() + (order.time_s or math.inf)
+        self._kill_at_s = math.inf
+        self._poller = select.poll()
+        for fd in (*logs, signals):
+            self._poller.register(fd, select.POLLIN)
+        self.told_to_quit = False
+
+    def run(self) -> dict[str, Any]:
+        """Returns the outcome, once every descendant is dead."""
+        while self._reap():
+            self._escalate()
+            wait_s = min(self._term_at_s, self._kill_at_s) - time.monotonic()
+            for fd, _ in self._poller.poll(min(max(wait_s, 0), 3600) * 1000):
+                if fd == self._signals:
+                    self._on_signals(os.read(fd, 256))
+                else:
+                    self._copy(fd)
+        for fd in list(self._logs):
+            # A pipe holds one read's worth. Not until its end: it may have been passed on.
+            self._copy(fd)
+        return self._outcome()
+
+    def _reap(self) -> bool:
+        """False once no child is left, and so, for a subreaper, no descendant."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if pid == self._pid and self._status is None:
+                self._status = status
+                if self._cause is None:
+                    self._cause, self._term_at_s = "exited", time.monotonic() + LINGER_S
+
+    def _on_signals(self, numbers: bytes) -> None:
+        if any(number in numbers for number in STOP_SIGNALS):
+            self.told_to_quit = True
+            self._stop("fault", "its keeper was told to quit, as when the machine shuts down")
+        elif signal.SIGUSR1 in numbers and LeaseFolder(self._order.folder).asked_to_stop():
+            self._stop("cancelled")
+
+    def _stop(self, cause: str, detail: str | None = None) -> None:
+        if self._cause is None:
+            self._cause, self._detail, self._term_at_s = cause, detail, -math.inf
+
+    def _escalate(self) -> None:
+        now_s = time.monotonic()
+        if now_s >= self._term_at_s:
+            self._cause = self._cause or "time_limit"
+            grace_s = self._order.grace_s
+            if self._cause == "exited":
+                grace_s = min(grace_s, LEFTOVER_GRACE_S)
+            self._term_at_s, self._kill_at_s = math.inf, now_s + grace_s
+            # Every descendant, since a shell passes no signal on. SIGCONT wakes a stopped one.
+            self._signal_all(signal.SIGTERM, signal.SIGCONT)
+        elif now_s >= self._kill_at_s:
+            self._kill_at_s = now_s + KILL_AGAIN_S
+            self._signal_all(signal.SIGKILL)
+
+    def _signal_all(self, *numbers: int) -> None:
+        pids = [each.pid for each in processes.descendants([os.getpid()], processes.table())]
+        for number in numbers:
+            processes.send(pids, number)
+
+    def _copy(self, fd: int) -> None:
+        try:
+            data = os.read(fd, 2**20)
+        except BlockingIOError:
+            return
+        if data:
+            self._logs[fd].write(data)
+        else:
+            self._poller.unregister(fd)
+            del self._logs[fd]
+
+    def _outcome(self) -> dict[str, Any]:
+        assert self._status is not None
+        code = os.waitstatus_to_exitcode(self._status)
+        return {
+            "cause": self._cause,
+            "detail": self._detail,
+            "exit_code": code if code >= 0 else 128 - code,
+            "signal": _signal_name(-code) if code < 0 else None,
+        }
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,160 @@
+"""A warm start: a fork of the template becomes what `python ARGS` would have been."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import ctypes
+import importlib
+import importlib.machinery
+import os
+import runpy
+import signal
+import sys
+import types
+from typing import NamedTuple, NoReturn
+
+from .order import TOKEN_LENGTH, TOKEN_VARIABLE, Order
+from .serve import HANDLED_SIGNALS
+
+
+class Preloaded(NamedTuple):
+    """What importing torch did to the template."""
+
+    fault: str | None
+    env: dict[bytes, bytes]
+    fds: set[int]
+    path_stamps: list[int | None]
+
+
+def path_stamps() -> list[int | None]:
+    """Installing or upgrading a package changes the folder that holds it."""
+    folders = [entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))]
+    return [os.stat(folder).st_mtime_ns if os.path.exists(folder) else None for folder in folders]
+
+
+class Forker:
+    """Takes orders whose argv is `python` and then SCRIPT, `-m` MODULE or `-c` CODE."""
+
+    warm = True
+
+    def __init__(self, preloaded: Preloaded) -> None:
+        self._preloaded = preloaded
+
+    def fault(self) -> str | None:
+        if path_stamps() != self._preloaded.path_stamps:
+            return "packages changed since the warm process started"
+        return self._preloaded.fault
+
+    def objection(self, order: Order) -> str | None:
+        if not os.access(order.cwd, os.X_OK):
+            return "its working directory cannot be entered"
+        target = os.path.join(order.cwd, order.argv[1])
+        if order.argv[1] not in (b"-m", b"-c") and not _is_script(target):
+            return "its script is not a readable .py file"
+        return _shadowing(_first_path(order))
+
+    def launch(self, order: Order, stdout: int, stderr: int) -> int:
+        # Blocked, so that a prompt cancel cannot reach the child while it has our handlers.
+        signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)
+        try:
+            pid = os.fork()
+        except OSError:
+            signal.pthread_sigmask(signal.SIG_SETMASK, [])
+            raise
+        if pid == 0:
+            try:
+                self._become_job(order, stdout, stderr)
+            except Exception as error:  # It must never fall back into the keeper's loop.
+                os.write(2, f"gpubus: the warm start failed: {error}\n".encode())
+                os._exit(126)
+            _run_main(order)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        return pid
+
+    def _become_job(self, order: Order, stdout: int, stderr: int) -> None:
+        os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        for number in HANDLED_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        os.dup2(stdout, 1)
+        os.dup2(stderr, 2)
+        for fd in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2} - self._preloaded.fds:
+            with contextlib.suppress(OSError):
+                os.close(fd)
+        os.chdir(order.cwd)
+        os.umask(order.umask)
+        _stamp_token(order.env[TOKEN_VARIABLE.encode()])
+        os.environ.clear()
+        os.environb.update({**self._preloaded.env, **order.env})
+        if not getattr(sys.flags, "safe_path", False):
+            sys.path.insert(0, "" if order.argv[1] == b"-c" else _first_path(order))
+        importlib.invalidate_caches()
+        sys.modules["torch"].default_generator.seed()  # `random` reseeds itself after a fork.
+        if "numpy.random" in sys.modules:
+            sys.modules["numpy.random"].seed()
+
+
+def _is_script(path: bytes) -> bool:
+    if path.endswith((b".pyc", b".pyz", b".zip")):
+        return False
+    return os.path.isfile(path) and os.access(path, os.R_OK)
+
+
+def _first_path(order: Order) -> str:
+    """The folder that Python puts first on sys.path."""
+    if order.argv[1] in (b"-m", b"-c"):
+        return os.fsdecode(order.cwd)
+    return os.fsdecode(os.path.dirname(os.path.realpath(os.path.join(order.cwd, order.argv[1]))))
+
+
+def _shadowing(folder: str) -> str | None:
+    """A cold start would import the job's own module where the template has another."""
+    with contextlib.suppress(OSError):
+        for entry in os.listdir(folder):
+            name = entry.removesuffix(".py")
+            if name not in sys.modules or name in ("__main__", *sys.builtin_module_names):
+                continue
+            path = os.path.join(folder, entry, *(["__init__.py"] if name == entry else []))
+            if os.path.isfile(path) and path != getattr(sys.modules[name], "__file__", None):
+                return f"its own {entry} would hide the preloaded module {name}"
+    return None
+
+
+def _stamp_token(token: bytes) -> None:
+    """Puts the lease's token where /proc/PID/environ reads, which setenv does not."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_void_p
+    placeholder = getenv(TOKEN_VARIABLE.encode())
+    if placeholder and len(token) == len(ctypes.string_at(placeholder)) == TOKEN_LENGTH:
+        ctypes.memmove(placeholder, token, TOKEN_LENGTH)
+
+
+def _run_main(order: Order) -> NoReturn:
+    """Leaves by SystemExit, so that threads are joined and files flushed as at any exit."""
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main)["__builtins__"] = builtins
+    arguments = [os.fsdecode(argument) for argument in order.argv]
+    vars(sys)["orig_argv"] = arguments
+    _, target, *rest = arguments
+    try:
+        if target == "-m":
+            sys.argv = ["-m", *rest[1:]]
+            runpy._run_module_as_main(rest[0])  # type: ignore[attr-defined]  # As python -m does.
+        elif target == "-c":
+            sys.argv = ["-c", *rest[1:]]
+            exec(compile(rest[0], "<string>", "exec", dont_inherit=True), vars(main))
+        else:
+            sys.argv = [target, *rest]
+            path = main.__file__ = os.path.join(os.getcwd(), target)
+            loader = main.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
+            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+    except SystemExit:
+        raise
+    except BaseException as error:
+        frames = error.__traceback__.tb_next if error.__traceback__ else None
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        raise SystemExit(130 if isinstance(error, KeyboardInterrupt) else 1) from None
+    raise SystemExit(0)

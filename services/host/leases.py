@@ -1,0 +1,98 @@
+"""The host core's vocabulary: its records, its events and the actions that it asks for."""
+
+from typing import NamedTuple
+
+from gpubus.messages.frames import Frame, LeaseGrant
+from gpubus.messages.hosts import GpuUse
+from gpubus.messages.jobs import Outcome, Start
+
+
+class LeaseRecord(NamedTuple):
+    """A lease, from when it is taken on until the scheduler has journalled its end."""
+
+    number: int
+    job_id: int
+    user: str
+    gpus: tuple[int, ...]
+    boot: str
+    outcome: Outcome | None = None
+    ended_s: float = 0.0
+
+
+class Spent(NamedTuple):
+    """Every lease number that this host has seen. None of them can start a job again."""
+
+    ranges: tuple[tuple[int, int], ...] = ()  # Inclusive and sorted; nearly always just one.
+
+    def has(self, number: int) -> bool:
+        return any(low <= number <= high for low, high in self.ranges)
+
+    def plus(self, number: int) -> "Spent":
+        merged: list[tuple[int, int]] = []
+        for low, high in sorted([*self.ranges, (number, number)]):
+            if merged and low <= merged[-1][1] + 1:
+                merged[-1] = (merged[-1][0], max(merged[-1][1], high))
+            else:
+                merged.append((low, high))
+        return Spent(tuple(merged))
+
+    @property
+    def highest(self) -> int:
+        return self.ranges[-1][1] if self.ranges else 0
+
+
+class Settled(NamedTuple):
+    numbers: tuple[int, ...]
+
+
+Change = LeaseRecord | Spent | Settled
+
+# Events.
+
+
+class JobStarted(NamedTuple):
+    number: int
+    start: Start
+    age_s: float = 0.0
+
+
+class JobExited(NamedTuple):
+    """Every process of the lease is gone."""
+
+    number: int
+    outcome: Outcome
+    age_s: float = 0.0
+
+
+class GpusSampled(NamedTuple):
+    use: tuple[GpuUse, ...]
+
+
+class CancelEverything(NamedTuple):
+    pass
+
+
+# Actions.
+
+
+class StartJob(NamedTuple):
+    lease: LeaseRecord
+    grant: LeaseGrant
+
+
+class StopJob(NamedTuple):
+    lease: LeaseRecord
+
+
+class AdoptJob(NamedTuple):
+    """Find out what became of a lease that an earlier daemon took on."""
+
+    lease: LeaseRecord
+    rebooted: bool
+
+
+class ServeLog(NamedTuple):
+    request: Frame
+
+
+Action = StartJob | StopJob | AdoptJob | ServeLog

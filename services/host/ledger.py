@@ -1,0 +1,44 @@
+"""A host's SQLite ledger: the leases that it has taken on, and the numbers that it has spent."""
+
+from pathlib import Path
+
+from gpubus.messages.records import pack, unpack
+from gpubus.runtime.database import open_database
+from gpubus.services.host.leases import Change, LeaseRecord, Settled, Spent
+
+MIGRATIONS = (
+    """
+    CREATE TABLE host (id TEXT NOT NULL, spent BLOB);
+    INSERT INTO host VALUES (lower(hex(randomblob(8))), NULL);
+    CREATE TABLE leases (number INTEGER PRIMARY KEY, record BLOB NOT NULL)
+    """,
+)
+
+
+class Ledger:
+    def __init__(self, path: Path) -> None:
+        self._db = open_database(path, MIGRATIONS)
+        self.id: str = self._db.execute("SELECT id FROM host").fetchone()[0]
+
+    def close(self) -> None:
+        self._db.close()
+
+    def spent(self) -> Spent:
+        (spent,) = self._db.execute("SELECT spent FROM host").fetchone()
+        return unpack(Spent, spent) if spent else Spent()
+
+    def leases(self) -> list[LeaseRecord]:
+        rows = self._db.execute("SELECT record FROM leases ORDER BY number")
+        return [unpack(LeaseRecord, record) for (record,) in rows]
+
+    def commit(self, changes: list[Change]) -> None:
+        with self._db:
+            for change in changes:
+                match change:
+                    case LeaseRecord(number):
+                        row = (number, pack(change))
+                        self._db.execute("INSERT OR REPLACE INTO leases VALUES (?, ?)", row)
+                    case Spent():
+                        self._db.execute("UPDATE host SET spent = ?", (pack(change),))
+                    case Settled(numbers):
+                        self._db.executemany("DELETE FROM leases WHERE number = ?", zip(numbers))

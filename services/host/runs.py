@@ -1,0 +1,161 @@
+"""Sees each lease through its keeper, from the order to the moment that nothing is left."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Callable, Coroutine
+
+from gpubus.messages.jobs import Outcome, Start
+from gpubus.messages.records import from_plain, to_plain
+from gpubus.services.host import warmth
+from gpubus.services.host.keeper import processes
+from gpubus.services.host.keeper.folder import uptime_s
+from gpubus.services.host.keeper.logfiles import size_of
+from gpubus.services.host.keeper.order import Order
+from gpubus.services.host.leases import AdoptJob, JobExited, JobStarted, LeaseRecord, StartJob
+from gpubus.services.host.orders import Orders
+from gpubus.services.host.orphans import kill_orphans
+from gpubus.services.host.pool import Pool
+
+POLL_S = 0.05  # For a keeper that is not ours: only its daemon had a line to it.
+Ending = tuple[Outcome, float]  # With how long ago it was.
+
+
+class Declined(Exception):
+    """No keeper has claimed the job, so another may be asked."""
+
+
+class Runs:
+    def __init__(self, pool: Pool, orders: Orders, post: Callable[[object], None]) -> None:
+        self._pool, self._orders, self._post = pool, orders, post
+        self._tasks: dict[int, asyncio.Task[Ending]] = {}
+
+    def start(self, action: StartJob) -> None:
+        lease, grant = action
+        with contextlib.suppress(OSError):  # The keeper will say so, when it cannot claim it.
+            os.makedirs(self._orders.folder(lease).path, mode=0o700, exist_ok=True)
+        self._track(lease, self._run(lease, self._orders.order(lease, grant), grant.spec.warm))
+
+    def adopt(self, action: AdoptJob) -> None:
+        self._track(action.lease, self._recover(*action))
+
+    def stop(self, lease: LeaseRecord) -> None:
+        folder = self._orders.folder(lease)
+        task = self._tasks.get(lease.number)
+        with contextlib.suppress(OSError):  # The scheduler asks again at every beacon.
+            if task and folder.claim({}):
+                task.cancel()
+            elif keeper := self.keeper_of(lease):
+                folder.ask_to_stop()
+                processes.send([keeper], signal.SIGUSR1)
+
+    def keeper_of(self, lease: LeaseRecord) -> int | None:
+        claim = self._orders.folder(lease).read_claim() or {}
+        alive = "pid" in claim and processes.is_alive(claim["pid"], claim["born"])
+        return claim["pid"] if alive else None
+
+    def let_go(self) -> None:
+        """The daemon is exiting. The jobs go on, and the next one adopts them."""
+        tasks, self._tasks = self._tasks, {}
+        for task in tasks.values():
+            task.cancel()
+
+    def _track(self, lease: LeaseRecord, run: Coroutine[None, None, Ending]) -> None:
+        def on_done(task: "asyncio.Task[Ending]") -> None:
+            if self._tasks.pop(lease.number, None):
+                outcome, age_s = (Outcome("cancelled"), 0) if task.cancelled() else task.result()
+                self._post(JobExited(lease.number, outcome, age_s))
+
+        self._tasks[lease.number] = asyncio.create_task(run)
+        self._tasks[lease.number].add_done_callback(on_done)
+
+    async def _run(self, lease: LeaseRecord, order: Order, warm: bool) -> Ending:
+        if warm:
+            try:
+                return await self._run_warm(lease, order)
+            except (warmth.Cold, Declined) as why:
+                order = order._replace(why_cold=str(why))
+        with contextlib.suppress(Declined):  # An idle keeper can die just as it is picked.
+            return await self._hand_over(lease, order, None)
+        try:
+            return await self._hand_over(lease, order, None)
+        except Declined as why:
+            return self._conclude(lease, Outcome("fault", detail=f"it could not start: {why}"))
+
+    async def _run_warm(self, lease: LeaseRecord, order: Order) -> Ending:
+        order = warmth.warm_order(order)
+        recipe = warmth.recipe(order.argv[0], order.env, order.cwd)
+        return await self._hand_over(lease, order, recipe)
+
+    async def _hand_over(
+        self, lease: LeaseRecord, order: Order, recipe: warmth.Recipe | None
+    ) -> Ending:
+        try:
+            link = await self._pool.take(recipe)
+        except OSError as error:
+            raise Declined(f"no keeper could be started: {error.strerror}") from None
+        reusable = False
+        try:
+            link.send(order)
+            message = await link.receive()
+            if started := "started" in message:
+                self._post(JobStarted(lease.number, from_plain(Start, message["started"])))
+                message = await link.receive()
+            reusable = bool(message)
+        finally:
+            if reusable:
+                self._pool.give_back(link, recipe)
+            else:
+                link.close()
+        if recipe and (message.get("for_good") or not (message or started)):
+            self._pool.retire(recipe)
+        if "ended" in message:
+            return from_plain(Outcome, message["ended"]), 0
+        if not started and self._orders.folder(lease).read_claim() is None:
+            raise Declined(message.get("declined", "its keeper died before it began"))
+        return await self._watch_from_afar(lease)
+
+    async def _recover(self, lease: LeaseRecord, rebooted: bool) -> Ending:
+        folder = self._orders.folder(lease)
+        if rebooted:  # A claim is not fsynced, so its absence proves nothing now.
+            if fields := folder.read_outcome():
+                return from_plain(Outcome, fields), 0
+            return self._conclude(lease, Outcome("fault", detail="its host rebooted while it ran"))
+        try:
+            os.makedirs(folder.path, mode=0o700, exist_ok=True)
+            folder.claim({})
+        except OSError as error:
+            if folder.read_claim() is None:
+                detail = f"its host cannot write in {folder.path}: {error.strerror}"
+                return Outcome("fault", detail=detail), 0
+        return await self._watch_from_afar(lease)
+
+    async def _watch_from_afar(self, lease: LeaseRecord) -> Ending:
+        """For a claimed lease with no line to its keeper."""
+        folder = self._orders.folder(lease)
+        claim = folder.read_claim() or {}
+        if "pid" not in claim:
+            returned = Outcome("returned", detail="its host restarted just before it began")
+            return self._conclude(lease, returned)
+        start = from_plain(Start, claim["start"])
+        self._post(JobStarted(lease.number, start, uptime_s() - claim["at_s"]))
+        while self.keeper_of(lease) and not folder.read_outcome():
+            await asyncio.sleep(POLL_S)
+        if fields := folder.read_outcome():
+            return from_plain(Outcome, fields), uptime_s() - fields["at_s"]
+        await kill_orphans(self._pool, claim["pid"], self._orders.token(lease))
+        detail = "its keeper was killed, and so were all its processes"
+        run_s = uptime_s() - claim["at_s"]
+        return self._conclude(lease, Outcome("fault", detail=detail, start=start, run_s=run_s))
+
+    def _conclude(self, lease: LeaseRecord, outcome: Outcome) -> Ending:
+        """Does the part of a keeper that is not there: closes the logs, records the outcome."""
+        folder = self._orders.folder(lease)
+        with contextlib.suppress(OSError):
+            outcome = outcome._replace(
+                stdout_bytes=size_of(folder.path, "stdout"),
+                stderr_bytes=size_of(folder.path, "stderr"),
+            )
+            folder.write_outcome({**to_plain(outcome), "at_s": uptime_s()})
+        return outcome, 0

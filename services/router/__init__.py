@@ -1,0 +1,1 @@
+"""The Router: carries frames from one VLAN to another."""

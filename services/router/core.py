@@ -1,0 +1,44 @@
+"""The Router's core: decides which of its VLANs a frame goes on to."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from gpubus.messages.frames import Frame
+from gpubus.messages.members import EVERYONE, Member, member_of
+from gpubus.model.effects import Effects
+
+MAX_HOPS = 8
+
+
+class RouterCore:
+    """Each frame that it wants carried is an action; the end of its path names the VLAN."""
+
+    def __init__(self, vlans: Sequence[int], members: Iterable[Member]) -> None:
+        self._vlans = vlans
+        self._vlans_of = {member.name: member.vlans for member in members}
+        self.forwarded: Counter[tuple[int, int]] = Counter()  # By (from, to).
+        self.refused: Counter[tuple[int, int]] = Counter()
+
+    def step(self, events: Sequence[object], now_s: float) -> Effects:
+        effects = Effects()
+        for frame in events:
+            if not isinstance(frame, Frame):
+                continue
+            for vlan in self._ways_to(frame):
+                direction = (frame.path[-1], vlan)
+                if vlan in frame.path or len(frame.path) > MAX_HOPS:
+                    self.refused[direction] += 1
+                else:
+                    self.forwarded[direction] += 1
+                    effects.act.append(frame._replace(path=(*frame.path, vlan)))
+        return effects
+
+    def _ways_to(self, frame: Frame) -> list[int]:
+        others = [vlan for vlan in self._vlans if vlan != frame.path[-1]]
+        if frame.dst == EVERYONE:
+            return others
+        targets = self._vlans_of.get(member_of(frame.dst))
+        if targets is None or frame.path[-1] in targets:
+            return []
+        # With no leg on the addressee's VLAN, another router may have one.
+        return [vlan for vlan in others if vlan in targets] or others

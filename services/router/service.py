@@ -1,0 +1,34 @@
+"""The Router as a process: a port on each of its VLANs."""
+
+from gpubus.bus.port import Port
+from gpubus.home.network import credentials
+from gpubus.runtime.process import Process
+from gpubus.runtime.shell import Shell
+from gpubus.services.router.core import RouterCore
+
+
+async def serve(process: Process) -> None:
+    mine = credentials(process.home, process.name)
+    ports = {vlan: Port(mine, vlan) for vlan in mine.member.vlans}
+    core = RouterCore(mine.member.vlans, mine.network.members)
+
+    def announce() -> None:
+        if all(port.linked for port in ports.values()):
+            process.presence.reach("ready")
+
+    shell = Shell(
+        core,
+        list(ports.values()),
+        note=process.note,
+        act=lambda frame: ports[frame.path[-1]].carry(frame),
+        after_step=announce,
+    )
+    await process.stopping.wait()
+    shell.close()
+    for source, target in sorted(core.forwarded | core.refused):
+        process.log.info(
+            "statistics",
+            direction=f"{source}->{target}",
+            forwarded=core.forwarded[source, target],
+            refused=core.refused[source, target],
+        )

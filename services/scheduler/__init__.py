@@ -1,0 +1,1 @@
+"""The Scheduler: queues jobs, grants leases and keeps the journal."""

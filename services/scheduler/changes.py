@@ -1,0 +1,53 @@
+"""What the scheduler writes to its journal, and what it reads back."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
+
+from gpubus.messages.hosts import Inventory
+from gpubus.messages.jobs import Job, Selection
+
+
+class JobAdded(NamedTuple):
+    job: Job
+    key: str
+    env: bytes
+
+
+class JobChanged(NamedTuple):
+    job: Job
+
+
+class HostChanged(NamedTuple):
+    name: str
+    inventory: Inventory
+
+
+class LeaseCounted(NamedTuple):
+    host: str
+    number: int
+
+
+class EnvironmentsExpired(NamedTuple):
+    ended_before: float
+
+
+Change = JobAdded | JobChanged | HostChanged | LeaseCounted | EnvironmentsExpired
+
+
+class Snapshot(NamedTuple):
+    """All that a starting scheduler holds in memory."""
+
+    last_job_id: int = 0
+    unfinished: Iterable[Job] = ()
+    hosts: Iterable[tuple[str, Inventory, int]] = ()  # Each with its last lease number.
+
+
+class Archive(Protocol):
+    """What is too large to keep in memory, as of the last batch. A core only reads it."""
+
+    def job_id_of(self, user: str, key: str) -> int | None: ...
+
+    def env_of(self, job_id: int) -> bytes | None: ...
+
+    def finished(self, selection: Selection, after_id: int) -> Iterator[Job]:
+        """In the order of their ids."""

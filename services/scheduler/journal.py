@@ -1,0 +1,117 @@
+"""The scheduler's SQLite journal. One batch of changes is one fsynced commit."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from gpubus.messages.hosts import Inventory
+from gpubus.messages.jobs import Job, Selection
+from gpubus.messages.records import pack, unpack
+from gpubus.runtime.database import open_database
+from gpubus.services.scheduler.changes import (
+    Change,
+    EnvironmentsExpired,
+    HostChanged,
+    JobAdded,
+    JobChanged,
+    LeaseCounted,
+    Snapshot,
+)
+
+MIGRATIONS = (
+    """
+    CREATE TABLE jobs (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        user TEXT NOT NULL,
+        key TEXT NOT NULL,
+        name TEXT NOT NULL,
+        env BLOB NOT NULL,
+        finished_at REAL,
+        record BLOB NOT NULL,
+        UNIQUE (user, key)
+    );
+    CREATE INDEX jobs_by_end ON jobs (finished_at);
+    CREATE TABLE environments (digest BLOB PRIMARY KEY, env BLOB NOT NULL);
+    CREATE TABLE hosts (name TEXT PRIMARY KEY, inventory BLOB NOT NULL, last_lease INTEGER NOT NULL)
+    """,
+)
+_ALL_IDS = ((0, 2**62),)
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self._db = open_database(path, MIGRATIONS)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def snapshot(self) -> Snapshot:
+        last = self._db.execute("SELECT seq FROM sqlite_sequence WHERE name = 'jobs'").fetchone()
+        hosts = self._db.execute("SELECT name, inventory, last_lease FROM hosts")
+        return Snapshot(
+            last_job_id=last[0] if last else 0,
+            unfinished=self._jobs("finished_at IS NULL ORDER BY id"),
+            hosts=[(name, unpack(Inventory, data), lease) for name, data, lease in hosts],
+        )
+
+    def commit(self, changes: list[Change]) -> None:
+        with self._db:
+            erased = [self._write(change) for change in changes]
+        if any(erased):  # Or the erased values would live on in the write-ahead log.
+            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def _write(self, change: Change) -> bool:
+        """True when it erased a secret."""
+        execute = self._db.execute
+        match change:
+            case JobAdded(job, key, env):
+                digest = hashlib.sha256(env).digest()  # A sweep stores its environment once.
+                execute("INSERT OR IGNORE INTO environments VALUES (?, ?)", (digest, env))
+                row = (job.id, job.user, key, job.spec.name, digest, pack(job))
+                execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, NULL, ?)", row)
+            case JobChanged(job):
+                execute(
+                    "UPDATE jobs SET finished_at = ?, record = ? WHERE id = ?",
+                    (job.finished_at, pack(job), job.id),
+                )
+            case HostChanged(name, inventory):
+                execute(
+                    "INSERT INTO hosts VALUES (?, ?, 0)"
+                    " ON CONFLICT (name) DO UPDATE SET inventory = excluded.inventory",
+                    (name, pack(inventory)),
+                )
+            case LeaseCounted(host, number):
+                execute("UPDATE hosts SET last_lease = ? WHERE name = ?", (number, host))
+            case EnvironmentsExpired(ended_before):
+                erasure = execute(
+                    "DELETE FROM environments WHERE digest NOT IN"
+                    " (SELECT env FROM jobs WHERE finished_at IS NULL OR finished_at >= ?)",
+                    (ended_before,),
+                )
+                return erasure.rowcount > 0
+        return False
+
+    def job_id_of(self, user: str, key: str) -> int | None:
+        rows = self._db.execute("SELECT id FROM jobs WHERE user = ? AND key = ?", (user, key))
+        return next((job_id for (job_id,) in rows), None)
+
+    def env_of(self, job_id: int) -> bytes | None:
+        rows = self._db.execute(
+            "SELECT environments.env FROM jobs JOIN environments ON digest = jobs.env WHERE id = ?",
+            (job_id,),
+        )
+        return next((env for (env,) in rows), None)
+
+    def finished(self, selection: Selection, after_id: int) -> Iterator[Job]:
+        for low, high in sorted(selection.ranges or _ALL_IDS):
+            # The + keeps SQLite on the ids, and off an index that would need a sort.
+            yield from self._jobs(
+                "id BETWEEN ? AND ? AND +finished_at IS NOT NULL"
+                " AND name = coalesce(?, name) AND +user = coalesce(?, user) ORDER BY id",
+                (max(low, after_id + 1), high, selection.name, selection.user),
+            )
+            after_id = max(after_id, high)
+
+    def _jobs(self, condition: str, values: Iterable[object] = ()) -> Iterator[Job]:
+        for (record,) in self._db.execute(f"SELECT record FROM jobs WHERE {condition}", [*values]):
+            yield unpack(Job, record)

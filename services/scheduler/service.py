@@ -1,0 +1,36 @@
+"""The Scheduler as a process: its core, its journal and its port."""
+
+from gpubus.bus.port import Port
+from gpubus.home.machine import now_s
+from gpubus.home.network import credentials
+from gpubus.home.settings import SchedulerSettings
+from gpubus.runtime.process import Process
+from gpubus.runtime.shell import Shell
+from gpubus.services.scheduler.core import Policy, SchedulerCore
+from gpubus.services.scheduler.journal import Journal
+
+
+def policy_of(settings: SchedulerSettings) -> Policy:
+    return Policy(
+        queue=settings.queue,
+        placement=settings.placement,
+        max_queued=settings.max_queued,
+        silent_after_s=settings.silent_after,
+        lost_after_s=settings.lost_after,
+        keep_env_s=settings.keep_env,
+    )
+
+
+async def serve(process: Process, settings: SchedulerSettings) -> None:
+    journal = Journal(process.home.journal)
+    core = SchedulerCore(policy_of(settings), journal.snapshot(), journal, now_s())
+    port = Port(credentials(process.home, process.name))
+
+    def announce() -> None:
+        if port.linked:
+            process.presence.reach("ready")
+
+    shell = Shell(core, [port], note=process.note, persist=journal.commit, after_step=announce)
+    await process.stopping.wait()
+    shell.close()
+    journal.close()

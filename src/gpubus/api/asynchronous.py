@@ -1,0 +1,147 @@
+"""The asyncio Python client."""
+
+import asyncio
+import os
+from collections.abc import Iterable
+from typing import Self, TypeVar, Unpack
+
+from gpubus.api import calls
+from gpubus.api.local import find_cluster
+from gpubus.api.options import Command, JobOptions
+from gpubus.api.results import JobResult
+from gpubus.api.session import explained, new_core
+from gpubus.bus.port import Port
+from gpubus.home.paths import Home
+from gpubus.model.effects import Note
+from gpubus.model.errors import GpubusError, Unreachable
+from gpubus.runtime.shell import Shell
+from gpubus.services.client.core import Watch
+from gpubus.services.client.operations import Condition, Operation
+
+T = TypeVar("T")
+
+
+class AsyncSession:
+    """Drives any number of operations at once over one port, which it opens on first use."""
+
+    def __init__(self, home: Home) -> None:
+        self.core = new_core()
+        self._home = home
+        self._shell: Shell | None = None
+        self._opening = asyncio.Lock()
+        self._closed = False
+        self._waiters: dict[asyncio.Future[None], Condition] = {}
+
+    async def open(self) -> Shell:
+        async with self._opening:
+            if self._shell is None and not self._closed:
+                self._port = Port(await asyncio.to_thread(find_cluster, self._home, start=True))
+                self._shell = Shell(
+                    self.core, [self._port], note=self._on_note, after_step=self._release
+                )
+        if self._shell is None:
+            raise GpubusError("this client is closed.")
+        return self._shell
+
+    async def close(self) -> None:
+        async with self._opening:
+            shell, self._shell, self._closed = self._shell, None, True
+        if shell:
+            shell.close()
+        self._fail_all(GpubusError("this client is closed."))
+
+    async def run(self, operation: Operation[T], timeout_s: float | None = None) -> T:
+        try:
+            await self.open()
+            async with asyncio.timeout(timeout_s):
+                while True:
+                    await self._until(next(operation))
+        except StopIteration as end:
+            value: T = end.value
+            return value
+        except Unreachable as error:
+            raise (explained(error, self._port) if self._shell else error) from None
+        finally:
+            operation.close()
+
+    async def _until(self, condition: Condition) -> None:
+        (self._shell or await self.open()).wake()
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters[waiter] = condition
+        try:
+            await waiter
+        finally:
+            del self._waiters[waiter]
+
+    def _release(self) -> None:
+        for waiter, condition in self._waiters.items():
+            if not waiter.done() and condition():
+                waiter.set_result(None)
+
+    def _on_note(self, note: Note) -> None:
+        if note.event == "key_refused":
+            self._fail_all(Unreachable("this user's key was turned away."))
+
+    def _fail_all(self, error: GpubusError) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_exception(error)
+
+
+class AsyncJob:
+    """The same as `Job`, awaited."""
+
+    def __init__(self, session: AsyncSession, watch: Watch) -> None:
+        self.id = watch.job_id
+        self._session, self._watch = session, watch
+
+    def __repr__(self) -> str:
+        return f"<gpubus.AsyncJob {self.id}>"
+
+    async def wait(self, timeout: float | None = None) -> JobResult:
+        return (await self._session.run(calls.wait(self._session.core, [self._watch]), timeout))[0]
+
+    async def show(self) -> JobResult:
+        return await self._session.run(calls.show(self._session.core, self.id))
+
+    async def cancel(self) -> None:
+        await self._session.run(calls.cancel(self._session.core, self.id))
+
+    async def logs(self, *, stderr: bool = False) -> bytes:
+        return await self._session.run(calls.read_log(self._session.core, self.id, stderr))
+
+
+class AsyncClient:
+    """The same as `Client`, awaited. Any number of tasks on one loop may share it."""
+
+    def __init__(self, home: str | os.PathLike[str] | None = None) -> None:
+        self._session = AsyncSession(Home.locate(home))
+        self._core = self._session.core
+
+    async def __aenter__(self) -> Self:
+        await self._session.open()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def submit(self, command: Command, **options: Unpack[JobOptions]) -> AsyncJob:
+        return (await self.submit_many([command], **options))[0]
+
+    async def submit_many(
+        self, commands: Iterable[Command], **options: Unpack[JobOptions]
+    ) -> list[AsyncJob]:
+        return await self._session.run(calls.submit(self._core, commands, options, self._handle))
+
+    async def wait(self, jobs: Iterable[AsyncJob], timeout: float | None = None) -> list[JobResult]:
+        watches = [self._core.adopt(job._watch) for job in jobs]
+        return await self._session.run(calls.wait(self._core, watches), timeout)
+
+    async def job(self, job_id: int) -> AsyncJob:
+        return self._handle(await self._session.run(calls.find(self._core, job_id)))
+
+    def _handle(self, watch: Watch) -> AsyncJob:
+        return AsyncJob(self._session, watch)

@@ -1,0 +1,75 @@
+"""The blocking Python client."""
+
+import os
+from collections.abc import Iterable
+from typing import Self, Unpack
+
+from gpubus.api import calls
+from gpubus.api.local import find_cluster
+from gpubus.api.options import Command, JobOptions
+from gpubus.api.results import JobResult
+from gpubus.api.session import Session
+from gpubus.home.paths import Home
+from gpubus.services.client.core import Watch
+
+
+class Job:
+    """A submitted job. It runs on whether or not this object or its client lives."""
+
+    def __init__(self, session: Session, watch: Watch) -> None:
+        self.id = watch.job_id
+        self._session, self._watch = session, watch
+
+    def __repr__(self) -> str:
+        return f"<gpubus.Job {self.id}>"
+
+    def wait(self, timeout: float | None = None) -> JobResult:
+        """Returns however the job ended. Raises TimeoutError after `timeout` seconds."""
+        return self._session.run(calls.wait(self._session.core, [self._watch]), timeout)[0]
+
+    def show(self) -> JobResult:
+        return self._session.run(calls.show(self._session.core, self.id))
+
+    def cancel(self) -> None:
+        """Returns once the cancel is durable; `wait` then returns once nothing is left alive."""
+        self._session.run(calls.cancel(self._session.core, self.id))
+
+    def logs(self, *, stderr: bool = False) -> bytes:
+        """What the job has written so far."""
+        return self._session.run(calls.read_log(self._session.core, self.id, stderr))
+
+
+class Client:
+    """A connection to the cluster, for one thread. It starts the local cluster if need be."""
+
+    def __init__(self, home: str | os.PathLike[str] | None = None) -> None:
+        self._session = Session(find_cluster(Home.locate(home), start=True))
+        self._core = self._session.core
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._session.close()
+
+    def submit(self, command: Command, **options: Unpack[JobOptions]) -> Job:
+        """Returns once the job is durable."""
+        return self.submit_many([command], **options)[0]
+
+    def submit_many(self, commands: Iterable[Command], **options: Unpack[JobOptions]) -> list[Job]:
+        """Like `submit` for each command, and far quicker: the jobs share commits."""
+        return self._session.run(calls.submit(self._core, commands, options, self._handle))
+
+    def wait(self, jobs: Iterable[Job], timeout: float | None = None) -> list[JobResult]:
+        watches = [self._core.adopt(job._watch) for job in jobs]
+        return self._session.run(calls.wait(self._core, watches), timeout)
+
+    def job(self, job_id: int) -> Job:
+        """A job that was submitted earlier, or elsewhere."""
+        return self._handle(self._session.run(calls.find(self._core, job_id)))
+
+    def _handle(self, watch: Watch) -> Job:
+        return Job(self._session, watch)

@@ -1,0 +1,43 @@
+"""Finds this machine's cluster for a client, and starts it on first use."""
+
+import sys
+
+from gpubus.home.network import Credentials, credentials
+from gpubus.home.paths import Home
+from gpubus.home.presence import GPUBUS, SUPERVISOR, all_running, running
+from gpubus.model.errors import Unreachable, message_in
+
+
+def find_cluster(home: Home, *, start: bool) -> Credentials:
+    supervisor = running(home, SUPERVISOR)
+    if supervisor is None or supervisor.stage != "ready":
+        # Services with no supervisor and no gpubus.toml are a scenario's, and not ours to replace.
+        serving = bool(all_running(home))
+        if start and not (serving and supervisor is None and not home.settings.exists()):
+            _start(home)
+        elif not serving:
+            raise Unreachable(
+                f"the cluster in {home.state} is not running.\nStart it with: gpubus up"
+            )
+    return credentials(home)
+
+
+def _start(home: Home) -> None:
+    import subprocess
+
+    up = subprocess.run(
+        [*GPUBUS, "up"],
+        env=home.environment(),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    if up.returncode:
+        raise Unreachable(f"the local cluster did not start: {message_in(up.stdout)}")
+    print(
+        f"gpubus: started a local cluster; `gpubus down` stops it.\n{up.stdout}",
+        end="",
+        file=sys.stderr,
+    )

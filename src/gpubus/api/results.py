@@ -1,0 +1,89 @@
+"""A job as users see it: the fields of `gpubus show --json`."""
+
+import os
+from types import SimpleNamespace
+from typing import Any, TypedDict
+
+from gpubus.messages.jobs import Job, State
+
+TIME_LIMIT_CODE = 124
+CANCELLED_CODE = 143  # 128 + SIGTERM.
+
+
+class Placement(TypedDict):
+    host: str
+    vlan: int
+    gpus: list[int]
+
+
+class JobResult(SimpleNamespace):
+    """Instants are Unix times, durations are seconds, and what has not happened is None."""
+
+    id: int
+    name: str
+    user: str
+    argv: list[str]
+    cwd: str
+    gpus: int
+    state: State
+    exit_code: int | None
+    signal: str | None
+    reason: str | None
+    attempts: int
+    placement: list[Placement]
+    start: str | None
+    start_reason: str | None
+    submitted_at: float
+    granted_at: float | None
+    started_at: float | None
+    finished_at: float | None
+    wait_s: float | None
+    run_s: float | None
+    jct_s: float | None
+
+
+def fields_of(job: Job) -> dict[str, Any]:
+    spec, outcome = job.spec, job.outcome
+    return {
+        "id": job.id,
+        "name": spec.name,
+        "user": job.user,
+        "argv": [os.fsdecode(argument) for argument in spec.argv],
+        "cwd": os.fsdecode(spec.cwd),
+        "gpus": spec.gpus,
+        "state": job.state,
+        "exit_code": _exit_code(job),
+        "signal": outcome and outcome.signal,
+        "reason": job.reason,
+        "attempts": job.attempts,
+        "placement": [
+            Placement(host=lease.host, vlan=lease.vlan, gpus=list(lease.gpus))
+            for lease in job.leases
+        ],
+        "start": job.start and ("warm" if job.start.warm else "cold"),
+        "start_reason": job.start and job.start.why_cold,
+        "submitted_at": job.submitted_at,
+        "granted_at": job.granted_at,
+        "started_at": job.started_at,
+        "finished_at": job.finished_at,
+        "wait_s": _between(job.submitted_at, job.started_at),
+        "run_s": outcome and outcome.run_s,
+        "jct_s": _between(job.submitted_at, job.finished_at),
+    }
+
+
+def result_of(job: Job) -> JobResult:
+    return JobResult(**fields_of(job))
+
+
+def _exit_code(job: Job) -> int | None:
+    """Never 0 unless the job succeeded, even if it answered SIGTERM with a clean exit."""
+    if job.outcome is None or job.outcome.exit_code is None:
+        return None
+    if job.outcome.cause == "time_limit":
+        return TIME_LIMIT_CODE
+    return job.outcome.exit_code or (0 if job.state == "succeeded" else CANCELLED_CODE)
+
+
+def _between(start_s: float, end_s: float | None) -> float | None:
+    return None if end_s is None else max(end_s - start_s, 0.0)

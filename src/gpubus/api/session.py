@@ -1,0 +1,96 @@
+"""A client's port and core, driven without an event loop. The command line runs on this."""
+
+import os
+from collections.abc import Callable
+from math import inf
+from typing import TypeVar
+
+from gpubus.bus.port import CHECK_EVERY_S, Port
+from gpubus.home.machine import now_s
+from gpubus.home.network import Credentials
+from gpubus.model.effects import Note
+from gpubus.model.errors import GpubusError, Unreachable
+from gpubus.services.client.core import ClientCore
+from gpubus.services.client.operations import Operation
+
+T = TypeVar("T")
+PATIENCE_S = 30.0  # For an answer to anything but a wait, which goes on through any outage.
+TICK_S = 0.1  # Conditions may depend on the time, or on a flag that a signal set.
+
+
+def new_core(patience_s: float = PATIENCE_S) -> ClientCore:
+    core = ClientCore(os.urandom(12).hex(), patience_s)
+    core.now_s = now_s()
+    return core
+
+
+def explained(error: Unreachable, port: Port) -> Unreachable:
+    return Unreachable(f"{error}\n{port.trouble or '`gpubus status` shows what is running.'}")
+
+
+class Session:
+    def __init__(
+        self,
+        credentials: Credentials,
+        *,
+        vlan: int | None = None,
+        patience_s: float = PATIENCE_S,
+        on_note: Callable[[Note], None] = lambda _: None,
+    ) -> None:
+        self.user = credentials.member.name
+        self.network = credentials.network
+        self.core = new_core(patience_s)
+        self._port, self._on_note = Port(credentials, vlan), on_note
+        self._check_at_s = now_s() + TICK_S
+        self._closed = False
+
+    def close(self) -> None:
+        self._closed = True
+        self._port.close()
+
+    def run(
+        self,
+        operation: Operation[T],
+        timeout_s: float | None = None,
+        unless: Callable[[], bool] = lambda: False,
+    ) -> T:
+        """Raises TimeoutError after `timeout_s`, and InterruptedError once `unless` holds."""
+        if self._closed:
+            raise GpubusError("this client is closed.")
+        deadline_s = inf if timeout_s is None else now_s() + timeout_s
+        self._step()  # Catches up on what came while nobody was asking.
+        try:
+            while True:
+                condition = next(operation)
+                wake_at_s = self._step()
+                while not condition():
+                    if unless():
+                        raise InterruptedError
+                    if now_s() >= deadline_s:
+                        raise TimeoutError(f"still waiting after {timeout_s:g} s")
+                    self._port.wait(min(min(wake_at_s, deadline_s) - now_s(), TICK_S))
+                    wake_at_s = self._step()
+                if unless():
+                    raise InterruptedError
+        except StopIteration as end:
+            value: T = end.value
+            return value
+        except Unreachable as error:
+            raise explained(error, self._port) from None
+        finally:
+            operation.close()
+
+    def _step(self) -> float:
+        events = self._port.receive()
+        effects = self.core.step(events, now_s())
+        for send in effects.send:
+            self._port.send(send)
+        for note in effects.notes:
+            self._on_note(note)
+        if self.core.now_s >= self._check_at_s:
+            self._check_at_s = self.core.now_s + CHECK_EVERY_S
+            if self._port.gone_quiet(self.core.now_s):
+                self._port.reopen()
+            if any(note.event == "key_refused" for note in self._port.take_notes()):
+                raise Unreachable("this user's key was turned away.")
+        return effects.wake_at_s

@@ -1,0 +1,127 @@
+"""`logs`, `wait` and `cancel`: the commands that see jobs to their end."""
+
+import argparse
+import json
+from collections import Counter
+from contextlib import closing, suppress
+
+from gpubus.api.results import TIME_LIMIT_CODE, fields_of
+from gpubus.cli.arguments import add_json, add_selection, count, duration, for_user, selection_of
+from gpubus.cli.main import Action
+from gpubus.cli.terminal import JobOutput, connect, say
+from gpubus.home.machine import now_s
+from gpubus.messages.jobs import FINAL_STATES, Job, Stream
+from gpubus.model.errors import GpubusError, InputError
+from gpubus.model.units import counted, format_duration
+from gpubus.services.client import logs, operations
+
+CANCEL_WAIT_S = 2.0
+FAILURES_SHOWN = 10
+
+
+def define_logs(parser: argparse.ArgumentParser) -> Action:
+    add = parser.add_argument
+    add("id", type=count, metavar="ID", help="the job's id")
+    add("-f", "--follow", action="store_true", help="keep printing until the job ends")
+    add("--stderr", action="store_true", help="its standard error, not its standard output")
+    add("-n", "--tail", type=count, metavar="N", help="start N lines before the end")
+    add("--attempt", type=count, metavar="N", help="which attempt, from 1 (default: the last)")
+    return _logs
+
+
+def define_wait(parser: argparse.ArgumentParser) -> Action:
+    add_selection(parser, all_help="all your jobs, those that have already ended too")
+    parser.add_argument("--timeout", type=duration, metavar="T", help="exit 124 after this long")
+    add_json(parser)
+    return _wait
+
+
+def define_cancel(parser: argparse.ArgumentParser) -> Action:
+    add_selection(parser, all_help="all your jobs")
+    return _cancel
+
+
+def _logs(arguments: argparse.Namespace) -> int:
+    stream: Stream = "stderr" if arguments.stderr else "stdout"
+    with connect() as session, closing(JobOutput({stream: 1})) as output:
+        core = session.core
+        job = session.run(operations.show(core, arguments.id))
+        if arguments.attempt not in (None, max(job.attempts, 1)):
+            had = counted(job.attempts, "attempt")
+            raise InputError(
+                f"job {job.id} has had {had}, so there is no attempt {arguments.attempt}."
+            )
+        output.tell_status(job)
+        if arguments.follow and job.state not in FINAL_STATES:
+            follower = logs.Follower(
+                core,
+                core.watch_from(job),
+                job.user,
+                [stream],
+                output.write,
+                on_status=output.tell_status,
+                # A job that has not started has no lines to skip.
+                tail_lines=arguments.tail if job.leases else None,
+            )
+            session.run(follower.follow())
+        else:
+            session.run(logs.read(core, job, stream, output.write, arguments.tail))
+        if (
+            job.state == "failed"
+            and job.outcome
+            and job.outcome.stderr_bytes
+            and not arguments.stderr
+        ):
+            say(f"it wrote to standard error too: gpubus logs {job.id} --stderr")
+    return 0
+
+
+def _wait(arguments: argparse.Namespace) -> int:
+    selection, timeout_s = selection_of(arguments), arguments.timeout
+    began_s = now_s()
+    with connect() as session:
+        core, selection = session.core, for_user(selection, session.user)
+        try:
+            # Even --timeout 0 leaves time to ask.
+            listing = operations.list_jobs(core, selection, patience_s=float("inf"))
+            jobs = session.run(listing, None if timeout_s is None else max(timeout_s, 2))
+            if not jobs and arguments.name:
+                raise GpubusError(f"you have no job named {arguments.name}.")
+            watches = [core.watch_from(job) for job in jobs]
+            left_s = None if timeout_s is None else max(began_s + timeout_s - now_s(), 0)
+            jobs = session.run(operations.wait(core, watches), left_s)
+        except TimeoutError:
+            say(f"still waiting after {format_duration(timeout_s)}; the jobs go on.")
+            return TIME_LIMIT_CODE
+    if arguments.json:
+        print(json.dumps([fields_of(job) for job in jobs], indent=2))
+    _summarize(jobs)
+    return 0 if all(job.state == "succeeded" for job in jobs) else 1
+
+
+def _summarize(jobs: list[Job]) -> None:
+    failures = [job for job in jobs if job.state != "succeeded"]
+    for job in failures[-FAILURES_SHOWN:]:
+        say(f"job {job.id} {job.state}: {job.reason}")
+    if len(jobs) > 1:
+        states = Counter(job.state for job in jobs)
+        say(", ".join(f"{number:,} {state}" for state, number in states.most_common()) + ".")
+
+
+def _cancel(arguments: argparse.Namespace) -> int:
+    selection = selection_of(arguments)
+    with connect() as session:
+        core, selection = session.core, for_user(selection, session.user)
+        cancelled = session.run(operations.cancel(core, selection))
+        if not cancelled.total:
+            if arguments.name and not session.run(operations.list_jobs(core, selection)):
+                raise GpubusError(f"you have no job named {arguments.name}.")
+            say("nothing to cancel: no such job is queued or running.")
+            return 0
+        watches = [core.watch(job_id) for job_id in cancelled.stopping]
+        with suppress(TimeoutError):  # Most jobs stop at once, and then `show` agrees.
+            session.run(operations.wait(core, watches), CANCEL_WAIT_S)
+    stopping = sum(watch.ended is None for watch in watches)
+    rest = f"; {stopping:,} still stopping (`gpubus wait` returns when done)" if stopping else ""
+    say(f"cancelled {counted(cancelled.total, 'job')}{rest}.")
+    return 0

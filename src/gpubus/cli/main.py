@@ -1,0 +1,104 @@
+"""The `gpubus` command: finds the command's module, runs it, and turns errors into messages."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import NamedTuple, NoReturn
+
+import gpubus
+from gpubus.model.errors import GpubusError, InputError, as_printed
+from gpubus.model.text import printable
+
+Action = Callable[[argparse.Namespace], int]
+
+
+class Command(NamedTuple):
+    """Its module has a function `define_NAME`, which adds the options and returns the action."""
+
+    module: str
+    summary: str
+    example: str
+
+
+COMMANDS = {
+    "run": Command("submitting", "run a job and stream its output", "-- python train.py"),
+    "submit": Command("submitting", "queue a job and print its id", "--gpus 2 -- python train.py"),
+    "jobs": Command("listing", "list the jobs that are queued or running", "--all"),
+    "show": Command("listing", "tell all about one job", "7"),
+    "logs": Command("following", "print a job's output", "7 --follow --tail 20"),
+    "wait": Command("following", "wait for jobs; exit 0 if all succeeded", "7-12 --timeout 2h"),
+    "cancel": Command("following", "stop jobs, or take them off the queue", "--name sweep"),
+    "rerun": Command("submitting", "submit ended jobs again", "7-12 --failed"),
+    "hosts": Command("listing", "list the hosts and what their GPUs are doing", "--json"),
+    "up": Command("services", "start this home's services", "--emulate-gpus 4x24G"),
+    "down": Command("services", "stop this home's services", "--drain"),
+    "restart": Command(
+        "services", "replace the services, as after an upgrade; jobs keep running", ""
+    ),
+    "status": Command("status", "show the services, endpoints and versions", "--json"),
+    "serve": Command(
+        "serve", "run one service in the foreground", "host --scenario lab.toml --name host0"
+    ),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}.\n`{self.prog} --help` lists the options.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        code = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except GpubusError as error:
+        return _fail(str(error), error.exit_code)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python complains as it exits.
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        where = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+        return _fail(f"{where}{error.strerror or error}.", 1)
+    return code
+
+
+def _dispatch(argv: list[str]) -> int:
+    if argv[:1] == ["help"]:
+        argv = [*argv[1:2], "--help"]
+    name = argv[0] if argv else "--help"
+    if name in ("-h", "--help", "--version"):
+        print(f"gpubus {gpubus.__version__}" if name == "--version" else _overview())
+        return 0
+    if name not in COMMANDS:
+        from gpubus.home.tables import suggestion
+
+        raise InputError(f"{name!r} is not a gpubus command.\n{suggestion(name, COMMANDS)}")
+    module, summary, example = COMMANDS[name]
+    parser = Parser(
+        f"gpubus {name}",
+        description=f"{summary[0].upper()}{summary[1:]}.",
+        epilog=f"example:\n  gpubus {name} {example}".rstrip(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    action: Action = getattr(import_module(f"gpubus.cli.{module}"), f"define_{name}")(parser)
+    return action(parser.parse_args(argv[1:]))
+
+
+def _overview() -> str:
+    lines = "".join(f"  {name:<9}{command.summary}\n" for name, command in COMMANDS.items())
+    return (
+        "usage: gpubus COMMAND [OPTIONS]\n\nOne job queue for a lab's GPUs.\n\n"
+        f"commands:\n{lines}\n`gpubus COMMAND --help` has the options.\n\n"
+        "example:\n  gpubus run -- python train.py"
+    )
+
+
+def _fail(message: str, code: int) -> int:
+    print(as_printed("\n".join(map(printable, message.split("\n")))), file=sys.stderr)
+    return code

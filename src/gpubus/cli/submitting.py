@@ -1,0 +1,194 @@
+"""`run`, `submit` and `rerun`: the commands that make jobs."""
+
+import argparse
+import os
+import signal
+from contextlib import closing
+from math import inf
+
+from gpubus.api.options import JobOptions, describe_jobs
+from gpubus.api.results import CANCELLED_CODE, result_of
+from gpubus.api.session import Session
+from gpubus.cli.arguments import add_selection, count, duration, for_user, selection_of
+from gpubus.cli.main import Action
+from gpubus.cli.terminal import JobOutput, connect, say
+from gpubus.messages.frames import JobRequest
+from gpubus.messages.jobs import FINAL_STATES, Job, JobSpec
+from gpubus.model.errors import GpubusError, InputError, SubmitError
+from gpubus.model.units import format_duration
+from gpubus.services.client import operations
+from gpubus.services.client.core import Watch
+from gpubus.services.client.logs import Follower
+
+
+def define_submit(parser: argparse.ArgumentParser) -> Action:
+    _add_job_options(parser)
+    return _submit
+
+
+def define_run(parser: argparse.ArgumentParser) -> Action:
+    _add_job_options(parser)
+    parser.description = (
+        "Run a job, stream its output, and exit with its code.\n"
+        "Ctrl-C cancels it. After a hang-up it keeps running."
+    )
+    return _run
+
+
+def define_rerun(parser: argparse.ArgumentParser) -> Action:
+    add_selection(parser)
+    parser.add_argument("--failed", action="store_true", help="only those that failed or were lost")
+    return _rerun
+
+
+def _add_job_options(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] -- COMMAND..."
+    add = parser.add_argument
+    add("--gpus", type=count, default=1, metavar="N", help="whole GPUs on one host (default 1)")
+    add("--name", help="a name to list, wait for and cancel it by (default: its script's)")
+    add("--env", action="append", default=[], metavar="K[=V]", help="set a variable; repeatable")
+    add("--env-file", metavar="FILE", help="set the variables in a file of K=V lines")
+    add("--time", type=duration, metavar="T", help="stop it after this long, such as 90s or 1h30m")
+    add("--grace", type=duration, metavar="T", help="from SIGTERM to SIGKILL (default 10s)")
+    add("--shell", action="store_true", help="run the one argument with the shell")
+    add(
+        "--warm", action="store_true", help="fork a python command from a process with torch loaded"
+    )
+    add("--wait-for-host", action="store_true", help="queue it although no known host could run it")
+    add("command", nargs=argparse.REMAINDER, help="the program and its arguments, passed untouched")
+
+
+def _job_of(arguments: argparse.Namespace) -> tuple[JobSpec, bytes]:
+    env = {}
+    for entry in arguments.env:
+        key, given, value = entry.partition("=")
+        if not given and key not in os.environ:
+            raise InputError(
+                f"--env {key}: that variable is not set here.\nWrite --env NAME=VALUE."
+            )
+        env[key] = value if given else os.environ[key]
+    options = JobOptions(
+        gpus=arguments.gpus,
+        name=arguments.name,
+        env=env,
+        env_file=arguments.env_file,
+        time=arguments.time,
+        grace=arguments.grace,
+        shell=arguments.shell,
+        warm=arguments.warm,
+        wait_for_host=arguments.wait_for_host,
+    )
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    (spec,), packed = describe_jobs([command], options)
+    return spec, packed
+
+
+def _send(session: Session, spec: JobSpec, env: bytes) -> Watch:
+    request = JobRequest(session.core.new_key(), spec, env)
+    return session.run(operations.submit(session.core, [request]))[0]
+
+
+def _submit(arguments: argparse.Namespace) -> int:
+    job = _job_of(arguments)
+    with connect(start=True) as session:
+        print(_send(session, *job).job_id)
+    return 0
+
+
+class _Detached(Exception):
+    """`run` is leaving its job to go on, because of this signal."""
+
+
+class _Signals:
+    """The first Ctrl-C is only noted, so that it cannot come between a submit and its answer."""
+
+    def __init__(self) -> None:
+        self.cancel = False
+        signal.signal(signal.SIGINT, self._on_interrupt)
+        for number in (signal.SIGHUP, signal.SIGTERM):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._detach)
+
+    def _on_interrupt(self, number: int, frame: object) -> None:
+        if self.cancel:
+            self._detach(number, frame)
+        self.cancel = True
+
+    def _detach(self, number: int, _: object) -> None:
+        raise _Detached(number)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    spec, env = _job_of(arguments)
+    watch = None
+    with connect(start=True) as session, closing(JobOutput({"stdout": 1, "stderr": 2})) as output:
+        try:
+            signals = _Signals()
+            watch = _send(session, spec, env)
+            job = _stream(session, watch, output, signals, spec.grace_s)
+        except (_Detached, BrokenPipeError) as why:
+            if watch and not watch.ended:
+                say(f"detached from job {watch.job_id}. Follow it: gpubus logs {watch.job_id} -f")
+            number: int = why.args[0] if isinstance(why, _Detached) else signal.SIGPIPE
+            return 128 + number
+    if job.start and job.start.why_cold:
+        say(f"job {job.id} started cold: {job.start.why_cold}")
+    # After a plain exit the job's own output and code have said it all.
+    if job.reason and not job.reason.startswith("exited with code"):
+        say(f"job {job.id} {job.state}: {job.reason}")
+    if job.state == "cancelled" and signals.cancel:
+        return 128 + signal.SIGINT
+    code = result_of(job).exit_code
+    return code if code is not None else CANCELLED_CODE if job.state == "cancelled" else 1
+
+
+def _stream(
+    session: Session, watch: Watch, output: JobOutput, signals: _Signals, grace_s: float
+) -> Job:
+    core = session.core
+    follower = Follower(
+        core, watch, session.user, ("stdout", "stderr"), output.write, on_status=output.tell_status
+    )
+    try:
+        return session.run(follower.follow(), unless=lambda: signals.cancel)
+    except InterruptedError:
+        if watch.ended:
+            raise _Detached(signal.SIGINT) from None
+    session.run(operations.cancel(core, operations.only(watch.job_id), patience_s=inf))
+    try:
+        return session.run(follower.follow(), timeout_s=1)
+    except TimeoutError:
+        grace = format_duration(grace_s)
+        say(f"job {watch.job_id} is cancelled and has {grace} to stop. Ctrl-C again stops waiting.")
+    return session.run(follower.follow())
+
+
+def _rerun(arguments: argparse.Namespace) -> int:
+    selection = selection_of(arguments)
+    with connect() as session:
+        core = session.core
+        jobs = session.run(operations.list_jobs(core, for_user(selection, session.user)))
+        if not jobs:
+            raise GpubusError("no job matches.\n`gpubus jobs --all` lists them.")
+        if arguments.failed:
+            jobs = [job for job in jobs if job.state in ("failed", "lost")]
+        for job in jobs:
+            if job.state not in FINAL_STATES:
+                raise GpubusError(
+                    f"job {job.id} is still {job.state}, so nothing was submitted.\n"
+                    "Wait for it or cancel it first."
+                )
+        requests = [JobRequest(core.new_key(), job.spec, env_of=job.id) for job in jobs]
+        try:
+            _print_ids(session.run(operations.submit(core, requests)))
+        except SubmitError as error:
+            _print_ids(error.jobs)
+            raise
+    if not jobs:
+        say("none of those jobs failed.")
+    return 0
+
+
+def _print_ids(watches: list[Watch]) -> None:
+    for watch in watches:
+        print(watch.job_id)

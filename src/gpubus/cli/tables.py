@@ -1,0 +1,64 @@
+"""Tables for people. Every cell is plain text, whatever it holds."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from rich.cells import cell_len, set_cell_size
+from rich.style import Style
+
+from gpubus.model.text import printable
+
+STATE_STYLES = {
+    **dict.fromkeys(("running", "starting", "connecting"), Style(color="cyan")),
+    **dict.fromkeys(("succeeded", "up", "ready"), Style(color="green")),
+    **dict.fromkeys(("failed", "lost", "silent"), Style(color="red")),
+    **dict.fromkeys(("queued", "unknown", "draining"), Style(color="yellow")),
+    "cancelled": Style(dim=True),
+}
+_BOLD = Style(bold=True)
+NAME_CELLS = 32
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Laid out here because rich's Table takes a minute over a full queue."""
+    cells = [list(header), *([_cell(value) for value in row] for row in rows)]
+    widths = [max(cell_len(row[column]) for row in cells) for column in range(len(header) - 1)]
+    on_terminal = sys.stdout.isatty()
+    coloured = on_terminal and not os.environ.get("NO_COLOR")
+    columns = os.get_terminal_size().columns if on_terminal else 0
+    room = columns - sum(widths) - 2 * len(widths)
+    for number, row in enumerate(cells):
+        parts = [set_cell_size(cell, width) for cell, width in zip(row, widths, strict=False)]
+        parts.append(shortened(row[-1], room) if room >= 20 else row[-1])
+        if coloured and number == 0:
+            parts = [_BOLD.render(part) for part in parts]
+        elif coloured and "STATE" in header:
+            column = header.index("STATE")
+            parts[column] = STATE_STYLES.get(row[column], Style()).render(parts[column])
+        _print("  ".join(parts).rstrip())
+
+
+def print_fields(fields: dict[str, object]) -> None:
+    width = max(map(len, fields))
+    for label, value in fields.items():
+        if value is not None:
+            _print(f"{label:<{width}}  {_cell(value)}")
+
+
+def shortened(text: str, cells: int) -> str:
+    return text if cell_len(text) <= cells else set_cell_size(text, cells - 3) + "..."
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else printable(str(value))
+
+
+def _print(line: str) -> None:
+    encoding = sys.stdout.encoding
+    print(line.encode(encoding, "backslashreplace").decode(encoding))

@@ -1,0 +1,1 @@
+"""Making, starting and supervising a cluster's services."""

@@ -1,0 +1,112 @@
+"""Starts, restarts and stops a home's supervisor from another process."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+from gpubus.cluster.configure import Flags, settings_text
+from gpubus.cluster.plan import nodes_of, provision
+from gpubus.cluster.stopping import PATIENCE_S, stop_services
+from gpubus.home.files import read_text, write_durably
+from gpubus.home.paths import Home, make_private
+from gpubus.home.presence import (
+    GPUBUS,
+    RESTART_SIGNAL,
+    SUPERVISOR,
+    all_running,
+    last_error,
+    running,
+)
+from gpubus.home.settings import parse_settings
+from gpubus.model.errors import GpubusError
+from gpubus.model.units import counted
+from gpubus.services.host.keeper import processes
+from gpubus.services.host.keeper.registry import LiveKeeper, live_keepers
+
+READY_WITHIN_S = 60.0
+
+
+def keepers(home: Home) -> list[tuple[str, LiveKeeper]]:
+    """Each with the name of its host."""
+    folders = sorted(home.hosts.glob("*"))
+    return [(folder.name, keeper) for folder in folders for keeper in live_keepers(str(folder))]
+
+
+def configure(home: Home, flags: Flags) -> bool:
+    """Saves the flags and makes any missing keys. True when the settings changed."""
+    text = settings_text(home, flags)
+    settings = parse_settings(text, home.settings)
+    nodes = nodes_of(settings, home.settings)
+    hosts = {node.name for node in nodes if node.role == "host"}
+    if dropped := [name for name, keeper in keepers(home) if keeper.job_id and name not in hosts]:
+        raise GpubusError(
+            f"these settings leave out the host {dropped[0]}, which is running "
+            f"{counted(dropped.count(dropped[0]), 'job')}.\n"
+            "Keep it until they have ended; `gpubus down --drain` waits for them."
+        )
+    provision(home, nodes)
+    old = read_text(home.settings) if home.settings.exists() else None
+    if text != old:
+        write_durably(home.settings, text)
+    return old is None or parse_settings(old, home.settings) != settings
+
+
+def start(home: Home) -> None:
+    """Returns once every service is ready."""
+    if running(home, SUPERVISOR):
+        _await_ready(home, lambda: running(home, SUPERVISOR) is not None)
+        return
+    with open(make_private(home.logs) / f"{SUPERVISOR}.stderr", "wb") as stderr:
+        supervisor = subprocess.Popen(
+            [*GPUBUS, "serve", SUPERVISOR, "--quiet"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=stderr,
+            env=home.environment(),
+            cwd="/",
+            start_new_session=True,
+        )
+    try:
+        _await_ready(home, lambda: supervisor.poll() is None)
+    finally:
+        supervisor.returncode = 0  # It outlives us, on purpose.
+
+
+def restart(home: Home) -> None:
+    supervisor = running(home, SUPERVISOR)
+    process = supervisor and processes.find(supervisor.pid)
+    if not supervisor or not process or supervisor.python != sys.executable:
+        stop(home)
+        start(home)
+        return
+    old = {service.pid for service in all_running(home)} - {supervisor.pid}
+    os.kill(supervisor.pid, RESTART_SIGNAL)
+    _await_ready(home, lambda: processes.is_alive(process.pid, process.born), old)
+
+
+def stop(home: Home) -> None:
+    """Stops the services. Running jobs go on under their keepers."""
+    if supervisor := running(home, SUPERVISOR):
+        stop_services([supervisor.pid], 3 * PATIENCE_S)
+    stop_services([service.pid for service in all_running(home)])
+
+
+def _await_ready(home: Home, alive: Callable[[], bool], old: set[int] | None = None) -> None:
+    deadline_s = time.monotonic() + READY_WITHIN_S
+    while True:
+        services = all_running(home)
+        waiting = [
+            each.name for each in services if each.stage != "ready" or each.pid in (old or ())
+        ]
+        if not waiting and any(each.role == SUPERVISOR for each in services):
+            return
+        if not alive():
+            raise GpubusError(last_error(home, SUPERVISOR) or "the supervisor was stopped.")
+        if time.monotonic() > deadline_s:
+            raise GpubusError(
+                f"not ready after {READY_WITHIN_S:.0f} s: {', '.join(waiting)}.\n"
+                f"The logs are in {home.logs}."
+            )
+        time.sleep(0.01)

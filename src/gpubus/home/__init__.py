@@ -1,0 +1,1 @@
+"""What gpubus keeps on a machine: paths, keys, settings and logs."""

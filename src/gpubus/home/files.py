@@ -1,0 +1,84 @@
+"""Reading and writing the small files of a home, and the text files that users give."""
+
+import codecs
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from gpubus.home.paths import make_private
+from gpubus.messages.records import from_plain, to_plain
+from gpubus.model.errors import GpubusError, InputError
+
+R = TypeVar("R")
+RECORD_FORMAT = 1
+MAX_TEXT_BYTES = 2**20
+
+
+def write_durably(path: Path, text: str) -> None:
+    """Replaces the file whole or not at all. Only its owner can read it."""
+    draft = make_private(path.parent) / f".{path.name}.{os.getpid()}"
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(text.encode(errors="surrogateescape"))
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    os.fsync(folder)
+    os.close(folder)
+
+
+def write_record(path: Path, record: tuple[object, ...]) -> None:
+    write_durably(path, json.dumps({"format": RECORD_FORMAT, **to_plain(record)}, indent=2) + "\n")
+
+
+def read_record(path: Path, kind: type[R]) -> R:
+    try:
+        plain = json.loads(path.read_bytes())
+        check_format(path, plain["format"], RECORD_FORMAT)
+        return from_plain(kind, plain)
+    except OSError as error:
+        raise GpubusError(
+            f"cannot read {path}: {error.strerror}.\n`gpubus restart` makes it if it is missing."
+        ) from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise GpubusError(
+            f"{path} is damaged: {error}.\n"
+            "Restore it, or delete it and run `gpubus restart` to make a new one."
+        ) from None
+
+
+def check_format(path: Path, found: int, newest: int) -> None:
+    if found > newest:
+        raise GpubusError(
+            f"{path} has format {found}, and this gpubus reads up to format {newest}.\n"
+            "A newer gpubus wrote it: upgrade this one."
+        )
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """A user's text file, whatever its byte-order mark and line ends."""
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {os.fspath(path)}: {error.strerror}.") from None
+    if len(data) > MAX_TEXT_BYTES:
+        raise InputError(f"{os.fspath(path)} is over the limit of 1 MiB.\nIs it the right file?")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16", errors="replace")
+    else:
+        text = data.decode("utf-8-sig", errors="surrogateescape")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Lets one process at a time into the block."""
+    make_private(path.parent)
+    with path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield

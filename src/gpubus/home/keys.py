@@ -1,0 +1,39 @@
+"""CURVE key files."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import zmq
+
+from gpubus.home.files import read_record, write_record
+from gpubus.model.errors import GpubusError
+
+
+class KeyPair(NamedTuple):
+    public: str
+    secret: str
+
+    @classmethod
+    def new(cls) -> "KeyPair":
+        public, secret = zmq.curve_keypair()
+        return cls(public.decode(), secret.decode())
+
+
+def read_key(path: Path) -> KeyPair:
+    keys = read_record(path, KeyPair)
+    if len(keys.public) != 40 or len(keys.secret) != 40:
+        raise GpubusError(
+            f"{path} does not hold a key.\nDelete it and run `gpubus restart` to make a new one."
+        )
+    if path.stat().st_mode & 0o077:
+        raise GpubusError(
+            f"other users can read {path}, and its key lets them run jobs as you.\n"
+            f"Make it private: chmod 600 {path}"
+        )
+    return keys
+
+
+def ensure_key(path: Path) -> KeyPair:
+    if not path.exists():
+        write_record(path, KeyPair.new())
+    return read_key(path)

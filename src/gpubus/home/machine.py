@@ -1,0 +1,52 @@
+"""Facts about the machine that this process runs on."""
+
+import os
+import time
+from functools import cache
+from pathlib import Path
+
+_NETWORK_FILE_SYSTEMS = (
+    *("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "afs", "panfs", "wekafs"),
+    *("fuse.sshfs", "fuse.glusterfs", "fuse.ceph"),
+)
+# CLOCK_BOOTTIME goes on through a suspend; macOS has no such name.
+_STEADY = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+_UNIX_OFFSET_S = time.time() - time.clock_gettime(_STEADY)
+
+
+def now_s() -> float:
+    """Unix time that never steps: the wall clock is read once, when the process starts."""
+    return _UNIX_OFFSET_S + time.clock_gettime(_STEADY)
+
+
+@cache
+def machine_id() -> str:
+    return _first_line("/etc/machine-id") or os.uname().nodename
+
+
+def boot_id() -> str:
+    return _first_line("/proc/sys/kernel/random/boot_id")
+
+
+def network_file_system(path: Path, mounts: Path = Path("/proc/mounts")) -> str | None:
+    """The type of the network file system that holds `path`, or None for a local disk."""
+    try:
+        table = os.fsdecode(mounts.read_bytes()).splitlines()
+    except OSError:
+        return None
+    real = os.path.realpath(path) + "/"
+    longest, kind = "", ""
+    for line in table:
+        _, point, mounted_kind, *_ = line.split(" ")
+        point = point.replace("\\040", " ").rstrip("/") + "/"
+        if real.startswith(point) and len(point) >= len(longest):
+            longest, kind = point, mounted_kind
+    return kind if kind.startswith(_NETWORK_FILE_SYSTEMS) else None
+
+
+def _first_line(path: str) -> str:
+    try:
+        with open(path) as file:
+            return file.readline().strip()
+    except OSError:
+        return ""

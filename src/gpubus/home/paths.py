@@ -1,0 +1,80 @@
+"""Where a cluster keeps its files on this machine."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from gpubus.home.machine import network_file_system
+from gpubus.model.errors import GpubusError
+
+
+class Home(NamedTuple):
+    state: Path  # The machine's own: settings, journal, logs. Always on a local disk.
+    identity: Path  # The user's own: their key, good on every machine that mounts it.
+
+    @classmethod
+    def locate(cls, folder: str | os.PathLike[str] | None = None) -> "Home":
+        """The home in `folder`, else in GPUBUS_HOME, else the user's default one."""
+        if folder := folder or os.environ.get("GPUBUS_HOME"):
+            path = Path(os.path.abspath(os.path.expanduser(folder)))
+            return cls(path, path)
+        state = _xdg("XDG_STATE_HOME", "~/.local/state")
+        if network_file_system(state):
+            state = _owned(Path(f"/var/tmp/gpubus-{os.getuid()}"))
+        return cls(state, _xdg("XDG_CONFIG_HOME", "~/.config"))
+
+    @property
+    def settings(self) -> Path:
+        return self.state / "gpubus.toml"
+
+    @property
+    def network(self) -> Path:
+        return self.state / "network.json"
+
+    @property
+    def user_key(self) -> Path:
+        return self.identity / "user.key"
+
+    @property
+    def journal(self) -> Path:
+        return self.state / "scheduler" / "journal.db"
+
+    @property
+    def logs(self) -> Path:
+        return self.state / "logs"
+
+    @property
+    def run(self) -> Path:
+        return self.state / "run"
+
+    @property
+    def hosts(self) -> Path:
+        return self.state / "hosts"
+
+    def node_key(self, name: str) -> Path:
+        return self.state / "keys" / f"{name}.key"
+
+    def environment(self) -> dict[str, str]:
+        """The variables under which a child process finds this same home."""
+        named = {"GPUBUS_HOME": str(self.state)} if self.state == self.identity else {}
+        return {**os.environ, **named}
+
+
+def make_private(folder: Path) -> Path:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
+def _xdg(variable: str, default: str) -> Path:
+    named = os.environ.get(variable, "")
+    return Path(named if os.path.isabs(named) else os.path.expanduser(default)) / "gpubus"
+
+
+def _owned(folder: Path) -> Path:
+    """Anyone may make a folder in /var/tmp, so make sure that this one is ours."""
+    if make_private(folder).lstat().st_uid != os.getuid():
+        raise GpubusError(
+            f"{folder} belongs to another user, so gpubus cannot keep its state there.\n"
+            "Set GPUBUS_HOME to a folder of yours on a local disk."
+        )
+    return folder

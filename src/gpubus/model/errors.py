@@ -1,0 +1,37 @@
+"""The errors that users see. A message gives the fact, the evidence and the next step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class GpubusError(Exception):
+    """The thing asked for failed."""
+
+    exit_code = 1
+
+
+class InputError(GpubusError, ValueError):
+    """The request itself is wrong, and would fail again."""
+
+    exit_code = 2
+
+
+class Unreachable(GpubusError):
+    """The cluster is not running or does not answer."""
+
+
+class SubmitError(GpubusError):
+    """`submit_many` stopped part of the way. `jobs` holds those that were accepted."""
+
+    def __init__(self, message: str, jobs: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.jobs = list(jobs)
+
+
+def as_printed(message: str) -> str:
+    return "error: " + message.replace("\n", "\n  ")
+
+
+def message_in(printed: str) -> str:
+    """The reverse of `as_printed`, for passing on another gpubus process's error."""
+    return printed.strip().removeprefix("error: ").replace("\n  ", "\n")

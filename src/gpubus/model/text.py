@@ -1,0 +1,14 @@
+"""Keeps users' text from acting on a terminal."""
+
+
+def printable(text: str) -> str:
+    """The text on one line, with control characters and stray bytes spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else _spelled(c) for c in text)
+
+
+def _spelled(character: str) -> str:
+    if "\udc80" <= character <= "\udcff":  # How Python holds a byte that is not UTF-8.
+        return f"\\x{ord(character) - 0xDC00:02x}"
+    return ascii(character)[1:-1]

@@ -1,0 +1,1 @@
+"""The asyncio shell that carries out a core's effects."""

@@ -1,0 +1,84 @@
+"""A service as a process: its log, its presence, its signals and its event loop."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import uvloop
+
+from gpubus.home.logs import Log, open_log
+from gpubus.home.paths import Home
+from gpubus.home.presence import Presence
+from gpubus.model.effects import Note
+from gpubus.model.errors import GpubusError
+
+
+@dataclass(frozen=True)
+class Process:
+    """What every service is given."""
+
+    home: Home
+    name: str
+    log: Log
+    presence: Presence
+    stopping: asyncio.Event
+
+    def note(self, note: Note) -> None:
+        (self.log.warning if note.warning else self.log.info)(note.event, **note.fields)
+
+    async def stops_within(self, seconds: float) -> bool:
+        """Waits that long, unless the service is told to stop first."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.stopping.wait(), seconds)
+        return self.stopping.is_set()
+
+    async def unless_stopped(self, work: Awaitable[None]) -> None:
+        """Does the work, but drops it when the service is told to stop."""
+        await _first_of(work, self.stopping.wait())
+
+
+Serve = Callable[[Process], Awaitable[None]]
+
+
+def run_service(
+    serve: Serve, home: Home, name: str, role: str, vlan: int | None, *, console: bool
+) -> None:
+    """Runs until told to stop. Any fault ends the process: it recovers by starting again."""
+    presence = Presence(home, name, role, vlan)
+    log = open_log(home, name, console=console)
+    log.info("starting", role=role, home=str(home.state))
+    try:
+        uvloop.run(_until_stopped(serve, Process(home, name, log, presence, asyncio.Event())))
+    except GpubusError:
+        raise
+    except Exception as error:
+        log.exception("crashed")
+        raise GpubusError(f"{name} crashed: {error}.\nIts log is in {home.logs}.") from None
+    log.info("stopped")
+
+
+async def _until_stopped(serve: Serve, process: Process) -> None:
+    loop = asyncio.get_running_loop()
+    fault: asyncio.Future[None] = loop.create_future()
+
+    def on_fault(_: object, context: dict[str, Any]) -> None:
+        if not fault.done():
+            fault.set_exception(context.get("exception") or RuntimeError(context["message"]))
+
+    loop.set_exception_handler(on_fault)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup holds.
+            loop.add_signal_handler(number, process.stopping.set)
+    await _first_of(serve(process), fault)
+
+
+async def _first_of(*awaitables: Awaitable[object]) -> None:
+    futures = [asyncio.ensure_future(each) for each in awaitables]
+    done, pending = await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+    for future in pending:
+        future.cancel()
+    for future in done:
+        future.result()

@@ -1,0 +1,1 @@
+"""Code that runs inside jobs. Only this package imports torch."""
