@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import count
 from math import inf
 
@@ -25,29 +24,28 @@ RESEND_S = 1.0
 LOST_CONTACT_S = 3.0
 
 
-@dataclass(slots=True)
 class Watch:
     """One job, as far as this client has heard."""
 
-    job_id: int
-    lease: Lease | None = None
-    ended: Job | None = None
-    renew_at_s: float = -inf  # A notice can be lost, so whoever waits asks again then.
-    epoch: int = 0
-    sent_s: float | None = None  # Set for this client's own jobs.
-    jct_s: float | None = None  # From request sent to end heard, on this client's clock.
+    def __init__(self, job_id: int) -> None:
+        self.job_id = job_id
+        self.lease: Lease | None = None
+        self.ended: Job | None = None
+        self.renew_at_s = -inf  # A notice can be lost, so whoever waits asks again then.
+        self.epoch = 0
+        self.sent_s: float | None = None  # Set for this client's own jobs.
+        self.jct_s: float | None = None  # From request sent to end heard, on this client's clock.
 
 
-@dataclass(slots=True)
 class Call:
     """One request, and its answer once there is one."""
 
-    send: Send
-    patience_s: float
-    answer: Body | None = None
-    watch: Watch | None = None  # Of the job that a JobRequest made.
-    first_sent_s: float = inf
-    resend_at_s: float = -inf
+    def __init__(self, send: Send, patience_s: float) -> None:
+        self.send, self.patience_s = send, patience_s
+        self.answer: Body | None = None
+        self.watch: Watch | None = None  # Of the job that a JobRequest made.
+        self.first_sent_s = inf
+        self.resend_at_s = -inf
 
 
 class ClientCore:

@@ -1,0 +1,100 @@
+import pytest
+
+from gpubus.bus.switch import Switch
+from gpubus.messages import frames
+from gpubus.messages.codec import decode, encode
+from gpubus.messages.frames import Frame
+from gpubus.messages.jobs import JobSpec, Lease
+from gpubus.messages.members import Member
+
+MEMBERS = [
+    Member("scheduler", "scheduler", (10,), "scheduler"),
+    Member("near", "host", (10,), "near"),
+    Member("far", "host", (20,), "far"),
+    Member("ann", "user", (10,), "ann"),
+    Member("router0", "router", (10, 20), "router0"),
+]
+ROLES = {member.name: member.role for member in MEMBERS}
+
+
+def grant(host):
+    return frames.LeaseGrant(1, "ann", Lease(host, 10, 1, (0,)), JobSpec((b"x",)), env=b"SECRET=1")
+
+
+def send(switch, key, dst, body, **envelope):
+    frame = Frame(key, ROLES[key], dst, body, (10,))._replace(**envelope)
+    return switch.on_message(key.encode(), key, [encode(frame)], 0)
+
+
+@pytest.fixture
+def switch():
+    switch = Switch(10, MEMBERS)
+    switch.subscriptions.add(b"")
+    for name in ("scheduler", "near", "ann", "router0"):
+        send(switch, name, "bus", frames.Hello())
+    return switch
+
+
+def receivers(verdict):
+    return [connection.decode() for connection, _ in verdict.deliveries]
+
+
+def test_only_the_addressee_gets_the_private_part(switch):
+    verdict = send(switch, "scheduler", "near", grant("near"))
+    ((connection, data),) = verdict.deliveries
+    topic, published = verdict.publication
+    assert (connection, decode(data).body.env) == (b"near", b"SECRET=1")
+    assert (topic, decode(published).body.env) == (b"vlan.10.lease_grant.scheduler.", b"")
+
+
+def test_a_frame_for_another_vlan_goes_to_the_router(switch):
+    assert receivers(send(switch, "scheduler", "far", grant("far"))) == ["router0"]
+
+
+def test_control_frames_are_never_published(switch):
+    assert send(switch, "near", "ann", frames.LogChunk(0, b"private", 7)).publication is None
+
+
+def test_a_roll_call_reaches_every_other_port(switch):
+    assert receivers(send(switch, "scheduler", "*", frames.RollCall())) == [
+        "near",
+        "ann",
+        "router0",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("key", "body", "envelope", "cause"),
+    [
+        ("ann", grant("near"), {}, "role"),
+        ("ann", frames.PauseHosts(("near",), 5), {}, "role"),
+        ("near", frames.StopLease(1, "ann", 1), {}, "role"),
+        ("router0", grant("near"), {}, "role"),
+        ("ann", frames.ListHosts(), {"dst": "*"}, "role"),
+        ("ann", grant("near"), {"src": "scheduler", "role": "scheduler"}, "forged"),
+        (
+            "ann",
+            grant("near"),
+            {"src": "scheduler", "role": "scheduler", "path": (20, 10)},
+            "forged",
+        ),
+        ("ann", frames.ListHosts(), {"role": "admin"}, "forged"),
+        ("ann", frames.ListHosts(), {"path": ()}, "forged"),
+        ("near", frames.Hello(), {"src": "near/twin"}, "forged"),
+        ("far", frames.Hello(), {}, "stranger"),
+    ],
+)
+def test_a_frame_beyond_its_key_is_refused_and_counted(switch, key, body, envelope, cause):
+    verdict = send(switch, key, **{"dst": "near", "body": body, **envelope})
+    assert (receivers(verdict), verdict.publication, switch.refused) == ([key], None, {cause: 1})
+    assert isinstance(decode(verdict.deliveries[0][1]).body, frames.Refused)
+
+
+def test_a_forged_frame_does_not_take_over_a_port(switch):
+    send(switch, "ann", "bus", frames.Hello(), src="near", role="host")
+    assert receivers(send(switch, "scheduler", "near", grant("near"))) == ["near"]
+
+
+def test_quiet_ports_are_forgotten(switch):
+    switch.forget_quiet_ports(now_s=3600)
+    assert receivers(send(switch, "scheduler", "*", frames.RollCall())) == []

@@ -1,0 +1,86 @@
+import pytest
+from hypothesis import settings
+
+import gpubus
+from support.bench import SchedulerBench
+from support.cluster import Cluster
+from support.nvml import Driver, compile_stub
+from support.wire import Wire
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def blank(tmp_path, monkeypatch):
+    """A home in which nothing has been started."""
+    cluster = Cluster(tmp_path)
+    monkeypatch.chdir(cluster.work)
+    yield cluster
+    cluster.destroy()
+
+
+@pytest.fixture
+def cluster(blank):
+    """A running cluster of the test's own, with one host, `box`, of 4 emulated GPUs."""
+    blank.configure('[[host]]\nname = "box"\nemulate_gpus = 4\n')
+    blank.up()
+    return blank
+
+
+@pytest.fixture(scope="module")
+def module_cluster(tmp_path_factory):
+    cluster = Cluster(tmp_path_factory.mktemp("shared"))
+    cluster.configure('[[host]]\nname = "box"\nemulate_gpus = 4\n')
+    cluster.up(env={"ONLY_IN_THE_DAEMON": "1", "HONCHO_PROCESS_NAME": "host.1"})
+    yield cluster
+    cluster.destroy()
+
+
+@pytest.fixture
+def shared(module_cluster, tmp_path, monkeypatch):
+    """Like `cluster`, for tests that leave the services alone. It is idle at the start."""
+    module_cluster.work = tmp_path
+    monkeypatch.chdir(tmp_path)
+    yield module_cluster
+    if unfinished := [job["id"] for job in module_cluster.json("jobs")]:
+        module_cluster.ok("cancel", "--all")
+        module_cluster.gpubus("wait", *unfinished)
+
+
+@pytest.fixture
+def client(shared):
+    with gpubus.Client(shared.home.state) as client:
+        yield client
+
+
+@pytest.fixture
+def wire_to():
+    wires = []
+    yield lambda cluster: wires.append(Wire(cluster.home)) or wires[-1]
+    for wire in wires:
+        wire.close()
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    return compile_stub(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def driver(blank, nvml_library, tmp_path):
+    """A made-up NVIDIA driver, which the `blank` cluster will find."""
+    driver = Driver(tmp_path / "driver", nvml_library)
+    blank.env.update(driver.env)
+    blank.configure('[[host]]\nname = "box"\n')
+    return driver
+
+
+@pytest.fixture
+def new_bench(tmp_path):
+    return lambda **settings: SchedulerBench(tmp_path / "journal.db", **settings)
+
+
+@pytest.fixture
+def bench(new_bench):
+    return new_bench()

@@ -1,0 +1,124 @@
+import contextlib
+from typing import get_args
+
+import msgpack
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpubus.messages.codec import BadFrame, decode, encode
+from gpubus.messages.frames import Body, Frame, JobRequest
+from gpubus.messages.jobs import JobSpec, pack_env, unpack_env
+from gpubus.messages.limits import MAX_FRAME_BYTES, fault_in
+
+REQUEST = Frame("ann/1", "user", "scheduler", JobRequest("k", JobSpec((b"true",))), (10,))
+
+
+def values_of(kind):
+    """Any valid value of a record or a field."""
+    args = get_args(kind)
+    if hasattr(kind, "_fields"):
+        return st.builds(kind, *(values_of(kind.__annotations__[f]) for f in kind._fields))
+    if getattr(kind, "__origin__", None) is tuple:
+        items = values_of(args[0])
+        return st.lists(items, max_size=2).map(tuple) if ... in args else st.tuples(items, items)
+    if getattr(kind, "__origin__", None) is dict:
+        return st.dictionaries(*map(values_of, args), max_size=2)
+    if type(None) in args:
+        return st.none() | values_of(args[0])
+    special = {int: st.integers(0, 2**62 - 1), float: st.floats(-1e9, 1e9)}
+    return special[kind] if kind in special else st.from_type(kind)
+
+
+def edited(edit):
+    plain = msgpack.unpackb(encode(REQUEST))
+    edit(plain)
+    return msgpack.packb(plain)
+
+
+@given(st.one_of(*map(values_of, get_args(Body))))
+def test_every_kind_survives_the_wire(body):
+    frame = REQUEST._replace(body=body)
+    decoded = decode(encode(frame))
+    assert (decoded, type(decoded.body)) == (frame, type(body))
+
+
+def test_unknown_fields_are_ignored_and_missing_ones_default():
+    def edit(plain):
+        plain["novelty"] = plain["body"]["spec"]["novelty"] = [1]
+        del plain["body"]["spec"]["grace_s"]
+
+    assert decode(edited(edit)) == REQUEST
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("gpus", "1"),
+        ("gpus", True),
+        ("gpus", -1),
+        ("gpus", 2**63),
+        ("time_s", float("nan")),
+        ("time_s", float("inf")),
+        ("argv", ["text"]),
+        ("argv", None),
+        ("name", b"bytes"),
+    ],
+)
+def test_a_wrong_value_is_malformed_and_its_field_is_named(field, value):
+    with pytest.raises(BadFrame, match=f"spec: {field}") as refusal:
+        decode(edited(lambda plain: plain["body"]["spec"].update({field: value})))
+    assert refusal.value.cause == "malformed"
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "malformed"),
+        (b"\xc1", "malformed"),
+        (b"\x91" * 100_000, "malformed"),
+        (msgpack.packb({1: 2}), "malformed"),
+        (edited(lambda plain: plain.update(kind="teleport")), "unknown_kind"),
+        (bytes(MAX_FRAME_BYTES + 1), "oversized"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_bad_frame_has_a_cause(data, cause):
+    with pytest.raises(BadFrame) as refusal:
+        decode(data)
+    assert refusal.value.cause == cause
+
+
+def test_another_protocol_is_refused_naming_both_versions():
+    with pytest.raises(BadFrame, match=r"protocol 9 .* protocol 1"):
+        decode(edited(lambda plain: plain.update(v=9)))
+
+
+@given(st.integers(0, len(encode(REQUEST)) - 1), st.binary(max_size=3))
+def test_a_damaged_frame_is_refused_or_whole(position, junk):
+    data = encode(REQUEST)
+    with contextlib.suppress(BadFrame):
+        frame = decode(data[:position] + junk + data[position + 1 :])
+        assert decode(encode(frame)) == frame
+
+
+def test_an_environment_keeps_every_byte():
+    env = {b"A": b"x=y\n\xff", b"EMPTY": b""}
+    assert unpack_env(pack_env(env)) == env
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"argv": ()}, "no command"),
+        ({"argv": (b"a\0b",)}, "NUL"),
+        ({"argv": (b"x" * 2**17,)}, "128 KiB"),
+        ({"argv": (b"x" * 100_000,) * 11}, "1 MiB"),
+        ({"argv": (b"x",) * 50_001}, "50,000"),
+        ({"name": "n" * 201}, "200"),
+        ({"time_s": 0}, "more than 0"),
+        ({"grace_s": -1}, "between 0"),
+    ],
+)
+def test_each_limit_is_stated(fields, words):
+    assert words in fault_in(JobSpec((b"true",))._replace(**fields), b"")

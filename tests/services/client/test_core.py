@@ -1,0 +1,91 @@
+import statistics
+from itertools import islice
+
+import pytest
+
+from gpubus.messages import frames
+from gpubus.messages.frames import Frame
+from gpubus.messages.jobs import Job, JobSpec
+from gpubus.model.effects import LinkUp
+from gpubus.services.client.core import WINDOW, ClientCore
+from gpubus.services.client.generator import Arrival, GeneratorCore, Workload, poisson_arrivals
+from support.bench import bodies, from_user
+
+SPEC = JobSpec((b"true",))
+
+
+def reply(body, ref=0, src="scheduler"):
+    return Frame(src, "scheduler", "ann/1", body, (10,), ref)
+
+
+@pytest.fixture
+def core():
+    return ClientCore("nonce", patience_s=30)
+
+
+def test_a_request_is_sent_again_unchanged_until_answered(core):
+    call = core.ask("scheduler", frames.JobRequest(core.new_key(), SPEC))
+    (first,) = core.step([], 0).send
+    assert core.step([], 0.5).send == []
+    for now_s, events in ((1, []), (1.1, [LinkUp(10)]), (1.2, [reply(frames.RollCall())])):
+        assert core.step(events, now_s).send == [first]
+    core.step([reply(frames.Accepted(7), first.ref)], 2)
+    assert (call.watch.job_id, core.step([], 9).send) == (7, [])
+
+
+def test_jct_runs_from_the_first_send_on_the_clients_own_clock(core):
+    call = core.ask("scheduler", frames.JobRequest("key", SPEC))
+    core.step([], 100)
+    core.step([reply(frames.Accepted(7), call.send.ref)], 102)
+    core.step([reply(frames.JobEnded(Job(7, "ann", SPEC, 5e9, "succeeded")))], 103.5)
+    assert call.watch.jct_s == 3.5
+
+
+def test_only_the_addressee_can_answer(core):
+    call = core.ask("scheduler", frames.ListHosts())
+    core.step([], 0)
+    core.step([reply(frames.Refused("no"), call.send.ref, src="box")], 0)
+    assert call.answer is None
+
+
+def test_silence_is_mentioned_and_then_given_up_on(core):
+    call = core.ask("scheduler", frames.ListHosts())
+    notes = [note.event for now_s in range(31) for note in core.step([], now_s).notes]
+    assert (notes, call.answer.blame) == (["contact_lost"], "link")
+
+
+def test_requests_in_flight_are_bounded(core):
+    calls = [core.ask("scheduler", frames.ListHosts()) for _ in range(WINDOW + 5)]
+    assert len(core.step([], 0).send) == WINDOW
+    assert len(core.step([reply(frames.HostList(()), calls[0].send.ref)], 0).send) == 1
+
+
+def test_arrivals_are_poisson_and_keyed_by_seed_and_name():
+    endless = Workload(5.0, 3.0, 1, max_jobs=0, start_s=None)
+    jobs = list(islice(poisson_arrivals(endless, 1, "a"), 20_000))
+    budgets = [job.budget_s for job in jobs]
+    assert 0 <= jobs[0].at_s < 1 and jobs[-1].at_s / len(jobs) == pytest.approx(5, rel=0.03)
+    assert (statistics.mean(budgets), statistics.stdev(budgets)) == pytest.approx((3, 3), rel=0.03)
+    five = endless._replace(max_jobs=5)
+    assert list(poisson_arrivals(five, 1, "a")) == jobs[:5]
+    assert jobs[:5] not in (
+        list(poisson_arrivals(five, 2, "a")),
+        list(poisson_arrivals(five, 1, "b")),
+    )
+
+
+def test_a_generator_submits_on_time_and_reports_when_its_last_job_ends(core, bench):
+    bench.beacon("box", 1)
+    generator = GeneratorCore(core, iter([Arrival(2.0, 3.0, 1)]), start_s=0)
+
+    def deliver(effects, now_s):
+        answers = [reply(send.body, send.ref) for send in effects.send if send.dst == "ann/1"]
+        return generator.step(answers, now_s)
+
+    assert generator.step([], 0).wake_at_s == 2
+    sent = generator.step([], 2)
+    assert bodies(sent, frames.JobRequest)[0].spec.budget_s == 3
+    deliver(bench.step(from_user(sent.send[0].body)._replace(ref=sent.send[0].ref)), 2)
+    completed, report = deliver(bench.done(1), 5.5).notes
+    assert (completed.fields["jct_s"], completed.fields["host"]) == (3.5, "box")
+    assert (report.fields["completed"], report.fields["mean_jct_s"]) == (1, 3.5)

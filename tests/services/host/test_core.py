@@ -1,0 +1,120 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpubus.messages import frames
+from gpubus.messages.frames import Frame
+from gpubus.messages.hosts import GpuUse
+from gpubus.messages.jobs import JobSpec, Lease
+from gpubus.services.host import leases
+from gpubus.services.host.core import HostCore
+from gpubus.services.host.ledger import Ledger
+from support.bench import SUCCESS, bodies, inventory
+
+
+class HostBench:
+    def __init__(self, path):
+        self.ledger, self.now_s = Ledger(path), 0.0
+        self.restart()
+
+    def restart(self, boot="boot"):
+        ledger = self.ledger
+        self.core = HostCore("box", inventory(2, boot=boot), ledger.spent(), ledger.leases())
+        return self.step()
+
+    def step(self, *events, after_s=0.0):
+        self.now_s += after_s
+        effects = self.core.step(events, self.now_s)
+        self.ledger.commit(effects.persist)
+        return effects
+
+
+@pytest.fixture
+def host(tmp_path):
+    return HostBench(tmp_path / "ledger.db")
+
+
+def order(body):
+    return Frame("scheduler", "scheduler", "box", body, (10,))
+
+
+def grant(number, gpu=0):
+    return order(
+        frames.LeaseGrant(number, "ann", Lease("box", 10, number, (gpu,)), JobSpec((b"x",)))
+    )
+
+
+def kinds(effects):
+    return [type(action) for action in effects.act]
+
+
+def test_a_lease_starts_once_however_often_and_late_it_is_granted(host):
+    assert kinds(host.step(grant(1), grant(1))) == [leases.StartJob]
+    host.step(leases.JobExited(1, SUCCESS), order(frames.DoneAck(1)))
+    host.restart()
+    assert (host.ledger.leases(), kinds(host.step(grant(1)))) == ([], [])
+
+
+def test_a_grant_that_was_overtaken_still_starts(host):
+    host.step(grant(2))
+    assert kinds(host.step(grant(1, gpu=1))) == [leases.StartJob]
+
+
+def test_a_cancel_that_overtakes_its_grant_holds_across_a_restart(host):
+    (done,) = bodies(host.step(order(frames.StopLease(1, "ann", 1))), frames.JobDone)
+    host.restart()
+    assert (done.outcome.cause, kinds(host.step(grant(1)))) == ("cancelled", [])
+
+
+def test_an_end_is_reported_until_it_is_acknowledged(host):
+    host.step(grant(1))
+    host.step(leases.JobExited(1, SUCCESS))
+    assert bodies(host.step(after_s=1), frames.JobDone)[0].age_s == 1
+    assert bodies(host.restart(), frames.JobDone)[0].outcome == SUCCESS
+    host.step(order(frames.DoneAck(1)))
+    assert bodies(host.step(after_s=5), frames.JobDone) == []
+
+
+@pytest.mark.parametrize(("boot", "rebooted"), [("boot", False), ("next boot", True)])
+def test_a_restart_adopts_its_leases_and_announces_them(host, boot, rebooted):
+    host.step(grant(1))
+    effects = host.restart(boot)
+    (beacon,) = bodies(effects, frames.Beacon)
+    assert [action.rebooted for action in effects.act] == [rebooted]
+    assert (beacon.free_slots, [held.number for held in beacon.leases]) == (1, [1])
+
+
+def test_a_gpu_that_is_not_free_is_handed_back_after_a_beacon(host):
+    host.step(grant(1), leases.GpusSampled((GpuUse(1, blocked="is in use"),)))
+    for number, gpu in ((2, 0), (3, 1), (4, 9)):
+        effects = host.step(grant(number, gpu))
+        assert [type(send.body) for send in effects.send] == [frames.Beacon, frames.JobDone]
+        assert (effects.send[1].body.outcome.cause, effects.act) == ("returned", [])
+
+
+def test_a_roll_call_gets_a_beacon_at_once(host):
+    assert bodies(host.step(), frames.Beacon) == []
+    assert len(bodies(host.step(order(frames.RollCall())), frames.Beacon)) == 1
+
+
+@pytest.mark.parametrize(
+    ("src", "role", "owner", "served"),
+    [
+        ("ann/1", "user", "ann", True),
+        ("bob/1", "user", "ann", False),
+        ("root/1", "admin", "ann", True),
+        ("root/1", "admin", "../..", False),
+    ],
+)
+def test_only_the_owner_or_the_admin_reads_a_log(host, src, role, owner, served):
+    effects = host.step(Frame(src, role, "box", frames.ReadLog(1, owner, 1, "stdout"), (10,), 1))
+    assert (bool(effects.act), not bodies(effects, frames.Refused)) == (served, served)
+
+
+@given(st.lists(st.integers(1, 30)))
+def test_spent_numbers_are_a_set(numbers):
+    spent = leases.Spent()
+    for number in numbers:
+        spent = spent.plus(number)
+    assert {n for n in range(32) if spent.has(n)} == set(numbers)
+    assert len(spent.ranges) == sum(n - 1 not in numbers for n in set(numbers))

@@ -1,0 +1,99 @@
+"""A scheduler's core and its real journal, with no clock and no socket."""
+
+from itertools import count
+
+from gpubus.home.settings import SchedulerSettings
+from gpubus.messages import frames
+from gpubus.messages.frames import Frame
+from gpubus.messages.hosts import Gpu, Inventory
+from gpubus.messages.jobs import JobSpec, Outcome, Selection, Start
+from gpubus.services.scheduler.core import SchedulerCore
+from gpubus.services.scheduler.journal import Journal
+from gpubus.services.scheduler.service import policy_of
+
+SUCCESS = Outcome("exited", 0, start=Start(), run_s=0.0)
+
+
+def inventory(gpus, **fields):
+    gpus = tuple(Gpu(index) for index in range(gpus)) if isinstance(gpus, int) else gpus
+    return Inventory("machine", "boot", "ledger", 10, gpus)._replace(**fields)
+
+
+def from_host(name, body):
+    return Frame(name, "host", "scheduler", body, (10,))
+
+
+def from_user(body, user="ann", role="user"):
+    return Frame(f"{user}/1", role, "scheduler", body, (10,), ref=1)
+
+
+def bodies(effects, kind):
+    return [send.body for send in effects.send if isinstance(send.body, kind)]
+
+
+class SchedulerBench:
+    def __init__(self, path, **settings):
+        self.now_s = 1000.0
+        self.grants = []  # Every one sent to a host, resends included.
+        self._path, self._policy = path, policy_of(SchedulerSettings(**settings))
+        self._keys, self._inventories = count(), {}
+        self._start()
+
+    def _start(self):
+        self.journal = Journal(self._path)
+        self.core = SchedulerCore(self._policy, self.journal.snapshot(), self.journal, self.now_s)
+
+    def restart(self):
+        self.journal.close()
+        self._start()
+
+    def step(self, *events, after_s=0.0):
+        self.now_s += after_s
+        effects = self.core.step(events, self.now_s)
+        self.journal.commit(effects.persist)
+        sent = [send for send in effects.send if isinstance(send.body, frames.LeaseGrant)]
+        self.grants += [send.body for send in sent if send.dst == send.body.lease.host]
+        self._check_invariants()
+        return effects
+
+    def _check_invariants(self):
+        state = self.core.state
+        leases = [lease for job in state.jobs.values() for lease in job.leases]
+        slots = [(lease.host, gpu) for lease in leases for gpu in lease.gpus]
+        assert len(slots) == len(set(slots)), "a GPU is double-booked"
+        assert len(leases) == sum(len(host.leases) for host in state.hosts.values())
+        assert len(state.queue) == sum(job.state == "queued" for job in state.jobs.values())
+        assert [job.id for job in self.journal.snapshot().unfinished] == list(state.jobs)
+
+    def beacon(self, name, gpus=None, use=(), leases=(), **fields):
+        """Also lets the pause after a host's first beacon pass."""
+        if gpus is not None:
+            self._inventories[name] = inventory(gpus, **fields)
+        effects = self.step(from_host(name, frames.Beacon(self._inventories[name], 0, use, leases)))
+        effects += self.step(after_s=0.01)
+        return effects
+
+    def request(self, user="ann", key=None, env=b"A=1", **spec):
+        body = frames.JobRequest(key or str(next(self._keys)), JobSpec((b"true",), **spec), env)
+        return from_user(body, user)
+
+    def answer(self, frame):
+        (send,) = [send for send in self.step(frame).send if send.ref]
+        return send.body
+
+    def submit(self, **options):
+        return self.answer(self.request(**options)).job_id
+
+    def show(self, job_id):
+        return self.answer(from_user(frames.ListJobs(Selection(((job_id, job_id),))))).jobs[0]
+
+    def cancel(self, job_id, **sender):
+        return self.step(from_user(frames.CancelJobs(Selection(((job_id, job_id),))), **sender))
+
+    def done_frame(self, job_id, outcome=SUCCESS, age_s=0.0):
+        grant = next(grant for grant in reversed(self.grants) if grant.job_id == job_id)
+        done = frames.JobDone(job_id, grant.user, grant.lease.number, outcome, age_s)
+        return from_host(grant.lease.host, done)
+
+    def done(self, job_id, outcome=SUCCESS):
+        return self.step(self.done_frame(job_id, outcome))

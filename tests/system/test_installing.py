@@ -1,0 +1,61 @@
+"""Installs the tree's files into clean environments. These need git and a package index."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from support.cluster import ROOT
+
+pytestmark = [pytest.mark.system, pytest.mark.timeout(600)]
+
+
+def run(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as a git repository, uncommitted changes included."""
+    copy = tmp_path_factory.mktemp("repository")
+    for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
+        if os.path.lexists(ROOT / name):
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name, follow_symlinks=False)
+    author = ("-c", "user.name=test", "-c", "user.email=test@example.org")
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
+        run("git", *command, cwd=copy)
+    return copy
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_a_clean_install_runs_a_job_with_no_set_up_and_no_torch(
+    repository, blank, tmp_path, source
+):
+    if source == "wheel":  # Built from the sdist, so that both are checked.
+        run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", repository)
+        (package,) = (tmp_path / "dist").glob("*.whl")
+    else:
+        package = f"git+file://{repository}"
+    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    env = {**blank.env, "PATH": f"{tmp_path}/venv/bin:/usr/bin:/bin"}
+    run("pip", "install", package, env=env)
+
+    assert run("gpubus", "run", "--", "python", "-c", "print(1)", env=env) == "1\n"
+
+    assert "torch" not in run("pip", "list", env=env)
+    assert run("gpubus", "run", "--warm", "--", "python", "-c", "print(2)", env=env) == "2\n"
+    (site,) = tmp_path.glob("venv/lib/*/site-packages")
+    assert not any((site / name).exists() for name in ("bus", "messages", "services"))
+    run("gpubus", "down", env=env)
+
+
+def test_a_clone_without_symlinks_fails_to_build_and_says_why(repository, tmp_path):
+    run("git", "clone", "-c", "core.symlinks=false", repository, tmp_path / "clone")
+    command = [sys.executable, "-m", "build", "--wheel", tmp_path / "clone"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode and "core.symlinks=true" in result.stdout + result.stderr

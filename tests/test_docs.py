@@ -1,0 +1,47 @@
+"""The manual's examples are run, and its defaults are the real ones."""
+
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+from gpubus.cluster.scenario import read_scenario
+from gpubus.home.settings import HostSettings, SchedulerSettings, parse_settings
+from support.cluster import ROOT
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_readmes_python(shared):
+    (shared.work / "train.py").touch()
+    (script,) = blocks("README.md", "python")
+    output = subprocess.check_output([sys.executable, "-c", script], env=shared.env)
+    assert output.count(b"succeeded") == 2
+
+
+def test_the_subscriber(shared):
+    (script,) = blocks("docs/protocol.md", "python")
+    command = [sys.executable, "-c", script]
+    with subprocess.Popen(command, env=shared.env, stdout=subprocess.PIPE) as subscriber:
+        first = subscriber.stdout.readline()
+        subscriber.kill()
+    assert first == b"vlan.10.beacon.box. beacon\n"
+
+
+def test_the_settings_shown_are_the_defaults():
+    settings = parse_settings("\n".join(blocks("docs/cluster.md", "toml")), ROOT)
+    assert settings.scheduler == SchedulerSettings()
+    assert settings.host[0] == replace(HostSettings("box1"), cpu_jobs=16)
+
+
+def test_the_scenario_reads(tmp_path):
+    (tmp_path / "s.toml").write_text(*blocks("docs/scenarios.md", "toml"))
+    assert list(read_scenario(tmp_path / "s.toml").arrivals("client1")) == [(0.2, 2.8, 1)]
+
+
+def test_every_link_leads_somewhere():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
