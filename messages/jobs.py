@@ -74,6 +74,7 @@ class Job(NamedTuple):
     finished_at: float | None = None
     start: Start | None = None
     outcome: Outcome | None = None
+    rerun_of: int | None = None
 
 
 class Selection(NamedTuple):

@@ -31,7 +31,10 @@ def from_plain(kind: type[R], plain: Any) -> R:
 
 
 def pack(value: object) -> bytes:
-    return msgpack.packb(value, default=_one_level, strict_types=True)
+    # A message may quote a file name that is not UTF-8, and that must not stop a service.
+    return msgpack.packb(
+        value, default=_one_level, strict_types=True, unicode_errors="backslashreplace"
+    )
 
 
 def unpack_plain(data: bytes) -> Any:

@@ -59,6 +59,7 @@ class ClientCore:
         self._in_flight: dict[str, dict[int, Call]] = {}
         self._watches: dict[int, Watch] = {}
         self._unreachable: set[str] = set()
+        self._resend_at_s = inf  # No call in flight is due before this.
 
     def new_key(self) -> str:
         return f"{self._nonce}-{next(self._numbers)}"
@@ -105,8 +106,19 @@ class ClientCore:
                 effects += self._on_frame(event)
             elif isinstance(event, LinkUp):
                 self._start_over()
+        if now_s >= self._resend_at_s:
+            self._resend_at_s = inf
+            for calls in self._in_flight.values():
+                for call in list(calls.values()):
+                    effects += self._send_if_due(call)
         for dst, backlog in self._backlogs.items():
-            effects += self._send_what_is_due(dst, backlog)
+            calls = self._in_flight.setdefault(dst, {})
+            while backlog and len(calls) < WINDOW:
+                if (call := backlog.popleft()).answer is None:
+                    call.first_sent_s, calls[call.send.ref] = now_s, call
+                    effects += self._send_if_due(call)
+        if any(self._in_flight.values()):
+            effects.wake_at_s = self._resend_at_s
         return effects
 
     def _start_over(self) -> None:
@@ -114,6 +126,7 @@ class ClientCore:
         for calls in self._in_flight.values():
             for call in calls.values():
                 call.resend_at_s = -inf
+        self._resend_at_s = -inf
 
     def _on_frame(self, frame: Frame) -> Effects:
         match frame.body:
@@ -146,23 +159,17 @@ class ClientCore:
     def is_stale(self, watch: Watch) -> bool:
         return watch.epoch != self.epoch or self.now_s >= watch.renew_at_s
 
-    def _send_what_is_due(self, dst: str, backlog: deque[Call]) -> Effects:
-        calls = self._in_flight.setdefault(dst, {})
-        while backlog and len(calls) < WINDOW:
-            if (call := backlog.popleft()).answer is None:
-                call.first_sent_s = self.now_s
-                calls[call.send.ref] = call
+    def _send_if_due(self, call: Call) -> Effects:
         effects = Effects()
-        for call in list(calls.values()):
-            if self.now_s >= call.resend_at_s:
-                waited_s = self.now_s - call.first_sent_s
-                if waited_s >= call.patience_s:
-                    self.give_up(call, f"{dst} did not answer in {call.patience_s:g} s.")
-                    continue
-                if waited_s >= LOST_CONTACT_S and dst not in self._unreachable:
-                    self._unreachable.add(dst)
-                    effects.notes.append(warning("contact_lost", peer=dst))
-                call.resend_at_s = self.now_s + min(RESEND_S, call.patience_s - waited_s)
-                effects.send.append(call.send)
-            effects.wake_at_s = min(effects.wake_at_s, call.resend_at_s)
+        if self.now_s >= call.resend_at_s:
+            dst, waited_s = call.send.dst, self.now_s - call.first_sent_s
+            if waited_s >= call.patience_s:
+                self.give_up(call, f"{dst} did not answer in {call.patience_s:g} s.")
+                return effects
+            if waited_s >= LOST_CONTACT_S and dst not in self._unreachable:
+                self._unreachable.add(dst)
+                effects.notes.append(warning("contact_lost", peer=dst))
+            call.resend_at_s = self.now_s + min(RESEND_S, call.patience_s - waited_s)
+            effects.send.append(call.send)
+        self._resend_at_s = min(self._resend_at_s, call.resend_at_s)
         return effects

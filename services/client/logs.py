@@ -6,6 +6,7 @@ from math import inf
 from gpubus.messages.frames import JobList, ListJobs, LogChunk, ReadLog
 from gpubus.messages.jobs import FINAL_STATES, Job, Lease, Stream
 from gpubus.messages.members import SCHEDULER
+from gpubus.model.errors import Unreachable
 from gpubus.model.units import format_size
 from gpubus.services.client.core import Call, ClientCore, Watch
 from gpubus.services.client.operations import Operation, answer_of, call, only
@@ -46,14 +47,12 @@ def read(
         yield from _catch_up(core, cursor, job, write)
 
 
-def _catch_up(
-    core: ClientCore, cursor: _Cursor, job: Job, write: Write, patience_s: float | None = None
-) -> Operation[None]:
+def _catch_up(core: ClientCore, cursor: _Cursor, job: Job, write: Write) -> Operation[None]:
     lease, size = job.leases[0], _size(job, cursor.request.stream)
     while size is None or cursor.request.offset < size:
         # Until it has started, its host may not have a log to speak of.
         request = cursor.next_request(lease, follow=job.state not in FINAL_STATES and not job.start)
-        chunk = yield from call(core, lease.host, request, LogChunk, patience_s)
+        chunk = yield from call(core, lease.host, request, LogChunk)
         cursor.advance(chunk, write)
         size = chunk.size if size is None else min(size, chunk.size)
 
@@ -98,8 +97,14 @@ class Follower:
                 self._core.give_up(self._look)
                 self._look = None
         if job.outcome:  # A lost job has none, and no host to ask.
-            for cursor in self._cursors:
-                yield from _catch_up(self._core, cursor, job, self._write, patience_s=inf)
+            try:
+                for cursor in self._cursors:
+                    yield from _catch_up(self._core, cursor, job, self._write)
+            except Unreachable as error:
+                raise Unreachable(
+                    f"job {job.id} has ended ({job.state}), but not all its output came: {error}\n"
+                    f"Read it later with: gpubus logs {job.id}"
+                ) from None
         return job
 
     def _has_news(self) -> bool:

@@ -7,7 +7,10 @@ import pwd
 import socket
 import struct
 from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import NamedTuple
 
+from gpubus.home.files import read_record, write_record
 from gpubus.home.settings import HostSettings
 from gpubus.messages.hosts import Gpu, GpuUse
 from gpubus.model.errors import GpubusError
@@ -18,30 +21,62 @@ from gpubus.services.host.outsiders import Bounds, why_blocked
 FALLBACK_GPUS = 2
 
 
+class _Taken(GpubusError):
+    """Another cluster holds the GPU."""
+
+
+class _Remembered(NamedTuple):
+    gpus: tuple[Gpu, ...]
+
+
 class Devices:
-    def __init__(self, settings: HostSettings) -> None:
+    def __init__(self, settings: HostSettings, folder: Path, *, has_jobs: bool) -> None:
         self.notice: str | None = None
+        self.gpus: tuple[Gpu, ...] = ()
         self._bounds = Bounds(settings.outsider_memory, settings.outsider_utilization)
         self._cards: list[nvml.Card] = []
+        self._locks: list[socket.socket] = []
+        self._out_of_order: tuple[GpuUse, ...] = ()
         count, memory_bytes = settings.emulate_gpus
         if not count:
-            visible = settings.visible_gpus
-            try:
-                self._cards = nvml.discover(
-                    os.environ.get("CUDA_VISIBLE_DEVICES") if visible is None else visible
+            self._find_real_ones(settings, folder / "gpus.json", has_jobs)
+        self.real = bool(self._cards)
+        self.gpus = self.gpus or tuple(
+            Gpu(index, f"EMU-{settings.name}-{index}", "emulated", memory_bytes, emulated=True)
+            for index in range(count or FALLBACK_GPUS)
+        )
+
+    def _find_real_ones(self, settings: HostSettings, memory: Path, has_jobs: bool) -> None:
+        """A host that has had real GPUs stays up without them, and never swaps in emulated ones."""
+        known = read_record(memory, _Remembered).gpus if memory.exists() else ()
+        visible = settings.visible_gpus
+        try:
+            cards = nvml.discover(
+                os.environ.get("CUDA_VISIBLE_DEVICES") if visible is None else visible
+            )
+            self._locks = [_lock(card.gpu) for card in cards]
+        except (nvml.NoGpus, GpubusError) as error:
+            why = str(error).partition("\n")[0].removesuffix(".")
+            if known and (has_jobs or not isinstance(error, _Taken)):
+                self.gpus = known
+                self._out_of_order = tuple(
+                    GpuUse(g.index, blocked=f"is unavailable: {why}") for g in known
                 )
-            except nvml.NoGpus as why:
-                count = FALLBACK_GPUS
                 self.notice = (
-                    f"{why}, so {settings.name} offers {counted(count, 'emulated GPU')}: "
+                    f"{why}, so jobs wait for the GPUs of {settings.name}.\n"
+                    "Mend that and run `gpubus restart`, or use `gpubus up --emulate-gpus 2`."
+                )
+            elif isinstance(error, nvml.NoGpus):
+                self.notice = (
+                    f"{why}, so {settings.name} offers {counted(FALLBACK_GPUS, 'emulated GPU')}: "
                     "their jobs compute on the CPU."
                 )
-        self._locks = [_lock(card.gpu) for card in self._cards]
-        self.real = bool(self._cards)
-        self.gpus = tuple(card.gpu for card in self._cards) or tuple(
-            Gpu(index, f"EMU-{settings.name}-{index}", "emulated", memory_bytes, emulated=True)
-            for index in range(count)
-        )
+            else:
+                raise
+            return
+        self._cards, self.gpus = cards, tuple(card.gpu for card in cards)
+        if self.gpus != known:
+            write_record(memory, _Remembered(self.gpus))
 
     def sample(self) -> dict[int, nvml.Sample]:
         """May block for as long as the driver likes."""
@@ -54,7 +89,7 @@ class Devices:
         self, samples: Mapping[int, nvml.Sample], keepers: Mapping[int, Collection[int]]
     ) -> tuple[GpuUse, ...]:
         """`keepers` has an entry for each GPU that a job holds or lately held."""
-        return tuple(
+        return self._out_of_order or tuple(
             GpuUse(
                 index,
                 sample.used_bytes,
@@ -74,7 +109,7 @@ def _lock(gpu: Gpu) -> socket.socket:
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
             raise
-        raise GpubusError(
+        raise _Taken(
             f"GPU {gpu.index} is already offered by another gpubus cluster{_holder(address)}.\n"
             "Submit to that cluster, from its account and with its GPUBUS_HOME, or stop it.\n"
             "Or give each cluster its own cards with CUDA_VISIBLE_DEVICES, or use --emulate-gpus."

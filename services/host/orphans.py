@@ -9,16 +9,22 @@ from gpubus.services.host.keeper.order import TOKEN_VARIABLE
 from gpubus.services.host.keeper.processes import Process
 from gpubus.services.host.pool import Pool
 
+NO_REUSE_WITHIN_S = 2.0
 
-async def kill_orphans(pool: Pool, keeper_pid: int, token: str) -> None:
-    """Returns once none is alive. The keeper must be dead already."""
+
+async def kill_orphans(pool: Pool, keeper_pid: int, seen_s: float, token: str) -> None:
+    """Returns once none is alive. The keeper, last seen at uptime `seen_s`, is dead."""
     mark = f"{TOKEN_VARIABLE}={token}".encode()
     doomed: set[tuple[int, int]] = set()
+    session_is_ours = False
     while True:
         table, marked = await asyncio.to_thread(_scan, mark)
         own = pool.own_pids()
-        # A pid is not reused while its session has members, so a live one is a stranger's.
-        session_is_ours = not any(each.pid == keeper_pid and each.alive for each in table)
+        # Once a session empties, its id can go to a stranger. One old or marked member shows
+        # that it never has.
+        oldest = (seen_s + NO_REUSE_WITHIN_S) * os.sysconf("SC_CLK_TCK")
+        members = [each for each in table if each.session == keeper_pid]
+        session_is_ours |= any(each.born <= oldest or each.pid in marked for each in members)
         found = [
             each
             for each in table

@@ -99,6 +99,11 @@ class Pool:
         requests = self._template(recipe).requests
         return await asyncio.get_running_loop().sock_recv(requests, 1) == b"."
 
+    def kill(self, recipe: Recipe) -> None:
+        if template := self._templates.get(recipe):
+            template.process.kill()
+        self.retire(recipe)
+
     def retire(self, recipe: Recipe) -> None:
         """Its busy keepers carry on. It exits when it has served the requests that it holds."""
         if template := self._templates.pop(recipe, None):
@@ -132,9 +137,8 @@ class Pool:
         """Ends everything but busy keepers, which carry on without a daemon."""
         for link in self._idle:
             link.close()
-        for recipe, template in list(self._templates.items()):
-            template.process.kill()
-            self.retire(recipe)
+        for recipe in list(self._templates):
+            self.kill(recipe)
         for _ in range(100):
             busy = {each.pid: each.job_id for each in live_keepers(str(self._folder))}
             self.reap()
@@ -162,16 +166,20 @@ class Pool:
     def _spawn(
         self, argv: list[str], link: socket.socket, env: dict[bytes, bytes], cwd: bytes
     ) -> "subprocess.Popen[bytes]":
-        with open(self._folder / "keepers.log", "ab") as faults:
+        unread, pipe = os.pipe()
+        try:
             process = subprocess.Popen(
                 [*argv, str(self._folder)],
                 stdin=link.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=faults,
+                stdout=pipe,
+                stderr=pipe,
                 env=env,
                 cwd=cwd,
                 start_new_session=True,
             )
+        finally:
+            os.close(unread)
+            os.close(pipe)
         self._children[process.pid] = process
         return process
 

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import os
-import signal
 from collections.abc import Callable, Coroutine
+from typing import Any
 
 from gpubus.messages.jobs import Outcome, Start
 from gpubus.messages.records import from_plain, to_plain
@@ -12,13 +12,14 @@ from gpubus.services.host import warmth
 from gpubus.services.host.keeper import processes
 from gpubus.services.host.keeper.folder import uptime_s
 from gpubus.services.host.keeper.logfiles import size_of
-from gpubus.services.host.keeper.order import Order
+from gpubus.services.host.keeper.order import CANCEL_SIGNAL, Order
 from gpubus.services.host.leases import AdoptJob, JobExited, JobStarted, LeaseRecord, StartJob
 from gpubus.services.host.orders import Orders
 from gpubus.services.host.orphans import kill_orphans
-from gpubus.services.host.pool import Pool
+from gpubus.services.host.pool import Link, Pool
 
 POLL_S = 0.05  # For a keeper that is not ours: only its daemon had a line to it.
+TEMPLATE_PATIENCE_S = 180.0  # Importing torch from a slow NFS server can take minutes.
 Ending = tuple[Outcome, float]  # With how long ago it was.
 
 
@@ -30,6 +31,7 @@ class Runs:
     def __init__(self, pool: Pool, orders: Orders, post: Callable[[object], None]) -> None:
         self._pool, self._orders, self._post = pool, orders, post
         self._tasks: dict[int, asyncio.Task[Ending]] = {}
+        self._claims: dict[int, dict[str, Any]] = {}  # In case a running job's folder is deleted.
 
     def start(self, action: StartJob) -> None:
         lease, grant = action
@@ -41,19 +43,23 @@ class Runs:
         self._track(action.lease, self._recover(*action))
 
     def stop(self, lease: LeaseRecord) -> None:
-        folder = self._orders.folder(lease)
+        """If it cannot yet, the scheduler asks again at the next beacon."""
         task = self._tasks.get(lease.number)
-        with contextlib.suppress(OSError):  # The scheduler asks again at every beacon.
-            if task and folder.claim({}):
+        if task is None or task.done():  # Its keeper may have another job by now.
+            return
+        with contextlib.suppress(OSError):
+            if not self._claim_of(lease) and self._orders.folder(lease).claim({}):
                 task.cancel()
-            elif keeper := self.keeper_of(lease):
-                folder.ask_to_stop()
-                processes.send([keeper], signal.SIGUSR1)
+        if keeper := self.keeper_of(lease):
+            processes.send([keeper], CANCEL_SIGNAL)
 
     def keeper_of(self, lease: LeaseRecord) -> int | None:
-        claim = self._orders.folder(lease).read_claim() or {}
+        claim = self._claim_of(lease)
         alive = "pid" in claim and processes.is_alive(claim["pid"], claim["born"])
         return claim["pid"] if alive else None
+
+    def _claim_of(self, lease: LeaseRecord) -> dict[str, Any]:
+        return self._claims.get(lease.number) or self._orders.folder(lease).read_claim() or {}
 
     def let_go(self) -> None:
         """The daemon is exiting. The jobs go on, and the next one adopts them."""
@@ -63,6 +69,7 @@ class Runs:
 
     def _track(self, lease: LeaseRecord, run: Coroutine[None, None, Ending]) -> None:
         def on_done(task: "asyncio.Task[Ending]") -> None:
+            self._claims.pop(lease.number, None)
             if self._tasks.pop(lease.number, None):
                 outcome, age_s = (Outcome("cancelled"), 0) if task.cancelled() else task.result()
                 self._post(JobExited(lease.number, outcome, age_s))
@@ -86,7 +93,7 @@ class Runs:
     async def _run_warm(self, lease: LeaseRecord, order: Order) -> Ending:
         order = warmth.warm_order(order)
         recipe = warmth.recipe(order.argv[0], order.env, order.cwd)
-        return await self._hand_over(lease, order, recipe)
+        return await self._hand_over(lease, recipe.rest_of(order), recipe)
 
     async def _hand_over(
         self, lease: LeaseRecord, order: Order, recipe: warmth.Recipe | None
@@ -98,9 +105,10 @@ class Runs:
         reusable = False
         try:
             link.send(order)
-            message = await link.receive()
+            message = await self._first_word(link, recipe)
             if started := "started" in message:
-                self._post(JobStarted(lease.number, from_plain(Start, message["started"])))
+                claim = self._claims[lease.number] = message["started"]
+                self._post(JobStarted(lease.number, from_plain(Start, claim["start"])))
                 message = await link.receive()
             reusable = bool(message)
         finally:
@@ -114,7 +122,16 @@ class Runs:
             return from_plain(Outcome, message["ended"]), 0
         if not started and self._orders.folder(lease).read_claim() is None:
             raise Declined(message.get("declined", "its keeper died before it began"))
-        return await self._watch_from_afar(lease)
+        return await self._watch_from_afar(lease, seen_s=uptime_s())
+
+    async def _first_word(self, link: Link, recipe: warmth.Recipe | None) -> dict[str, Any]:
+        if recipe is None:
+            return await link.receive()
+        try:
+            return await asyncio.wait_for(link.receive(), TEMPLATE_PATIENCE_S)
+        except TimeoutError:
+            self._pool.kill(recipe)
+            return {}
 
     async def _recover(self, lease: LeaseRecord, rebooted: bool) -> Ending:
         folder = self._orders.folder(lease)
@@ -131,20 +148,22 @@ class Runs:
                 return Outcome("fault", detail=detail), 0
         return await self._watch_from_afar(lease)
 
-    async def _watch_from_afar(self, lease: LeaseRecord) -> Ending:
+    async def _watch_from_afar(self, lease: LeaseRecord, seen_s: float = 0) -> Ending:
         """For a claimed lease with no line to its keeper."""
         folder = self._orders.folder(lease)
-        claim = folder.read_claim() or {}
+        claim = self._claims[lease.number] = self._claim_of(lease)
         if "pid" not in claim:
             returned = Outcome("returned", detail="its host restarted just before it began")
             return self._conclude(lease, returned)
         start = from_plain(Start, claim["start"])
         self._post(JobStarted(lease.number, start, uptime_s() - claim["at_s"]))
+        seen_s = max(seen_s, claim["at_s"])  # When its keeper was last known to be alive.
         while self.keeper_of(lease) and not folder.read_outcome():
+            seen_s = uptime_s()
             await asyncio.sleep(POLL_S)
         if fields := folder.read_outcome():
             return from_plain(Outcome, fields), uptime_s() - fields["at_s"]
-        await kill_orphans(self._pool, claim["pid"], self._orders.token(lease))
+        await kill_orphans(self._pool, claim["pid"], seen_s, self._orders.token(lease))
         detail = "its keeper was killed, and so were all its processes"
         run_s = uptime_s() - claim["at_s"]
         return self._conclude(lease, Outcome("fault", detail=detail, start=start, run_s=run_s))

@@ -32,9 +32,9 @@ CANCEL_WITHIN_S = 2.0  # honcho kills whatever is left after 5.
 class HostDaemon:
     def __init__(self, process: Process, settings: HostSettings) -> None:
         self._process = process
-        self._devices = Devices(settings)
         folder = make_private(make_private(process.home.hosts) / settings.name)
         self._ledger = ledger = Ledger(folder / "ledger.db")
+        self._devices = Devices(settings, folder, has_jobs=bool(ledger.leases()))
         gpus = self._devices.gpus
         inventory = Inventory(
             machine_id(),

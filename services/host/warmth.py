@@ -24,6 +24,11 @@ class Recipe(NamedTuple):
     cwd: bytes
     env: tuple[tuple[bytes, bytes], ...]
 
+    def rest_of(self, order: Order) -> Order:
+        """Less the variables that the template has, and that a wrapper may have changed."""
+        given = dict(self.env)
+        return order._replace(env={k: v for k, v in order.env.items() if k not in given})
+
 
 class Cold(Exception):
     """A fork would change this job's meaning. The message says how."""
@@ -54,7 +59,7 @@ def recipe(program: bytes, env: dict[bytes, bytes], cwd: bytes) -> Recipe:
             is_shim = file.read(2) == b"#!"  # Such as pyenv's, which picks a Python by folder.
     except OSError as error:
         raise Cold(f"its interpreter cannot be read: {error.strerror}") from None
-    folder_matters = is_shim or not all(map(os.path.isabs, paths))
+    folder_matters = is_shim or not all(map(os.path.isabs, paths)) or b"TORCH_COMPILE_DEBUG" in read
     return Recipe(python, cwd if folder_matters else b"/", tuple(sorted(read.items())))
 
 

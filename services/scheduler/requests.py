@@ -69,7 +69,7 @@ class Requests:
                 return answer(frame, env)
             if refusal := self._refusal(request, env):
                 return answer(frame, refusal)
-            effects += state.accept(user, request.key, request.spec, env, now_s)
+            effects += state.accept(user, request, env, now_s)
             job_id = state.last_job_id
         effects += answer(frame, Accepted(job_id))
         effects += self._notify(frame.src, job_id)

@@ -23,8 +23,11 @@ def policy_of(settings: SchedulerSettings) -> Policy:
 
 async def serve(process: Process, settings: SchedulerSettings) -> None:
     journal = Journal(process.home.journal)
+    mine = credentials(process.home, process.name)
+    members = {member.name for member in mine.network.members}
     core = SchedulerCore(policy_of(settings), journal.snapshot(), journal, now_s())
-    port = Port(credentials(process.home, process.name))
+    core.state.keep_hosts(members)
+    port = Port(mine)
 
     def announce() -> None:
         if port.linked:

@@ -3,8 +3,10 @@
 Each move returns the change to journal together with the frames that may follow it.
 """
 
-from gpubus.messages.frames import JobEnded, LeaseGrant, StopLease
-from gpubus.messages.jobs import Job, JobSpec, Lease, Selection, State
+from collections.abc import Collection
+
+from gpubus.messages.frames import JobEnded, JobRequest, LeaseGrant, StopLease
+from gpubus.messages.jobs import Job, Lease, Selection, State
 from gpubus.model.effects import Effects, Send, note
 from gpubus.services.scheduler.changes import (
     Archive,
@@ -53,6 +55,10 @@ class ClusterState:
     def add_host(self, host: Host) -> None:
         self.hosts = dict(sorted({**self.hosts, host.name: host}.items()))
 
+    def keep_hosts(self, members: Collection[str]) -> None:
+        """Forgets the hosts that have left the cluster, unless a job may still be on them."""
+        self.hosts = {name: h for name, h in self.hosts.items() if name in members or h.leases}
+
     def job(self, job_id: int) -> Job | None:
         in_memory = self.jobs.get(job_id) or self.just_ended.get(job_id)
         return in_memory or next(self.archive.finished(Selection(((job_id, job_id),)), 0), None)
@@ -66,10 +72,13 @@ class ClusterState:
     def watch(self, job_id: int, address: str) -> None:
         self.watchers.setdefault(job_id, set()).add(address)
 
-    def accept(self, user: str, key: str, spec: JobSpec, env: bytes, now_s: float) -> Effects:
+    def accept(self, user: str, request: JobRequest, env: bytes, now_s: float) -> Effects:
         """Queues a new job, whose id is `last_job_id` afterwards."""
         self.last_job_id += 1
-        job = self.jobs[self.last_job_id] = Job(self.last_job_id, user, spec, now_s)
+        key, spec = request.key, request.spec
+        job = self.jobs[self.last_job_id] = Job(
+            self.last_job_id, user, spec, now_s, rerun_of=request.env_of
+        )
         self._new_keys[user, key], self._new_envs[job.id] = job.id, env
         self.queue.add(job)
         return Effects(

@@ -135,3 +135,11 @@ def test_a_bad_env_line_is_named_and_not_quoted(tmp_path, line):
     with pytest.raises(gpubus.InputError, match="line 3") as refusal:
         read_env_file(tmp_path / "env")
     assert "hunter2" not in str(refusal.value)
+
+
+def test_wait_says_what_it_takes(client):
+    job = client.submit(["true"])
+    for wrong in (job, [job.id]):
+        with pytest.raises(gpubus.InputError, match="list of jobs"):
+            client.wait(wrong)
+    assert job.wait(timeout="5m").state == "succeeded"

@@ -1,13 +1,15 @@
 import json
+import os
 import re
 import shlex
 import signal
+import subprocess
 
 import pytest
 
 from gpubus.cli import main as cli
 from gpubus.cli.terminal import TerminalFilter
-from support.cluster import held_until_released, in_terminal
+from support.cluster import GPUBUS, held_until_released, in_terminal
 from support.waiting import alive, until
 
 HOSTILE = "\x1b[2J\x1b]0;x\x07[bold red]a[/]\r\n\x9b1A\u202e"
@@ -37,6 +39,7 @@ def test_each_help_has_an_example_that_parses(name, capsys, monkeypatch):
         ("run --env NOT_SET_ANYWHERE -- true", "not set here"),
         ("run --env-file missing.env -- true", "cannot read missing.env"),
         ("run --env-file /dev/zero -- true", "limit of 1 MiB"),
+        ("run --env A=1 B=2 -- true", "its own --env"),
         ("cancel", "no job was named"),
         ("cancel 7 --all", "not both"),
         ("wait 9-3", "not a job id or a range"),
@@ -96,7 +99,7 @@ def test_wait_exits_by_what_became_of_the_jobs(cluster):
         (good,): 0,
         ("--name", "a"): 0,
         (f"{good}-{bad}",): 1,
-        ("--name", "nobody"): 1,
+        ("--name", "nobody"): 2,
         (good, 99): 2,
         (slow, "--timeout", 0): 124,
         ("--all", "--timeout", "0.1s"): 124,
@@ -179,7 +182,7 @@ def test_a_name_cannot_move_the_cursor_or_add_markup(shared):
     assert shared.wait(job_id)["name"] == HOSTILE
     for command in (["jobs", "--all"], ["show", str(job_id)], ["wait", str(job_id)]):
         shown = in_terminal(shared, *command, env={"NO_COLOR": "1"}).decode()
-        assert "[bold red]" in shown
+        assert "\\x1b[2J" in shown and ("[bold red]" in shown or command[0] == "jobs")
         assert all(line.isprintable() for line in shown.split("\r\n"))
     assert b"\x1b[31mfailed" in in_terminal(shared, "jobs", "--all", env={"NO_COLOR": ""})
     assert b"\x1b" not in shared.ok("jobs", "--all").stdout
@@ -203,3 +206,43 @@ def test_the_terminal_filter_does_not_care_where_chunks_end():
     whole, piecewise = TerminalFilter(), TerminalFilter()
     pieces = b"".join(piecewise.feed(bytes([byte])) for byte in data)
     assert pieces + piecewise.feed(b"", last=True) == whole.feed(data, last=True)
+
+
+def test_harmless_terminal_codes_leave_no_junk():
+    assert TerminalFilter().feed(b"\x1b[?25lbar\x1b[?25h\x1b(B\x1b[m\x0f") == b"bar\x1b[m"
+
+
+def test_ctrl_c_on_a_terminal_stops_a_shell_loop(shared):
+    run = shlex.join([*GPUBUS, "run", "--shell", "--", held_until_released("job")])
+    ours, theirs = os.openpty()
+    loop = ["bash", "-c", f"for n in 1 2; do {run}; touch went-on job.go; done"]
+    with subprocess.Popen(loop, env=shared.env, stderr=theirs, process_group=0) as shell:
+        shared.until_file("job.started")
+        os.killpg(shell.pid, signal.SIGINT)
+    os.close(ours), os.close(theirs)
+    assert not (shared.work / "went-on").exists() and shared.json("jobs") == []
+
+
+def test_env_files_add_up(shared):
+    (shared.work / "a").write_text("A=1\nB=1"), (shared.work / "b").write_text("B=2")
+    flags = ("--env-file", "a", "--env-file", "b")
+    assert shared.ok("run", *flags, "--", "printenv", "A", "B").stdout == b"1\n2\n"
+
+
+def test_rerunning_a_names_failures_does_not_multiply_them(shared):
+    shared.shell("false", "--name", "doomed")
+    for _ in range(3):
+        shared.gpubus("wait", "--name", "doomed")
+        assert len(shared.ok("rerun", "--name", "doomed", "--failed").stdout.split()) == 1
+
+
+def test_a_closed_stdout_is_no_fault(shared):
+    assert shared.gpubus("run", "--", "echo", preexec_fn=lambda: os.close(1)).returncode == 0
+
+
+def test_a_long_name_keeps_its_end_on_a_terminal_and_is_whole_in_a_pipe(shared):
+    name = "resnet50-imagenet-lr0.1-wd1e-4-bs256-warmup5-cosine-seed3"
+    shared.submit("--name", name, "--gpus", 9, "--wait-for-host", "--", "true")
+    lines = in_terminal(shared, "jobs", env={"NO_COLOR": "1"}).decode().splitlines()
+    assert max(map(len, lines)) <= 80 and "seed3" in lines[1]
+    assert name.encode() in shared.ok("jobs").stdout

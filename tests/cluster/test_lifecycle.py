@@ -201,3 +201,22 @@ def test_a_warning_where_logging_out_kills(tmp_path, monkeypatch, conf, warned):
     (tmp_path / "etc/systemd/logind.conf.d").mkdir(parents=True)
     (tmp_path / "etc/systemd/logind.conf.d/lab.conf").write_text(f"[Login]\n{conf}\n")
     assert (logout_warning(tmp_path) is not None) == warned
+
+
+def test_up_applies_an_edit_and_a_host_that_was_removed_is_forgotten(cluster):
+    cluster.configure('[[host]]\nname = "renamed"\nemulate_gpus = 1\n')
+    assert "gpubus.toml has changed" in cluster.ok("status").stderr
+    cluster.up()
+    assert [host["name"] for host in cluster.json("hosts")] == ["renamed"]
+    cluster.up("--no-host")
+    assert "no host" in cluster.gpubus("run", "--", "true").stderr
+
+
+def test_a_waiting_command_says_that_the_cluster_is_down_and_then_goes_on(cluster):
+    cluster.blocker("all", "--gpus", 4)
+    with cluster.spawn("run", "--", "echo", "done") as run:
+        assert b"is queued" in run.stderr.readline()
+        cluster.ok("down", "--cancel")
+        assert b"the cluster is down" in run.stderr.readline()
+        cluster.up()
+        assert run.stdout.read() == b"done\n"

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 from gpubus.cluster import control
@@ -134,6 +135,7 @@ def held_until_released(name):
 def in_terminal(cluster, *arguments, env=None):
     """What a command prints to a real terminal."""
     ours, theirs = os.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
     with cluster.spawn(*arguments, stdout=theirs, stderr=theirs, env=env):
         os.close(theirs)
         shown = b""

@@ -16,6 +16,10 @@ def main() -> None:
     assert spec is not None
     sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
     kind, host_folder = sys.argv[1:]
+    # Python was started on pipes, so that a warm job's sys.stdout knows that it cannot seek.
+    for fd, path in ((1, os.devnull), (2, os.path.join(host_folder, "keepers.log"))):
+        with open(path, "ab") as file:
+            os.dup2(file.fileno(), fd)
     module = {"keeper": "cold", "template": "template"}[kind]
     importlib.import_module(f"{PACKAGE}.{module}").main(host_folder)
 

@@ -2,7 +2,6 @@
 
 claim      made once, by whoever gets there first: the keeper that runs the job, or the
            daemon, which thereby proves that the job never started and never will
-stop       asks the keeper to cancel the job; SIGUSR1 makes it look
 outcome    how the job ended, written once all its processes are gone
 stdout.N   the output from byte N on, and so for stderr
 """
@@ -38,12 +37,6 @@ class LeaseFolder:
 
     def read_claim(self) -> dict[str, Any] | None:
         return self._read("claim")
-
-    def ask_to_stop(self) -> None:
-        os.close(os.open(os.path.join(self.path, "stop"), os.O_WRONLY | os.O_CREAT, 0o600))
-
-    def asked_to_stop(self) -> bool:
-        return os.path.exists(os.path.join(self.path, "stop"))
 
     def write_outcome(self, fields: dict[str, Any]) -> None:
         os.rename(self._draft(fields), os.path.join(self.path, "outcome"))

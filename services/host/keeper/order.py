@@ -1,6 +1,6 @@
 """What the host daemon and a keeper say to each other: lines of JSON on a socket.
 
-The daemon sends an order. The keeper answers `{"started": ...}` and then `{"ended": ...}`,
+The daemon sends an order. The keeper answers `{"started": claim}` and then `{"ended": ...}`,
 or `{"declined": why}` if it leaves the job untouched.
 """
 
@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 from typing import Any, NamedTuple
 
 TOKEN_VARIABLE = "GPUBUS_LEASE"
 TOKEN_LENGTH = 32
+# A signal needs no line to the keeper and no free disk. An idle keeper ignores it.
+CANCEL_SIGNAL = signal.SIGUSR1
 
 
 class Order(NamedTuple):

@@ -16,11 +16,11 @@ from typing import Any, Protocol
 from . import processes
 from .folder import LeaseFolder, uptime_s
 from .logfiles import LogWriter
-from .order import Order, line
+from .order import CANCEL_SIGNAL, Order, line
 from .registry import Registration
 from .supervise import STOP_SIGNALS, Supervision
 
-HANDLED_SIGNALS = (*STOP_SIGNALS, signal.SIGCHLD, signal.SIGUSR1, signal.SIGHUP)
+HANDLED_SIGNALS = (*STOP_SIGNALS, CANCEL_SIGNAL, signal.SIGCHLD, signal.SIGHUP)
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)  # Popen restores these for a job.
 
 
@@ -72,11 +72,16 @@ class Keeper:
         folder = LeaseFolder(order.folder)
         start = {"warm": self._launcher.warm, "why_cold": order.why_cold}
         started_s = uptime_s()
-        claim = {"pid": os.getpid(), "born": self._registration.born}
+        claim = {
+            "pid": os.getpid(),
+            "born": self._registration.born,
+            "start": start,
+            "at_s": started_s,
+        }
         fault = self._launcher.fault()
         objection = fault or self._launcher.objection(order)
         try:
-            if not objection and not folder.claim({**claim, "start": start, "at_s": started_s}):
+            if not objection and not folder.claim(claim):
                 objection = "its lease is over"
         except OSError as error:
             objection = f"cannot write in {order.folder}: {error.strerror}"
@@ -84,7 +89,7 @@ class Keeper:
             self._registration.show_job(None)
             self._tell({"declined": objection, "for_good": bool(fault)})
             return
-        self._tell({"started": start})
+        self._tell({"started": claim})
         outcome = self._run(order)
         outcome.update(start=start, run_s=uptime_s() - started_s, at_s=uptime_s())
         self._registration.show_job(None)
@@ -151,12 +156,20 @@ def _failure_to_start(order: Order, error: OSError) -> dict[str, Any]:
     if error.filename == order.cwd:
         code, detail = 126, f"cannot enter {_shown(order.cwd)}: {error.strerror}"
     elif error.errno == errno.ENOENT:
-        hint = " (a whole command line needs --shell)" if " " in program else ""
-        code, detail = 127, f"command not found: {program}{hint}"
+        code, detail = 127, f"command not found: {program}{_why_not_found(order)}"
     else:
         hint = " (a script needs a #! line)" if error.errno == errno.ENOEXEC else ""
         code, detail = 126, f"cannot run {program}: {error.strerror}{hint}"
     return {"cause": "exited", "exit_code": code, "detail": detail}
+
+
+def _why_not_found(order: Order) -> str:
+    program = order.argv[0]
+    if os.path.isfile(os.path.join(order.cwd, program)):
+        if b"/" in program:
+            return " (its #! line names a missing program, or has a Windows line end)"
+        return " (for the file in this folder, put python or ./ before it)"
+    return " (a whole command line needs --shell)" if b" " in program else ""
 
 
 def _shown(name: bytes) -> str:

@@ -10,9 +10,8 @@ import time
 from typing import Any
 
 from . import processes
-from .folder import LeaseFolder
 from .logfiles import LogWriter
-from .order import Order
+from .order import CANCEL_SIGNAL, Order
 
 # Once the main process is gone, helpers such as `tee` get a moment to finish by themselves,
 # and then a short grace.
@@ -69,7 +68,7 @@ class Supervision:
         if any(number in numbers for number in STOP_SIGNALS):
             self.told_to_quit = True
             self._stop("fault", "its keeper was told to quit, as when the machine shuts down")
-        elif signal.SIGUSR1 in numbers and LeaseFolder(self._order.folder).asked_to_stop():
+        elif CANCEL_SIGNAL in numbers:
             self._stop("cancelled")
 
     def _stop(self, cause: str, detail: str | None = None) -> None:

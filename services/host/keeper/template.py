@@ -49,7 +49,7 @@ def _next_link(requests: socket.socket) -> int | None:
 
 
 def _preload() -> Preloaded:
-    env_before, fds_before = dict(os.environb), _open_fds()
+    had_check, fds_before = _NVML_CHECK in os.environ, _open_fds()
     fault = None
     os.environ.setdefault(_NVML_CHECK, "1")
     try:
@@ -59,12 +59,11 @@ def _preload() -> Preloaded:
             fault = "importing torch started CUDA, which does not survive a fork"
     except Exception as error:
         fault = f"{sys.executable} cannot import torch: {error}"[:300]
-    if _NVML_CHECK.encode() not in env_before:
+    if not had_check:
         del os.environ[_NVML_CHECK]
     gc.freeze()  # Or each fork's first collection would copy every page.
     return Preloaded(
         fault=fault,
-        env={key: value for key, value in os.environb.items() if env_before.get(key) != value},
         fds=_open_fds() - fds_before,
         path_stamps=path_stamps(),
     )

@@ -22,7 +22,6 @@ class Preloaded(NamedTuple):
     """What importing torch did to the template."""
 
     fault: str | None
-    env: dict[bytes, bytes]
     fds: set[int]
     path_stamps: list[int | None]
 
@@ -87,14 +86,16 @@ class Forker:
         os.chdir(order.cwd)
         os.umask(order.umask)
         _stamp_token(order.env[TOKEN_VARIABLE.encode()])
-        os.environ.clear()
-        os.environb.update({**self._preloaded.env, **order.env})
+        os.environb.update(order.env)  # The rest is the template's, as starting Python left it.
         if not getattr(sys.flags, "safe_path", False):
             sys.path.insert(0, "" if order.argv[1] == b"-c" else _first_path(order))
         importlib.invalidate_caches()
         sys.modules["torch"].default_generator.seed()  # `random` reseeds itself after a fork.
         if "numpy.random" in sys.modules:
             sys.modules["numpy.random"].seed()
+        if process := sys.modules.get("multiprocessing.process"):
+            process.current_process().authkey = os.urandom(32)
+            vars(process)["ORIGINAL_DIR"] = os.getcwd()
 
 
 def _is_script(path: bytes) -> bool:

@@ -98,8 +98,12 @@ class AsyncJob:
     def __repr__(self) -> str:
         return f"<gpubus.AsyncJob {self.id}>"
 
-    async def wait(self, timeout: float | None = None) -> JobResult:
-        return (await self._session.run(calls.wait(self._session.core, [self._watch]), timeout))[0]
+    async def wait(self, timeout: float | str | None = None) -> JobResult:
+        return (
+            await self._session.run(
+                calls.wait(self._session.core, [self._watch]), calls.seconds(timeout)
+            )
+        )[0]
 
     async def show(self) -> JobResult:
         return await self._session.run(calls.show(self._session.core, self.id))
@@ -136,9 +140,11 @@ class AsyncClient:
     ) -> list[AsyncJob]:
         return await self._session.run(calls.submit(self._core, commands, options, self._handle))
 
-    async def wait(self, jobs: Iterable[AsyncJob], timeout: float | None = None) -> list[JobResult]:
-        watches = [self._core.adopt(job._watch) for job in jobs]
-        return await self._session.run(calls.wait(self._core, watches), timeout)
+    async def wait(
+        self, jobs: Iterable[AsyncJob], timeout: float | str | None = None
+    ) -> list[JobResult]:
+        watches = calls.watches_of(self._core, jobs)
+        return await self._session.run(calls.wait(self._core, watches), calls.seconds(timeout))
 
     async def job(self, job_id: int) -> AsyncJob:
         return self._handle(await self._session.run(calls.find(self._core, job_id)))

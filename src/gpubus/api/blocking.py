@@ -23,9 +23,11 @@ class Job:
     def __repr__(self) -> str:
         return f"<gpubus.Job {self.id}>"
 
-    def wait(self, timeout: float | None = None) -> JobResult:
+    def wait(self, timeout: float | str | None = None) -> JobResult:
         """Returns however the job ended. Raises TimeoutError after `timeout` seconds."""
-        return self._session.run(calls.wait(self._session.core, [self._watch]), timeout)[0]
+        return self._session.run(
+            calls.wait(self._session.core, [self._watch]), calls.seconds(timeout)
+        )[0]
 
     def show(self) -> JobResult:
         return self._session.run(calls.show(self._session.core, self.id))
@@ -63,9 +65,9 @@ class Client:
         """Like `submit` for each command, and far quicker: the jobs share commits."""
         return self._session.run(calls.submit(self._core, commands, options, self._handle))
 
-    def wait(self, jobs: Iterable[Job], timeout: float | None = None) -> list[JobResult]:
-        watches = [self._core.adopt(job._watch) for job in jobs]
-        return self._session.run(calls.wait(self._core, watches), timeout)
+    def wait(self, jobs: Iterable[Job], timeout: float | str | None = None) -> list[JobResult]:
+        watches = calls.watches_of(self._core, jobs)
+        return self._session.run(calls.wait(self._core, watches), calls.seconds(timeout))
 
     def job(self, job_id: int) -> Job:
         """A job that was submitted earlier, or elsewhere."""

@@ -7,7 +7,8 @@ from gpubus.api.options import Command, JobOptions, describe_jobs
 from gpubus.api.results import JobResult, result_of
 from gpubus.messages.frames import JobRequest
 from gpubus.messages.jobs import Stream
-from gpubus.model.errors import SubmitError
+from gpubus.model.errors import InputError, SubmitError
+from gpubus.model.units import parse_duration
 from gpubus.services.client import logs, operations
 from gpubus.services.client.core import ClientCore, Watch
 from gpubus.services.client.operations import Operation
@@ -37,6 +38,19 @@ def find(core: ClientCore, job_id: int) -> Operation[Watch]:
 
 def wait(core: ClientCore, watches: Sequence[Watch]) -> Operation[list[JobResult]]:
     return [result_of(job) for job in (yield from operations.wait(core, watches))]
+
+
+def watches_of(core: ClientCore, jobs: Iterable[object]) -> list[Watch]:
+    watches = (
+        [getattr(job, "_watch", None) for job in jobs] if isinstance(jobs, Iterable) else [None]
+    )
+    if None in watches:
+        raise InputError("wait takes a list of jobs.\nFor an id, get its job with client.job(id).")
+    return [core.adopt(watch) for watch in watches if watch]
+
+
+def seconds(timeout: float | str | None) -> float | None:
+    return parse_duration(timeout) if isinstance(timeout, str) else timeout
 
 
 def show(core: ClientCore, job_id: int) -> Operation[JobResult]:

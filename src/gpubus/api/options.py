@@ -13,6 +13,7 @@ from gpubus.model.errors import InputError
 from gpubus.model.units import parse_duration
 
 Text = str | bytes | os.PathLike[str]
+File = str | os.PathLike[str]
 Command = str | Sequence[Text]
 
 
@@ -20,7 +21,7 @@ class JobOptions(TypedDict, total=False):
     gpus: int
     name: str | None
     env: Mapping[str, str] | None
-    env_file: str | os.PathLike[str] | None
+    env_file: File | Sequence[File] | None
     time: float | str | None
     grace: float | str | None
     shell: bool
@@ -49,7 +50,7 @@ def describe_jobs(commands: Iterable[Command], options: JobOptions) -> tuple[lis
 
 def as_name(text: str) -> str:
     """Names are UTF-8, so a byte that is not gets spelled out."""
-    return os.fsencode(text).decode(errors="backslashreplace")
+    return _encoded(text).decode(errors="backslashreplace")
 
 
 def _common_spec(options: JobOptions) -> JobSpec:
@@ -86,8 +87,8 @@ def _words(command: Command, shell: bool) -> tuple[bytes, ...]:
             )
         command = [command]
     try:
-        words = tuple(map(os.fsencode, command))
-    except (TypeError, UnicodeEncodeError) as error:
+        words = tuple(map(_encoded, command))
+    except TypeError as error:
         raise InputError(f"each argument must be text, bytes or a path: {error}.") from None
     if shell and len(words) != 1:
         raise InputError(
@@ -95,6 +96,13 @@ def _words(command: Command, shell: bool) -> tuple[bytes, ...]:
             "Put it in quotes: gpubus run --shell -- 'make data && python train.py'"
         )
     return words
+
+
+def _encoded(text: Text) -> bytes:
+    try:
+        return os.fsencode(text)
+    except UnicodeEncodeError:  # The locale cannot spell it, and UTF-8 is the best guess.
+        return str(text).encode(errors="backslashreplace")
 
 
 def _shell() -> bytes:
@@ -120,24 +128,25 @@ def _umask() -> int:
 
 def _environment(options: JobOptions) -> bytes:
     env = dict(os.environb)
-    path, given = options.get("env_file"), options.get("env") or {}
+    files, given = options.get("env_file") or [], options.get("env") or {}
     if not isinstance(given, Mapping):
         raise InputError('env must be a mapping, such as {"SEED": "1"}.')
-    for key, value in {**(read_env_file(path) if path else {}), **given}.items():
+    files = [files] if isinstance(files, str | os.PathLike) else files
+    for key, value in [*(item for f in files for item in read_env_file(f).items()), *given.items()]:
         if not isinstance(key, str) or not key or "=" in key or "\0" in key:
             raise InputError(f"{key!r} cannot be the name of a variable.")
-        if not isinstance(value, str | bytes | os.PathLike) or b"\0" in os.fsencode(value):
+        if not isinstance(value, str | bytes | os.PathLike) or b"\0" in _encoded(value):
             raise InputError(f"the value of {key} must be text with no NUL byte.")
         if key in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
             raise InputError(
                 f"{key} cannot be given: gpubus sets it to the job's own GPUs.\n"
                 "Leave it out, and say how many the job needs with --gpus."
             )
-        env[os.fsencode(key)] = os.fsencode(value)
+        env[_encoded(key)] = _encoded(value)
     return pack_env(env)
 
 
-def read_env_file(path: str | os.PathLike[str]) -> dict[str, str]:
+def read_env_file(path: File) -> dict[str, str]:
     """Errors name the line and never quote it: it may hold a secret."""
     from dotenv.parser import parse_stream
 
@@ -147,7 +156,7 @@ def read_env_file(path: str | os.PathLike[str]) -> dict[str, str]:
         line += text[: len(text) - len(text.lstrip())].count("\n")  # It starts at blank lines.
         where = f"{os.fspath(path)}, line {line}"
         if entry.error:
-            raise InputError(f"{where}: this is not NAME=VALUE.\nIs a quote left open?")
+            raise InputError(f"{where}: this is not NAME=VALUE, or its quote is left open.")
         if entry.key is None:
             continue
         if entry.value is None and entry.key not in os.environ:

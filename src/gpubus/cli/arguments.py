@@ -31,7 +31,7 @@ duration = checked(parse_duration)
 
 def count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,15}", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of up to 15 digits")
     return int(text)
 
 

@@ -11,7 +11,7 @@ from gpubus.cli.main import Action
 from gpubus.cli.terminal import JobOutput, connect, say
 from gpubus.home.machine import now_s
 from gpubus.messages.jobs import FINAL_STATES, Job, Stream
-from gpubus.model.errors import GpubusError, InputError
+from gpubus.model.errors import InputError
 from gpubus.model.units import counted, format_duration
 from gpubus.services.client import logs, operations
 
@@ -66,14 +66,15 @@ def _logs(arguments: argparse.Namespace) -> int:
             session.run(follower.follow())
         else:
             session.run(logs.read(core, job, stream, output.write, arguments.tail))
-        if (
-            job.state == "failed"
-            and job.outcome
-            and job.outcome.stderr_bytes
-            and not arguments.stderr
-        ):
-            say(f"it wrote to standard error too: gpubus logs {job.id} --stderr")
+        if not arguments.stderr and _stderr_may_tell(job):
+            say(f"its standard error has more: gpubus logs {job.id} --stderr")
     return 0
+
+
+def _stderr_may_tell(job: Job) -> bool:
+    if job.outcome is None or not job.outcome.stderr_bytes:
+        return False
+    return job.state == "failed" or not job.outcome.stdout_bytes
 
 
 def _wait(arguments: argparse.Namespace) -> int:
@@ -86,7 +87,7 @@ def _wait(arguments: argparse.Namespace) -> int:
             listing = operations.list_jobs(core, selection, patience_s=float("inf"))
             jobs = session.run(listing, None if timeout_s is None else max(timeout_s, 2))
             if not jobs and arguments.name:
-                raise GpubusError(f"you have no job named {arguments.name}.")
+                raise InputError(f"you have no job named {arguments.name}.")
             watches = [core.watch_from(job) for job in jobs]
             left_s = None if timeout_s is None else max(began_s + timeout_s - now_s(), 0)
             jobs = session.run(operations.wait(core, watches), left_s)
@@ -102,7 +103,8 @@ def _wait(arguments: argparse.Namespace) -> int:
 def _summarize(jobs: list[Job]) -> None:
     failures = [job for job in jobs if job.state != "succeeded"]
     for job in failures[-FAILURES_SHOWN:]:
-        say(f"job {job.id} {job.state}: {job.reason}")
+        more = f"; see gpubus logs {job.id} --stderr" if _stderr_may_tell(job) else ""
+        say(f"job {job.id} {job.state}: {job.reason}{more}")
     if len(jobs) > 1:
         states = Counter(job.state for job in jobs)
         say(", ".join(f"{number:,} {state}" for state, number in states.most_common()) + ".")
@@ -115,7 +117,7 @@ def _cancel(arguments: argparse.Namespace) -> int:
         cancelled = session.run(operations.cancel(core, selection))
         if not cancelled.total:
             if arguments.name and not session.run(operations.list_jobs(core, selection)):
-                raise GpubusError(f"you have no job named {arguments.name}.")
+                raise InputError(f"you have no job named {arguments.name}.")
             say("nothing to cancel: no such job is queued or running.")
             return 0
         watches = [core.watch(job_id) for job_id in cancelled.stopping]

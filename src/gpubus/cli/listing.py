@@ -8,11 +8,10 @@ from typing import Any
 from gpubus.api.results import JobResult, fields_of, result_of
 from gpubus.cli.arguments import add_json, count
 from gpubus.cli.main import Action
-from gpubus.cli.tables import NAME_CELLS, print_fields, print_json, print_table, shortened
+from gpubus.cli.tables import print_fields, print_json, print_table
 from gpubus.cli.terminal import connect, say
 from gpubus.messages.hosts import GpuView, HostView
 from gpubus.messages.jobs import Selection
-from gpubus.model.text import printable
 from gpubus.model.units import counted, format_duration, format_size
 from gpubus.services.client import operations
 
@@ -53,9 +52,8 @@ def _jobs(arguments: argparse.Namespace) -> int:
 
 def _job_row(job: JobResult) -> tuple[object, ...]:
     places = [f"{p['host']}:{_indexes(p['gpus'])}".removesuffix(":") for p in job.placement]
-    name = shortened(printable(job.name), NAME_CELLS)
     where = " ".join(places) or job.gpus
-    return job.id, name, job.user, job.state, where, *_wait_and_run(job), job.reason or ""
+    return job.id, job.name, job.user, job.state, where, *_wait_and_run(job), job.reason or ""
 
 
 def _wait_and_run(job: JobResult) -> tuple[str, str | None]:
@@ -97,6 +95,7 @@ def _show(arguments: argparse.Namespace) -> int:
             "wait": wait,
             "run": run,
             "JCT": None if job.jct_s is None else format_duration(job.jct_s),
+            "output": f"gpubus logs {job.id} [--stderr]" if job.started_at else None,
         }
     )
     return 0

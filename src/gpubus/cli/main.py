@@ -51,6 +51,23 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _fill_closed_streams()
+    code = _run(argv)
+    if code == 128 + signal.SIGINT and (os.isatty(0) or os.isatty(2)):
+        # A shell stops a loop on Ctrl-C only if the command itself dies of the signal.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    return code
+
+
+def _fill_closed_streams() -> None:
+    """Or the next file or socket to be opened would take a closed stream's place."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+
+
+def _run(argv: Sequence[str] | None) -> int:
     try:
         code = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()

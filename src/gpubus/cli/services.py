@@ -73,12 +73,12 @@ def _up(arguments: argparse.Namespace) -> int:
         was_running = running(home, SUPERVISOR)
         if arguments.foreground and was_running:
             raise GpubusError("the cluster is already running.\nStop it first: gpubus down")
-        changed = control.configure(home, flags)
+        control.configure(home, flags)
         if arguments.foreground:
             from gpubus.cluster.supervisor import Supervisor
 
             supervisor = Supervisor(home, console=True)
-        elif changed and was_running:
+        elif was_running and control.has_unapplied_settings(home):
             control.restart(home)
         else:
             control.start(home)
@@ -103,7 +103,7 @@ def _restart(arguments: argparse.Namespace) -> int:
 def _describe(home: Home) -> None:
     services = all_running(home)
     with closing(Session(credentials(home))) as session:
-        hosts = session.run(operations.list_hosts(session.core))
+        hosts, queued = session.run(operations.call(session.core, SCHEDULER, ListHosts(), HostList))
     lines = [service.notice for service in services if service.notice]
     for host in (host for host in hosts if host.state != "silent"):
         kinds = Counter((view.gpu.model or "unnamed", view.gpu.memory_bytes) for view in host.gpus)
@@ -116,6 +116,8 @@ def _describe(home: Home) -> None:
         )
     if not any(service.role == "host" for service in services):
         lines.append("the cluster is up, with no host: `gpubus up --host` adds this machine.")
+    if queued:
+        lines.append(f"the queue holds {counted(queued, 'job')}: see `gpubus jobs`.")
     say("\n".join(filter(None, [*lines, logout_warning()])))
 
 

@@ -8,7 +8,7 @@ import gpubus
 from gpubus.api.session import Session
 from gpubus.cli.arguments import add_json
 from gpubus.cli.main import Action
-from gpubus.cli.tables import print_json, print_table
+from gpubus.cli.tables import print_fields, print_json, print_table
 from gpubus.cli.terminal import say
 from gpubus.cluster import control
 from gpubus.home.network import BusAddress, bus_name, credentials
@@ -64,6 +64,8 @@ def _status(arguments: argparse.Namespace) -> int:
         say(f"the cluster in {home.state} is not running. Start it with: gpubus up")
     for name in missing:
         say(f"{name} is not running. {last_error(home, name)}".rstrip())
+    if SUPERVISOR in vlans and control.has_unapplied_settings(home):
+        say("gpubus.toml has changed since these services started: run `gpubus restart`.")
     if any(service.get("stale") for service in services):
         say("gpubus was installed again since these services started: run `gpubus restart`.")
     return 0 if alive and not missing else 1
@@ -90,7 +92,7 @@ def _report(home: Home, vlan: int) -> BusReport | None:
 
 
 def _print(home: Home, services: list[dict[str, Any]], buses: list[dict[str, Any]]) -> None:
-    print_table(("HOME",), [(home.state,)])
+    print_fields({"home": home.state})
     print()
     print_table(("ROLE", "NAME", "VLAN", "PID", "STATE", "VERSION"), [*map(_row, services)])
     if buses:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import signal
 from contextlib import closing
 from math import inf
@@ -47,7 +48,7 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
     add("--gpus", type=count, default=1, metavar="N", help="whole GPUs on one host (default 1)")
     add("--name", help="a name to list, wait for and cancel it by (default: its script's)")
     add("--env", action="append", default=[], metavar="K[=V]", help="set a variable; repeatable")
-    add("--env-file", metavar="FILE", help="set the variables in a file of K=V lines")
+    add("--env-file", action="append", metavar="FILE", help="a file of K=V lines; repeatable")
     add("--time", type=duration, metavar="T", help="stop it after this long, such as 90s or 1h30m")
     add("--grace", type=duration, metavar="T", help="from SIGTERM to SIGKILL (default 10s)")
     add("--shell", action="store_true", help="run the one argument with the shell")
@@ -79,6 +80,11 @@ def _job_of(arguments: argparse.Namespace) -> tuple[JobSpec, bytes]:
         wait_for_host=arguments.wait_for_host,
     )
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if command and re.fullmatch(r"\w+=.*", command[0]) and not arguments.shell:
+        name = command[0].partition("=")[0]
+        raise InputError(
+            f"the command starts with a variable, {name}.\nGive each with its own --env."
+        )
     (spec,), packed = describe_jobs([command], options)
     return spec, packed
 
@@ -169,9 +175,10 @@ def _rerun(arguments: argparse.Namespace) -> int:
         core = session.core
         jobs = session.run(operations.list_jobs(core, for_user(selection, session.user)))
         if not jobs:
-            raise GpubusError("no job matches.\n`gpubus jobs --all` lists them.")
+            raise InputError("no job matches.\n`gpubus jobs --all` lists them.")
         if arguments.failed:
-            jobs = [job for job in jobs if job.state in ("failed", "lost")]
+            redone = {job.rerun_of for job in jobs}  # Their reruns speak for them.
+            jobs = [j for j in jobs if j.state in ("failed", "lost") and j.id not in redone]
         for job in jobs:
             if job.state not in FINAL_STATES:
                 raise GpubusError(

@@ -18,7 +18,7 @@ STATE_STYLES = {
     "cancelled": Style(dim=True),
 }
 _BOLD = Style(bold=True)
-NAME_CELLS = 32
+LAST_CELLS = 22
 
 
 def print_json(value: object) -> None:
@@ -33,9 +33,13 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
     coloured = on_terminal and not os.environ.get("NO_COLOR")
     columns = os.get_terminal_size().columns if on_terminal else 0
     room = columns - sum(widths) - 2 * len(widths)
+    if columns and room < LAST_CELLS:  # The widest column gives way. A pipe gets every cell whole.
+        widest = widths.index(max(widths))
+        given = max(min(LAST_CELLS - room, widths[widest] - LAST_CELLS), 0)
+        widths[widest], room = widths[widest] - given, room + given
     for number, row in enumerate(cells):
-        parts = [set_cell_size(cell, width) for cell, width in zip(row, widths, strict=False)]
-        parts.append(shortened(row[-1], room) if room >= 20 else row[-1])
+        parts = [_fitted(cell, width) for cell, width in zip(row, widths, strict=False)]
+        parts.append(_fitted(row[-1], room) if room >= 10 else row[-1])
         if coloured and number == 0:
             parts = [_BOLD.render(part) for part in parts]
         elif coloured and "STATE" in header:
@@ -51,8 +55,12 @@ def print_fields(fields: dict[str, object]) -> None:
             _print(f"{label:<{width}}  {_cell(value)}")
 
 
-def shortened(text: str, cells: int) -> str:
-    return text if cell_len(text) <= cells else set_cell_size(text, cells - 3) + "..."
+def _fitted(text: str, cells: int) -> str:
+    """Cut from the middle, since the names of a sweep differ at their ends."""
+    if cell_len(text) > cells:
+        end = text[len(text) - cells // 3 :]
+        text = set_cell_size(text, max(cells - 3 - cell_len(end), 0)) + "..." + end
+    return set_cell_size(text, cells)
 
 
 def _cell(value: object) -> str:

@@ -11,13 +11,16 @@ from contextlib import closing, contextmanager, suppress
 from gpubus.api.local import find_cluster
 from gpubus.api.session import Session
 from gpubus.home.paths import Home
-from gpubus.messages.jobs import Job, Stream
+from gpubus.home.presence import all_running
+from gpubus.messages.jobs import FINAL_STATES, Job, Stream
 from gpubus.model.effects import Note
 from gpubus.model.text import printable
 
-# Colours, and the two moves that progress bars need: erase a line, go up one.
-_CONTROL = re.compile(r"(\x1b\[[0-9;:]{0,64}[mKA])|[\x00-\x07\x0b\x0c\x0e-\x1f\x7f-\x9f]")
-_UNFINISHED = re.compile(r"\x1b(\[[0-9;:]{0,64})?\Z")
+# Kept: colours, and the moves that progress bars need. Dropped: hiding the cursor, and the
+# choice of character set that `tput sgr0` sends. Anything else is spelled out.
+_DROPPED = re.compile(r"\x1b\[\?25[hl]|\x1b\(B|\x0f")
+_CONTROL = re.compile(r"(\x1b\[[0-9;:]{0,64}[mKABCDG])|[\x00-\x07\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_UNFINISHED = re.compile(r"\x1b(\(|\[\??[0-9;:]{0,64})?\Z")
 
 
 def say(message: str) -> None:
@@ -34,8 +37,12 @@ def connect(*, start: bool = False) -> Iterator[Session]:
 
 def _tell(note: Note) -> None:
     peer = note.fields["peer"]
-    lost = note.event == "contact_lost"
-    say(f"no answer from {peer}; still trying." if lost else f"{peer} is back.")
+    if note.event == "contact_regained":
+        say(f"{peer} is back.")
+    elif all_running(Home.locate()):
+        say(f"no answer from {peer}; still trying.")
+    else:
+        say("the cluster is down. This goes on after `gpubus up`.")
 
 
 class JobOutput:
@@ -64,7 +71,8 @@ class JobOutput:
     def tell_status(self, job: Job) -> None:
         """Says why there is no output, and again only when the state changes."""
         if job.reason and job.state != self._told and not job.cancelled_by:
-            say(f"job {job.id} is {job.state}: {job.reason}")
+            verb = "" if job.state in FINAL_STATES else "is "
+            say(f"job {job.id} {verb}{job.state}: {job.reason}")
         elif self._told == "queued" and job.leases:
             say(f"job {job.id} is running on {job.leases[0].host}.")
         self._told = job.state
@@ -81,6 +89,6 @@ class TerminalFilter:
         unfinished = None if last else _UNFINISHED.search(text, max(len(text) - 70, 0))
         cut = unfinished.start() if unfinished else len(text)
         text, self._held = text[:cut], text[cut:]
-        text = _CONTROL.sub(lambda match: match[1] or printable(match[0]), text)
+        text = _CONTROL.sub(lambda match: match[1] or printable(match[0]), _DROPPED.sub("", text))
         self._coloured |= "\x1b" in text
         return (text + "\x1b[0m" * (last and self._coloured)).encode()

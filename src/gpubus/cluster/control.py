@@ -19,7 +19,7 @@ from gpubus.home.presence import (
     last_error,
     running,
 )
-from gpubus.home.settings import parse_settings
+from gpubus.home.settings import parse_settings, read_settings
 from gpubus.model.errors import GpubusError
 from gpubus.model.units import counted
 from gpubus.services.host.keeper import processes
@@ -34,8 +34,8 @@ def keepers(home: Home) -> list[tuple[str, LiveKeeper]]:
     return [(folder.name, keeper) for folder in folders for keeper in live_keepers(str(folder))]
 
 
-def configure(home: Home, flags: Flags) -> bool:
-    """Saves the flags and makes any missing keys. True when the settings changed."""
+def configure(home: Home, flags: Flags) -> None:
+    """Saves the flags and makes any missing keys."""
     text = settings_text(home, flags)
     settings = parse_settings(text, home.settings)
     nodes = nodes_of(settings, home.settings)
@@ -47,10 +47,15 @@ def configure(home: Home, flags: Flags) -> bool:
             "Keep it until they have ended; `gpubus down --drain` waits for them."
         )
     provision(home, nodes)
-    old = read_text(home.settings) if home.settings.exists() else None
-    if text != old:
+    if not home.settings.exists() or text != read_text(home.settings):
         write_durably(home.settings, text)
-    return old is None or parse_settings(old, home.settings) != settings
+
+
+def has_unapplied_settings(home: Home) -> bool:
+    try:
+        return read_settings(home.applied_settings) != read_settings(home.settings)
+    except GpubusError:
+        return True
 
 
 def start(home: Home) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -54,6 +55,7 @@ class Supervisor:
         self._presence = Presence(home, SUPERVISOR, SUPERVISOR)
         self._log = open_log(home, SUPERVISOR, console=console)
         nodes = nodes_of(read_settings(home.settings), home.settings)
+        shutil.copyfile(home.settings, home.applied_settings)
         self._children = [_Child(node) for node in nodes]
         self._ready = False
 

@@ -28,6 +28,11 @@ class Home(NamedTuple):
         return self.state / "gpubus.toml"
 
     @property
+    def applied_settings(self) -> Path:
+        """A copy of the settings that the supervisor started with."""
+        return self.run / "applied.toml"
+
+    @property
     def network(self) -> Path:
         return self.state / "network.json"
 

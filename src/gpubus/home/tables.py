@@ -62,6 +62,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def whole(low: int, high: int = 2**31) -> Callable[[object], int]:
     def parse(value: object) -> int:
+        if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 20:
+            value = int(value)
         if type(value) is not int or not low <= value <= high:
             raise InputError(f"{value!r} is not a whole number from {low} to {high}.")
         return value

@@ -17,8 +17,8 @@ def parse_duration(value: object) -> float:
         seconds = _seconds_in(value.strip().lower()) if isinstance(value, str) else None
     if seconds is None or not 0 <= seconds <= MAX_DURATION_S:
         raise InputError(
-            f"{value!r} is not a duration from 0 to 10 years.\n"
-            "Write it as 90, 90s, 5m, 1h30m, 2d or 01:30:00."
+            f"{value!r} is not a duration that gpubus takes.\n"
+            "Write it as 90, 90s, 5m, 1h30m, 2d or 01:30:00, up to 10 years."
         )
     return float(seconds)
 

@@ -138,3 +138,17 @@ def test_a_broken_driver_is_an_error_and_not_a_quiet_move_to_the_cpu(blank, driv
     result = blank.gpubus("run", "--", "true")
     assert result.returncode == 1
     assert "driver does not work" in result.stderr and "reboot" in result.stderr
+
+
+@pytest.mark.parametrize("error", [DRIVER_NOT_LOADED, VERSION_MISMATCH])
+def test_a_host_whose_driver_fails_later_keeps_its_jobs_and_emulates_nothing(blank, driver, error):
+    driver.card()
+    running, queued = blank.blocker("job"), blank.submit("--", "true")
+    driver.fail_to_start(error)
+    assert "jobs wait for the GPUs of box" in blank.ok("restart").stderr
+    blank.ok("cancel", running)
+    assert blank.wait(running)["state"] == "cancelled"
+    assert "GPU 0 is unavailable" in blank.show(queued)["reason"]
+    driver.fail_to_start(0)
+    blank.ok("restart")
+    blank.ok("wait", queued)

@@ -1,6 +1,7 @@
 """Real jobs under real keepers: the faults that other schedulers' users have met."""
 
 import os
+import shutil
 import signal
 import sys
 import time
@@ -221,3 +222,17 @@ def test_forty_jobs_on_four_slots_never_share_a_gpu_and_no_slot_idles(shared, cl
     results = client.wait(jobs)
     assert {result.placement[0]["gpus"][0] for result in results} == {0, 1, 2, 3}
     assert all(result.submitted_at <= result.started_at <= time.time() for result in results)
+
+
+def test_a_cancel_needs_nothing_on_disk(cluster):
+    job_id = cluster.blocker("job")
+    shutil.rmtree(cluster.home.hosts / "box" / "jobs")
+    cluster.ok("cancel", job_id)
+    assert cluster.wait(job_id)["state"] == "cancelled"
+
+
+@pytest.mark.parametrize(("program", "words"), [("./job.sh", "Windows"), ("job.sh", "./ before")])
+def test_a_script_that_exists_and_is_not_found_gets_a_hint(shared, program, words):
+    (shared.work / "job.sh").write_bytes(b"#!/bin/sh\r\ntrue\r\n")
+    (shared.work / "job.sh").chmod(0o755)
+    assert words in shared.gpubus("run", "--", program).stderr

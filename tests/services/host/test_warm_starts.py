@@ -14,6 +14,8 @@ print(__name__, sys.argv, sys.path, os.getcwd(), globals().get("__file__"))
 print(sorted(item for item in os.environ.items() if item[0].startswith(("MINE", "ONLY_", "CUDA_"))))
 print([signal.getsignal(n) for n in (1, 2, 10, 13, 15, 17)], signal.pthread_sigmask(0, []))
 print(repr(sys.stdin.read()), sorted(os.listdir("/proc/self/fd")), os.umask(0))
+sys.stdout.reconfigure(encoding="utf-8")
+print(sys.stdout.seekable(), sys.stderr.seekable())
 unclosed = open("unclosed", "w")
 unclosed.write("flushed at exit")
 atexit.register(print, "atexit ran")
@@ -149,3 +151,18 @@ def test_the_example_never_falls_back_to_the_cpu_on_a_real_gpu(blank, driver):
         on_cuda = result.returncode == 0 and b"cuda" in result.stdout
         assert on_cuda or "CUDA" in result.stderr or "NVIDIA" in result.stderr
         assert b"cpu" not in result.stdout
+
+
+def test_what_an_interpreters_wrapper_exports_reaches_the_job(shared):
+    wrapper = shared.work / "python"
+    wrapper.write_text(f'#!/bin/sh\nexport NEW=1 PATH=/wrapped:$PATH\nexec {sys.executable} "$@"\n')
+    wrapper.chmod(0o755)
+    show = f"{IS_WARM}; import os; print(os.environ['NEW'], os.environ['PATH'].split(':')[0])"
+    assert shared.ok("run", "--warm", "--", "./python", "-c", show).stdout == b"True\n1 /wrapped\n"
+
+
+def test_an_interpreter_whose_path_is_not_utf_8_does_not_stop_the_host(shared):
+    os.mkdir(b"caf\xe9")
+    os.symlink(os.path.realpath(sys.executable).encode(), b"caf\xe9/python")
+    assert shared.ok("run", "--warm", "--", b"caf\xe9/python", "-c", "print(1)").stdout == b"1\n"
+    assert "crashed" not in shared.log_text()
