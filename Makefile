@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help venv run test test-system test-gpu lint format bench constraints clean
+.PHONY: help venv run test test-system test-gpu faults lint format bench constraints clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' Makefile
@@ -29,6 +29,9 @@ test-system: $(READY) ## Run the tests that install gpubus from a wheel and from
 
 test-gpu: $(READY) ## Run the tests that need an NVIDIA card
 	$(BIN)/pytest -q -m gpu
+
+faults: $(READY) ## Run the fault simulation: make faults SEEDS=10000 FIRST=0
+	$(BIN)/python -m gpubus.sim.faults --seeds $(or $(SEEDS),10000) --first $(or $(FIRST),0)
 
 lint: $(READY) ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -127,7 +127,7 @@ class Port:
             if isinstance(frame.body, Refused):
                 self._drop(BadFrame("refused", frame.body.message))
             return None
-        return frame
+        return frame if frame.is_for(self.address, self._role) else None
 
     def _drop(self, error: BadFrame) -> None:
         self.dropped += 1

@@ -1,19 +1,25 @@
 """The VlanBus: the sockets around a Switch."""
 
 import asyncio
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
+from math import inf
 
 import zmq
 from zmq.utils import z85
 
 from gpubus.bus.sockets import new_socket, readable
-from gpubus.bus.switch import FORGET_PORT_AFTER_S, Switch
+from gpubus.bus.switch import FORGET_PORT_AFTER_S, Switch, Verdict
 from gpubus.home.keys import KeyPair
+from gpubus.home.machine import now_s
 from gpubus.home.network import BusAddress
-from gpubus.model.effects import Note, warning
+from gpubus.messages.codec import BadFrame
+from gpubus.model.effects import Note
 from gpubus.model.errors import GpubusError
 
 BATCH = 256
+TIMER_GRAIN_S = 0.001
+_MORE = int(zmq.SNDMORE | zmq.DONTWAIT)
 # Far above the frame limit, so that an oversized frame arrives, to be counted and answered.
 # Past this ZeroMQ hangs up on the sender instead of filling our memory.
 HANG_UP_BYTES = 64 * 2**20
@@ -27,6 +33,8 @@ class VlanBus:
         self._loop = asyncio.get_running_loop()
         self._context = zmq.Context()
         self._soon: asyncio.Handle | None = None
+        self._held: deque[Verdict] = deque()
+        self._releaser: asyncio.Handle | None = None
         # First, because CURVE admits any key while no ZAP handler is bound.
         self._zap = new_socket(self._context, zmq.REP)
         self._zap.bind("inproc://zeromq.zap.01")
@@ -45,9 +53,10 @@ class VlanBus:
         self._serve()
 
     def close(self) -> None:
-        self._tidier.cancel()
-        if self._soon:
-            self._soon.cancel()
+        self._log(self._switch.flush(now_s()))
+        for handle in (self._tidier, self._soon, self._releaser):
+            if handle:
+                handle.cancel()
         for socket in self._sockets:
             self._loop.remove_reader(socket.fileno())
         self._context.destroy()
@@ -89,7 +98,8 @@ class VlanBus:
         status = b"200" if admitted else b"400"
         self._zap.send_multipart([version, request, status, b"", key.encode(), b""])
         if not admitted:
-            self._note_refusal("stranger", f"the key from {peer.decode()} is not a member's")
+            refusal = BadFrame("stranger", f"the key from {peer.decode()} is not a member's")
+            self._log(self._switch.refuse(refusal))
 
     def _track_subscription(self) -> None:
         message = self._publisher.recv()
@@ -104,25 +114,45 @@ class VlanBus:
         key, parts = str(part.get("User-Id")), [part.bytes]
         if part.more:
             parts += self._ports.recv_multipart()
-        verdict = self._switch.on_message(connection, key, parts, self._loop.time())
-        for target, data in verdict.deliveries:
+        verdict = self._switch.on_message(connection, key, parts, now_s())
+        self._log(verdict.notes)
+        if verdict.at_s == -inf:
+            self._deliver(verdict)
+        else:
+            self._held.append(verdict)
+            if len(self._held) == 1:
+                self._release()
+
+    def _release(self) -> None:
+        """Delivers, in order, what an emulated link has held for long enough."""
+        while self._held and self._held[0].at_s <= now_s() + TIMER_GRAIN_S / 2:
+            self._deliver(self._held.popleft())
+        if self._held:
+            delay_s = max(self._held[0].at_s - now_s(), TIMER_GRAIN_S)
+            self._releaser = self._loop.call_later(delay_s, self._release_and_serve)
+
+    def _release_and_serve(self) -> None:
+        self._release()
+        self._serve()  # A send can swallow the signal that frames have come.
+
+    def _deliver(self, verdict: Verdict) -> None:
+        for target, _, data in verdict.deliveries:
             try:
-                self._ports.send(target, zmq.SNDMORE | zmq.DONTWAIT)
+                self._ports.send(target, _MORE)
                 self._ports.send(data, zmq.DONTWAIT)
             except zmq.ZMQError as error:
                 # Gone, or not reading. Whatever must arrive is sent again by its source.
-                if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+                if error.errno == zmq.EHOSTUNREACH:
+                    self._switch.forget(target)
+                elif error.errno != zmq.EAGAIN:
                     raise
         if verdict.publication:
             self._publisher.send_multipart(verdict.publication)
-        if verdict.refusal:
-            self._note_refusal(verdict.refusal.cause, str(verdict.refusal))
 
-    def _note_refusal(self, cause: str, detail: str) -> None:
-        count = self._switch.refused[cause]
-        if count.bit_count() == 1:  # The 1st, 2nd, 4th, 8th...: a flood cannot fill the log.
-            self._note(warning("refused", cause=cause, detail=detail, count=count))
+    def _log(self, notes: Iterable[Note]) -> None:
+        for note in notes:
+            self._note(note)
 
     def _tidy(self) -> None:
-        self._switch.forget_quiet_ports(self._loop.time())
+        self._switch.forget_quiet_ports(now_s())
         self._tidier = self._loop.call_later(FORGET_PORT_AFTER_S, self._tidy)

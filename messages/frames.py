@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, get_args
 
 from gpubus.messages.hosts import GpuUse, HeldLease, HostView, Inventory
 from gpubus.messages.jobs import Job, JobSpec, Lease, Outcome, Selection, Start, Stream
-from gpubus.messages.members import Role
+from gpubus.messages.members import EVERYONE, Role
 
 # The five lifecycle frames. A bus publishes these, less `env`, as well as switching them.
 
@@ -163,8 +163,6 @@ class BusQuery(NamedTuple):
 
 class BusReport(NamedTuple):
     frames: int
-    deliveries: int
-    carried_bytes: int
     refused: dict[str, int]
 
 
@@ -184,6 +182,10 @@ class Frame(NamedTuple):
     body: Body
     path: tuple[int, ...]  # The VLANs that it has been on, this one last.
     ref: int = 0  # An answer carries its request's.
+
+    def is_for(self, address: str, role: Role) -> bool:
+        """A bus that floods gives every port the frames of all the others too."""
+        return self.dst in (address, EVERYONE) or role == "router" or self.role == "bus"
 
 
 def _snake_case(name: str) -> str:

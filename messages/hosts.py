@@ -15,6 +15,10 @@ class Gpu(NamedTuple):
     emulated: bool = False
     mig: bool = False
 
+    @classmethod
+    def emulated_as(cls, host: str, index: int, memory_bytes: int | None = None) -> "Gpu":
+        return cls(index, f"EMU-{host}-{index}", "emulated", memory_bytes, emulated=True)
+
 
 class GpuUse(NamedTuple):
     """The latest sample of one GPU."""

@@ -18,7 +18,7 @@ class JobSpec(NamedTuple):
     argv: tuple[bytes, ...]
     cwd: bytes = b"/"
     name: str = ""
-    gpus: int = 1
+    gpus: int = 1  # On each of its hosts.
     machine: str | None = None  # The machine that has `cwd`; None runs anywhere.
     umask: int = 0o022
     time_s: float | None = None
@@ -26,6 +26,8 @@ class JobSpec(NamedTuple):
     warm: bool = False
     wait_for_host: bool = False
     budget_s: float | None = None  # Makes it a synthetic job, with this time budget.
+    nodes: int = 1  # How many hosts it needs at once.
+    estimate_s: float | None = None
 
 
 class Lease(NamedTuple):
@@ -44,6 +46,14 @@ class Start(NamedTuple):
     why_cold: str | None = None  # Set when a warm start was asked for and not given.
 
 
+class Work(NamedTuple):
+    """What a synthetic job reports. Its budget travels with it, so the receiver can judge too."""
+
+    training_budget_s: float
+    compute_s: float  # From its start until its computing was done, start-up included.
+    startup_s: float
+
+
 class Outcome(NamedTuple):
     """How a lease ended. `returned` means that its job provably never started."""
 
@@ -55,6 +65,10 @@ class Outcome(NamedTuple):
     run_s: float | None = None
     stdout_bytes: int = 0
     stderr_bytes: int = 0
+    work: Work | None = None
+
+    def is_success(self) -> bool:
+        return self.cause == "exited" and self.exit_code == 0
 
 
 class Job(NamedTuple):
@@ -75,6 +89,14 @@ class Job(NamedTuple):
     start: Start | None = None
     outcome: Outcome | None = None
     rerun_of: int | None = None
+    done_on: tuple[str, ...] = ()  # The hosts on which it has ended while it runs on others.
+
+    def open_leases(self) -> list[Lease]:
+        return [lease for lease in self.leases if lease.host not in self.done_on]
+
+    def must_stop(self) -> bool:
+        """It was cancelled, or has failed on one of its hosts."""
+        return bool(self.cancelled_by or (self.outcome and not self.outcome.is_success()))
 
 
 class Selection(NamedTuple):

@@ -20,9 +20,11 @@ def fault_in(spec: JobSpec, env: bytes) -> str | None:
         return f"the job's name has {len(spec.name)} characters; the limit is {MAX_NAME_CHARS}."
     if not 0 <= spec.gpus <= MAX_GPUS:
         return f"a job asks for 0 to {MAX_GPUS} GPUs, not {spec.gpus}."
+    if spec.nodes < 1:
+        return "a job needs at least one host."
     if spec.time_s is not None and spec.time_s <= 0:
         return "the time limit must be more than 0.\nLeave it out for no limit."
-    durations = (spec.time_s, spec.grace_s, spec.budget_s)
+    durations = (spec.time_s, spec.grace_s, spec.budget_s, spec.estimate_s)
     if not all(0 <= (seconds or 0) <= MAX_DURATION_S for seconds in durations):
         return "a job's durations must be between 0 and 10 years."
     if not 0 <= spec.umask <= 0o777:

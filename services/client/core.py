@@ -54,6 +54,7 @@ class ClientCore:
         self.patience_s = patience_s
         self.now_s = -inf
         self.epoch = 0  # Goes up whenever the scheduler may have forgotten this client.
+        self.news: list[Call | Watch] = []  # Answered, or ended, in the last step.
         self._nonce, self._numbers = nonce, count(1)
         self._backlogs: dict[str, deque[Call]] = {}
         self._in_flight: dict[str, dict[int, Call]] = {}
@@ -94,12 +95,13 @@ class ClientCore:
             watch.lease = job.leases[0]
         if watch and job.state in FINAL_STATES:
             watch.ended = job
+            self.news.append(watch)
             del self._watches[job.id]
             if watch.sent_s is not None:
                 watch.jct_s = self.now_s - watch.sent_s
 
     def step(self, events: Sequence[object], now_s: float) -> Effects:
-        self.now_s = now_s
+        self.now_s, self.news = now_s, []
         effects = Effects()
         for event in events:
             if isinstance(event, Frame):
@@ -148,6 +150,7 @@ class ClientCore:
         for dst in self._in_flight if frame.src == BUS else (frame.src,):
             if call := self._in_flight.get(dst, {}).pop(frame.ref, None):
                 call.answer = frame.body
+                self.news.append(call)
                 if isinstance(frame.body, Accepted) and isinstance(call.send.body, JobRequest):
                     call.watch = self.watch(frame.body.job_id)
                     call.watch.sent_s = call.first_sent_s

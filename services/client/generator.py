@@ -1,19 +1,20 @@
 """A JobClient that makes its own work: synthetic jobs, at random or scripted times."""
 
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import count, islice
 from math import inf
 from random import Random
 from typing import NamedTuple
 
-from gpubus.messages.frames import JobRequest
-from gpubus.messages.jobs import Job, JobSpec
-from gpubus.model.effects import Effects, note, warning
-from gpubus.model.errors import GpubusError
-from gpubus.services.client import operations
-from gpubus.services.client.core import ClientCore
-from gpubus.services.client.operations import Operation
+from gpubus.messages.frames import JobRequest, Refused, WatchJobs
+from gpubus.messages.jobs import JobSpec
+from gpubus.messages.members import SCHEDULER
+from gpubus.model.effects import Effects, Note, note, warning
+from gpubus.model.overruns import late_result_warnings
+from gpubus.services.client.core import Call, ClientCore, Watch
+from gpubus.services.client.operations import WATCH_BATCH
 
+RENEW_EVERY_S = 5.0
 SYNTHETIC_COMMAND = (b"python", b"-m", b"gpubus.train.synthetic")
 
 
@@ -41,53 +42,54 @@ def poisson_arrivals(workload: Workload, seed: int, name: str) -> Iterator[Arriv
 
 
 class GeneratorCore:
-    def __init__(self, client: ClientCore, arrivals: Iterator[Arrival], start_s: float) -> None:
-        self.submitted = 0
-        self.jcts_s: list[float] = []
-        self.waits_s: list[float] = []
-        self._client, self._arrivals, self._start_s = client, arrivals, start_s
+    """`link_s` is the most that the network can add to the time that a job is seen to take."""
+
+    def __init__(
+        self, client: ClientCore, arrivals: Iterator[Arrival], start_s: float, link_s: float = 0.0
+    ) -> None:
+        self.finished = False
+        self._client, self._arrivals = client, arrivals
+        self._start_s, self._link_s = start_s, link_s
         self._next = next(arrivals, None)
-        self._lives: dict[Operation[None], operations.Condition] = {}
-        self._effects = Effects()
-        self._reported = False
+        self._sent = self._completed = 0
+        self._total_jct_s = self._max_jct_s = self._total_wait_s = 0.0
+        self._requests: dict[Call, int] = {}  # Each with its unit: its number among our jobs.
+        self._watches: dict[Watch, int] = {}
+        self._renewals: list[Call] = []
+        self._renew_at_s, self._epoch = inf, 0
 
     def step(self, events: Sequence[object], now_s: float) -> Effects:
-        effects = self._effects = self._client.step(events, now_s)
+        effects = Effects()
         while self._next and now_s >= self._start_s + self._next.at_s:
-            self._lives[self._live(self._next)] = lambda: True
+            effects.notes.append(self._submit(self._next))
             self._next = next(self._arrivals, None)
-        for life, condition in list(self._lives.items()):
-            if condition():
-                if (waits_for := next(life, None)) is None:
-                    del self._lives[life]
-                else:
-                    self._lives[life] = waits_for
-        effects += self._client.step((), now_s)
+        effects += self._client.step(events, now_s)
+        for news in self._client.news:
+            if isinstance(news, Call) and news in self._requests:
+                effects.notes.append(self._on_answer(news, now_s))
+            elif isinstance(news, Watch) and news in self._watches:
+                effects.notes += self._on_end(news)
+        if self._watches:
+            effects += self._keep_watching(now_s)
         if self._next:
             effects.wake_at_s = min(effects.wake_at_s, self._start_s + self._next.at_s)
-        elif not self._lives:
-            effects += self.report()
-        if self._lives:
-            effects.wake_at_s = min(effects.wake_at_s, now_s + 1)
+        elif not self._requests and not self._watches:
+            effects.notes += self.report()
         return effects
 
-    def report(self) -> Effects:
+    def report(self) -> list[Note]:
         """The statistics, once."""
-        if self._reported:
-            return Effects()
-        self._reported = True
-        statistics = note(
-            "statistics",
-            submitted=self.submitted,
-            completed=len(self.jcts_s),
-            mean_jct_s=_mean(self.jcts_s),
-            max_jct_s=round(max(self.jcts_s), 3) if self.jcts_s else None,
-            mean_wait_s=_mean(self.waits_s),
-        )
-        return Effects(notes=[statistics])
+        if self.finished:
+            return []
+        self.finished, completed = True, self._completed
+        figures = {
+            "mean_jct_s": self._total_jct_s / completed if completed else None,
+            "max_jct_s": self._max_jct_s if completed else None,
+            "mean_wait_s": self._total_wait_s / completed if completed else None,
+        }
+        return [note("statistics", submitted=self._sent, completed=completed, **figures)]
 
-    def _live(self, arrival: Arrival) -> Operation[None]:
-        """One job's life, from request to end."""
+    def _submit(self, arrival: Arrival) -> Note:
         spec = JobSpec(
             SYNTHETIC_COMMAND,
             name="synthetic",
@@ -95,35 +97,56 @@ class GeneratorCore:
             warm=True,
             wait_for_host=True,
             budget_s=arrival.budget_s,
+            estimate_s=arrival.budget_s,
         )
+        self._sent += 1
         request = JobRequest(self._client.new_key(), spec)
-        try:
-            (watch,) = yield from operations.submit(self._client, [request], patience_s=inf)
-        except GpubusError as error:
-            self._effects.notes.append(warning("job_refused", reason=str(error)))
-            return
-        self.submitted += 1
-        budget_s = round(arrival.budget_s, 3)
-        self._effects.notes.append(note("job_submitted", job=watch.job_id, budget_s=budget_s))
-        (job,) = yield from operations.wait(self._client, [watch])
-        self._record(job, watch.jct_s or 0.0)
+        self._requests[self._client.ask(SCHEDULER, request, patience_s=inf)] = self._sent
+        return note("task_sent", unit=self._sent, training_budget_s=arrival.budget_s)
 
-    def _record(self, job: Job, jct_s: float) -> None:
+    def _on_answer(self, call: Call, now_s: float) -> Note:
+        unit = self._requests.pop(call)
+        if call.watch is None:
+            reason = call.answer.message if isinstance(call.answer, Refused) else None
+            return warning("job_refused", unit=unit, reason=reason)
+        if not self._watches:
+            self._renew_at_s, self._epoch = now_s + RENEW_EVERY_S, self._client.epoch
+        self._watches[call.watch] = unit
+        return note("job_submitted", unit=unit, job=call.watch.job_id)
+
+    def _on_end(self, watch: Watch) -> list[Note]:
+        unit, job, jct_s = self._watches.pop(watch), watch.ended, watch.jct_s
+        assert job is not None and jct_s is not None
+        fields: dict[str, object] = {
+            "unit": unit,
+            "job": job.id,
+            "state": job.state,
+            "jct_s": jct_s,
+        }
         if job.state != "succeeded" or job.started_at is None:
-            self._effects.notes.append(warning("job_failed", job=job.id, reason=job.reason))
-            return
-        self.jcts_s.append(jct_s)
-        self.waits_s.append(job.started_at - job.submitted_at)
-        self._effects.notes.append(
-            note(
-                "job_completed",
-                job=job.id,
-                host=job.leases[0].host,
-                wait_s=round(self.waits_s[-1], 3),
-                jct_s=round(jct_s, 3),
-            )
-        )
+            return [warning("task_recv", **fields, reason=job.reason)]
+        wait_s = job.started_at - job.submitted_at
+        self._completed += 1
+        self._total_jct_s += jct_s
+        self._total_wait_s += wait_s
+        self._max_jct_s = max(self._max_jct_s, jct_s)
+        fields |= {"host": job.leases[0].host, "wait_s": wait_s}
+        if not (work := job.outcome and job.outcome.work):
+            return [note("task_recv", **fields)]
+        late = late_result_warnings(job.id, work, jct_s - wait_s, self._link_s)
+        return [note("task_recv", **fields, **work._asdict()), *late]
 
-
-def _mean(values: list[float]) -> float | None:
-    return round(sum(values) / len(values), 3) if values else None
+    def _keep_watching(self, now_s: float) -> Effects:
+        """Asks after the oldest jobs now and then, and after all when the scheduler is new."""
+        forgotten = self._epoch != self._client.epoch
+        if now_s < self._renew_at_s and not forgotten:
+            return Effects(wake_at_s=self._renew_at_s)
+        self._renew_at_s, self._epoch = now_s + RENEW_EVERY_S, self._client.epoch
+        for call in self._renewals:
+            self._client.give_up(call)
+        ids = [watch.job_id for watch in islice(self._watches, None if forgotten else WATCH_BATCH)]
+        batches = (ids[at : at + WATCH_BATCH] for at in range(0, len(ids), WATCH_BATCH))
+        self._renewals = [self._client.ask(SCHEDULER, WatchJobs(tuple(b)), inf) for b in batches]
+        effects = self._client.step((), now_s)
+        effects.wake_at_s = min(effects.wake_at_s, self._renew_at_s)
+        return effects

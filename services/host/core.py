@@ -20,6 +20,7 @@ from gpubus.messages.hosts import GpuUse, HeldLease, Inventory
 from gpubus.messages.jobs import Outcome, Start
 from gpubus.messages.members import SCHEDULER, is_name, member_of
 from gpubus.model.effects import Effects, LinkUp, Send, answer, note, warning
+from gpubus.model.overruns import overrun_warnings
 from gpubus.services.host.leases import (
     AdoptJob,
     CancelEverything,
@@ -108,7 +109,14 @@ class HostCore:
         number, gpus = grant.lease.number, grant.lease.gpus
         if self._spent.has(number) or self._closing:
             return Effects()
-        lease = LeaseRecord(number, grant.job_id, grant.user, gpus, self._inventory.boot)
+        lease = LeaseRecord(
+            number,
+            grant.job_id,
+            grant.user,
+            gpus,
+            self._inventory.boot,
+            synthetic=grant.spec.budget_s is not None,
+        )
         effects = self._spend(number)
         if self._free().issuperset(gpus):
             self.running[number] = lease
@@ -150,7 +158,8 @@ class HostCore:
             self._resend_at_s = now_s + RESEND_S
         lease = self._unreported[lease.number] = lease._replace(outcome=outcome, ended_s=ended_s)
         ended = note("job_done", job=lease.job_id, cause=outcome.cause, exit_code=outcome.exit_code)
-        return Effects(persist=[lease], send=[_report(lease, now_s)], notes=[ended])
+        overruns = overrun_warnings(lease.job_id, outcome.work) if outcome.work else []
+        return Effects(persist=[lease], send=[_report(lease, now_s)], notes=[ended, *overruns])
 
     def _on_time(self, now_s: float) -> Effects:
         effects = Effects()

@@ -42,7 +42,7 @@ class Devices:
             self._find_real_ones(settings, folder / "gpus.json", has_jobs)
         self.real = bool(self._cards)
         self.gpus = self.gpus or tuple(
-            Gpu(index, f"EMU-{settings.name}-{index}", "emulated", memory_bytes, emulated=True)
+            Gpu.emulated_as(settings.name, index, memory_bytes)
             for index in range(count or FALLBACK_GPUS)
         )
 

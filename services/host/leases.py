@@ -17,6 +17,7 @@ class LeaseRecord(NamedTuple):
     boot: str
     outcome: Outcome | None = None
     ended_s: float = 0.0
+    synthetic: bool = False
 
 
 class Spent(NamedTuple):
@@ -46,6 +47,10 @@ class Settled(NamedTuple):
 
 
 Change = LeaseRecord | Spent | Settled
+
+# What an adopted lease comes to when no keeper has it.
+UNCLAIMED = Outcome("returned", detail="its host restarted just before it began")
+REBOOTED = Outcome("fault", detail="its host rebooted while it ran")
 
 # Events.
 

@@ -1,6 +1,7 @@
 """Turns a lease into a keeper's order: the job's folder, command and environment."""
 
 import hashlib
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -8,7 +9,8 @@ from pathlib import Path
 
 from gpubus.messages.frames import LeaseGrant
 from gpubus.messages.hosts import Gpu
-from gpubus.messages.jobs import unpack_env
+from gpubus.messages.jobs import Work, unpack_env
+from gpubus.messages.records import from_plain
 from gpubus.services.host.keeper.folder import LeaseFolder, uptime_s
 from gpubus.services.host.keeper.order import TOKEN_LENGTH, TOKEN_VARIABLE, Order
 from gpubus.services.host.leases import LeaseRecord
@@ -29,10 +31,17 @@ def synthetic_env() -> dict[bytes, bytes]:
 
 class Orders:
     def __init__(
-        self, folder: Path, name: str, ledger_id: str, gpus: Sequence[Gpu], log_limit_bytes: int
+        self,
+        folder: Path,
+        name: str,
+        ledger_id: str,
+        gpus: Sequence[Gpu],
+        log_limit_bytes: int,
+        work_share: float,
     ) -> None:
         self.host_folder = folder
         self._name, self._ledger_id, self._log_limit_bytes = name, ledger_id, log_limit_bytes
+        self._work_share = work_share
         self._gpus = {gpu.index: gpu for gpu in gpus}
 
     def folder(self, lease: LeaseRecord) -> LeaseFolder:
@@ -49,6 +58,7 @@ class Orders:
             argv, env = list(spec.argv), unpack_env(grant.env)
         else:
             argv = [*SYNTHETIC_ARGV, b"--budget=%r" % spec.budget_s, b"--since=%r" % uptime_s()]
+            argv.append(b"--share=%r" % self._work_share)
             env = synthetic_env()
         # Output is a pipe, where Python would otherwise hold a training's lines for hours.
         env.setdefault(b"PYTHONUNBUFFERED", b"1")
@@ -64,6 +74,14 @@ class Orders:
             grace_s=spec.grace_s,
             log_limit_bytes=self._log_limit_bytes,
         )
+
+    def reported_work(self, lease: LeaseRecord) -> Work | None:
+        """A synthetic job's only output is one line of JSON."""
+        try:
+            with open(f"{self.folder(lease).path}/stdout.0", "rb") as output:
+                return from_plain(Work, json.load(output))
+        except (OSError, ValueError):
+            return None
 
     def _variables(self, lease: LeaseRecord, grant: LeaseGrant) -> dict[str, str]:
         real = [gpu for index in lease.gpus if not (gpu := self._gpus[index]).emulated]

@@ -13,7 +13,15 @@ from gpubus.services.host.keeper import processes
 from gpubus.services.host.keeper.folder import uptime_s
 from gpubus.services.host.keeper.logfiles import size_of
 from gpubus.services.host.keeper.order import CANCEL_SIGNAL, Order
-from gpubus.services.host.leases import AdoptJob, JobExited, JobStarted, LeaseRecord, StartJob
+from gpubus.services.host.leases import (
+    REBOOTED,
+    UNCLAIMED,
+    AdoptJob,
+    JobExited,
+    JobStarted,
+    LeaseRecord,
+    StartJob,
+)
 from gpubus.services.host.orders import Orders
 from gpubus.services.host.orphans import kill_orphans
 from gpubus.services.host.pool import Link, Pool
@@ -72,6 +80,8 @@ class Runs:
             self._claims.pop(lease.number, None)
             if self._tasks.pop(lease.number, None):
                 outcome, age_s = (Outcome("cancelled"), 0) if task.cancelled() else task.result()
+                if lease.synthetic:
+                    outcome = outcome._replace(work=self._orders.reported_work(lease))
                 self._post(JobExited(lease.number, outcome, age_s))
 
         self._tasks[lease.number] = asyncio.create_task(run)
@@ -138,7 +148,7 @@ class Runs:
         if rebooted:  # A claim is not fsynced, so its absence proves nothing now.
             if fields := folder.read_outcome():
                 return from_plain(Outcome, fields), 0
-            return self._conclude(lease, Outcome("fault", detail="its host rebooted while it ran"))
+            return self._conclude(lease, REBOOTED)
         try:
             os.makedirs(folder.path, mode=0o700, exist_ok=True)
             folder.claim({})
@@ -153,8 +163,7 @@ class Runs:
         folder = self._orders.folder(lease)
         claim = self._claims[lease.number] = self._claim_of(lease)
         if "pid" not in claim:
-            returned = Outcome("returned", detail="its host restarted just before it began")
-            return self._conclude(lease, returned)
+            return self._conclude(lease, UNCLAIMED)
         start = from_plain(Start, claim["start"])
         self._post(JobStarted(lease.number, start, uptime_s() - claim["at_s"]))
         seen_s = max(seen_s, claim["at_s"])  # When its keeper was last known to be alive.

@@ -7,11 +7,12 @@ import signal
 from gpubus.bus.port import Port
 from gpubus.home.machine import boot_id, machine_id, now_s
 from gpubus.home.network import credentials
-from gpubus.home.paths import make_private
+from gpubus.home.paths import Home, make_private
 from gpubus.home.settings import HostSettings
 from gpubus.messages.hosts import Inventory
 from gpubus.model.effects import Send
 from gpubus.model.errors import GpubusError
+from gpubus.model.timing import WORK_SHARE
 from gpubus.runtime.process import Process
 from gpubus.runtime.shell import Shell
 from gpubus.services.host import leases, warmth
@@ -26,17 +27,20 @@ from gpubus.services.host.runs import Runs
 
 SAMPLE_EVERY_S = 1.0
 METERS_SETTLE_S = 2.0  # After a job ends, a card's utilization still shows it for a while.
+WARM_KEEPERS = 16
 CANCEL_WITHIN_S = 2.0  # honcho kills whatever is left after 5.
 
 
 class HostDaemon:
-    def __init__(self, process: Process, settings: HostSettings) -> None:
-        self._process = process
-        folder = make_private(make_private(process.home.hosts) / settings.name)
+    """It can serve more than once, as when a scenario stops its host and starts it again."""
+
+    def __init__(self, home: Home, settings: HostSettings, work_share: float = WORK_SHARE) -> None:
+        self._name = settings.name
+        folder = make_private(make_private(home.hosts) / settings.name)
         self._ledger = ledger = Ledger(folder / "ledger.db")
         self._devices = Devices(settings, folder, has_jobs=bool(ledger.leases()))
         gpus = self._devices.gpus
-        inventory = Inventory(
+        self._inventory = Inventory(
             machine_id(),
             boot_id(),
             ledger.id,
@@ -45,11 +49,11 @@ class HostDaemon:
             settings.cpu_jobs,
             settings.beacon,
         )
-        self._core = HostCore(settings.name, inventory, ledger.spent(), ledger.leases())
         self._pool = Pool(folder)
-        orders = Orders(folder, settings.name, ledger.id, gpus, settings.log_limit)
+        orders = Orders(folder, settings.name, ledger.id, gpus, settings.log_limit, work_share)
         self._runs = Runs(self._pool, orders, lambda event: self._shell.post(event))
         self._logs = LogServer(folder, self._send)
+        self._preloaded = False
 
     async def preload_synthetic_jobs(self) -> None:
         recipe = warmth.recipe(SYNTHETIC_ARGV[0], synthetic_env(), b"/")
@@ -58,12 +62,22 @@ class HostDaemon:
                 "a scenario's jobs need torch, and this Python cannot import it.\n"
                 'Install it in your clone of gpubus with: pip install ".[torch]"'
             )
+        for link in [await self._pool.take(recipe) for _ in self._inventory.gpus[:WARM_KEEPERS]]:
+            self._pool.give_back(link, recipe)
+        self._preloaded = True
 
-    async def serve(self, *, cancel_on_exit: bool) -> None:
-        process = self._process
+    async def cancel_jobs(self, process: Process) -> None:
+        """Serves just long enough to end every job. `process` must be stopping."""
+        if any(lease.outcome is None for lease in self._ledger.leases()):
+            await self.serve(process, cancel_on_exit=True)
+
+    async def serve(self, process: Process, *, cancel_on_exit: bool = False) -> None:
+        self._process, ledger = process, self._ledger
+        self._core = HostCore(self._name, self._inventory, ledger.spent(), ledger.leases())
         if self._devices.notice:
             process.log.warning("no_gpu", notice=self._devices.notice)
-        self._pool.give_back(await self._pool.take(None), None)
+        if not self._preloaded:
+            self._pool.give_back(await self._pool.take(None), None)
         first_sample = await self._sample()
         self._port = Port(credentials(process.home, process.name))
         self._shell: Shell = Shell(

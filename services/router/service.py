@@ -1,6 +1,7 @@
 """The Router as a process: a port on each of its VLANs."""
 
 from gpubus.bus.port import Port
+from gpubus.home.machine import now_s
 from gpubus.home.network import credentials
 from gpubus.runtime.process import Process
 from gpubus.runtime.shell import Shell
@@ -10,7 +11,7 @@ from gpubus.services.router.core import RouterCore
 async def serve(process: Process) -> None:
     mine = credentials(process.home, process.name)
     ports = {vlan: Port(mine, vlan) for vlan in mine.member.vlans}
-    core = RouterCore(mine.member.vlans, mine.network.members)
+    core = RouterCore(mine.member.vlans, mine.network.members, process.origin_s)
 
     def announce() -> None:
         if all(port.linked for port in ports.values()):
@@ -25,10 +26,5 @@ async def serve(process: Process) -> None:
     )
     await process.stopping.wait()
     shell.close()
-    for source, target in sorted(core.forwarded | core.refused):
-        process.log.info(
-            "statistics",
-            direction=f"{source}->{target}",
-            forwarded=core.forwarded[source, target],
-            refused=core.refused[source, target],
-        )
+    for note in core.meter.flush(now_s()):
+        process.note(note)

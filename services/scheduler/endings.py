@@ -10,7 +10,7 @@ _LIKELY_CAUSE = {
 
 
 def ending(job: Job, outcome: Outcome) -> tuple[State, str | None]:
-    if outcome.cause == "exited" and outcome.exit_code == 0:
+    if outcome.is_success():
         return "succeeded", None
     if outcome.cause == "exited" and outcome.signal:
         return "failed", f"killed by {outcome.signal}{_LIKELY_CAUSE.get(outcome.signal, '')}"
@@ -19,6 +19,6 @@ def ending(job: Job, outcome: Outcome) -> tuple[State, str | None]:
     how = f"; it ended on {outcome.signal}" if outcome.signal else ""
     if outcome.cause == "time_limit":
         return "failed", f"reached its time limit of {format_duration(job.spec.time_s or 0)}{how}"
-    if outcome.cause == "fault":
+    if outcome.cause == "fault" or (outcome.cause == "returned" and not job.cancelled_by):
         return "failed", outcome.detail
     return "cancelled", f"cancelled by {job.cancelled_by or 'its host, which shut down'}{how}"

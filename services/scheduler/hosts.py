@@ -1,6 +1,7 @@
 """One host in the scheduler's eyes. Its own leases, not the host's word, say what is free."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import chain, islice
 from math import inf
 from typing import NamedTuple
 
@@ -13,16 +14,16 @@ class Shape(NamedTuple):
 
     gpus: int
     machine: str | None
+    nodes: int
 
     @classmethod
     def of(cls, spec: JobSpec) -> "Shape":
-        return cls(spec.gpus, spec.machine)
+        return cls(spec.gpus, spec.machine, spec.nodes)
 
 
 class Host:
     def __init__(self, name: str, inventory: Inventory, last_lease: int, now_s: float) -> None:
         self.name = name
-        self.inventory = inventory
         self.last_lease = last_lease
         self.heard_s = now_s
         self.live = False  # Until its first beacon to this run of the scheduler.
@@ -32,9 +33,7 @@ class Host:
         self.strays: dict[int, HeldLease] = {}  # Held there, yet ended here: they must die first.
         self.starts_journalled: set[int] = set()  # Ids of jobs here whose start is on disk.
         self.use: dict[int, GpuUse] = {}
-        self.healthy: list[Gpu] = []  # Not blocked by an outsider or a fault.
-        self.free: list[Gpu] = []
-        self._recount()
+        self.update(inventory, (), ())
 
     def update(
         self, inventory: Inventory, use: Iterable[GpuUse], held: Iterable[HeldLease]
@@ -42,6 +41,9 @@ class Host:
         self.inventory = inventory
         self.use = {sample.gpu: sample for sample in use}
         self.strays = {lease.number: lease for lease in held if lease.number not in self.leases}
+        blocked = {sample.gpu for sample in self.use.values() if sample.blocked}
+        self.healthy = [gpu for gpu in inventory.gpus if gpu.index not in blocked]
+        self._has_mig = any(gpu.mig for gpu in inventory.gpus)
         self._recount()
 
     def is_open(self, now_s: float) -> bool:
@@ -57,7 +59,7 @@ class Host:
         return self._fits(shape, self.healthy, 0)
 
     def has_room(self, shape: Shape) -> bool:
-        return self._fits(shape, self.free, self._cpu_jobs)
+        return self._fits(shape, self.free, self.cpu_jobs)
 
     def _fits(self, shape: Shape, gpus: Iterable[Gpu], cpu_jobs: int) -> bool:
         if not self.sees(shape):
@@ -111,14 +113,30 @@ class Host:
 
     def _recount(self) -> None:
         held = [lease.gpus for _, lease in self.leases.values()]
-        held += [stray.gpus for stray in self.strays.values()]
-        taken = {index for gpus in held for index in gpus}
-        blocked = {use.gpu for use in self.use.values() if use.blocked}
-        self.healthy = [gpu for gpu in self.inventory.gpus if gpu.index not in blocked]
+        if self.strays:
+            held += [stray.gpus for stray in self.strays.values()]
+        taken = set(chain(*held))
         self.free = [gpu for gpu in self.healthy if gpu.index not in taken]
-        self._cpu_jobs = held.count(())
+        self.free_count = len(self.free)
+        self.free_whole = len(usable_together(self.free, 2)) if self._has_mig else self.free_count
+        self.cpu_jobs = held.count(())
+
+
+def with_room(hosts: Iterable[Host], shape: Shape) -> list[Host]:
+    if shape.gpus == 0 or shape.machine:
+        return [host for host in hosts if host.has_room(shape)]
+    # The same test, spelled out: this is the scheduler's inner loop.
+    if shape.gpus == 1:
+        return [host for host in hosts if host.free_count]
+    return [host for host in hosts if host.free_whole >= shape.gpus]
+
+
+def enough(hosts: Iterable[Host], test: Callable[[Host, Shape], bool], shape: Shape) -> bool:
+    """Whether as many hosts as the shape needs pass the test."""
+    passing = (host for host in hosts if test(host, shape))
+    return next(islice(passing, shape.nodes - 1, None), None) is not None
 
 
 def usable_together(gpus: Iterable[Gpu], count: int) -> list[Gpu]:
     """CUDA shows a process one MIG slice at most, so only a one-GPU job can have one."""
-    return [gpu for gpu in gpus if count == 1 or not gpu.mig]
+    return list(gpus) if count == 1 else [gpu for gpu in gpus if not gpu.mig]

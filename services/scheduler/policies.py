@@ -1,10 +1,14 @@
 """The two scheduling decisions: which job goes first, and which host gets it."""
 
 from collections.abc import Callable, Sequence
+from math import inf
+from operator import attrgetter
 from typing import Protocol
 
 from gpubus.messages.jobs import Job
 from gpubus.services.scheduler.hosts import Host
+
+_FREE_SLOTS = attrgetter("free_count")
 
 
 class QueueOrder(Protocol):
@@ -22,9 +26,15 @@ class Fifo:
         return job.id
 
 
+class ShortestFirst:
+    def rank(self, job: Job) -> float:
+        estimate_s = job.spec.estimate_s
+        return (job.spec.time_s or inf) if estimate_s is None else estimate_s
+
+
 class LeastLoaded:
     def choose(self, hosts: Sequence[Host]) -> Host:
-        return max(hosts, key=lambda host: len(host.free))
+        return max(hosts, key=_FREE_SLOTS)
 
 
 class RoundRobin:
@@ -42,9 +52,15 @@ class FirstFit:
         return hosts[0]
 
 
-QUEUE_ORDERS: dict[str, Callable[[], QueueOrder]] = {"fifo": Fifo}
+class BestFit:
+    def choose(self, hosts: Sequence[Host]) -> Host:
+        return min(hosts, key=_FREE_SLOTS)
+
+
+QUEUE_ORDERS: dict[str, Callable[[], QueueOrder]] = {"fifo": Fifo, "sjf": ShortestFirst}
 PLACEMENTS: dict[str, Callable[[], PlacementRule]] = {
     "least-loaded": LeastLoaded,
     "round-robin": RoundRobin,
     "first-fit": FirstFit,
+    "best-fit": BestFit,
 }

@@ -1,15 +1,17 @@
 """Sentences that say why a job waits, or why it can never run."""
 
+from collections.abc import Collection
+
 from gpubus.messages.jobs import Job
 from gpubus.model.units import counted
-from gpubus.services.scheduler.hosts import Host, Shape, usable_together
+from gpubus.services.scheduler.hosts import Host, Shape, enough, usable_together, with_room
 from gpubus.services.scheduler.state import ClusterState
 
 _LATER = "queue it for a future host with --wait-for-host."
 
 
-def why_never(shape: Shape, hosts: list[Host]) -> str | None:
-    if any(host.could_ever_fit(shape) for host in hosts):
+def why_never(shape: Shape, hosts: Collection[Host]) -> str | None:
+    if enough(hosts, Host.could_ever_fit, shape):
         return None
     if not hosts:
         return f"this cluster has no host.\nAdd one with `gpubus up --host`, or {_LATER}"
@@ -19,6 +21,9 @@ def why_never(shape: Shape, hosts: list[Host]) -> str | None:
             "no host is on this machine, and jobs run in place, in their working directory.\n"
             f"Submit it on a host's machine, or {_LATER}"
         )
+    if shape.nodes > 1:
+        able = sum(host.could_ever_fit(shape) for host in hosts)
+        return f"it asks for {_wish(shape)}, and {counted(able, 'host')} could take a part."
     if shape.gpus == 0:
         return f"no host takes jobs that need no GPU.\nRaise cpu_jobs in gpubus.toml, or {_LATER}"
 
@@ -40,6 +45,7 @@ class Explainer:
 
     def __init__(self, state: ClusterState, now_s: float) -> None:
         self._hosts, self._now_s = state.hosts, now_s
+        self._open = state.open_hosts(now_s)
         heads = state.queue.heads()
         self._obstacles = {shape: self._obstacle(shape) for _, shape in heads}
         self._first: dict[bool, tuple[int, Shape]] = {}  # Among GPU jobs, and among the rest.
@@ -53,7 +59,7 @@ class Explainer:
             return job._replace(reason=self._why_queued(job))
         if job.state != "running":
             return job
-        for lease in job.leases:
+        for lease in job.open_leases():
             if self._hosts[lease.host].silent_since_s is not None:
                 cancel = "; it is cancelled when the host returns" if job.cancelled_by else ""
                 reason = f"its host {lease.host} is silent, and it may still be running{cancel}"
@@ -73,6 +79,8 @@ class Explainer:
     def _obstacle(self, shape: Shape) -> str | None:
         """Why this shape could not start even if every other job were gone."""
         able = [host for host in self._hosts.values() if host.could_ever_fit(shape)]
+        if shape.nodes > 1 and not enough(self._open, Host.would_fit_if_idle, shape):
+            return f"waiting for {_wish(shape)}: too few such hosts are serving"
         if not able:
             return "waiting for a host" + (f" with {counted(shape.gpus, 'GPU')}" * (shape.gpus > 0))
         serving = [host for host in able if host.is_open(self._now_s)]
@@ -90,8 +98,11 @@ class Explainer:
             if host.is_open(self._now_s) and host.would_fit_if_idle(shape)
         ]
         best = max(hosts, key=lambda host: len(host.free))
-        if best.has_room(shape):
+        ready = len(with_room(hosts, shape))
+        if ready >= shape.nodes:
             return "about to start"
+        if shape.nodes > 1:
+            return f"waiting for {_wish(shape)}: {ready} of them free"
         if shape.gpus == 0:
             limit = counted(best.inventory.cpu_jobs, "job")
             return f"waiting for room: {best.name} runs {limit} without a GPU at most"
@@ -100,6 +111,10 @@ class Explainer:
         return f"waiting for {counted(shape.gpus, 'GPU')}: {free}" + (
             blockages and f"; {blockages}"
         )
+
+
+def _wish(shape: Shape) -> str:
+    return f"{shape.nodes} hosts with {counted(shape.gpus, 'GPU')} each"
 
 
 def _blockages(hosts: list[Host]) -> str:

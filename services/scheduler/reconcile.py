@@ -31,6 +31,7 @@ class Reconciler:
         self._silent_after_s, self._lost_after_s = silent_after_s, lost_after_s
         # Hosts tend to appear together; without a pause the first would get every job.
         self.gathering_until_s = -inf
+        self._check_at_s = -inf
 
     def on_frame(self, frame: Frame, now_s: float) -> Effects:
         match frame.body:
@@ -44,16 +45,28 @@ class Reconciler:
 
     def check_silence(self, now_s: float) -> Effects:
         effects = Effects()
-        for host in self._state.hosts.values():
-            patience_s = max(self._silent_after_s, MISSED_BEACONS * host.inventory.beacon_s)
-            if host.silent_since_s is None:
-                if now_s - host.heard_s >= patience_s:
-                    host.live, host.silent_since_s = False, now_s
-                    effects.notes.append(warning("host_silent", host=host.name))
-            elif now_s - host.silent_since_s >= self._lost_after_s:
-                why = f"its host {host.name} was silent for {format_duration(self._lost_after_s)}"
-                effects += self._lose_jobs(host, why, now_s)
+        if now_s >= self._check_at_s:
+            self._check_at_s = now_s + min(self._silent_after_s, self._lost_after_s)
+            for host in self._state.hosts.values():
+                effects += self._check(host, now_s)
+        effects.wake_at_s = self._check_at_s
         return effects
+
+    def _check(self, host: Host, now_s: float) -> Effects:
+        if host.silent_since_s is None:
+            patience_s = max(self._silent_after_s, MISSED_BEACONS * host.inventory.beacon_s)
+            due_s = host.heard_s + patience_s
+        else:
+            due_s = host.silent_since_s + self._lost_after_s
+        if now_s < due_s:
+            self._check_at_s = min(self._check_at_s, due_s)
+            return Effects()
+        if host.silent_since_s is None:
+            host.live, host.silent_since_s = False, now_s
+            self._state.hosts_changed()
+            return Effects(notes=[warning("host_silent", host=host.name)])
+        why = f"its host {host.name} was silent for {format_duration(self._lost_after_s)}"
+        return self._lose_jobs(host, why, now_s)
 
     def _on_beacon(self, frame: Frame, beacon: Beacon, now_s: float) -> Effects:
         known = self._state.hosts.get(frame.src)
@@ -62,7 +75,9 @@ class Reconciler:
         effects = self._register(frame.src, beacon.inventory, now_s)
         host = self._state.hosts[frame.src]
         if not host.live:
-            effects.notes.append(note("host_up", host=host.name, slots=len(beacon.inventory.gpus)))
+            gpus = [gpu.index for gpu in beacon.inventory.gpus]
+            effects.notes.append(note("host_up", host=host.name, gpus=gpus))
+            self._state.hosts_changed()
             if now_s >= self.gathering_until_s:
                 self.gathering_until_s = now_s + GATHER_S
         host.live, host.silent_since_s, host.heard_s = True, None, now_s
@@ -93,7 +108,7 @@ class Reconciler:
         held = {lease.number: lease for lease in beacon.leases}
         for number, (job_id, lease) in host.leases.items():
             job = self._state.jobs[job_id]
-            if number not in held or job.cancelled_by:
+            if number not in held or job.must_stop():
                 effects.send.append(self._state.order_for(job, lease))
             elif (start := held[number].start) and job_id not in host.starts_journalled:
                 job = self._started(job, start, now_s - held[number].running_s)
@@ -123,7 +138,7 @@ class Reconciler:
             host = self._state.hosts.get(host_name)
             if host and done.number in host.strays:
                 host.release(done.number)
-        elif outcome.cause == "returned" and not job.cancelled_by:
+        elif outcome.cause == "returned" and not job.cancelled_by and len(job.leases) == 1:
             effects += self._state.requeue(job, outcome.detail)
         else:
             ended_s = max(now_s - max(done.age_s, 0), job.granted_at or 0)
@@ -131,8 +146,17 @@ class Reconciler:
                 # The keeper's measure is exact, and a JobStart may have come late or never.
                 job = job._replace(started_at=None)
                 job = self._started(job, outcome.start, ended_s - max(outcome.run_s, 0))
+            if (
+                job.outcome and not job.outcome.is_success()
+            ):  # On several hosts, the first failure counts.
+                outcome = job.outcome
             job = job._replace(outcome=outcome)
-            effects += self._state.finish(job, *ending(job, outcome), ended_s)
+            if len(job.leases) - len(job.done_on) > 1:
+                effects += self._state.end_on(
+                    job, self._state.hosts[host_name].leases[done.number][1]
+                )
+            else:
+                effects += self._state.finish(job, *ending(job, outcome), ended_s)
         return effects
 
     def _holder(self, host_name: str, number: int, job_id: int) -> Job | None:

@@ -45,6 +45,7 @@ class Requests:
             case PauseHosts(names, for_s):
                 for name in self._state.hosts.keys() & names:
                     self._state.hosts[name].paused_until_s = now_s + for_s
+                self._state.hosts_changed()
                 return answer(frame, Ack())
         return None
 
@@ -89,7 +90,7 @@ class Requests:
             return Refused(fault, "input")
         if len(request.key) > MAX_KEY_CHARS:
             return Refused(f"a request's key has {MAX_KEY_CHARS} characters at most.", "input")
-        hosts = list(self._state.hosts.values())
+        hosts = self._state.hosts.values()
         if not spec.wait_for_host and (never := why_never(Shape.of(spec), hosts)):
             return Refused(never, "input")
         if len(self._state.queue) >= self._max_queued:
@@ -118,7 +119,7 @@ class Requests:
                 effects += state.finish(job, "cancelled", reason, now_s)
             else:
                 effects += state.change(job)
-                effects.send += [state.order_for(job, lease) for lease in job.leases]
+                effects.send += [state.order_for(job, lease) for lease in job.open_leases()]
         stopping = tuple(job.id for job in jobs if job.state == "running")
         effects += answer(frame, Cancelled(len(jobs), stopping))
         return effects

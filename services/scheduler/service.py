@@ -6,26 +6,15 @@ from gpubus.home.network import credentials
 from gpubus.home.settings import SchedulerSettings
 from gpubus.runtime.process import Process
 from gpubus.runtime.shell import Shell
-from gpubus.services.scheduler.core import Policy, SchedulerCore
+from gpubus.services.scheduler.core import SchedulerCore
 from gpubus.services.scheduler.journal import Journal
-
-
-def policy_of(settings: SchedulerSettings) -> Policy:
-    return Policy(
-        queue=settings.queue,
-        placement=settings.placement,
-        max_queued=settings.max_queued,
-        silent_after_s=settings.silent_after,
-        lost_after_s=settings.lost_after,
-        keep_env_s=settings.keep_env,
-    )
 
 
 async def serve(process: Process, settings: SchedulerSettings) -> None:
     journal = Journal(process.home.journal)
     mine = credentials(process.home, process.name)
     members = {member.name for member in mine.network.members}
-    core = SchedulerCore(policy_of(settings), journal.snapshot(), journal, now_s())
+    core = SchedulerCore(settings.policy(), journal.snapshot(), journal, now_s())
     core.state.keep_hosts(members)
     port = Port(mine)
 

@@ -4,9 +4,11 @@ Each move returns the change to journal together with the frames that may follow
 """
 
 from collections.abc import Collection
+from math import inf
 
 from gpubus.messages.frames import JobEnded, JobRequest, LeaseGrant, StopLease
 from gpubus.messages.jobs import Job, Lease, Selection, State
+from gpubus.model import job_notes
 from gpubus.model.effects import Effects, Send, note
 from gpubus.services.scheduler.changes import (
     Archive,
@@ -36,6 +38,8 @@ class ClusterState:
         self.queue = Queue(order)
         self.hosts: dict[str, Host] = {}  # In the order of their names.
         self.watchers: dict[int, set[str]] = {}
+        self.open_hosts_until_s = -inf
+        self._open_hosts: list[Host] = []
         self.begin_batch()
         for name, inventory, last_lease in snapshot.hosts:
             self.add_host(Host(name, inventory, last_lease, now_s))
@@ -43,7 +47,7 @@ class ClusterState:
             self.jobs[job.id] = job
             if job.state == "queued":
                 self.queue.add(job)
-            for lease in job.leases:
+            for lease in job.open_leases():
                 self.hosts[lease.host].hold(job.id, lease)
 
     def begin_batch(self) -> None:
@@ -52,8 +56,23 @@ class ClusterState:
         self._new_keys: dict[tuple[str, str], int] = {}
         self._new_envs: dict[int, bytes] = {}
 
+    def open_hosts(self, now_s: float) -> list[Host]:
+        """Those that take jobs now. Whatever opens or closes one must call `hosts_changed`."""
+        if now_s >= self.open_hosts_until_s:
+            hosts = self.hosts.values()
+            self._open_hosts = [host for host in hosts if host.is_open(now_s)]
+            pauses = [host.paused_until_s for host in hosts if host.paused_until_s > now_s]
+            self.open_hosts_until_s = min(pauses, default=inf)
+        return self._open_hosts
+
+    def hosts_changed(self) -> None:
+        self.open_hosts_until_s = -inf
+
     def add_host(self, host: Host) -> None:
-        self.hosts = dict(sorted({**self.hosts, host.name: host}.items()))
+        in_order = host.name > next(reversed(self.hosts), "")
+        self.hosts[host.name] = host
+        if not in_order:
+            self.hosts = dict(sorted(self.hosts.items()))
 
     def keep_hosts(self, members: Collection[str]) -> None:
         """Forgets the hosts that have left the cluster, unless a job may still be on them."""
@@ -83,28 +102,28 @@ class ClusterState:
         self.queue.add(job)
         return Effects(
             persist=[JobAdded(job, key, env)],
-            notes=[note("job_queued", job=job.id, user=user, gpus=spec.gpus)],
+            notes=[job_notes.queued(job)],
         )
 
-    def grant(self, job: Job, host: Host, now_s: float) -> Effects:
-        lease = host.new_lease(Shape.of(job.spec))
-        host.hold(job.id, lease)
+    def grant(self, job: Job, hosts: list[Host], now_s: float) -> Effects:
+        leases = tuple(host.new_lease(Shape.of(job.spec)) for host in hosts)
         self.queue.remove(job)
         job = job._replace(
-            state="running", attempts=job.attempts + 1, leases=(lease,), granted_at=now_s
+            state="running", attempts=job.attempts + 1, leases=leases, granted_at=now_s
         )
         effects = self.change(job)
-        effects.persist.append(LeaseCounted(host.name, lease.number))
-        order = self.order_for(job, lease)
-        effects.send.append(order)
-        public = LeaseGrant(job.id, job.user, lease, job.spec, job.attempts)
+        for host, lease in zip(hosts, leases, strict=True):
+            host.hold(job.id, lease)
+            effects.persist.append(LeaseCounted(host.name, lease.number))
+            effects.send.append(self.order_for(job, lease))
+            effects.notes.append(job_notes.granted(job, lease))
+        public = LeaseGrant(job.id, job.user, leases[0], job.spec, job.attempts)
         effects.send += [Send(address, public) for address in self._watchers_of(job)]
-        effects.notes.append(note("lease_granted", job=job.id, host=host.name, gpus=lease.gpus))
         return effects
 
     def order_for(self, job: Job, lease: Lease) -> Send:
         """What the lease's host should be doing with it. Repeating this is always safe."""
-        if job.cancelled_by:
+        if job.must_stop():
             return Send(lease.host, StopLease(job.id, job.user, lease.number))
         env = self.env_of(job.id) or b""
         return Send(lease.host, LeaseGrant(job.id, job.user, lease, job.spec, job.attempts, env))
@@ -118,6 +137,15 @@ class ClusterState:
         effects.notes.append(note("job_requeued", job=job.id, reason=why))
         return effects
 
+    def end_on(self, job: Job, lease: Lease) -> Effects:
+        """One lease of several has ended. If it failed, the others are stopped."""
+        self.hosts[lease.host].release(lease.number)
+        job = job._replace(done_on=(*job.done_on, lease.host))
+        effects = self.change(job)
+        if job.must_stop():
+            effects.send += [self.order_for(job, other) for other in job.open_leases()]
+        return effects
+
     def finish(self, job: Job, state: State, reason: str | None, at_s: float) -> Effects:
         if job.state == "queued":
             self.queue.remove(job)
@@ -127,7 +155,7 @@ class ClusterState:
         self.just_ended[job.id] = self.jobs.pop(job.id)
         effects.send += [Send(address, JobEnded(job)) for address in self._watchers_of(job)]
         self.watchers.pop(job.id, None)
-        effects.notes.append(note("job_ended", job=job.id, state=state, reason=reason))
+        effects.notes.append(job_notes.ended(job))
         return effects
 
     def change(self, job: Job) -> Effects:
@@ -137,7 +165,7 @@ class ClusterState:
         return Effects(persist=[JobChanged(job)])
 
     def _release(self, job: Job) -> None:
-        for lease in job.leases:
+        for lease in job.open_leases():
             self.hosts[lease.host].release(lease.number)
 
     def _watchers_of(self, job: Job) -> list[str]:

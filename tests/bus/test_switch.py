@@ -36,12 +36,12 @@ def switch():
 
 
 def receivers(verdict):
-    return [connection.decode() for connection, _ in verdict.deliveries]
+    return [connection.decode() for connection, _, _ in verdict.deliveries]
 
 
 def test_only_the_addressee_gets_the_private_part(switch):
     verdict = send(switch, "scheduler", "near", grant("near"))
-    ((connection, data),) = verdict.deliveries
+    ((connection, _, data),) = verdict.deliveries
     topic, published = verdict.publication
     assert (connection, decode(data).body.env) == (b"near", b"SECRET=1")
     assert (topic, decode(published).body.env) == (b"vlan.10.lease_grant.scheduler.", b"")
@@ -87,7 +87,7 @@ def test_a_roll_call_reaches_every_other_port(switch):
 def test_a_frame_beyond_its_key_is_refused_and_counted(switch, key, body, envelope, cause):
     verdict = send(switch, key, **{"dst": "near", "body": body, **envelope})
     assert (receivers(verdict), verdict.publication, switch.refused) == ([key], None, {cause: 1})
-    assert isinstance(decode(verdict.deliveries[0][1]).body, frames.Refused)
+    assert isinstance(decode(verdict.deliveries[0].data).body, frames.Refused)
 
 
 def test_a_forged_frame_does_not_take_over_a_port(switch):

@@ -44,6 +44,9 @@ def test_a_clients_drawn_and_scripted_jobs_merge_and_stop_at_the_duration(tmp_pa
         (HOST + HOST + JOB, "host0 is taken"),
         (HOST + "vlan = 20\n" + JOB, "no router joins"),
         ("[[vlan]]\nid = 20\n" + HOST + JOB, r"no \[\[vlan\]\] declares"),
+        (HOST + JOB + '[[event]]\nat = 1\nstop = "host9"', "Did you mean 'host0'"),
+        (HOST + JOB + '[[event]]\nat = 1\nstop = "c"\n' * 2, "c cannot stop at 1 s"),
+        (HOST + JOB + '[[vlan]]\nid = 10\nrate = "12MB/s"', "not a rate in bits"),
         (HOST + JOB + "gpus = 3", "largest host has 2"),
         (HOST.replace("slots", "slot") + JOB, "Did you mean 'slots'"),
     ],
@@ -59,14 +62,14 @@ def test_honcho_plays_two_vlans_and_ctrl_c_leaves_nothing_behind(blank):
     text = re.sub(r'interarrival_mean = ".*"', 'interarrival_mean = "0.1s"', text)
     text = text.replace('duration_mean = "3s"', 'duration_mean = "0.5s"')
     text += '[[job]]\nclient = "client1"\nduration = "10m"\ngpus = 3\n'
-    (blank.work / "examples").mkdir()
-    (blank.work / "examples/two-vlans.toml").write_text(text)
+    (blank.work / "my lab.toml").write_text(text)
+    blank.env["SCENARIO"] = "my lab.toml"
     shutil.copy(ROOT / "Procfile", blank.work)
     command = [Path(sys.executable).with_name("honcho"), "start"]
     with subprocess.Popen(command, env=blank.env, stdout=subprocess.PIPE, text=True) as honcho:
         try:
             log = ""
-            while log.count("job_completed") < 10 or not re.search("client0.*statistics", log):
+            while log.count("task_recv") < 10 or not re.search("client0.*statistics", log):
                 line = honcho.stdout.readline()
                 log += line
                 assert line and " stopped" not in line, log
@@ -75,13 +78,15 @@ def test_honcho_plays_two_vlans_and_ctrl_c_leaves_nothing_behind(blank):
             honcho.send_signal(signal.SIGINT)
         log += honcho.stdout.read()
 
-    completed = re.findall(r"(client\d).* job_completed .*host=(\w+).*jct_s=[\d.]+", log)
+    completed = re.findall(r"(client\d).* task_recv .*jct_s=[\d.]+.*host=(\w+)", log)
     assert {("client0", "host1"), ("client1", "host0")} & set(completed)
     assert re.search(r"client0.*statistics +submitted=5 completed=5 mean_jct_s=", log)
     assert re.search(r"host1.*job_done .*cause=cancelled", log) and "warm=False" not in log
     assert log.count("stopped (rc=0)") == 8 and "Traceback" not in log
     assert [each for each in everyone if alive(each.pid)] == []
     assert [path.name for path in blank.home.state.rglob("*") if path.is_file()] == ["lock"]
+    (run,) = blank.work.glob("runs/*")
+    assert blank.json("report", run)["jobs"]["completed"] == 10
 
 
 def test_the_sweep_example_trains_reports_and_cleans_up(blank, tmp_path):

@@ -9,7 +9,6 @@ from gpubus.messages.hosts import Gpu, Inventory
 from gpubus.messages.jobs import JobSpec, Outcome, Selection, Start
 from gpubus.services.scheduler.core import SchedulerCore
 from gpubus.services.scheduler.journal import Journal
-from gpubus.services.scheduler.service import policy_of
 
 SUCCESS = Outcome("exited", 0, start=Start(), run_s=0.0)
 
@@ -35,7 +34,7 @@ class SchedulerBench:
     def __init__(self, path, **settings):
         self.now_s = 1000.0
         self.grants = []  # Every one sent to a host, resends included.
-        self._path, self._policy = path, policy_of(SchedulerSettings(**settings))
+        self._path, self._policy = path, SchedulerSettings(**settings).policy()
         self._keys, self._inventories = count(), {}
         self._start()
 
@@ -58,7 +57,7 @@ class SchedulerBench:
 
     def _check_invariants(self):
         state = self.core.state
-        leases = [lease for job in state.jobs.values() for lease in job.leases]
+        leases = [lease for job in state.jobs.values() for lease in job.open_leases()]
         slots = [(lease.host, gpu) for lease in leases for gpu in lease.gpus]
         assert len(slots) == len(set(slots)), "a GPU is double-booked"
         assert len(leases) == sum(len(host.leases) for host in state.hosts.values())

@@ -24,6 +24,7 @@ class JobOptions(TypedDict, total=False):
     env_file: File | Sequence[File] | None
     time: float | str | None
     grace: float | str | None
+    estimate: float | str | None
     shell: bool
     warm: bool
     wait_for_host: bool
@@ -63,7 +64,7 @@ def _common_spec(options: JobOptions) -> JobSpec:
         cwd = os.getcwdb()
     except FileNotFoundError:
         raise InputError("the working directory was deleted.\nChange to one that exists.") from None
-    time, grace = options.get("time"), options.get("grace")
+    time, grace, estimate = options.get("time"), options.get("grace"), options.get("estimate")
     spec = JobSpec(
         argv=(),
         cwd=cwd,
@@ -72,6 +73,7 @@ def _common_spec(options: JobOptions) -> JobSpec:
         machine=machine_id(),
         umask=_umask(),
         time_s=None if time is None else parse_duration(time),
+        estimate_s=None if estimate is None else parse_duration(estimate),
         warm=bool(options.get("warm")),
         wait_for_host=bool(options.get("wait_for_host")),
     )

@@ -39,6 +39,14 @@ COMMANDS = {
         "services", "replace the services, as after an upgrade; jobs keep running", ""
     ),
     "status": Command("status", "show the services, endpoints and versions", "--json"),
+    "emulate": Command("emulating", "play a scenario as real processes", "lab.toml --out real"),
+    "simulate": Command(
+        "simulating",
+        "play a scenario or a trace in virtual time",
+        "--trace jobs.csv --cluster 16x8 --queue fifo,sjf",
+    ),
+    "report": Command("reporting", "summarize a run or this cluster, with an HTML page", "real"),
+    "parity": Command("reporting", "check that two runs agree", "real simulated --plot-out p.png"),
     "serve": Command(
         "serve", "run one service in the foreground", "host --scenario lab.toml --name host0"
     ),
@@ -108,7 +116,7 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _overview() -> str:
-    lines = "".join(f"  {name:<9}{command.summary}\n" for name, command in COMMANDS.items())
+    lines = "".join(f"  {name:<10}{command.summary}\n" for name, command in COMMANDS.items())
     return (
         "usage: gpubus COMMAND [OPTIONS]\n\nOne job queue for a lab's GPUs.\n\n"
         f"commands:\n{lines}\n`gpubus COMMAND --help` has the options.\n\n"

@@ -51,6 +51,7 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
     add("--env-file", action="append", metavar="FILE", help="a file of K=V lines; repeatable")
     add("--time", type=duration, metavar="T", help="stop it after this long, such as 90s or 1h30m")
     add("--grace", type=duration, metavar="T", help="from SIGTERM to SIGKILL (default 10s)")
+    add("--estimate", type=duration, metavar="T", help="its likely run time, for the sjf order")
     add("--shell", action="store_true", help="run the one argument with the shell")
     add(
         "--warm", action="store_true", help="fork a python command from a process with torch loaded"
@@ -75,6 +76,7 @@ def _job_of(arguments: argparse.Namespace) -> tuple[JobSpec, bytes]:
         env_file=arguments.env_file,
         time=arguments.time,
         grace=arguments.grace,
+        estimate=arguments.estimate,
         shell=arguments.shell,
         warm=arguments.warm,
         wait_for_host=arguments.wait_for_host,

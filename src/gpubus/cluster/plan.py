@@ -21,7 +21,7 @@ from gpubus.model.errors import InputError
 
 # Below the range that Linux draws from for outgoing connections, so a kept port stays free.
 PORTS = range(15000, 32000)
-_ROLES: dict[str, Role] = {"scheduler": "scheduler", "host": "host", "router": "router"}
+ROLES: dict[str, Role] = {"scheduler": "scheduler", "host": "host", "router": "router"}
 
 
 class Node(NamedTuple):
@@ -72,7 +72,7 @@ def provision(home: Home, nodes: Sequence[Node]) -> None:
         for role, name, vlans in nodes:
             key = ensure_key(home.node_key(name)).public
             if role != "bus":
-                members.append(Member(name, _ROLES.get(role, "user"), vlans, key))
+                members.append(Member(name, ROLES.get(role, "user"), vlans, key))
                 continue
             if vlans[0] not in endpoints:
                 endpoints[vlans[0]] = _free_endpoints(endpoints)

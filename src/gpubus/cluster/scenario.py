@@ -4,9 +4,11 @@ import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
+from math import inf
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+from gpubus.bus.link import Link, LinkModel
 from gpubus.cluster.plan import Node, nodes_of
 from gpubus.home.files import read_text
 from gpubus.home.settings import (
@@ -19,24 +21,44 @@ from gpubus.home.settings import (
     VlanId,
     parse_document,
 )
-from gpubus.home.tables import interval, read_table, whole
+from gpubus.home.tables import boolean, fraction, interval, node_name, read_table, suggestion, whole
 from gpubus.messages.limits import MAX_GPUS
 from gpubus.model.errors import InputError
-from gpubus.model.units import counted, parse_duration
-from gpubus.services.client.generator import Arrival, Workload, poisson_arrivals
+from gpubus.model.events import Event, Mode, run_started
+from gpubus.model.timing import WORK_SHARE
+from gpubus.model.units import counted, parse_duration, parse_rate
+from gpubus.services.client.core import RESEND_S, ClientCore
+from gpubus.services.client.generator import (
+    RENEW_EVERY_S,
+    Arrival,
+    GeneratorCore,
+    Workload,
+    poisson_arrivals,
+)
 
 Gpus = Annotated[int, whole(0, MAX_GPUS)]
+MAX_LOSS = 0.9
+_LARGE_FRAME_BITS = 8 * 2000
 
 
 @dataclass(frozen=True)
 class Vlan:
     id: VlanId
+    rate: Annotated[float, parse_rate] = 100e6
+    delay: Seconds = 0.0
+    jitter: Seconds = 0.0
+    loss: Annotated[float, fraction] = 0.0
+    flood: Annotated[bool, boolean] = False
 
 
 @dataclass(frozen=True)
 class Host(HostSettings):
     slots: Annotated[int, whole(1, MAX_GPUS)] = 0  # Emulated. Left out, it offers real GPUs.
     start: Seconds = 0.0
+
+    @property
+    def emulated(self) -> int:
+        return self.slots or self.emulate_gpus[0]
 
 
 @dataclass(frozen=True)
@@ -59,26 +81,55 @@ class ScriptedJob:
 
 
 @dataclass(frozen=True)
+class Happening:
+    at: Seconds
+    stop: Annotated[str | None, node_name] = None
+    start: Annotated[str | None, node_name] = None
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a synthetic job costs. Emulation takes the share, and has the rest for real."""
+
+    share: Annotated[float, fraction] = WORK_SHARE
+    startup: Seconds = 0.0  # Counts against its budget.
+    overhead: Seconds = 0.0  # How long it holds its slot beyond its duration.
+    devices: Annotated[int, whole(0)] = 0  # That all slots compute on; 0 is one for each.
+
+
+@dataclass(frozen=True)
 class Scenario(Settings):
     duration: Annotated[float | None, interval] = None
     seed: Annotated[int, whole(0, 2**63)] = 1
+    work: Work = Work()
     vlan: tuple[Vlan, ...] = ()
     host: tuple[Host, ...] = ()
     client: tuple[Client, ...] = ()
     job: tuple[ScriptedJob, ...] = ()
+    event: tuple[Happening, ...] = ()
 
-    def nodes(self, path: Path) -> list[Node]:
-        vlans = {job.client: self.scheduler.vlan for job in self.job}
+    def nodes(self, path: Path = Path("the scenario")) -> list[Node]:
         clients = [Node("client", client.name, (client.vlan,)) for client in self.client]
-        only_scripted = sorted(vlans.keys() - {client.name for client in self.client})
-        clients += [Node("client", name, (vlans[name],)) for name in only_scripted]
+        scripted = sorted({job.client for job in self.job} - {c.name for c in self.client})
+        clients += [Node("client", name, (self.scheduler.vlan,)) for name in scripted]
         return nodes_of(self, path, clients)
 
+    def spans(self, name: str) -> list[tuple[float, float]]:
+        """From when to when a node is running. One whose first event starts it waits for that."""
+        events = sorted((e for e in self.event if name in (e.stop, e.start)), key=lambda e: e.at)
+        times = [event.at for event in events]
+        if not events or events[0].stop:
+            times.insert(0, next((host.start for host in self.host if host.name == name), 0.0))
+        return list(zip(times[::2], [*times[1::2], inf], strict=False))
+
+    def link(self, vlan_id: int) -> Link:
+        vlan = next((vlan for vlan in self.vlan if vlan.id == vlan_id), Vlan(vlan_id))
+        model = LinkModel(vlan.rate, vlan.delay, vlan.jitter, vlan.loss, vlan.flood)
+        return Link(model, f"{self.seed}/vlan{vlan_id}")
+
     def arrivals(self, name: str) -> Iterator[Arrival]:
-        """One client's jobs, in order, up to the scenario's duration."""
-        scripted = [
-            Arrival(job.at, job.duration, job.gpus) for job in self.job if job.client == name
-        ]
+        """One client's jobs, in order. It makes none while stopped, or after the duration."""
+        scripted = [Arrival(j.at, j.duration, j.gpus) for j in self.job if j.client == name]
         drawn = [
             poisson_arrivals(
                 Workload(c.interarrival_mean, c.duration_mean, c.gpus, c.max_jobs, c.start),
@@ -88,30 +139,105 @@ class Scenario(Settings):
             for c in self.client
             if c.name == name
         ]
-        merged = heapq.merge(sorted(scripted), *drawn)
-        return takewhile(lambda job: self.duration is None or job.at_s < self.duration, merged)
+        merged = heapq.merge(sorted(scripted, key=lambda job: job.at_s), *drawn)
+        spans = self.spans(name)
+        return (
+            job
+            for job in takewhile(lambda job: job.at_s < (self.duration or inf), merged)
+            if any(start_s <= job.at_s < stop_s for start_s, stop_s in spans)
+        )
+
+    def generator(self, name: str, nonce: str, start_s: float) -> GeneratorCore:
+        # Request, grant, report and notice can each cross every VLAN, and be lost on the way.
+        link_s = sum(4 * (v.delay + v.jitter + _LARGE_FRAME_BITS / v.rate) for v in self.vlan)
+        link_s += any(vlan.loss for vlan in self.vlan) * (RENEW_EVERY_S + 4 * RESEND_S)
+        return GeneratorCore(ClientCore(nonce, inf), self.arrivals(name), start_s, link_s)
+
+    def opening(self, mode: Mode, name: str, **facts: object) -> Event:
+        slots = {host.name: host.emulated for host in self.host if host.enabled}
+        clients = [node.name for node in self.nodes() if node.role == "client"]
+        return run_started(
+            mode,
+            name,
+            seed=self.seed,
+            queue=self.scheduler.queue,
+            placement=self.scheduler.placement,
+            slots=slots,
+            clients=clients,
+            **facts,
+        )
 
 
-def read_scenario(path: Path) -> Scenario:
-    scenario = read_table(Scenario, parse_document(read_text(path), path), str(path))
-    if not scenario.host:
+def read_document(path: Path) -> dict[str, Any]:
+    return parse_document(read_text(path), path)
+
+
+def read_scenario(path: Path, *, needs_work: bool = True) -> Scenario:
+    return scenario_of(read_document(path), path, needs_work=needs_work)
+
+
+def scenario_of(document: dict[str, Any], path: Path, *, needs_work: bool = True) -> Scenario:
+    scenario = read_table(Scenario, document, str(path))
+    if not any(host.enabled for host in scenario.host):
         raise InputError(f'{path} has no host.\nAdd a [[host]] with name = "host0" and slots = 2.')
-    if not scenario.client and not scenario.job:
+    if needs_work and not scenario.client and not scenario.job:
         raise InputError(f"{path} has no work.\nAdd a [[client]] or a [[job]].")
-    for host in scenario.host:
-        if host.slots and host.emulate_gpus[0]:
-            raise InputError(f"{path}: {host.name} has both slots and emulate_gpus.\nKeep one.")
-    declared = {vlan.id for vlan in scenario.vlan}
-    for node in scenario.nodes(path):
-        if declared and node.role != "bus" and (others := set(node.vlans) - declared):
-            raise InputError(
-                f"{path}: {node.name} is on VLAN {min(others)}, which no [[vlan]] declares."
-            )
-    if all(host.slots for host in scenario.host):
-        most = max(host.slots for host in scenario.host)
-        asked = max([each.gpus for each in scenario.client] + [each.gpus for each in scenario.job])
-        if asked > most:
-            raise InputError(
-                f"{path}: a job asks for {counted(asked, 'GPU')}, and the largest host has {most}."
-            )
+    nodes = scenario.nodes(path)
+    for fault in (*_network_faults(scenario, nodes), *_event_faults(scenario, nodes)):
+        raise InputError(f"{path}: {fault}")
     return scenario
+
+
+def _network_faults(scenario: Scenario, nodes: list[Node]) -> Iterator[str]:
+    declared = [vlan.id for vlan in scenario.vlan]
+    for vlan in scenario.vlan:
+        if declared.count(vlan.id) > 1:
+            yield f"VLAN {vlan.id} is declared twice."
+        if vlan.loss > MAX_LOSS:
+            yield f"VLAN {vlan.id} loses over {MAX_LOSS:.0%} of its frames.\nStop its bus instead."
+    for node in nodes:
+        if declared and node.role != "bus" and (others := set(node.vlans) - set(declared)):
+            yield f"{node.name} is on VLAN {min(others)}, which no [[vlan]] declares."
+    hosts = [host for host in scenario.host if host.enabled]
+    for host in hosts:
+        if host.slots and host.emulate_gpus[0]:
+            yield f"{host.name} has both slots and emulate_gpus.\nKeep one."
+    asked = [each.gpus for each in scenario.client] + [each.gpus for each in scenario.job]
+    most = max(host.emulated or MAX_GPUS for host in hosts)
+    if max(asked, default=0) > most:
+        yield f"a job asks for {counted(max(asked), 'GPU')}, and the largest host has {most}."
+    if 0 in asked and not any(host.cpu_jobs for host in hosts):
+        yield "a job asks for no GPU, and every host has cpu_jobs = 0."
+
+
+def _event_faults(scenario: Scenario, nodes: list[Node]) -> Iterator[str]:
+    names = [node.name for node in nodes]
+    last: dict[str, tuple[str, float]] = {
+        h.name: ("start", h.start) for h in scenario.host if h.start
+    }
+    for event in sorted(scenario.event, key=lambda event: event.at):
+        verb, name = ("stop", event.stop) if event.stop else ("start", event.start)
+        if name is None or (event.stop and event.start):
+            yield f"the event at {event.at:g} s needs one of stop and start."
+        elif name not in names:
+            yield f"an event names {name!r}, which is no node.\n{suggestion(name, names)}"
+        elif name in last and (last[name][0] == verb or last[name][1] >= event.at):
+            before, at_s = last[name]
+            yield f"{name} cannot {verb} at {event.at:g} s: it {before}s at {at_s:g} s."
+        else:
+            last[name] = (verb, event.at)
+
+
+def check_ends(scenario: Scenario, path: Path) -> None:
+    """For the commands that play a scenario to its end."""
+    if scenario.duration is None:
+        for client in scenario.client:
+            if not client.max_jobs:
+                raise InputError(
+                    f"{path} never ends: {client.name} has no max_jobs.\nGive a duration."
+                )
+        for node in scenario.nodes(path):
+            if scenario.spans(node.name)[-1][1] < inf:
+                raise InputError(
+                    f"{path} may never end: {node.name} is stopped for good.\nGive a duration."
+                )

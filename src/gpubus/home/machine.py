@@ -11,7 +11,8 @@ _NETWORK_FILE_SYSTEMS = (
 )
 # CLOCK_BOOTTIME goes on through a suspend; macOS has no such name.
 _STEADY = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
-_UNIX_OFFSET_S = time.time() - time.clock_gettime(_STEADY)
+# A pause between the two readings only ever makes it smaller.
+_UNIX_OFFSET_S = max(time.time() - time.clock_gettime(_STEADY) for _ in range(3))
 
 
 def now_s() -> float:

@@ -16,7 +16,7 @@ from gpubus.home.tables import (
     read_table,
     whole,
 )
-from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS
+from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS, Policy
 from gpubus.model.errors import InputError
 from gpubus.model.units import parse_duration, parse_gpu_shape, parse_size
 
@@ -54,6 +54,10 @@ class SchedulerSettings:
     silent_after: Interval = 10.0
     lost_after: Interval = 7 * 86400.0
     keep_env: Seconds = 7 * 86400.0
+
+    def policy(self) -> Policy:
+        times_s = (self.silent_after, self.lost_after, self.keep_env)
+        return Policy(self.queue, self.placement, self.max_queued, *times_s)
 
 
 @dataclass(frozen=True)

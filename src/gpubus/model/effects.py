@@ -1,6 +1,6 @@
 """The contract between a core and a shell: events and the time go in, effects come out."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from math import inf
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -20,11 +20,13 @@ class Send(NamedTuple):
 
 
 class Note(NamedTuple):
-    """A fact for the log."""
+    """A fact, for the log and for the statistics."""
 
     event: str
     fields: dict[str, object]
     warning: bool = False
+    routine: bool = False  # For the file alone: it would drown a terminal.
+    at_s: float | None = None  # Left out, the shell gives it the time of its step.
 
 
 class Effects:
@@ -35,16 +37,16 @@ class Effects:
     def __init__(
         self,
         *,
-        persist: Iterable[Any] = (),
-        act: Iterable[Any] = (),
-        send: Iterable[Send] = (),
-        notes: Iterable[Note] = (),
+        persist: list[Any] | None = None,
+        act: list[Any] | None = None,
+        send: list[Send] | None = None,
+        notes: list[Note] | None = None,
         wake_at_s: float = inf,
     ) -> None:
-        self.persist = list(persist)
-        self.act = list(act)
-        self.send = list(send)
-        self.notes = list(notes)
+        self.persist = persist or []
+        self.act = act or []
+        self.send = send or []
+        self.notes = notes or []
         self.wake_at_s = wake_at_s
 
     def __iadd__(self, other: "Effects") -> Self:
@@ -52,7 +54,8 @@ class Effects:
         self.act += other.act
         self.send += other.send
         self.notes += other.notes
-        self.wake_at_s = min(self.wake_at_s, other.wake_at_s)
+        if other.wake_at_s < self.wake_at_s:
+            self.wake_at_s = other.wake_at_s
         return self
 
 

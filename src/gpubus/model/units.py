@@ -55,6 +55,19 @@ def parse_gpu_shape(value: object) -> tuple[int, int | None]:
     return int(shape[1]), parse_size(shape[2]) if shape[2] else None
 
 
+def parse_rate(value: object) -> float:
+    """Bits a second, from text such as 100Mbps or 1 Gbit/s. These units are decimal."""
+    rate = re.fullmatch(
+        rf"({_NUMBER}) ?([kmgt]?)(?:bps|bit/s|bits/s|b/s|bit)", str(value).strip().lower()
+    )
+    in_bytes = re.search(r"[kKMGT]B(ps|/s)", str(value))
+    if not rate or in_bytes or float(rate[1]) == 0:
+        raise InputError(
+            f"{value!r} is not a rate in bits.\nWrite it as 500kbps, 100Mbps or 1Gbps."
+        )
+    return float(rate[1]) * 1000.0 ** " kmgt".index(rate[2] or " ")
+
+
 def format_duration(seconds: float) -> str:
     if seconds < 0.9995:
         return f"{seconds * 1000:.0f}ms"

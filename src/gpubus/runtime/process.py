@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import signal
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import uvloop
 
 from gpubus.home.logs import Log, open_log
+from gpubus.home.machine import now_s
 from gpubus.home.paths import Home
 from gpubus.home.presence import Presence
 from gpubus.model.effects import Note
@@ -25,9 +26,12 @@ class Process:
     log: Log
     presence: Presence
     stopping: asyncio.Event
+    origin_s: float = field(default_factory=now_s)  # When the run that it is part of began.
 
     def note(self, note: Note) -> None:
-        (self.log.warning if note.warning else self.log.info)(note.event, **note.fields)
+        log = self.log
+        write = log.warning if note.warning else log.debug if note.routine else log.info
+        write(note.event, t=note.at_s or now_s(), **note.fields)
 
     async def stops_within(self, seconds: float) -> bool:
         """Waits that long, unless the service is told to stop first."""
@@ -44,11 +48,18 @@ Serve = Callable[[Process], Awaitable[None]]
 
 
 def run_service(
-    serve: Serve, home: Home, name: str, role: str, vlan: int | None, *, console: bool
+    serve: Serve,
+    home: Home,
+    name: str,
+    role: str,
+    vlan: int | None,
+    *,
+    console: bool,
+    rotate: bool = True,
 ) -> None:
     """Runs until told to stop. Any fault ends the process: it recovers by starting again."""
     presence = Presence(home, name, role, vlan)
-    log = open_log(home, name, console=console)
+    log = open_log(home, name, console=console, rotate=rotate)
     log.info("starting", role=role, home=str(home.state))
     try:
         uvloop.run(_until_stopped(serve, Process(home, name, log, presence, asyncio.Event())))

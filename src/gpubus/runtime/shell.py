@@ -82,7 +82,8 @@ class Shell:
             self.wake()
 
     def _carry_out(self, events: list[object]) -> None:
-        effects = self._core.step(events, now_s())
+        at_s = now_s()
+        effects = self._core.step(events, at_s)
         if effects.persist:
             self._persist(effects.persist)
         for action in effects.act:
@@ -90,7 +91,7 @@ class Shell:
         for send in effects.send:
             self._ports[0].send(send)
         for note in effects.notes:
-            self._note(note)
+            self._note(note if note.at_s else note._replace(at_s=at_s))
         if effects.wake_at_s < self._timer_at_s:
             if self._timer:
                 self._timer.cancel()

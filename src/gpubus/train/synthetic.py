@@ -1,17 +1,24 @@
 """The synthetic job: a fixed amount of real torch work, inside a time budget."""
 
 import argparse
+import json
 import os
 import sys
 import time
+from typing import NoReturn
 
 import torch
 
-from gpubus.model.timing import duration_s
+from gpubus.model.timing import WORK_SHARE, duration_s
 from gpubus.train.device import granted_device
 
-WORK_SHARE = 0.1  # Of the budget, on an idle device.
 TRIAL_STEPS = 5
+HAND_OVER_S = 0.05
+_SLEEPER = (
+    "import posix, sys, time;"
+    "time.sleep(max(float(sys.argv[1]) - time.clock_gettime(time.CLOCK_BOOTTIME), 0));"
+    "posix._exit(0)"
+)
 MATRIX_SIDE = {"cpu": 192, "cuda": 2048}
 
 
@@ -24,32 +31,40 @@ def compute(work_s: float, device: torch.device) -> int:
     side = MATRIX_SIDE[device.type]
     matrix = torch.randn(side, side, device=device)
 
-    def timed_step() -> float:
+    # A step is shorter than a time slice, so the quickest shows the idle speed even under load.
+    steps, idle_step_s = 0, 0.0
+    while steps < TRIAL_STEPS or steps * idle_step_s < work_s:
         began_s = time.perf_counter()
         torch.tanh(matrix @ matrix).sum().item()  # item() waits for the GPU.
-        return time.perf_counter() - began_s
-
-    # A step is shorter than a time slice, so the quickest shows the idle speed even under load.
-    idle_step_s = min(timed_step() for _ in range(TRIAL_STEPS))
-    steps = max(round(work_s / idle_step_s), TRIAL_STEPS)
-    for _ in range(steps - TRIAL_STEPS):
-        timed_step()
+        # Work on a GPU never keeps a service from a core, so its stand-in gives way too.
+        time.sleep(1e-6)
+        took_s = time.perf_counter() - began_s
+        steps, idle_step_s = steps + 1, min(idle_step_s or took_s, took_s)
     return steps
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--budget", type=float, required=True, help="in seconds")
+    parser.add_argument("--share", type=float, default=WORK_SHARE, help="of it to compute for")
     parser.add_argument("--since", type=float, default=_uptime_s(), help="its start, as uptime")
     arguments = parser.parse_args()
     device = granted_device()
-    steps = compute(arguments.budget * WORK_SHARE, device)
-    compute_s = _uptime_s() - arguments.since  # Starting up counts against the budget.
-    print(f"{steps} steps on {device} in {compute_s:.3f} s of a budget of {arguments.budget:.3f} s")
-    time.sleep(duration_s(compute_s, arguments.budget) - compute_s)
+    startup_s = _uptime_s() - arguments.since
+    steps = compute(arguments.budget * arguments.share, device)
+    compute_s = _uptime_s() - arguments.since
+    work = {"training_budget_s": arguments.budget, "compute_s": compute_s, "startup_s": startup_s}
+    print(json.dumps({"device": device.type, "steps": steps, **work}), flush=True)
+    _end_at(arguments.since + duration_s(compute_s, arguments.budget))
+
+
+def _end_at(uptime_s: float) -> NoReturn:
+    """Unloading torch and CUDA takes an uneven time, so it is done now, inside the budget."""
+    if uptime_s - _uptime_s() > HAND_OVER_S:
+        os.execv(sys.executable, [sys.executable, "-I", "-S", "-c", _SLEEPER, repr(uptime_s)])
+    time.sleep(max(uptime_s - _uptime_s(), 0))
+    os._exit(0)
 
 
 if __name__ == "__main__":
     main()
-    sys.stdout.flush()
-    os._exit(0)  # Unloading torch would add its own time to every job's.

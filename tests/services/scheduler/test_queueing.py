@@ -20,7 +20,12 @@ def test_every_policy_that_can_be_chosen_exists():
 
 @pytest.mark.parametrize(
     ("placement", "hosts"),
-    [("least-loaded", "bbabcabc"), ("round-robin", "abcabcbb"), ("first-fit", "aabbbbcc")],
+    [
+        ("least-loaded", "bbabcabc"),
+        ("round-robin", "abcabcbb"),
+        ("first-fit", "aabbbbcc"),
+        ("best-fit", "aaccbbbb"),
+    ],
 )
 def test_placement_rules(new_bench, placement, hosts):
     bench = new_bench(placement=placement)

@@ -1,0 +1,176 @@
+"""What happened in a run, gathered from its events. Every statistic is drawn from this."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gpubus.model.events import Event
+from gpubus.model.overruns import OVERRUN, OVERRUN_SEEN
+
+
+@dataclass(slots=True)
+class JobStory:
+    """Times are seconds into the run. Where a client measured a job, its figures count."""
+
+    id: int
+    client: str
+    name: str
+    gpus: int
+    queued_s: float
+    submitted_s: float
+    unit: int | None = None  # Its number among its client's, which two runs agree on.
+    places: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    granted_s: float | None = None
+    started_s: float | None = None
+    ended_s: float | None = None  # When its GPUs were free.
+    state: str | None = None
+    jct_s: float | None = None
+    budget_s: float | None = None
+    compute_s: float | None = None
+    startup_s: float | None = None
+
+    @property
+    def completed(self) -> bool:
+        return self.state == "succeeded" and self.jct_s is not None
+
+    @property
+    def wait_s(self) -> float | None:
+        return None if self.started_s is None else max(self.started_s - self.submitted_s, 0)
+
+    @property
+    def finished_s(self) -> float | None:
+        return None if self.jct_s is None else self.submitted_s + self.jct_s
+
+
+class Steps:
+    """A level that changes at instants. A change undone within one instant never happened."""
+
+    def __init__(self) -> None:
+        self.points: list[tuple[float, float]] = [(0.0, 0)]
+
+    def set(self, t: float, level: float) -> None:
+        if t <= self.points[-1][0]:
+            t = self.points.pop()[0]
+        if not self.points or level != self.points[-1][1]:
+            self.points.append((t, level))
+
+    def peak(self) -> float:
+        return max(level for _, level in self.points)
+
+    def means(self, end_s: float, bins: int) -> list[float]:
+        """The time average in each of `bins` equal parts of the run."""
+        width_s, means = end_s / bins, [0.0] * bins
+        ends = [*(t for t, _ in self.points[1:]), end_s]
+        for (start_s, level), until_s in zip(self.points, ends, strict=True):
+            if level and width_s and start_s < end_s:
+                for index in range(int(start_s / width_s), min(int(until_s / width_s) + 1, bins)):
+                    overlap_s = min(until_s, (index + 1) * width_s) - max(start_s, index * width_s)
+                    means[index] += level * max(overlap_s, 0) / width_s
+        return means
+
+
+class History:
+    def __init__(self) -> None:
+        self.about: Event = {}  # The fields of run_started and run_ended.
+        self.end_s = 0.0
+        self.jobs: dict[int, JobStory] = {}
+        self.unanswered: dict[tuple[str, int], float] = {}  # Sent, and not known to be queued.
+        self.stamps: Counter[str] = Counter()  # Of sends and receipts: "sent", "wrong".
+        self.clients: set[str] = set()
+        self.hosts: dict[str, list[int]] = {}  # Each with its GPUs.
+        self.leases = 0
+        self.queue, self.live_hosts = Steps(), Steps()
+        self.traffic: dict[int, list[Event]] = defaultdict(list)
+        self.routed: dict[str, list[Event]] = defaultdict(list)
+        self.overruns: Counter[str] = Counter()
+        self._waiting: set[int] = set()
+        self._live: set[str] = set()
+        self._handlers: dict[str, Callable[[Event], None]] = {
+            name.removeprefix("_on_"): getattr(self, name)
+            for name in dir(self)
+            if name[:4] == "_on_"
+        }
+
+    def add(self, event: Event) -> None:
+        """Events come in the order of their times. One that no statistic needs is passed over."""
+        name = event["event"]
+        self.end_s = max(self.end_s, event["t"])
+        if handler := self._handlers.get(name):
+            handler(event)
+        elif name in (OVERRUN, OVERRUN_SEEN):
+            self.overruns[name] += 1
+
+    def _on_run_started(self, event: Event) -> None:
+        self.about |= event
+        self.hosts |= {name: list(range(n)) for name, n in event.get("slots", {}).items()}
+        self.clients.update(event.get("clients", ()))
+
+    def _on_run_ended(self, event: Event) -> None:
+        self.about |= event
+
+    def _on_host_up(self, event: Event) -> None:
+        self.hosts[event["host"]] = list(event["gpus"])
+        self._live.add(event["host"])
+        self.live_hosts.set(event["t"], len(self._live))
+
+    def _on_host_silent(self, event: Event) -> None:
+        self._live.discard(event["host"])
+        self.live_hosts.set(event["t"], len(self._live))
+
+    def _on_stopped(self, event: Event) -> None:
+        if event["node"] == "scheduler":
+            self._live.clear()
+            self.live_hosts.set(event["t"], 0)
+
+    def _on_job_queued(self, event: Event) -> None:
+        job_id, t = event["job"], event["t"]
+        self.jobs[job_id] = JobStory(job_id, event["user"], event["name"], event["gpus"], t, t)
+        self.clients.add(event["user"])
+        self._set_waiting(event, True)
+
+    def _on_lease_granted(self, event: Event) -> None:
+        job = self.jobs[event["job"]]
+        job.places += ((event["host"], tuple(event["gpus"])),)
+        job.granted_s = job.started_s = event["t"]
+        self.leases += 1
+        self._set_waiting(event, False)
+
+    def _on_job_requeued(self, event: Event) -> None:
+        job = self.jobs[event["job"]]
+        job.places, job.granted_s, job.started_s = (), None, None
+        self._set_waiting(event, True)
+
+    def _on_job_ended(self, event: Event) -> None:
+        job, wait_s = self.jobs[event["job"]], event["wait_s"]
+        job.state, job.ended_s = event["state"], job.queued_s + event["jct_s"]
+        job.started_s = None if wait_s is None else job.queued_s + wait_s
+        if job.unit is None:
+            job.jct_s = event["jct_s"]
+        self._set_waiting(event, False)
+
+    def _set_waiting(self, event: Event, waiting: bool) -> None:
+        (self._waiting.add if waiting else self._waiting.discard)(event["job"])
+        self.queue.set(event["t"], len(self._waiting))
+
+    def _on_task_sent(self, event: Event) -> None:
+        self.unanswered[event["node"], event["unit"]] = event["t"]
+        self.stamps["sent"] += 1
+
+    def _on_job_submitted(self, event: Event) -> None:
+        sent_s = self.unanswered.pop((event["node"], event["unit"]), None)
+        if sent_s is not None and (job := self.jobs.get(event["job"])):
+            job.unit, job.submitted_s, job.jct_s = event["unit"], sent_s, None
+
+    def _on_task_recv(self, event: Event) -> None:
+        job = self.jobs[event["job"]]
+        self.stamps["received"] += 1
+        self.stamps["wrong"] += job.unit is None or job.submitted_s > event["t"]
+        job.unit, job.jct_s = event["unit"], event["jct_s"]
+        job.budget_s, job.compute_s = event.get("training_budget_s"), event.get("compute_s")
+        job.startup_s = event.get("startup_s")
+
+    def _on_traffic(self, event: Event) -> None:
+        self.traffic[event["vlan"]].append(event)
+
+    def _on_routed(self, event: Event) -> None:
+        self.routed[event["node"]].append(event)

@@ -1,0 +1,25 @@
+"""The two warnings for work that outlasts its budget."""
+
+from gpubus.messages.jobs import Work
+from gpubus.model.effects import Note, warning
+from gpubus.model.timing import TOLERANCE_S, overran
+
+OVERRUN = "[TIMING_OVERRUN]"
+OVERRUN_SEEN = "[TIMING_OVERRUN_AGG]"
+_ADVICE = "put fewer workers on a GPU, or add GPUs"
+
+
+def overrun_warnings(job_id: int, work: Work) -> list[Note]:
+    """For the worker's log."""
+    if not overran(work.compute_s, work.training_budget_s):
+        return []
+    figures = {"compute_s": work.compute_s, "training_budget_s": work.training_budget_s}
+    return [warning(OVERRUN, job=job_id, **figures, advice=_ADVICE)]
+
+
+def late_result_warnings(job_id: int, work: Work, seen_s: float, link_s: float) -> list[Note]:
+    """For the receiver's log: it saw more time pass than the budget and the link explain."""
+    if seen_s <= work.training_budget_s + link_s + TOLERANCE_S:
+        return []
+    figures = {"seen_s": seen_s, "training_budget_s": work.training_budget_s}
+    return [warning(OVERRUN_SEEN, job=job_id, **figures, advice=_ADVICE)]

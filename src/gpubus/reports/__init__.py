@@ -1,0 +1,1 @@
+"""Statistics, parity, plots and pages, all drawn from a run's events."""

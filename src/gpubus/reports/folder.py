@@ -1,0 +1,132 @@
+"""A run folder: `events.jsonl`, and the `summary.json` and `jobs.csv` that are drawn from it."""
+
+import csv
+import json
+from collections.abc import Callable, Iterable
+from itertools import count
+from pathlib import Path
+from typing import Any, TextIO
+
+from gpubus.model.errors import GpubusError, InputError
+from gpubus.model.events import RUN_FORMAT, Event, Sink, line_of, rounded
+from gpubus.model.history import History
+from gpubus.reports.summary import Summary, summarize
+
+EVENTS = "events.jsonl"
+SUMMARY = "summary.json"
+JOBS = "jobs.csv"
+SCENARIO = "scenario.toml"  # An emulated run's, for `simulate --like`.
+PAGE = "report.html"
+JOB_COLUMNS = (
+    "id",
+    "client",
+    "host",
+    "gpus",
+    "submitted_s",
+    "started_s",
+    "finished_s",
+    "wait_s",
+    "jct_s",
+)
+
+
+def new_folder(name: str) -> Path:
+    """`runs/NAME`, numbered if that is taken."""
+    paths = (Path("runs", name if n == 1 else f"{name}-{n}") for n in count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def check_writable(folder: Path) -> None:
+    """An earlier run is replaced, but never a file of the user's own that has one of our names."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file.\nGive --out a folder.")
+    if not (folder / EVENTS).exists():
+        for name in (SUMMARY, JOBS, SCENARIO):
+            if (folder / name).exists():
+                raise InputError(
+                    f"{folder} has a {name} that is no run's.\nGive --out a new folder."
+                )
+
+
+def record(
+    play: Callable[[Sink], None], folder: Path | None, scenario: str | None = None
+) -> Summary:
+    """Calls `play` with a sink for its events. `scenario` is the text of the one that it plays."""
+    history = History()
+    if folder is None:
+        play(lambda event: history.add(rounded(event)))
+        return summarize(history)
+    check_writable(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / EVENTS).open("w") as lines:
+        for name in (SUMMARY, JOBS, SCENARIO, PAGE):
+            (folder / name).unlink(missing_ok=True)
+
+        def keep(event: Event) -> None:
+            history.add(event := rounded(event))
+            lines.write(line_of(event))
+
+        play(keep)
+    summary = summarize(history)
+    (folder / SUMMARY).write_text(json.dumps(summary, indent=2) + "\n")
+    with (folder / JOBS).open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+        write_csv(file, JOB_COLUMNS, _job_rows(history))
+    if scenario is not None:
+        (folder / SCENARIO).write_text(scenario, "utf-8", "surrogateescape")
+    return summary
+
+
+def _job_rows(history: History) -> Iterable[Iterable[object]]:
+    for job in history.jobs.values():
+        hosts = " ".join(host for host, _ in job.places)
+        times = (job.submitted_s, job.started_s, job.finished_s, job.wait_s, job.jct_s)
+        yield job.id, job.client, hosts, job.gpus, *times
+
+
+def write_csv(file: TextIO, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(_csv_cell, header))
+    writer.writerows(map(_csv_cell, row) for row in rows)
+
+
+def _csv_cell(value: object) -> object:
+    if type(value) is float:
+        return f"{value:.6f}"
+    if isinstance(value, str):
+        # A spreadsheet would run it as a formula. A lone CR is one that csv does not quote.
+        guard = (
+            "'" if value.lstrip().startswith(("=", "+", "-", "@")) or value[:1] in "\t\r" else ""
+        )
+        return value and guard + value.replace("\r", "\n")
+    return value
+
+
+def read_run(folder: Path) -> History:
+    path, history = folder / EVENTS, History()
+    if not path.is_file():
+        raise InputError(
+            f"{folder} is not a run folder: it has no {EVENTS}.\n"
+            "`gpubus emulate` and `gpubus simulate` write them."
+        )
+    with path.open(encoding="utf-8-sig", errors="replace") as lines:
+        for number, line in enumerate(lines, 1):
+            if line.strip():
+                _add_line(history, line, f"{path}, line {number}")
+    if "mode" not in history.about:
+        raise InputError(f"{path} has no run_started event.\nMake the run again.")
+    return history
+
+
+def _add_line(history: History, line: str, where: str) -> None:
+    try:
+        event: Any = json.loads(line, parse_constant=int)
+        if event["event"] == "run_started" and event["format"] > RUN_FORMAT:
+            raise GpubusError(
+                f"{where}: the run has format {event['format']}, and this gpubus reads up to "
+                f"format {RUN_FORMAT}.\nA newer gpubus wrote it: upgrade this one."
+            )
+        if any(isinstance(v, str | list | dict) for k, v in event.items() if k.endswith("_s")):
+            raise TypeError
+        history.add(event)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{where}: this is not a whole event.\nMake the run again.") from None

@@ -1,0 +1,173 @@
+"""A run's statistics: what `summary.json` holds."""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from math import ceil, floor, log10
+from statistics import fmean
+from typing import Any
+
+from gpubus.model.events import RUN_FORMAT, Event
+from gpubus.model.history import History, JobStory, Steps
+from gpubus.model.overruns import OVERRUN, OVERRUN_SEEN
+
+Summary = dict[str, Any]
+SERIES_POINTS = 100
+_ROUND_TIMES_S = (
+    *(0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30),
+    *(60 * minutes for minutes in (1, 2, 5, 10, 30)),
+    *(3600 * hours for hours in (1, 2, 4, 8, 24, 48, 96, 192)),
+)
+
+
+def summarize(history: History) -> Summary:
+    about, end_s = history.about, history.end_s
+    jobs = list(history.jobs.values())
+    by_client: dict[str, list[JobStory]] = defaultdict(list)
+    for job in jobs:
+        by_client[job.client].append(job)
+    unanswered = Counter(client for client, _ in history.unanswered)
+    edges_s = histogram_edges(jcts_of(jobs))
+    summary: Summary = {
+        "format": RUN_FORMAT,
+        **{
+            key: about[key]
+            for key in ("mode", "name", "seed", "queue", "placement")
+            if key in about
+        },
+        "duration_s": end_s,
+        "interrupted": about.get("interrupted", False),
+        "jobs": {
+            **_job_figures(jobs, unanswered.total(), edges_s),
+            "failed": sum(job.state not in (None, "succeeded") for job in jobs),
+            "left_out": sum(each["jobs"] for each in about.get("left_out", ())),
+            "makespan_s": _makespan_s(jobs),
+        },
+        "jct_histogram_edges_s": edges_s,
+        "left_out": about.get("left_out", []),
+        "overruns": {
+            "worker": history.overruns[OVERRUN],
+            "receiver": history.overruns[OVERRUN_SEEN],
+        },
+        "scheduler": {
+            "leases": history.leases,
+            "mean_queue": history.queue.means(end_s, 1)[0],
+            "max_queue": history.queue.peak(),
+            "mean_hosts": history.live_hosts.means(end_s, 1)[0],
+            "queue_series": history.queue.means(end_s, SERIES_POINTS),
+            "hosts_series": history.live_hosts.means(end_s, SERIES_POINTS),
+        },
+        "hosts": _host_figures(history),
+        "clients": {
+            name: _job_figures(by_client[name], unanswered[name], edges_s)
+            for name in sorted(history.clients)
+        },
+        "vlans": {str(v): _traffic(events, end_s) for v, events in sorted(history.traffic.items())},
+        "routers": {
+            name: {key: _added(events, key) for key in ("forwarded", "refused")}
+            for name, events in sorted(history.routed.items())
+        },
+    }
+    rounded: Summary = _rounded(summary)
+    return rounded
+
+
+def jcts_of(jobs: Iterable[JobStory]) -> list[float]:
+    return sorted(job.jct_s for job in jobs if job.completed and job.jct_s is not None)
+
+
+def busy_spans(history: History) -> Iterator[tuple[JobStory, str, tuple[int, ...], float, float]]:
+    """Each job's time on each of its hosts, with its GPUs there."""
+    for job in history.jobs.values():
+        if job.started_s is not None:
+            until_s = history.end_s if job.ended_s is None else min(job.ended_s, history.end_s)
+            for host, gpus in job.places:
+                yield job, host, gpus, job.started_s, max(until_s, job.started_s)
+
+
+def busy_gpus(spans: Iterable[tuple[int, float, float]]) -> Steps:
+    """From spans of a number of GPUs, a start and an end."""
+    steps, level = Steps(), 0
+    changes = [change for n, start_s, end_s in spans for change in ((start_s, n), (end_s, -n))]
+    for t, change in sorted(changes):
+        level += change
+        steps.set(t, level)
+    return steps
+
+
+def histogram_edges(jcts_s: Sequence[float]) -> list[float]:
+    """Round numbers: evenly spaced, or by factors when the JCTs span several powers of ten."""
+    if not jcts_s or jcts_s[-1] <= 0:
+        return []
+    if jcts_s[-1] > 50 * (middle_s := jcts_s[len(jcts_s) // 2]) and middle_s > 0:
+        edges = [edge for edge in _ROUND_TIMES_S if edge > max(jcts_s[0], middle_s / 100)]
+        while not edges or edges[-1] <= jcts_s[-1]:
+            edges.append(2 * (edges[-1] if edges else middle_s))
+        return [0.0, *edges[: bisect_right(edges, jcts_s[-1]) + 1]]
+    width = round_step(jcts_s[-1] / 20)
+    return [width * n for n in range(int(jcts_s[-1] / width) + 2)]
+
+
+def round_step(least: float) -> float:
+    power = 10.0 ** floor(log10(least))
+    return next(step * power for step in (1, 2, 5, 10) if step * power >= least)
+
+
+def _job_figures(jobs: list[JobStory], unanswered: int, edges_s: list[float]) -> dict[str, Any]:
+    jcts_s = jcts_of(jobs)
+    waits_s = [job.wait_s or 0.0 for job in jobs if job.completed]
+    bins = Counter(min(bisect_right(edges_s, jct_s), len(edges_s) - 1) for jct_s in jcts_s)
+    return {
+        "submitted": len(jobs) + unanswered,
+        "completed": len(jcts_s),
+        "mean_jct_s": fmean(jcts_s) if jcts_s else None,
+        "p99_jct_s": jcts_s[ceil(0.99 * len(jcts_s)) - 1] if jcts_s else None,
+        "max_jct_s": max(jcts_s, default=None),
+        "mean_wait_s": fmean(waits_s) if waits_s else None,
+        "max_wait_s": max(waits_s, default=None),
+        "jct_histogram": [bins[n] for n in range(1, len(edges_s))],
+    }
+
+
+def _makespan_s(jobs: list[JobStory]) -> float | None:
+    last_s = max((job.finished_s for job in jobs if job.finished_s is not None), default=None)
+    return None if last_s is None else last_s - min(job.submitted_s for job in jobs)
+
+
+def _host_figures(history: History) -> dict[str, Any]:
+    beacons = _added([e for events in history.traffic.values() for e in events], "beacons")
+    jobs: Counter[str] = Counter()
+    busy_s: dict[str, float] = defaultdict(float)
+    for _, host, gpus, start_s, end_s in busy_spans(history):
+        jobs[host] += 1
+        busy_s[host] += len(gpus) * (end_s - start_s)
+    return {
+        name: {
+            "slots": len(gpus),
+            "beacons": beacons.get(name, 0),
+            "jobs": jobs[name],
+            "utilization": busy_s[name] / (len(gpus) * history.end_s) if busy_s[name] else 0.0,
+        }
+        for name, gpus in sorted(history.hosts.items())
+    }
+
+
+def _traffic(events: list[Event], end_s: float) -> dict[str, Any]:
+    totals = {key: sum(e[key] for e in events) for key in ("frames", "deliveries", "bytes", "lost")}
+    throughput_bps = 8 * totals["bytes"] / end_s if end_s else 0.0
+    return {**totals, "throughput_bps": throughput_bps, "kinds": _added(events, "kinds")}
+
+
+def _added(events: list[Event], key: str) -> dict[str, int]:
+    total: Counter[str] = Counter()
+    for event in events:
+        total.update(event.get(key, {}))
+    return dict(sorted(total.items()))
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_rounded(item) for item in value]
+    return round(value, 6) if isinstance(value, float) else value

@@ -1,0 +1,110 @@
+"""Small SVG charts for the report page. Every text that goes in is escaped here."""
+
+import html
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from gpubus.model.text import printable
+from gpubus.model.units import format_duration
+from gpubus.reports.summary import round_step
+
+_TIME_STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200)
+
+
+def text(value: object) -> str:
+    return html.escape(printable(str(value)))
+
+
+class Axis(NamedTuple):
+    top: float  # It runs from 0.
+    ticks: Sequence[tuple[float, str]]
+
+
+def number_axis(
+    peak: float, label: Callable[[float], str] = "{:,g}".format, least: float = 0
+) -> Axis:
+    step = max(round_step((peak or 1) / 4), least)
+    count = max(-int(-peak // step), 1)
+    return Axis(step * count, [(step * n, label(step * n)) for n in range(count + 1)])
+
+
+def time_axis(end_s: float, most_ticks: int) -> Axis:
+    least_s = (end_s or 1) / most_ticks
+    steps_s = (step for step in _TIME_STEPS_S if step >= least_s)
+    step_s = (
+        round_step(least_s)
+        if least_s < 1
+        else next(steps_s, 0) or 86400 * round_step(max(least_s / 86400, 1))
+    )
+    ticks = [(step_s * n, time_label(step_s * n)) for n in range(int((end_s or 1) / step_s) + 1)]
+    return Axis(end_s or 1, ticks)
+
+
+def time_label(seconds: float) -> str:
+    label = format_duration(seconds) if seconds else "0"
+    return label[:-3] if label.endswith(("m00s", "h00m", "d00h")) else label
+
+
+class Chart:
+    def __init__(
+        self, x: Axis, y: Axis, width: int = 520, height: int = 220, left: int = 64
+    ) -> None:
+        self._x, self._y, self._width, self._height = x, y, width, height
+        self._left, self._right, self._top, self._bottom = left, width - 20, 10, height - 26
+        self._parts: list[str] = []
+
+    def _at(self, x: float, y: float) -> tuple[float, float]:
+        return (
+            round(self._left + (self._right - self._left) * x / self._x.top, 1),
+            round(self._bottom - (self._bottom - self._top) * y / self._y.top, 1),
+        )
+
+    def box(
+        self,
+        x: tuple[float, float],
+        y: tuple[float, float],
+        series: int,
+        tip: str = "",
+        opacity: float = 1,
+    ) -> None:
+        (left, bottom), (right, top) = self._at(x[0], y[0]), self._at(x[1], y[1])
+        size = f'width="{max(right - left - 0.5, 0.7):.1f}" height="{bottom - top:.1f}"'
+        faint = f' opacity="{opacity:.2f}"' if opacity < 1 else ""
+        title = f"<title>{text(tip)}</title>" if tip else ""
+        self._parts.append(
+            f'<rect class="s{series}" x="{left}" y="{top}" {size}{faint}>{title}</rect>'
+        )
+
+    def steps(
+        self, points: Iterable[tuple[float, float]], series: int = 0, *, filled: bool = True
+    ) -> None:
+        """Each level holds until the next point, and the last to the right edge."""
+        placed = [self._at(x, y) for x, y in points]
+        if placed:
+            path = "M{} {}".format(*placed[0]) + "".join(f"H{x}V{y}" for x, y in placed[1:])
+            path += f"H{self._right}"
+            if filled:
+                area = f"{path}V{self._bottom}H{placed[0][0]}Z"
+                self._parts.append(f'<path class="s{series} area" d="{area}"/>')
+            self._parts.append(f'<path class="s{series} line" d="{path}"/>')
+
+    def render(self, title: str, *, grid: bool = True) -> str:
+        axes = []
+        for value, label in self._y.ticks:
+            _, y = self._at(0, value)
+            axes.append(_label(label, self._left - 8, y + 4, "end"))
+            axes.append(_rule(f"M{self._left} {y}H{self._right}") * grid)
+        for value, label in self._x.ticks:
+            x, _ = self._at(value, 0)
+            axes.append(_label(label, x, self._bottom + 18, "middle"))
+            axes.append(_rule(f"M{x} {self._bottom + 4}V{self._bottom if grid else self._top}"))
+        frame = f'viewBox="0 0 {self._width} {self._height}" role="img" aria-label="{text(title)}"'
+        return f"<svg {frame}>{''.join(axes)}{''.join(self._parts)}</svg>"
+
+
+def _label(words: str, x: float, y: float, anchor: str) -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{text(words)}</text>'
+
+
+def _rule(path: str) -> str:
+    return f'<path class="grid" d="{path}"/>'

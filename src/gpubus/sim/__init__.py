@@ -1,0 +1,1 @@
+"""The same cores as a real cluster's, on a virtual clock and network."""

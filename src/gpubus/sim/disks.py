@@ -1,0 +1,69 @@
+"""The journal and the ledger, in memory. They outlive a core, as the files outlive a process."""
+
+from collections.abc import Iterator
+
+from gpubus.messages.hosts import Inventory
+from gpubus.messages.jobs import FINAL_STATES, Job, Selection
+from gpubus.services.host import leases
+from gpubus.services.scheduler import changes
+
+
+class MemoryJournal:
+    def __init__(self) -> None:
+        self.jobs: dict[int, Job] = {}
+        self._ids: dict[tuple[str, str], int] = {}
+        self._envs: dict[int, bytes] = {}
+        self._inventories: dict[str, Inventory] = {}
+        self._last_leases: dict[str, int] = {}
+
+    def snapshot(self) -> changes.Snapshot:
+        return changes.Snapshot(
+            max(self.jobs, default=0),
+            [job for job in self.jobs.values() if job.state not in FINAL_STATES],
+            [(n, each, self._last_leases.get(n, 0)) for n, each in self._inventories.items()],
+        )
+
+    def commit(self, batch: list[changes.Change]) -> None:
+        for change in batch:
+            match change:
+                case changes.JobChanged(job):
+                    self.jobs[job.id] = job
+                case changes.JobAdded(job, key, env):
+                    self.jobs[job.id], self._ids[job.user, key] = job, job.id
+                    if env:
+                        self._envs[job.id] = env
+                case changes.LeaseCounted(host, number):
+                    self._last_leases[host] = number
+                case changes.HostChanged(name, inventory):
+                    self._inventories[name] = inventory
+
+    def job_id_of(self, user: str, key: str) -> int | None:
+        return self._ids.get((user, key))
+
+    def env_of(self, job_id: int) -> bytes | None:
+        return self._envs.get(job_id, b"")
+
+    def finished(self, selection: Selection, after_id: int) -> Iterator[Job]:
+        last = len(self.jobs)
+        ranges = selection.ranges or ((1, last),)
+        for job_id in sorted({n for low, high in ranges for n in range(low, min(high, last) + 1)}):
+            job = self.jobs.get(job_id)
+            if job and job_id > after_id and job.state in FINAL_STATES and selection.matches(job):
+                yield job
+
+
+class MemoryLedger:
+    def __init__(self) -> None:
+        self.spent = leases.Spent()
+        self.leases: dict[int, leases.LeaseRecord] = {}
+
+    def commit(self, batch: list[leases.Change]) -> None:
+        for change in batch:
+            match change:
+                case leases.LeaseRecord(number):
+                    self.leases[number] = change
+                case leases.Spent():
+                    self.spent = change
+                case leases.Settled(numbers):
+                    for number in numbers:
+                        self.leases.pop(number, None)

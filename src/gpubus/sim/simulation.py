@@ -1,0 +1,144 @@
+"""A scenario's nodes, built from the real cores, and played in virtual time."""
+
+from math import inf
+from pathlib import Path
+
+from gpubus.cluster.plan import ROLES
+from gpubus.cluster.scenario import Host, Scenario
+from gpubus.messages.hosts import Gpu, Inventory
+from gpubus.messages.members import Member
+from gpubus.model.effects import Effects
+from gpubus.model.errors import InputError
+from gpubus.model.events import Sink, run_ended
+from gpubus.services.client.generator import GeneratorCore
+from gpubus.services.host import leases
+from gpubus.services.host.core import HostCore
+from gpubus.services.router.core import RouterCore
+from gpubus.services.scheduler.core import SchedulerCore
+from gpubus.sim.disks import MemoryJournal, MemoryLedger
+from gpubus.sim.machine import Devices, Machine
+from gpubus.sim.network import Bus, Node, Weather, World
+
+
+class Simulation:
+    def __init__(self, scenario: Scenario, sink: Sink, weather: Weather | None = None) -> None:
+        self.world = World(sink, weather or Weather())
+        self.clock = self.world.clock
+        self.journal = MemoryJournal()
+        self.machines: dict[str, Machine] = {}
+        self.clients: dict[str, GeneratorCore] = {}
+        self.nodes: dict[str, Bus | Node] = {}
+        self._scenario, self._devices = scenario, Devices(self.clock, scenario.work.devices)
+        plan = scenario.nodes()
+        self._members = [
+            Member(name, ROLES.get(role, "user"), vlans, name)
+            for role, name, vlans in plan
+            if role != "bus"
+        ]
+        for _, name, (vlan, *_) in (node for node in plan if node.role == "bus"):
+            bus = Bus(self.world, name, vlan, self._members, scenario.link(vlan))
+            self.nodes[name] = self.world.buses[vlan] = bus
+        builders = {"scheduler": self._scheduler, "router": self._router, "host": self._host}
+        for member in self._members:
+            self.nodes[member.name] = builders.get(member.role, self._client)(member)
+        for name, node in self.nodes.items():
+            for start_s, stop_s in scenario.spans(name):
+                self.clock.at(start_s, node.start)
+                if stop_s < inf:
+                    self.clock.at(stop_s, node.stop)
+
+    def flush(self) -> None:
+        """Has the counting nodes tell what they still hold."""
+        for node in self.nodes.values():
+            if isinstance(node, Bus):
+                node.flush()
+            else:
+                self._flush_router(node)
+
+    def _flush_router(self, node: Node) -> None:
+        if isinstance(node.core, RouterCore):
+            self.world.record(node.name, node.core.meter.flush(self.clock.now_s))
+
+    def _scheduler(self, member: Member) -> Node:
+        policy, journal = self._scenario.scheduler.policy(), self.journal
+        return Node(
+            self.world,
+            member,
+            lambda now_s: SchedulerCore(policy, journal.snapshot(), journal, now_s),
+            persist=journal.commit,
+        )
+
+    def _router(self, member: Member) -> Node:
+        node: Node = Node(
+            self.world,
+            member,
+            lambda now_s: RouterCore(member.vlans, self._members),
+            act=lambda frame: self.world.buses[frame.path[-1]].carry(node, frame),
+            on_stop=lambda: self._flush_router(node),
+        )
+        return node
+
+    def _host(self, member: Member) -> Node:
+        settings = next(host for host in self._scenario.host if host.name == member.name)
+        machine = self.machines[member.name] = Machine(
+            self.clock, self._devices, self._scenario.work
+        )
+        ledger = MemoryLedger()
+
+        def new_core(now_s: float) -> HostCore:
+            inventory = _inventory(settings, machine.boots)
+            return HostCore(member.name, inventory, ledger.spent, list(ledger.leases.values()))
+
+        def persist(changes: list[leases.Change]) -> None:
+            ledger.commit(changes)
+            for number in machine.runs.keys() - ledger.leases.keys():
+                if machine.runs[number].outcome:
+                    del machine.runs[number]
+
+        node: Node = Node(
+            self.world,
+            member,
+            new_core,
+            persist,
+            act=lambda action: machine.act(action, node.post),
+            on_stop=machine.lose_daemon,
+        )
+        return node
+
+    def _client(self, member: Member) -> Node:
+        start_s = self.world.weather.clock_of(member.name, 0.0)
+        core = self.clients[member.name] = self._scenario.generator(
+            member.name, member.name, start_s
+        )
+        node = Node(self.world, member, lambda now_s: core)
+        if self._scenario.duration is None:
+            node.after_step = self._halt_when_all_have_finished
+        return node
+
+    def _halt_when_all_have_finished(self, _: Effects) -> None:
+        if all(client.finished for client in self.clients.values()):
+            self.clock.halt()
+
+
+def _inventory(host: Host, boot: int) -> Inventory:
+    gpus = tuple(Gpu.emulated_as(host.name, index) for index in range(host.emulated))
+    return Inventory(
+        host.name, f"boot{boot}", "ledger", host.vlan, gpus, host.cpu_jobs, host.beacon
+    )
+
+
+def check_slots(scenario: Scenario, path: Path) -> None:
+    for host in scenario.host:
+        if host.enabled and not host.emulated:
+            raise InputError(
+                f"{path}: {host.name} has no slots, and a simulation has no real GPUs to find.\n"
+                "Give it a number, as in slots = 2."
+            )
+
+
+def simulate(scenario: Scenario, name: str, sink: Sink) -> None:
+    sink(scenario.opening("simulated", name))
+    simulation = Simulation(scenario, sink)
+    simulation.clock.run(scenario.duration or inf)
+    simulation.flush()
+    sink(run_ended(simulation.clock.now_s))

@@ -1,0 +1,1 @@
+"""Readers of job traces: CSV, SWF and Slurm's sacct."""

@@ -1,0 +1,162 @@
+"""Makes jobs of a table's rows: CSV of any common layout, and Slurm's sacct output."""
+
+import re
+from collections.abc import Iterator
+
+from gpubus.model.errors import InputError
+from gpubus.sim.traces import cells
+from gpubus.sim.traces.headers import header_of
+from gpubus.sim.traces.tables import Table
+from gpubus.sim.traces.trace import LeftOut, Trace, TraceJob
+
+UNREADABLE_SHARE = 0.1  # With more than this, the file is at fault and not a few of its rows.
+_TEXT = ("user", "name", "id", "state", "tres")
+_NOT_ENDED = ("RUNNING", "PENDING", "SUSPENDED")
+
+
+class _Unusable(Exception):
+    """This row is a job that cannot be replayed. The message says why."""
+
+
+class _Unreadable(Exception):
+    """This row has a cell that makes no sense. The arguments are its column and its text."""
+
+
+def read_jobs(name: str, table: Table) -> Trace:
+    columns, left_out = table.header.columns, LeftOut()
+    rows = list(_job_rows(table, left_out))
+    reader = _RowReader(table, rows)
+    jobs, unreadable = [], []
+    for line, row in rows:
+        try:
+            jobs.append(reader.job(line, row))
+        except _Unusable as why:
+            left_out.add(str(why), line)
+        except _Unreadable as cell:
+            unreadable.append((line, *cell.args))
+            left_out.add(f"has a value in {cell.args[0]} that cannot be read", line)
+    if len(unreadable) > max(UNREADABLE_SHARE * len(rows), 1) or (unreadable and not jobs):
+        line, title, text = unreadable[0]
+        raise InputError(
+            f", line {line}: cannot read {text!r:.40} in {title} ({len(unreadable):,} such rows).\n"
+            "Write numbers as 90, durations as 90s or 01:30:00, and dates as 2024-02-01 13:00:00."
+        )
+    notices = []
+    if not {"gpus", "tres"} & columns.keys():
+        notices.append(
+            "no column gives GPUs, so each job takes one. Name one `gpus` to change that."
+        )
+    if "share" in columns:
+        notices.append("a job that asks for part of a GPU takes a whole one.")
+    return Trace.of(name, jobs, left_out, *notices)
+
+
+def _job_rows(table: Table, left_out: LeftOut) -> Iterator[tuple[int, tuple[str, ...]]]:
+    """The cells that matter, in the order of the header's meanings."""
+    header, seen = table.header, set()
+    places = [(column.position, meaning in _TEXT) for meaning, column in header.columns.items()]
+    submit, id_column = header.columns["submit"], header.columns.get("id")
+    for line, row in table.rows:
+        if not "".join(row).strip(" \t\xa0-=:") or (
+            row[0].startswith("#") and len(row) < header.width
+        ):
+            continue
+        if len(row) > header.width and "".join(row[header.width :]).strip():
+            left_out.add("has more fields than the header", line)
+            continue
+        row += [""] * (header.width - len(row))
+        if row[submit.position].strip() == submit.title and not header_of(row).lacks():
+            continue  # The header again, where two files were joined.
+        kept = tuple(row[at].strip() if text else cells.cleaned(row[at]) for at, text in places)
+        if header.is_slurms and id_column:
+            if "." in row[id_column.position]:
+                continue  # A step is part of its job, and no job itself.
+            if kept in seen:
+                left_out.add("repeats an earlier row", line)
+                continue
+            seen.add(kept)
+        yield line, kept
+
+
+class _RowReader:
+    def __init__(self, table: Table, rows: list[tuple[int, tuple[str, ...]]]) -> None:
+        self._columns, self._slurm = table.header.columns, table.header.is_slurms
+        self._places = {meaning: place for place, meaning in enumerate(self._columns)}
+        self._readers: dict[str, cells.Reader] = {}
+        unused = (*_TEXT, "share", *(("start", "end") if "duration" in self._columns else ()))
+        for meaning, column in self._columns.items():
+            if meaning in unused:
+                continue
+            # Instants are judged together: a start may show which way round a submit's date is.
+            kin = (
+                {"submit", "start", "end"} - {*unused}
+                if meaning in ("submit", "start", "end")
+                else {meaning}
+            )
+            places = [self._places[each] for each in sorted(kin & self._columns.keys())]
+            given = [(line, row[place]) for line, row in rows for place in places if row[place]]
+            if meaning == "gpus":
+                self._readers[meaning] = cells.number_reader(column, given, table.delimiter)
+            elif meaning in ("duration", "estimate"):
+                self._readers[meaning] = cells.duration_reader(
+                    column, given, table.delimiter, slurm=self._slurm
+                )
+            else:
+                self._readers[meaning] = cells.instant_reader(column, given, table.delimiter)
+
+    def job(self, line: int, row: tuple[str, ...]) -> TraceJob:
+        submit_s = self._value(row, "submit")
+        if submit_s is None:
+            raise _Unusable("has no submit time")
+        if self._slurm and self._text(row, "state").upper() in _NOT_ENDED:
+            raise _Unusable("had not ended")
+        estimate_s = self._value(row, "estimate")
+        return TraceJob(
+            submit_s,
+            self._duration_s(row),
+            self._gpus(row),
+            estimate_s if estimate_s and estimate_s > 0 else None,
+            self._text(row, "user") or "trace",
+            self._text(row, "name"),
+            self._text(row, "id"),
+            line,
+        )
+
+    def _duration_s(self, row: tuple[str, ...]) -> float:
+        if self._slurm and "start" in self._columns and not self._text(row, "start"):
+            raise _Unusable("never started")
+        if "duration" in self._columns:
+            if (duration_s := self._value(row, "duration")) is None:
+                raise _Unusable("has no run time")
+            return duration_s
+        start_s, end_s = self._value(row, "start"), self._value(row, "end")
+        if start_s is None or end_s is None:
+            raise _Unusable("never started" if start_s is None else "had not ended")
+        return round(end_s - start_s, 6)
+
+    def _gpus(self, row: tuple[str, ...]) -> int:
+        if "gpus" in self._columns:
+            gpus = self._value(row, "gpus")
+            if gpus is None:
+                raise _Unusable("does not say how many GPUs")
+            return int(-(-gpus // 1))  # Part of a GPU takes a whole one.
+        if "tres" not in self._columns:
+            return 1
+        tres = self._text(row, "tres")
+        if tres.endswith("+"):
+            raise _Unusable("has its resources cut short; save it with sacct --parsable2")
+        # The untyped count already includes the typed ones beside it.
+        untyped = re.findall(r"(?:^|,)(?:gres/)?gpu[=:]([0-9]{1,9})(?=,|$)", tres)
+        typed = re.findall(r"(?:^|,)(?:gres/)?gpu:[^,=:]+[=:]([0-9]{1,9})(?=,|$)", tres)
+        return sum(map(int, untyped or typed))
+
+    def _text(self, row: tuple[str, ...], meaning: str) -> str:
+        return row[self._places[meaning]] if meaning in self._places else ""
+
+    def _value(self, row: tuple[str, ...], meaning: str) -> float | None:
+        if not (text := self._text(row, meaning)):
+            return None
+        try:
+            return self._readers[meaning](text)
+        except (ValueError, OverflowError):
+            raise _Unreadable(self._columns[meaning].title, text) from None

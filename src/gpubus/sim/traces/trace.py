@@ -1,0 +1,86 @@
+"""A trace once it is read: its usable jobs, and an account of the rest."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import NamedTuple, Self
+
+from gpubus.messages.jobs import Job
+from gpubus.messages.limits import MAX_DURATION_S
+
+
+class TraceJob(NamedTuple):
+    submit_s: float
+    duration_s: float
+    gpus: int
+    estimate_s: float | None = None
+    user: str = "trace"
+    name: str = ""
+    id: str = ""
+    line: int | None = None
+
+
+class LeftOut:
+    """How many jobs were not replayed, by reason, each with the line of its first."""
+
+    def __init__(self) -> None:
+        self._reasons: dict[str, tuple[int, int | None]] = {}
+
+    def add(self, reason: str, line: int | None) -> None:
+        count, first = self._reasons.get(reason, (0, line))
+        self._reasons[reason] = (count + 1, first)
+
+    def copy(self) -> "LeftOut":
+        other = LeftOut()
+        other._reasons = dict(self._reasons)
+        return other
+
+    def as_fields(self) -> list[dict[str, object]]:
+        return [
+            {"reason": reason, "jobs": count, "first_line": line}
+            for reason, (count, line) in self._reasons.items()
+        ]
+
+
+class Trace(NamedTuple):
+    name: str
+    jobs: list[TraceJob]  # In the order of their submit times.
+    left_out: LeftOut
+    notices: tuple[str, ...] = ()
+
+    @property
+    def has_estimates(self) -> bool:
+        return any(job.estimate_s is not None for job in self.jobs)
+
+    @classmethod
+    def of(cls, name: str, jobs: Iterable[TraceJob], left_out: LeftOut, *notices: str) -> Self:
+        usable = []
+        for job in jobs:
+            if not 0 <= job.duration_s <= MAX_DURATION_S:
+                left_out.add("has a run time that is negative or over 10 years", job.line)
+            elif job.gpus <= 0:
+                left_out.add("asks for no GPU", job.line)
+            else:
+                usable.append(job)
+        return cls(name, _in_order(usable), left_out, notices)
+
+
+def _in_order(jobs: list[TraceJob]) -> list[TraceJob]:
+    """A file in order of time, either way, also settles its ties. In any other the ids do."""
+    for candidate in (jobs, jobs[::-1]):
+        if all(a.submit_s <= b.submit_s for a, b in pairwise(candidate)):
+            return candidate
+    return sorted(jobs, key=lambda job: (job.submit_s, len(job.id), job.id))
+
+
+def history_trace(jobs: Iterable[Job]) -> Trace:
+    """A live cluster's own past."""
+    left_out, found = LeftOut(), []
+    for job in jobs:
+        spec, run_s = job.spec, job.outcome and job.outcome.run_s
+        if run_s is None:
+            left_out.add("never ran, or has not ended", None)
+        else:
+            estimate_s = spec.time_s if spec.estimate_s is None else spec.estimate_s
+            gpus = spec.gpus * spec.nodes
+            found.append(TraceJob(job.submitted_at, run_s, gpus, estimate_s, job.user, spec.name))
+    return Trace.of("live", found, left_out)

@@ -1,0 +1,73 @@
+import pytest
+
+from gpubus.services.host.core import HostCore
+from gpubus.services.host.leases import Spent
+from gpubus.services.scheduler.reconcile import Reconciler
+from gpubus.services.scheduler.state import ClusterState
+from gpubus.sim.disks import MemoryJournal
+from gpubus.sim.faults import Violation, try_seed
+
+
+@pytest.mark.parametrize("first", range(0, 300, 100))
+def test_no_fault_breaks_a_promise(first):
+    runs = [try_seed(seed) for seed in range(first, first + 100)]
+    seen = {kind for counts in runs for kind in counts}
+    assert seen >= {"succeeded", "failed", "cancelled", "lost", "crashes", "cuts", "reboots"}
+
+
+def without(method, edit):
+    def broken(*arguments):
+        effects = method(*arguments)
+        edit(effects)
+        return effects
+
+    return broken
+
+
+def plant_grant_not_journalled(patch):
+    patch(
+        ClusterState, "grant", without(ClusterState.grant, lambda effects: effects.persist.clear())
+    )
+
+
+def plant_host_forgets_lease_numbers(patch):
+    patch(Spent, "has", lambda self, number: False)
+
+
+def plant_silence_requeues(patch):
+    def requeue(self, host, why, now_s):
+        effects = without_jobs(self, host, why, now_s) if not host.leases else None
+        return effects or self._state.requeue(self._state.jobs[host.job_ids()[0]], why)
+
+    without_jobs = Reconciler._lose_jobs
+    patch(Reconciler, "_lose_jobs", requeue)
+
+
+def plant_no_idempotency_key(patch):
+    patch(MemoryJournal, "job_id_of", lambda self, user, key: None)
+
+
+def plant_end_reported_once(patch):
+    def drop_reports(effects):
+        effects.send = [send for send in effects.send if not hasattr(send.body, "outcome")]
+
+    patch(HostCore, "_on_time", without(HostCore._on_time, drop_reports))
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        plant_grant_not_journalled,
+        plant_host_forgets_lease_numbers,
+        plant_silence_requeues,
+        plant_no_idempotency_key,
+        plant_end_reported_once,
+    ],
+)
+def test_a_planted_bug_is_found_and_its_seed_named(plant, monkeypatch):
+    plant(monkeypatch.setattr)
+    with pytest.raises(Violation, match=r"seed \d+") as found:
+        for seed in range(100):
+            try_seed(seed)
+    assert isinstance(found.value.__cause__, Violation), "a check must find it, not a crash"
+    print(found.value)

@@ -1,0 +1,175 @@
+import bz2
+import gzip
+import lzma
+import zipfile
+from datetime import datetime, timedelta
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpubus.model.errors import InputError
+from gpubus.sim.traces.files import read_trace
+
+JOBS = [(0, 1500.5, 1), (3600, 90, 8), (86400 * 14, 12000, 2)]
+ORIGIN = datetime(2024, 2, 1, 13, 5)
+CLEAN = "submit,duration,gpus\n" + "".join(f"{s},{d},{g}\n" for s, d, g in JOBS)
+SACCT = """JobID|User|State|Submit|Start|Elapsed|Timelimit|SubmitLine|AllocTRES
+7|ann|CANCELLED by 12|2024-02-01T00:00:00|2024-02-01T00:00:09|1-00:00:01|2-00:00:00|sbatch "a
+b|cpu=4,gres/gpu:a100=2,gres/gpu=2,gres/gpumem=80G
+7.batch||CANCELLED|2024-02-01T00:00:09|2024-02-01T00:00:09|1-00:00:01|||gres/gpu=2
+8|bob|COMPLETED|2024-02-01T00:01:00|2024-02-01T00:01:00|05:30|UNLIMITED||gres/gpu:t4=1,gres/gpu:v100=2
+9|bob|RUNNING|2024-02-01T00:02:00|2024-02-01T00:02:00|00:00:05|UNLIMITED||gres/gpu=1
+10|bob|CANCELLED|2024-02-01T00:03:00|None|00:00:00|UNLIMITED||
+11|bob|COMPLETED|2024-02-01T00:04:00|2024-02-01T00:04:00|00:00:05|UNLIMITED||cpu=1
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data, **options):
+        (tmp_path / "trace").write_bytes(data.encode() if isinstance(data, str) else data)
+        return read_trace(tmp_path / "trace", **options)
+
+    return read
+
+
+def essence(trace):
+    return [(job.submit_s - trace.jobs[0].submit_s, job.duration_s, job.gpus) for job in trace.jobs]
+
+
+def left_out(trace):
+    return {each["reason"]: each["first_line"] for each in trace.left_out.as_fields()}
+
+
+def dated(spelling):
+    rows = (f'"{ORIGIN + timedelta(seconds=s):{spelling}}",{d},{g}\n' for s, d, g in JOBS)
+    return "timestamp,duration,num_gpus\n" + "".join(rows)
+
+
+SAVED = {
+    "semicolons and decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "tabs": CLEAN.replace(",", "\t"),
+    "spaces": CLEAN.replace(",", "   "),
+    "a mark and CRLF": b"\xef\xbb\xbf" + CLEAN.replace("\n", "\r\n").encode(),
+    "utf-16": CLEAN.encode("utf-16"),
+    "a title": ("Caf\xe9 jobs, 2024\n\n" + CLEAN).encode("cp1252"),
+    "blank rows": CLEAN.replace("\n", "\n,,\n\n"),
+    "other names": CLEAN.replace("submit,duration,gpus", '" Submit Time","RunTime (s)", GPU_NUM'),
+    "unsorted": "submit,duration,gpus\n3600,90,8\n1209600,12000,2\n0,1500.5,1\n",
+    "joined files": CLEAN.replace("3600,", "submit,duration,gpus\n3600,"),
+    "thousands": 'submit,duration,gpus\n0,"1,500.5",1\n"3,600",90,8\n"1,209,600","12,000",2\n',
+    "units": "submit_h,duration,gpus\n0,00:25:00.5,1\n1,1m30s,8\n336,3:20:00,2.0\n",
+    "start and end": "submit,start,end,gpus\n0,1,1501.5,1\n3600,3600,3690,8\n1209600,2e6,2012000,2\n",
+    "milliseconds": "submit,duration,gpus\n"
+    + "".join(f"{17 * 10**11 + s * 1000},{d},{g}\n" for s, d, g in JOBS),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
+    "xz": lzma.compress(CLEAN.encode()),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    **{
+        spelling: dated(spelling)
+        for spelling in (
+            *("%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%SZ", "%Y/%m/%d %H:%M", "%Y%m%d%H%M%S"),
+            *("%d/%m/%Y %H:%M", "%m/%d/%y %I:%M %p", "%d.%m.%Y %H:%M", "%b %d, %Y %H:%M"),
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_trace_as_people_save_it_reads_like_the_clean_one(read, form):
+    trace = read(SAVED[form])
+    assert (essence(trace), left_out(trace)) == (JOBS, {})
+
+
+def test_a_zip_of_one_file(tmp_path):
+    with zipfile.ZipFile(tmp_path / "t.zip", "w") as archive:
+        archive.writestr("t.csv", CLEAN)
+    assert essence(read_trace(tmp_path / "t.zip")) == JOBS
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (
+            "submit,duration\n01/02/2024,1\n03/04/2024,1\n",
+            "line 2: submit may have the day or the month",
+        ),
+        ("submit,duration\n13/02/2024,1\n02/14/2024,1\n", "line 3: .* other way round"),
+        ("submit;duration\n0;1.234\n", "line 2: '1.234' in duration"),
+        ("submit,duration\n45323.5,1\n45324.25,1\n", "line 2: .* spreadsheet's days"),
+        ("submit,duration\n0,soon\n1,later\n2,3\n", "line 2: cannot read 'soon' in duration"),
+        ('submit,duration,gpus\n0,1,1\n"1,2,3\n4,5,6\n', "line 3: .* quote is left open"),
+        ("title\nsubmit,gpus\n0,1\n", "line 2: .* no column of durations"),
+        ("1,2,3\n4,5,6\n", "--columns"),
+        ("", "empty"),
+        ("submit,duration,gpus\n", "no job"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cannot read"),
+        (bytes(100), "not text"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_a_doubtful_trace_is_refused_with_the_line_and_the_cause(read, data, words):
+    with pytest.raises(InputError, match=words):
+        read(data)
+
+
+def test_unusable_rows_are_counted_with_their_first_line(read):
+    trace = read(CLEAN + "5,,1\n6,-4,1\n7,1,0\n8,1,1,1\nTotal,13590,11\n")
+    assert essence(trace) == JOBS
+    assert sorted(left_out(trace).values()) == [5, 6, 7, 8, 9]
+
+
+def test_ties_follow_the_file_when_it_is_in_order_and_the_ids_when_not(read):
+    rows = ["10,0,1", "9,0,2", "11,5,3"]
+    orders = {"012": [1, 2, 3], "210": [1, 2, 3], "021": [2, 1, 3]}
+    for order, durations in orders.items():
+        trace = read("id,submit,duration\n" + "\n".join(rows[int(n)] for n in order))
+        assert [job.duration_s for job in trace.jobs] == durations
+        assert "each job takes one" in trace.notices[0]
+
+
+@pytest.mark.parametrize("delimiter", ["|", "|#"])
+def test_sacct(read, delimiter):
+    trace = read(SACCT.replace("|", delimiter))
+    assert essence(trace) == [(0, 86401, 2), (60, 330, 3)]
+    assert [(job.user, job.estimate_s) for job in trace.jobs] == [("ann", 172800), ("bob", None)]
+    assert left_out(trace) == {"had not ended": 6, "never started": 7, "asks for no GPU": 8}
+
+
+def test_sacct_with_no_header_or_in_its_default_layout(read):
+    header, _, rows = SACCT.partition("\n")
+    assert essence(read(rows, columns=header.split("|"))) == essence(read(SACCT))
+    aligned = (
+        "JobID      State               Submit    Elapsed  AllocTRES\n"
+        "----- ---------- ------------------- ---------- ----------\n"
+        "7     CANCELLED+ 2024-02-01T00:00:00   00:01:00 gres/gpu=2\n"
+        "8      COMPLETED 2024-02-01T00:00:00   00:01:00 billing=3+\n"
+    )
+    trace = read(aligned)
+    assert essence(trace) == [(0, 60, 2)] and "--parsable2" in next(iter(left_out(trace)))
+
+
+def test_swf(read):
+    tail = "-1 -1 -1 -1 -1 -1"
+    trace = read(
+        "; Computer: a test\n"
+        f"1 0 5 100 4 -1 -1 8 600 -1 1 7 {tail}\n"
+        f"2 9 5 50 2 -1 -1 -1 -1 -1 1 -1 {tail}\n"
+        f"3 9 5 -1 2 -1 -1 2 60 -1 5 7 {tail}\n"
+    )
+    assert essence(trace) == [(0, 100, 8), (9, 50, 2)]
+    assert [(job.user, job.estimate_s) for job in trace.jobs] == [("user7", 600), ("trace", None)]
+    assert list(left_out(trace).values()) == [4]
+
+
+@given(cells=st.lists(st.text('019.,;:-/|"\n eT', max_size=12), min_size=3, max_size=9))
+def test_any_cells_give_a_trace_or_a_clear_refusal(tmp_path_factory, cells):
+    path = tmp_path_factory.getbasetemp() / "fuzzed.csv"
+    path.write_text(
+        "submit,duration,gpus\n" + "\n".join(",".join(cells[n : n + 3]) for n in (0, 3, 6))
+    )
+    try:
+        assert all(job.gpus > 0 and job.duration_s >= 0 for job in read_trace(path).jobs)
+    except InputError as error:
+        assert str(path) in str(error)
