@@ -21,9 +21,7 @@ def emulated(cluster, text, out="real"):
 
 
 def test_a_run_calibrates_the_simulation_and_the_two_make_the_same_decisions(blank):
-    links = table("vlan", id=10, delay=0.1) + table("vlan", id=20, flood="yes").replace(
-        "'yes'", "true"
-    )
+    links = table("vlan", id=10, delay=0.1) + table("vlan", id=20, flood=True)
     summary, real = emulated(blank, ROUTED + links + job(1.5, 1) + job(1.6, 3) + job(1.7, 1))
 
     assert (summary["mode"], summary["jobs"]["completed"], summary["interrupted"]) == (
@@ -79,6 +77,7 @@ def test_an_interrupted_run_leaves_no_process_and_keeps_what_happened(blank, tmp
         until(lambda: list(scratch.glob("*/scenarios/*/hosts/*/jobs/*/*/claim")))
         everyone = processes.descendants([emulation.pid], processes.table())
         emulation.send_signal(how)
+        emulation.communicate()
     until(lambda: not any(alive(each.pid) for each in everyone))
     (summary,) = [json.loads(path.read_text()) for path in blank.work.glob("runs/*/summary.json")]
     assert summary["interrupted"] and summary["jobs"]["submitted"] >= 1

@@ -60,7 +60,7 @@ SAVED = {
     "joined files": CLEAN.replace("3600,", "submit,duration,gpus\n3600,"),
     "thousands": 'submit,duration,gpus\n0,"1,500.5",1\n"3,600",90,8\n"1,209,600","12,000",2\n',
     "units": "submit_h,duration,gpus\n0,00:25:00.5,1\n1,1m30s,8\n336,3:20:00,2.0\n",
-    "start and end": "submit,start,end,gpus\n0,1,1501.5,1\n3600,3600,3690,8\n1209600,2e6,2012000,2\n",
+    "start and end": "submit,start,end,gpus\n0,1,1501.5,1\n3600,4e3,4090,8\n1209600,0,12e3,2\n",
     "milliseconds": "submit,duration,gpus\n"
     + "".join(f"{17 * 10**11 + s * 1000},{d},{g}\n" for s, d, g in JOBS),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),

@@ -1,5 +1,6 @@
 """Simulated runs, made in the test's own process."""
 
+import json
 import tomllib
 from functools import partial
 from pathlib import Path
@@ -49,4 +50,6 @@ def job(at, duration, client="client0", **more):
 
 
 def table(kind, **fields):
-    return f"[[{kind}]]\n" + "".join(f"{key} = {value!r}\n" for key, value in fields.items())
+    return f"[[{kind}]]\n" + "".join(
+        f"{key} = {json.dumps(value)}\n" for key, value in fields.items()
+    )

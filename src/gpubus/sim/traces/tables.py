@@ -27,7 +27,8 @@ def read_table(lines: list[str], titles: Sequence[str] | None) -> Table:
             if titles and (len(cells) < len(titles) or header.lacks()):
                 continue
             if not header.lacks():
-                start = index + (not titles or not header_of(cells).lacks())
+                is_job = titles and re.search("[0-9]", cells[header.columns["submit"].position])
+                start = 0 if is_job else index + 1
                 return Table(header, delimiter, _rows(lines, start, delimiter, header.width))
             if len(header.columns) > len(best[1].columns if best else ()):
                 best = (index + 1, header)
