@@ -7,6 +7,8 @@ from typing import NamedTuple
 from gpubus.messages.frames import KIND_OF, Frame
 from gpubus.messages.members import member_of
 
+BUFFER_S = 2.0  # As at a switch, a frame that would wait longer for the wire is dropped.
+
 
 class LinkModel(NamedTuple):
     rate_bps: float
@@ -25,6 +27,8 @@ class Link:
     def arrival_s(self, frame: Frame, size_bytes: int, now_s: float) -> float:
         """When the frame arrives, which is never if it is lost. Frames share the wire in turn."""
         rate_bps, delay_s, jitter_s, loss, _ = self.model
+        if self._busy_until_s - now_s > BUFFER_S:
+            return inf
         self._busy_until_s = max(self._busy_until_s, now_s) + size_bytes * 8 / rate_bps
         if jitter_s or loss:
             stream = self._stream(frame)

@@ -111,7 +111,7 @@ class Switch:
         counts = self._meter.counts
         counts["frames"] += 1
         counts["deliveries"] += deliveries
-        counts["bytes"] += len(data)
+        counts["bytes"] += 0 if lost else len(data)
         counts["lost"] += lost
         counts["kinds", KIND_OF[type(frame.body)]] += 1
         if isinstance(frame.body, Beacon) and len(frame.path) == 1:

@@ -77,6 +77,10 @@ class GeneratorCore:
             effects.notes += self.report()
         return effects
 
+    def has_more(self) -> bool:
+        """Whether it has jobs yet to send."""
+        return self._next is not None
+
     def report(self) -> list[Note]:
         """The statistics, once."""
         if self.finished:

@@ -141,6 +141,11 @@ def test_parity_exits_by_its_verdicts_and_draws(lab):
         ("simulate lab.toml --queue fifo,sfj", "Did you mean 'sjf'"),
         ("simulate lab.toml --set hosts.slots=1", "Did you mean 'host'"),
         ("simulate lab.toml --set host.slot=1,2", "Did you mean 'slots'"),
+        ("simulate lab.toml --set host=1", "names a table"),
+        ("simulate lab.toml --seed 3 --set seed=5", "both set seed"),
+        ("simulate lab.toml --set host.slots=1 --set host.slots=2", "both set host.slots"),
+        ("simulate lab.toml --like real --out real", "would replace real"),
+        ("simulate --trace run/jobs.csv --cluster 1x1 --out run", "would replace"),
         ("simulate lab.toml --seeds 9-1", "1-10"),
         ("simulate lab.toml --like .", "not a run folder"),
         ("emulate missing.toml", "cannot read"),
@@ -149,6 +154,13 @@ def test_parity_exits_by_its_verdicts_and_draws(lab):
 def test_bad_usage(lab, line, words):
     result = lab.gpubus(*line.split())
     assert result.returncode == 2 and words in result.stderr
+
+
+def test_a_run_of_one_instant_has_a_page(lab):
+    for seconds in ("0", "1e-6"):
+        (lab.work / "trace.csv").write_text(f"submit,duration,gpus\n0,{seconds},1\n")
+        lab.ok("simulate", "--trace", "trace.csv", "--cluster", "1x1", "--out", "run")
+        assert lab.json("report", "run")["jobs"]["completed"] == 1
 
 
 def test_a_damaged_or_newer_run_is_named(lab):

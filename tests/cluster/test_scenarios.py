@@ -43,7 +43,7 @@ def test_a_clients_drawn_and_scripted_jobs_merge_and_stop_at_the_duration(tmp_pa
         (HOST, "no work"),
         (HOST + HOST + JOB, "host0 is taken"),
         (HOST + "vlan = 20\n" + JOB, "no router joins"),
-        ("[[vlan]]\nid = 20\n" + HOST + JOB, r"no \[\[vlan\]\] declares"),
+        (HOST + JOB + JOB.replace("1", '"soon"'), r"line 9, \[\[job\]\] number 2, duration"),
         (HOST + JOB + '[[event]]\nat = 1\nstop = "host9"', "Did you mean 'host0'"),
         (HOST + JOB + '[[event]]\nat = 1\nstop = "c"\n' * 2, "c cannot stop at 1 s"),
         (HOST + JOB + '[[vlan]]\nid = 10\nrate = "12MB/s"', "not a rate in bits"),
@@ -54,6 +54,12 @@ def test_a_clients_drawn_and_scripted_jobs_merge_and_stop_at_the_duration(tmp_pa
 def test_a_scenario_that_cannot_play_says_why(tmp_path, text, words):
     with pytest.raises(InputError, match=words):
         scenario_from(tmp_path, text)
+
+
+def test_keys_in_any_case_and_a_vlan_that_is_not_declared(tmp_path):
+    more = '[[vlan]]\nid = 10\n[[router]]\nname = "r"\nvlans = [10, 20]\n'
+    shouted = (HOST + JOB).replace("[host]", "[Host]").replace("slots", "SLOTS")
+    assert scenario_from(tmp_path, shouted + more) == scenario_from(tmp_path, HOST + JOB + more)
 
 
 def test_honcho_plays_two_vlans_and_ctrl_c_leaves_nothing_behind(blank):

@@ -56,5 +56,5 @@ def test_close_times_are_equal_in_the_ks_distance():
 
 def test_a_study_gives_students_interval():
     runs = [summarize(simulated(host() + job(1, seconds))) for seconds in range(1, 11)]
-    seeds, _, _, mean_s, half_width_s, *_ = study_row(runs)
+    seeds, _, _, _, _, mean_s, half_width_s, *_ = study_row(runs)
     assert (seeds, mean_s, half_width_s) == pytest.approx((10, 5.5, 2.262 * 0.9574), abs=0.002)

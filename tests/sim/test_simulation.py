@@ -2,6 +2,7 @@ from statistics import fmean
 
 import pytest
 
+from gpubus.model.errors import GpubusError
 from gpubus.model.overruns import OVERRUN, OVERRUN_SEEN
 from gpubus.reports.summary import summarize
 from gpubus.sim.replay import Cluster, replay
@@ -141,3 +142,13 @@ def test_jobs_that_share_a_device_slow_each_other():
     warning = next(event for event in events if event["event"] == OVERRUN)
     assert (warning["node"], warning["training_budget_s"]) == ("host0", 2)
     assert warning["compute_s"] == pytest.approx(4, abs=0.01) and "add GPUs" in warning["advice"]
+
+
+def test_a_wire_carries_no_more_than_its_rate_and_a_hopeless_one_ends_the_run():
+    summary = summarize(
+        simulated("duration = 500\n" + ONE_JOB + table("vlan", id=10, rate="1kbps"))
+    )
+    assert summary["vlans"]["10"]["throughput_bps"] == pytest.approx(1000, rel=0.03)
+    with pytest.raises(GpubusError, match="stuck"):
+        simulated(ONE_JOB + table("vlan", id=10, rate="1bps"))
+    assert jcts(simulated(host() + job("3h", "5h"))) == [pytest.approx(18000, abs=1)]

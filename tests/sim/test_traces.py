@@ -71,6 +71,7 @@ SAVED = {
         for spelling in (
             *("%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%SZ", "%Y/%m/%d %H:%M", "%Y%m%d%H%M%S"),
             *("%d/%m/%Y %H:%M", "%m/%d/%y %I:%M %p", "%d.%m.%Y %H:%M", "%b %d, %Y %H:%M"),
+            *("%a %d/%m/%Y %H:%M", "%H:%M %d/%m/%Y", "%Y%m%d%H%M", "%Y-%m-%d %H:%M PST"),
         )
     },
 }
@@ -100,6 +101,8 @@ def test_a_zip_of_one_file(tmp_path):
         ("submit,duration\n45323.5,1\n45324.25,1\n", "line 2: .* spreadsheet's days"),
         ("submit,duration\n0,soon\n1,later\n2,3\n", "line 2: cannot read 'soon' in duration"),
         ('submit,duration,gpus\n0,1,1\n"1,2,3\n4,5,6\n', "line 3: .* quote is left open"),
+        ('submit,duration,name\n0,1,"big\n1,1,b\n', "line 2: .* quote is left open"),
+        ("submit,duration\n24-01-31 10:00,1\n24-02-01 10:00,1\n", "year first or last"),
         ("title\nsubmit,gpus\n0,1\n", "line 2: .* no column of durations"),
         ("1,2,3\n4,5,6\n", "--columns"),
         ("", "empty"),
@@ -173,3 +176,38 @@ def test_any_cells_give_a_trace_or_a_clear_refusal(tmp_path_factory, cells):
         assert all(job.gpus > 0 and job.duration_s >= 0 for job in read_trace(path).jobs)
     except InputError as error:
         assert str(path) in str(error)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "gap_s"),
+    [
+        ("20240131", "20240201", 86400),
+        ("1700000000000000", "1700000005000000", 5),
+        ("2024-03-10 01:59:00 EST", "2024-03-10 03:00:00 EDT", 60),
+        ("2024-03-10 10:00:00 GMT+2", "2024-03-10 08:00:01 UTC", 1),
+    ],
+)
+def test_the_gap_between_two_instants(read, first, second, gap_s):
+    assert essence(read(f"submit,duration\n{first},1\n{second},2\n")) == [(0, 1, 1), (gap_s, 2, 1)]
+
+
+def test_a_row_is_kept_when_what_the_replay_needs_is_there(read):
+    trace = read(
+        "name,submit,start,end,duration,estimate,user\n#1,0,0,10,,tbd\nb,1,x,x,5,9,u\nc,2,2,3,,,u\n"
+    )
+    assert (essence(trace), left_out(trace)) == ([(0, 10, 1), (1, 5, 1), (2, 1, 1)], {})
+    assert any("line 2" in notice for notice in trace.notices)
+
+
+def test_sacct_without_resources_still_has_steps_and_running_jobs(read):
+    trace = read(
+        "JobID|State|Submit|Elapsed\n1|COMPLETED|0|9\n1.batch|COMPLETED|0|9\n2|RUNNING|0|9\n"
+    )
+    assert (len(trace.jobs), left_out(trace)) == (1, {"had not ended": 4})
+
+
+def test_columns_replace_a_header_of_other_names(read):
+    trace = read(
+        CLEAN.replace("submit,duration,gpus", "t0,len,n"), columns=["submit", "duration", "gpus"]
+    )
+    assert (essence(trace), left_out(trace)) == (JOBS, {})

@@ -77,12 +77,29 @@ def _simulate(arguments: argparse.Namespace) -> int:
         if getattr(arguments, option) is not None:
             kind = "a scenario" if arguments.trace else "--trace"
             raise InputError(f"--{option} goes only with {kind}.")
-    if arguments.seed is not None and arguments.seeds:
-        raise InputError("give either --seed or --seeds, not both.")
+    _check_conflicts(arguments)
     # A run only ever adds to its history, which the collector would walk again and again.
     gc.set_threshold(200_000, 100, 100)
     (_replay_trace if arguments.trace else _play_scenario)(arguments)
     return 0
+
+
+def _check_conflicts(arguments: argparse.Namespace) -> None:
+    flags = {"seed": "seed", "seeds": "seed", "queue": "scheduler.queue"}
+    flags["placement"] = "scheduler.placement"
+    keys = [key for flag, key in flags.items() if getattr(arguments, flag) is not None]
+    keys += [key for key, _ in arguments.set or ()]
+    for key in keys:
+        if keys.count(key) > 1:
+            raise InputError(f"two options both set {key}.\nGive it once.")
+    if arguments.out:
+        outs = [arguments.out, *(arguments.out / order for order in arguments.queue or ())]
+        ours = {
+            (out / name).resolve() for out in outs for name in ("", folder.JOBS, folder.SCENARIO)
+        }
+        for given in filter(None, (arguments.scenario, arguments.trace, arguments.like)):
+            if Path(given).resolve() in ours:
+                raise InputError(f"--out would replace {given}.\nGive it another folder.")
 
 
 def _play_scenario(arguments: argparse.Namespace) -> None:
@@ -105,8 +122,6 @@ def _play_scenario(arguments: argparse.Namespace) -> None:
         return scenario
 
     if arguments.seeds or any(len(values) > 1 for values in settings.values()):
-        if "seed" in settings and arguments.seeds:
-            raise InputError("give either --set seed or --seeds, not both.")
         settings |= {"scheduler.queue": arguments.queue} if arguments.queue else {}
         choices = [dict(zip(settings, each, strict=True)) for each in product(*settings.values())]
         _run_study(arguments, [(choice, scenario_with(choice)) for choice in choices])

@@ -21,7 +21,16 @@ from gpubus.home.settings import (
     VlanId,
     parse_document,
 )
-from gpubus.home.tables import boolean, fraction, interval, node_name, read_table, suggestion, whole
+from gpubus.home.tables import (
+    Place,
+    boolean,
+    fraction,
+    interval,
+    node_name,
+    read_table,
+    suggestion,
+    whole,
+)
 from gpubus.messages.limits import MAX_GPUS
 from gpubus.model.errors import InputError
 from gpubus.model.events import Event, Mode, run_started
@@ -177,27 +186,24 @@ def read_scenario(path: Path, *, needs_work: bool = True) -> Scenario:
 
 
 def scenario_of(document: dict[str, Any], path: Path, *, needs_work: bool = True) -> Scenario:
-    scenario = read_table(Scenario, document, str(path))
+    scenario = read_table(Scenario, document, Place(path))
     if not any(host.enabled for host in scenario.host):
         raise InputError(f'{path} has no host.\nAdd a [[host]] with name = "host0" and slots = 2.')
     if needs_work and not scenario.client and not scenario.job:
         raise InputError(f"{path} has no work.\nAdd a [[client]] or a [[job]].")
     nodes = scenario.nodes(path)
-    for fault in (*_network_faults(scenario, nodes), *_event_faults(scenario, nodes)):
+    for fault in (*_network_faults(scenario), *_event_faults(scenario, nodes)):
         raise InputError(f"{path}: {fault}")
     return scenario
 
 
-def _network_faults(scenario: Scenario, nodes: list[Node]) -> Iterator[str]:
+def _network_faults(scenario: Scenario) -> Iterator[str]:
     declared = [vlan.id for vlan in scenario.vlan]
     for vlan in scenario.vlan:
         if declared.count(vlan.id) > 1:
             yield f"VLAN {vlan.id} is declared twice."
         if vlan.loss > MAX_LOSS:
             yield f"VLAN {vlan.id} loses over {MAX_LOSS:.0%} of its frames.\nStop its bus instead."
-    for node in nodes:
-        if declared and node.role != "bus" and (others := set(node.vlans) - set(declared)):
-            yield f"{node.name} is on VLAN {min(others)}, which no [[vlan]] declares."
     hosts = [host for host in scenario.host if host.enabled]
     for host in hosts:
         if host.slots and host.emulate_gpus[0]:

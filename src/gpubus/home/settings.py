@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from gpubus.home.files import check_format, read_text
 from gpubus.home.tables import (
+    Place,
     boolean,
     fraction,
     interval,
@@ -97,7 +98,7 @@ def parse_document(text: str, path: Path) -> dict[str, Any]:
 
 
 def parse_settings(text: str, path: Path) -> Settings:
-    return read_table(Settings, parse_document(text, path), str(path))
+    return read_table(Settings, parse_document(text, path), Place(path))
 
 
 def read_settings(path: Path) -> Settings:

@@ -2,11 +2,14 @@
 
 import dataclasses
 import difflib
+import re
 import tomllib
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 
+from gpubus.home.files import read_text
 from gpubus.messages.members import is_name
 from gpubus.model.errors import InputError
 from gpubus.model.units import parse_duration
@@ -14,44 +17,86 @@ from gpubus.model.units import parse_duration
 T = TypeVar("T")
 
 
+class Place(NamedTuple):
+    """A table in a file, for saying where a mistake is."""
+
+    path: Path
+    table: str = ""
+    number: int = 0  # Among the [[tables]] of that name, from 1.
+
+    def of(self, key: str = "") -> str:
+        title = f"[[{self.table}]] number {self.number}" if self.number else f"[{self.table}]"
+        parts = (str(self.path), self._line_of(key), self.table and title)
+        return ", ".join(filter(None, parts))
+
+    def _line_of(self, key: str) -> str:
+        """tomllib keeps no line numbers, so this looks for the key under its table's title."""
+        table, seen = "", Counter[str]()
+        for line, text in enumerate(
+            read_text(self.path).split("\n") if self.path.is_file() else (), 1
+        ):
+            name = re.match(r"\s*(\[*)\s*([\w-]*)", text.lower())
+            if name and name[1]:
+                table = name[2]
+                seen[table] += 1
+            here = table == self.table and self.number in (0, seen[table])
+            if name and (name[2] == key and (here or not self.table) if key else here and name[1]):
+                return f"line {line}"
+        return ""
+
+
 def parse_toml(text: str, path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(text)
+        document: dict[str, Any] = _lowered(tomllib.loads(text))
     except (ValueError, RecursionError) as error:
         raise InputError(
             f'{path} is not valid TOML: {error}.\nText and durations need quotes, as in "5s".'
         ) from None
+    return document
 
 
-def read_table(kind: type[T], table: object, where: str) -> T:
+def _lowered(value: Any) -> Any:
+    """Keys may be in any letter case."""
+    if isinstance(value, list):
+        return [_lowered(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if twice := [key for key, uses in Counter(map(str.lower, value)).items() if uses > 1]:
+        raise ValueError(f"{twice[0]} is spelled in two ways")
+    return {key.lower(): _lowered(item) for key, item in value.items()}
+
+
+def read_table(kind: type[T], table: object, place: Place) -> T:
     if not isinstance(table, dict):
-        raise InputError(f"{where} must be one table, written with single brackets.")
+        raise InputError(f"{place.of()} must be one table, written with single brackets.")
     fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     values = {}
     for key, value in table.items():
         if key not in fields:
-            raise InputError(f"{where}: unknown key {key!r}.\n{suggestion(key, fields)}")
-        values[key] = _read_value(fields[key].type, value, where, key)
+            raise InputError(f"{place.of(key)}: unknown key {key!r}.\n{suggestion(key, fields)}")
+        values[key] = _read_value(fields[key].type, value, place, key)
     for name, field in fields.items():
         if name not in values and field.default is dataclasses.MISSING:
-            raise InputError(f"{where}: {name} is missing.")
+            raise InputError(f"{place.of()}: {name} is missing.")
     return kind(**values)
 
 
-def _read_value(kind: Any, value: object, where: str, key: str) -> object:
+def _read_value(kind: Any, value: object, place: Place, key: str) -> object:
     if isinstance(kind, type):
-        return read_table(kind, value, f"{where}, [{key}]")
+        return read_table(kind, value, Place(place.path, key))
     if get_origin(kind) is tuple:
         if not isinstance(value, list):
-            raise InputError(f"{where}: write each {key} as [[{key}]], with double brackets.")
+            raise InputError(
+                f"{place.of(key)}: write each {key} as [[{key}]], with double brackets."
+            )
         return tuple(
-            read_table(get_args(kind)[0], item, f"{where}, [[{key}]] number {number}")
+            read_table(get_args(kind)[0], item, Place(place.path, key, number))
             for number, item in enumerate(value, 1)
         )
     try:
         return get_args(kind)[1](value)
     except InputError as error:
-        raise InputError(f"{where}, {key}: {error}") from None
+        raise InputError(f"{place.of(key)}, {key}: {error}") from None
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -137,7 +137,7 @@ class History:
 
     def _on_job_requeued(self, event: Event) -> None:
         job = self.jobs[event["job"]]
-        job.places, job.granted_s, job.started_s = (), None, None
+        job.places, job.granted_s, job.started_s, job.ended_s = (), None, None, None
         self._set_waiting(event, True)
 
     def _on_job_ended(self, event: Event) -> None:
@@ -151,6 +151,11 @@ class History:
     def _set_waiting(self, event: Event, waiting: bool) -> None:
         (self._waiting.add if waiting else self._waiting.discard)(event["job"])
         self.queue.set(event["t"], len(self._waiting))
+
+    def _on_job_done(self, event: Event) -> None:
+        """Its host's word, for a job whose end the scheduler has not heard when the run ends."""
+        if (job := self.jobs.get(event["job"])) and job.state is None:
+            job.ended_s = event["t"]
 
     def _on_task_sent(self, event: Event) -> None:
         self.unanswered[event["node"], event["unit"]] = event["t"]

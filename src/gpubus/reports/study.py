@@ -9,7 +9,14 @@ from gpubus.reports.summary import Summary
 _FIGURES = (
     *(
         ("jobs", key)
-        for key in ("completed", "mean_jct_s", "p99_jct_s", "mean_wait_s", "makespan_s")
+        for key in (
+            "submitted",
+            "completed",
+            "mean_jct_s",
+            "p99_jct_s",
+            "mean_wait_s",
+            "makespan_s",
+        )
     ),
     ("scheduler", "mean_queue"),
 )

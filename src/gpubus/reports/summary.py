@@ -99,12 +99,12 @@ def histogram_edges(jcts_s: Sequence[float]) -> list[float]:
     """Round numbers: evenly spaced, or by factors when the JCTs span several powers of ten."""
     if not jcts_s or jcts_s[-1] <= 0:
         return []
-    if jcts_s[-1] > 50 * (middle_s := jcts_s[len(jcts_s) // 2]) and middle_s > 0:
+    if jcts_s[-1] > 50 * (middle_s := jcts_s[len(jcts_s) // 2]) and middle_s > 0.001:
         edges = [edge for edge in _ROUND_TIMES_S if edge > max(jcts_s[0], middle_s / 100)]
         while not edges or edges[-1] <= jcts_s[-1]:
             edges.append(2 * (edges[-1] if edges else middle_s))
         return [0.0, *edges[: bisect_right(edges, jcts_s[-1]) + 1]]
-    width = round_step(jcts_s[-1] / 20)
+    width = round_step(max(jcts_s[-1] / 20, 0.001))
     return [width * n for n in range(int(jcts_s[-1] / width) + 2)]
 
 

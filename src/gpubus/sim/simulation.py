@@ -8,8 +8,9 @@ from gpubus.cluster.scenario import Host, Scenario
 from gpubus.messages.hosts import Gpu, Inventory
 from gpubus.messages.members import Member
 from gpubus.model.effects import Effects
-from gpubus.model.errors import InputError
+from gpubus.model.errors import GpubusError, InputError
 from gpubus.model.events import Sink, run_ended
+from gpubus.model.units import format_duration
 from gpubus.services.client.generator import GeneratorCore
 from gpubus.services.host import leases
 from gpubus.services.host.core import HostCore
@@ -18,6 +19,8 @@ from gpubus.services.scheduler.core import SchedulerCore
 from gpubus.sim.disks import MemoryJournal, MemoryLedger
 from gpubus.sim.machine import Devices, Machine
 from gpubus.sim.network import Bus, Node, Weather, World
+
+STALL_S = 1800.0
 
 
 class Simulation:
@@ -46,6 +49,23 @@ class Simulation:
                 self.clock.at(start_s, node.start)
                 if stop_s < inf:
                     self.clock.at(stop_s, node.stop)
+
+    def watch_for_a_stall(self, ended_before: int = -1) -> None:
+        """Frames that never get through would keep a run with no duration going for ever."""
+        ended = sum(job.finished_at is not None for job in self.journal.jobs.values())
+        starts_s = (start_s for name in self.nodes for start_s, _ in self._scenario.spans(name))
+        idle = (
+            self.clock.now_s > max(starts_s)
+            and not any(client.has_more() for client in self.clients.values())
+            and not any(machine.running() for machine in self.machines.values())
+        )
+        if idle and ended == ended_before:
+            raise GpubusError(
+                f"the run is stuck: by {format_duration(self.clock.now_s)}, no job runs or ends.\n"
+                "A VLAN is too slow or lossy for its frames. Mend that, or give a duration."
+            )
+        wait_s = max(STALL_S, self.clock.now_s / 4)
+        self.clock.after(wait_s, self.watch_for_a_stall, ended if idle else -1)
 
     def flush(self) -> None:
         """Has the counting nodes tell what they still hold."""
@@ -139,6 +159,8 @@ def check_slots(scenario: Scenario, path: Path) -> None:
 def simulate(scenario: Scenario, name: str, sink: Sink) -> None:
     sink(scenario.opening("simulated", name))
     simulation = Simulation(scenario, sink)
+    if scenario.duration is None:
+        simulation.watch_for_a_stall()
     simulation.clock.run(scenario.duration or inf)
     simulation.flush()
     sink(run_ended(simulation.clock.now_s))

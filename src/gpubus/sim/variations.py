@@ -40,8 +40,11 @@ def varied(
     document = copy.deepcopy(document)
     for key, text in settings.items():
         *path, field = key.split(".")
+        if not path and field in (*_LISTS, *_TABLES):
+            raise InputError(f"--set {key} names a table.\nName a key in it, as in host.slots.")
         if path[:1] == ["vlan"]:
-            document.setdefault("vlan", [{"id": vlan} for vlan in vlans])
+            declared = document.setdefault("vlan", [])
+            declared += [{"id": n} for n in vlans if all(int(v["id"]) != n for v in declared)]
         for table in _tables_at(document, path, key):
             table[field] = _value(text)
     return document

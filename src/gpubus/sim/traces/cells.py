@@ -2,15 +2,12 @@
 
 import re
 import unicodedata
-import warnings
 from collections.abc import Callable, Iterable, Sequence
-from datetime import UTC, datetime
 from math import isfinite
-
-from dateutil import parser as dates
 
 from gpubus.model.errors import InputError
 from gpubus.model.units import parse_duration
+from gpubus.sim.traces.dates import COMPACT_DATE, SHORT_DATE, date_reader
 from gpubus.sim.traces.headers import Column
 
 Cells = Sequence[tuple[int, str]]  # Each with its line.
@@ -21,9 +18,7 @@ _MISSING |= {"unlimited", "partition_limit", "invalid"}
 _GROUPED = {sign: re.compile(rf"-?[1-9][0-9]{{0,2}}(\{sign}[0-9]{{3}})+") for sign in ".,"}
 _NUMBER = re.compile(r"[-+]?[0-9.,]*[0-9][0-9.,]*([eE][-+]?[0-9]+)?")
 _CLOCK = re.compile(r"(?:([0-9]+)(?:-| days?,? ))?([0-9]+):([0-9]{2}):([0-9]{2}(?:[.,][0-9]+)?)")
-_SLASHED = re.compile(r"([0-9]{1,2})([/.-])([0-9]{1,2})\2[0-9]{2,4}\b")
 _SPACED = re.compile(r"(?<=[0-9])[ '\u2019](?=[0-9]{3}(?![0-9]))")  # Thousands, as in 1 234.
-_EPOCH_MS = 1e11
 _SPREADSHEET_DAYS = (36_000, 60_000)
 
 
@@ -95,14 +90,17 @@ def duration_reader(column: Column, cells: Cells, delimiter: str, *, slurm: bool
 def instant_reader(column: Column, cells: Cells, delimiter: str) -> Reader:
     """Seconds from any origin. A date with no time zone is read as UTC."""
     sample = cells[:: len(cells) // 1000 + 1]
-    if 2 * sum(not _is_relative(text) for _, text in sample) > len(sample):
-        return _date_reader(column, cells)
+    compact = not column.unit_s and all(COMPACT_DATE.fullmatch(text) for _, text in sample)
+    if compact or 2 * sum(not _is_relative(text) for _, text in sample) > len(sample):
+        return date_reader(column.title, cells)
     read = duration_reader(column, cells, delimiter, slurm=False)
     values = [(line, value) for line, text in sample if (value := _tried(read, text))]
     if column.unit_s or not values:
         return read
-    if all(value > _EPOCH_MS for _, value in values):
-        return lambda text: read(text) / 1000
+    # A Unix time in nanoseconds, microseconds or milliseconds.
+    per_s = next((n for n in (1e9, 1e6, 1e3) if all(value > 1e8 * n for _, value in values)), 1)
+    if per_s > 1:
+        return lambda text: read(text) / per_s
     low, high = _SPREADSHEET_DAYS
     if all(low < value < high for _, value in values) and any(value % 1 for _, value in values):
         raise InputError(
@@ -113,9 +111,7 @@ def instant_reader(column: Column, cells: Cells, delimiter: str) -> Reader:
 
 
 def _is_relative(text: str) -> bool:
-    if text.isdigit():
-        return not re.fullmatch(r"(19|20)[0-9]{12}", text)  # Not 20171009070155.
-    if text.count(".") == 2 and _SLASHED.match(text):
+    if text.count(".") == 2 and SHORT_DATE.match(text):
         return False
     return bool(
         _NUMBER.fullmatch(_bare(text))
@@ -129,49 +125,3 @@ def _tried(read: Reader, text: str) -> float | None:
         return read(text)
     except ValueError:
         return None
-
-
-def _date_reader(column: Column, cells: Cells) -> Reader:
-    day_first = _day_comes_first(column, cells)
-
-    def read(text: str) -> float:
-        try:
-            instant = datetime.fromisoformat(text)
-        except ValueError:
-            if _is_relative(text):
-                raise
-            instant = _parse_date(text, day_first and bool(_SLASHED.match(text)))
-        return instant.replace(tzinfo=instant.tzinfo or UTC).timestamp()
-
-    return read
-
-
-def _parse_date(text: str, day_first: bool) -> datetime:
-    text = re.sub(
-        r"^([0-9]{4})[\u5e74.]\s*([0-9]+)[\u6708.]\s*([0-9]+)[\u65e5.]?", r"\1-\2-\3 ", text
-    )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # A zone's unknown name shifts every row alike.
-        try:
-            instant = dates.parse(text, dayfirst=day_first, default=datetime(1, 1, 1))
-        except OverflowError:
-            raise ValueError from None
-    if instant.year == 1:
-        raise ValueError
-    return instant
-
-
-def _day_comes_first(column: Column, cells: Cells) -> bool:
-    found = [(line, match) for line, text in cells if (match := _SLASHED.match(text))]
-    day_first = [line for line, match in found if int(match[1]) > 12 or match[2] == "."]
-    month_first = [line for line, match in found if int(match[3]) > 12]
-    if day_first and month_first:
-        line = max(day_first[0], month_first[0])
-        problem = "has its day and month the other way round from an earlier row"
-    elif day_first or month_first or len({(m[1], m[3]) for _, m in found}) <= 1:
-        return bool(day_first)  # Within one day, the order changes nothing.
-    else:
-        line, problem = found[0][0], "may have the day or the month first"
-    raise InputError(
-        f", line {line}: {column.title} {problem}.\nWrite dates as 2024-02-01 13:00:00."
-    )

@@ -11,6 +11,7 @@ from gpubus.sim.traces.trace import LeftOut, Trace, TraceJob
 
 UNREADABLE_SHARE = 0.1  # With more than this, the file is at fault and not a few of its rows.
 _TEXT = ("user", "name", "id", "state", "tres")
+_INSTANTS = ("submit", "start", "end")
 _NOT_ENDED = ("RUNNING", "PENDING", "SUSPENDED")
 
 
@@ -46,6 +47,8 @@ def read_jobs(name: str, table: Table) -> Trace:
         notices.append(
             "no column gives GPUs, so each job takes one. Name one `gpus` to change that."
         )
+    if first := reader.first_bad_estimate:
+        notices.append(f"an estimate that cannot be read counts as none (first on line {first}).")
     if "share" in columns:
         notices.append("a job that asks for part of a GPU takes a whole one.")
     return Trace.of(name, jobs, left_out, *notices)
@@ -57,9 +60,7 @@ def _job_rows(table: Table, left_out: LeftOut) -> Iterator[tuple[int, tuple[str,
     places = [(column.position, meaning in _TEXT) for meaning, column in header.columns.items()]
     submit, id_column = header.columns["submit"], header.columns.get("id")
     for line, row in table.rows:
-        if not "".join(row).strip(" \t\xa0-=:") or (
-            row[0].startswith("#") and len(row) < header.width
-        ):
+        if not "".join(row).strip(" \t\xa0-=:") or (row[0].startswith("#") and len(row) == 1):
             continue
         if len(row) > header.width and "".join(row[header.width :]).strip():
             left_out.add("has more fields than the header", line)
@@ -83,26 +84,25 @@ class _RowReader:
         self._columns, self._slurm = table.header.columns, table.header.is_slurms
         self._places = {meaning: place for place, meaning in enumerate(self._columns)}
         self._readers: dict[str, cells.Reader] = {}
-        unused = (*_TEXT, "share", *(("start", "end") if "duration" in self._columns else ()))
-        for meaning, column in self._columns.items():
-            if meaning in unused:
-                continue
-            # Instants are judged together: a start may show which way round a submit's date is.
-            kin = (
-                {"submit", "start", "end"} - {*unused}
-                if meaning in ("submit", "start", "end")
-                else {meaning}
-            )
-            places = [self._places[each] for each in sorted(kin & self._columns.keys())]
-            given = [(line, row[place]) for line, row in rows for place in places if row[place]]
-            if meaning == "gpus":
-                self._readers[meaning] = cells.number_reader(column, given, table.delimiter)
-            elif meaning in ("duration", "estimate"):
-                self._readers[meaning] = cells.duration_reader(
-                    column, given, table.delimiter, slurm=self._slurm
-                )
-            else:
-                self._readers[meaning] = cells.instant_reader(column, given, table.delimiter)
+        self._rows, self._delimiter = rows, table.delimiter
+        self.first_bad_estimate: int | None = None
+
+    def _new_reader(self, meaning: str) -> cells.Reader:
+        column, delimiter = self._columns[meaning], self._delimiter
+        # Instants are judged together: a start may show which way round a submit's date is.
+        kin = _INSTANTS if meaning in _INSTANTS else (meaning,)
+        places = [self._places[each] for each in kin if each in self._places]
+        if meaning == "submit" and "duration" in self._places:
+            places = places[:1]  # The others may never be needed, and may be in any state.
+        given = [(line, row[place]) for line, row in self._rows for place in places if row[place]]
+        if meaning == "gpus":
+            read = cells.number_reader(column, given, delimiter)
+        elif meaning in _INSTANTS:
+            read = cells.instant_reader(column, given, delimiter)
+        else:
+            read = cells.duration_reader(column, given, delimiter, slurm=self._slurm)
+        self._readers[meaning] = read
+        return read
 
     def job(self, line: int, row: tuple[str, ...]) -> TraceJob:
         submit_s = self._value(row, "submit")
@@ -110,14 +110,17 @@ class _RowReader:
             raise _Unusable("has no submit time")
         if self._slurm and self._text(row, "state").upper() in _NOT_ENDED:
             raise _Unusable("had not ended")
-        estimate_s = self._value(row, "estimate")
+        try:
+            estimate_s = self._value(row, "estimate")
+        except _Unreadable:
+            estimate_s, self.first_bad_estimate = None, self.first_bad_estimate or line
         return TraceJob(
             submit_s,
             self._duration_s(row),
             self._gpus(row),
             estimate_s if estimate_s and estimate_s > 0 else None,
             self._text(row, "user") or "trace",
-            self._text(row, "name"),
+            self._text(row, "name") or self._text(row, "id"),
             self._text(row, "id"),
             line,
         )
@@ -125,10 +128,10 @@ class _RowReader:
     def _duration_s(self, row: tuple[str, ...]) -> float:
         if self._slurm and "start" in self._columns and not self._text(row, "start"):
             raise _Unusable("never started")
-        if "duration" in self._columns:
-            if (duration_s := self._value(row, "duration")) is None:
-                raise _Unusable("has no run time")
+        if (duration_s := self._value(row, "duration")) is not None:
             return duration_s
+        if not {"start", "end"} <= self._columns.keys():
+            raise _Unusable("has no run time")
         start_s, end_s = self._value(row, "start"), self._value(row, "end")
         if start_s is None or end_s is None:
             raise _Unusable("never started" if start_s is None else "had not ended")
@@ -156,7 +159,8 @@ class _RowReader:
     def _value(self, row: tuple[str, ...], meaning: str) -> float | None:
         if not (text := self._text(row, meaning)):
             return None
+        read = self._readers.get(meaning) or self._new_reader(meaning)
         try:
-            return self._readers[meaning](text)
+            return read(text)
         except (ValueError, OverflowError):
             raise _Unreadable(self._columns[meaning].title, text) from None

@@ -28,7 +28,7 @@ _UNITS_S = {
     **dict.fromkeys(("h", "hr", "hrs", "hours"), 3600.0),
     **dict.fromkeys(("d", "days"), 86400.0),
 }
-_SLURMS = {"alloctres", "reqtres", "allocgres", "reqgres", "jobidraw", "elapsedraw"}
+_SLURMS = {"alloctres", "reqtres", "allocgres", "reqgres", "jobidraw", "elapsedraw", "alloccpus"}
 
 
 class Column(NamedTuple):
@@ -65,4 +65,5 @@ def header_of(titles: Sequence[str]) -> Header:
         for name in reversed(names.split())
         if name in by_name
     }
-    return Header(columns, len(titles), bool(_SLURMS & by_name.keys()))
+    is_slurms = bool(_SLURMS & by_name.keys()) or {"JobID", "Submit"} <= {*map(str.strip, titles)}
+    return Header(columns, len(titles), is_slurms)

@@ -5,13 +5,17 @@ from collections.abc import Iterator
 from itertools import islice
 from math import isfinite
 
+from gpubus.sim.traces.headers import header_of
 from gpubus.sim.traces.trace import LeftOut, Trace, TraceJob
 
 _RECORD = re.compile(r"\s*(-?[0-9.]+\s+){11,17}-?[0-9.]+\s*")
 
 
 def looks_like(lines: list[str]) -> bool:
-    return any(_RECORD.fullmatch(text) for _, text in islice(_records(lines), 1))
+    """Rows of numbers, perhaps under a title, but under no header."""
+    if any(not header_of(text.split()).lacks() for _, text in islice(_records(lines), 1)):
+        return False
+    return any(_RECORD.fullmatch(text) for _, text in islice(_records(lines), 3))
 
 
 def read_jobs(name: str, lines: list[str]) -> Trace:
@@ -30,7 +34,8 @@ def read_jobs(name: str, lines: list[str]) -> Trace:
             continue
         gpus, estimate_s = int(asked if asked > 0 else used), limit_s if limit_s > 0 else None
         owner = f"user{user:.0f}" if user >= 0 else "trace"
-        jobs.append(TraceJob(submit_s, run_s, gpus, estimate_s, owner, "", f"{number:.0f}", line))
+        job_id = f"{number:.0f}"
+        jobs.append(TraceJob(submit_s, run_s, gpus, estimate_s, owner, job_id, job_id, line))
     return Trace.of(name, jobs, left_out)
 
 

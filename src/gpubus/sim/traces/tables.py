@@ -27,7 +27,7 @@ def read_table(lines: list[str], titles: Sequence[str] | None) -> Table:
             if titles and (len(cells) < len(titles) or header.lacks()):
                 continue
             if not header.lacks():
-                is_job = titles and re.search("[0-9]", cells[header.columns["submit"].position])
+                is_job = titles and any(cell.strip()[:1].isdigit() for cell in cells)
                 start = 0 if is_job else index + 1
                 return Table(header, delimiter, _rows(lines, start, delimiter, header.width))
             if len(header.columns) > len(best[1].columns if best else ()):
@@ -78,12 +78,18 @@ def _rows(lines: list[str], start: int, delimiter: str, width: int) -> Iterator[
         line = start + 1
         try:
             for cells in reader:
-                if len(cells) < width and reader.line_num > line - start:
+                if reader.line_num > line - start and _swallows_rows(cells, delimiter, width):
                     raise csv.Error("a quote is left open")
                 yield line, cells
                 line = start + reader.line_num + 1
         except csv.Error as error:
             raise InputError(f", line {line}: this is not CSV: {error}.") from None
+
+
+def _swallows_rows(cells: list[str], delimiter: str, width: int) -> bool:
+    """A field may hold a line break, but not what looks like a whole row."""
+    inner = (line for cell in cells for line in cell.split("\n")[1:])
+    return len(cells) < width or any(line.count(delimiter) >= width - 1 for line in inner)
 
 
 def _unquoted_rows(lines: list[str], start: int, delimiter: str, width: int) -> Iterator[Row]:
