@@ -101,7 +101,9 @@ def venus(arguments: argparse.Namespace, folder: Path) -> None:
 
 
 def scale(arguments: argparse.Namespace, folder: Path) -> None:
-    header, *rows = lzma.decompress(arguments.trace.read_bytes()).decode().splitlines()
+    header, *rows = filter(
+        None, lzma.decompress(arguments.trace.read_bytes()).decode().splitlines()
+    )
     for copies in (1, 10):  # Each copy is the same jobs, 100 days later.
         trace = folder / "trace.csv"
         with trace.open("w") as file:
