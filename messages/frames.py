@@ -22,6 +22,7 @@ class JobRequest(NamedTuple):
     spec: JobSpec
     env: bytes = b""
     env_of: int | None = None  # Take the environment of this earlier job instead.
+    follows: str | None = None  # The key of a request that must be accepted before this one.
 
 
 class LeaseGrant(NamedTuple):

@@ -40,7 +40,7 @@ def call(
 ) -> Operation[T]:
     request = core.ask(dst, body, patience_s)
     try:
-        yield lambda: request.answer is not None
+        yield _answered(request)
     finally:
         core.give_up(request)
     return answer_of(request, expected)
@@ -54,46 +54,39 @@ def answer_of(request: Call, expected: type[T]) -> T:
     return request.answer
 
 
-def pause(core: ClientCore, seconds: float) -> Operation[None]:
-    yield lambda: True  # One step, which brings the core's clock up to date.
-    until_s = core.now_s + seconds
-    yield lambda: core.now_s >= until_s
-
-
 def submit(
     core: ClientCore, requests: Sequence[JobRequest], patience_s: float | None = None
 ) -> Operation[list[Watch]]:
-    """Sends ahead by a window, so that many jobs share one commit. Stops at a refusal."""
+    """Sends ahead by a window, so that jobs share commits. Their ids are in the order given."""
     calls: list[Call] = []
     try:
         for position in range(len(requests)):
-            ahead = requests[len(calls) : position + WINDOW]
-            calls += [core.ask(SCHEDULER, request, patience_s) for request in ahead]
+            for n in range(len(calls), min(position + WINDOW, len(requests))):
+                request = requests[n]._replace(follows=requests[n - 1].key) if n else requests[n]
+                calls.append(core.ask(SCHEDULER, request, patience_s))
             if calls[position].answer is None:
-                yield _answered([calls[position]])
+                yield _answered(calls[position])
             if calls[position].watch is None:
-                yield _answered(calls[position:])  # Those in flight may yet be accepted.
-                raise _submit_error(calls, position, len(requests))
+                raise _submit_error(calls[: position + 1], len(requests))
     finally:
-        for request in calls:
-            core.give_up(request)
-    return [request.watch for request in calls if request.watch]
+        for each in calls:
+            core.give_up(each)
+    return [each.watch for each in calls if each.watch]
 
 
-def _answered(calls: list[Call]) -> Condition:
-    return lambda: all(request.answer is not None for request in calls)
+def _answered(request: Call) -> Condition:
+    return lambda: request.answer is not None
 
 
-def _submit_error(calls: list[Call], position: int, total: int) -> GpubusError:
-    refusal = calls[position].answer
+def _submit_error(calls: list[Call], total: int) -> GpubusError:
+    refusal = calls[-1].answer
     message, blame = refusal if isinstance(refusal, Refused) else Refused("a wrong answer came.")
     if blame == "link":
-        message += "\nThe job may have been queued all the same: look at `gpubus jobs`."
+        message += "\nIt may have been queued all the same: look at `gpubus jobs`."
     if accepted := [request.watch for request in calls if request.watch]:
-        summary = (
-            f"{len(accepted):,} of {total:,} jobs were accepted, but not number {position + 1}"
+        return SubmitError(
+            f"only the first {len(accepted):,} of {total:,} jobs were accepted: {message}", accepted
         )
-        return SubmitError(f"{summary}: {message}", accepted)
     return _ERRORS[blame](message)
 
 

@@ -65,6 +65,8 @@ class Requests:
         effects = Effects()
         job_id = state.job_id_of(user, request.key)
         if job_id is None:
+            if request.follows and state.job_id_of(user, request.follows) is None:
+                return effects  # It overtook one that was lost, and both will be sent again.
             env = request.env if request.env_of is None else self._earlier_env(request.env_of, user)
             if isinstance(env, Refused):
                 return answer(frame, env)

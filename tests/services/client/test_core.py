@@ -7,6 +7,7 @@ from gpubus.messages import frames
 from gpubus.messages.frames import Frame
 from gpubus.messages.jobs import Job, JobSpec
 from gpubus.model.effects import LinkUp
+from gpubus.services.client import operations
 from gpubus.services.client.core import WINDOW, ClientCore
 from gpubus.services.client.generator import Arrival, GeneratorCore, Workload, poisson_arrivals
 from support.bench import bodies, from_user
@@ -89,3 +90,16 @@ def test_a_generator_submits_on_time_and_reports_when_its_last_job_ends(core, be
     completed, report = deliver(bench.done(1), 5.5).notes
     assert (completed.fields["jct_s"], completed.fields["host"]) == (3.5, "box")
     assert (report.fields["completed"], report.fields["mean_jct_s"]) == (1, 3.5)
+
+
+def test_a_batch_keeps_its_order_when_its_first_requests_are_lost(core, bench):
+    requests = [
+        frames.JobRequest(core.new_key(), SPEC._replace(name=name, wait_for_host=True))
+        for name in "abcde"
+    ]
+    submit = operations.submit(core, requests)
+    next(submit)
+    for now_s, lost in ((0, 2), (1, 0)):
+        sent = core.step([], now_s).send[lost:]
+        bench.step(*(from_user(send.body) for send in sent))
+    assert [bench.show(job_id).spec.name for job_id in range(1, 6)] == list("abcde")

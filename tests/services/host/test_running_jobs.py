@@ -115,7 +115,10 @@ def test_a_job_starts_clean_under_a_daemon_that_did_not(blank):
     status = blank.ok(
         "run", "--", "grep", "-E", "Umask|SigBlk|SigIgn", "/proc/self/status", umask=0o27
     )
-    assert [int(word, 16) for word in status.stdout.split()[1::2]] == [0x27, 0, 0]
+    umask, blocked, ignored = (int(word, 16) for word in status.stdout.split()[1::2])
+    # The C library keeps a few signals to itself, and make leaves one of those ignored.
+    usable = sum(1 << number - 1 for number in signal.valid_signals())
+    assert (umask, blocked, ignored & usable) == (0x27, 0, 0)
     assert blank.ok("run", "--", "ls", "/proc/self/fd").stdout.split() == [b"0", b"1", b"2", b"3"]
     assert blank.ok("run", "--shell", "--", "cat; pwd").stdout == bytes(blank.work) + b"\n"
 
