@@ -54,16 +54,14 @@ def answer_of(request: Call, expected: type[T]) -> T:
     return request.answer
 
 
-def submit(
-    core: ClientCore, requests: Sequence[JobRequest], patience_s: float | None = None
-) -> Operation[list[Watch]]:
+def submit(core: ClientCore, requests: Sequence[JobRequest]) -> Operation[list[Watch]]:
     """Sends ahead by a window, so that jobs share commits. Their ids are in the order given."""
     calls: list[Call] = []
     try:
         for position in range(len(requests)):
             for n in range(len(calls), min(position + WINDOW, len(requests))):
                 request = requests[n]._replace(follows=requests[n - 1].key) if n else requests[n]
-                calls.append(core.ask(SCHEDULER, request, patience_s))
+                calls.append(core.ask(SCHEDULER, request))
             if calls[position].answer is None:
                 yield _answered(calls[position])
             if calls[position].watch is None:

@@ -75,7 +75,7 @@ class History:
         self.end_s = 0.0
         self.jobs: dict[int, JobStory] = {}
         self.unanswered: dict[tuple[str, int], float] = {}  # Sent, and not known to be queued.
-        self.stamps: Counter[str] = Counter()  # Of sends and receipts: "sent", "wrong".
+        self.stamps: Counter[str] = Counter()  # Results: "received", and "wrong" in their stamps.
         self.clients: set[str] = set()
         self.hosts: dict[str, list[int]] = {}  # Each with its GPUs.
         self.leases = 0
@@ -159,7 +159,6 @@ class History:
 
     def _on_task_sent(self, event: Event) -> None:
         self.unanswered[event["node"], event["unit"]] = event["t"]
-        self.stamps["sent"] += 1
 
     def _on_job_submitted(self, event: Event) -> None:
         sent_s = self.unanswered.pop((event["node"], event["unit"]), None)

@@ -3,21 +3,21 @@
 import heapq
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from math import ceil, inf
 from typing import NamedTuple
 
 from gpubus.messages import frames
 from gpubus.messages.frames import Frame
 from gpubus.messages.hosts import Gpu, Inventory
-from gpubus.messages.jobs import Job, JobSpec, Outcome, Selection, Start
+from gpubus.messages.jobs import JobSpec, Outcome, Start
 from gpubus.messages.limits import MAX_DURATION_S, MAX_GPUS, MAX_NAME_CHARS
 from gpubus.messages.members import SCHEDULER
 from gpubus.model.choices import Policy
 from gpubus.model.errors import InputError
 from gpubus.model.events import Event, Sink, event_of, run_ended, run_started
-from gpubus.services.scheduler.changes import Snapshot
 from gpubus.services.scheduler.core import SchedulerCore
+from gpubus.sim.disks import MemoryJournal
 from gpubus.sim.traces.trace import Trace, TraceJob
 
 MAX_HOSTS = 10_000
@@ -49,19 +49,6 @@ def parse_hosts(terms: Sequence[str], prefix: str = "host") -> dict[str, int]:
     return {f"{prefix}{number:0{digits}}": size for number, size in enumerate(sizes)}
 
 
-class _NoArchive:
-    """A trace repeats no request and asks after no job."""
-
-    def job_id_of(self, user: str, key: str) -> int | None:
-        return None
-
-    def env_of(self, job_id: int) -> bytes | None:
-        return b""
-
-    def finished(self, selection: Selection, after_id: int) -> Iterator[Job]:
-        return iter(())
-
-
 def replay(trace: Trace, cluster: Cluster, sink: Sink) -> None:
     left_out = trace.left_out.copy()
     shapes = {gpus: _shape(gpus, cluster) for gpus in {job.gpus for job in trace.jobs}}
@@ -88,7 +75,8 @@ def _shape(gpus: int, cluster: Cluster) -> tuple[int, int] | None:
 class _Replay:
     def __init__(self, cluster: Cluster, sink: Sink) -> None:
         policy = Policy(cluster.queue, cluster.placement, 2**62, inf, inf, inf)
-        self._core, self._sink = SchedulerCore(policy, Snapshot(), _NoArchive(), -1.0), sink
+        journal = MemoryJournal()  # Never written: a trace repeats no request and nothing crashes.
+        self._core, self._sink = SchedulerCore(policy, journal.snapshot(), journal, -1.0), sink
         self._ends: list[tuple[float, int, Frame]] = []
         self._durations_s: dict[int, float] = {}
         self._leases = 0
