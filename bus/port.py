@@ -1,14 +1,16 @@
 """A node's port: the one connection to its VLAN's bus. It never blocks, and may lose frames."""
 
 import os
+from itertools import count
 
 import zmq
 
+from gpubus.bus.directory import INSTANCE_BYTES
 from gpubus.bus.sockets import new_socket, readable, use_keys
 from gpubus.home.network import Credentials
 from gpubus.messages.codec import BadFrame, decode, encode
 from gpubus.messages.frames import Frame, Hello, Refused
-from gpubus.messages.members import BUS
+from gpubus.messages.members import BUS, MANY_PORTS
 from gpubus.model.effects import LinkUp, Note, Send, warning
 
 BATCH = 512
@@ -18,25 +20,29 @@ QUIET_AFTER_S = 5.0  # With no answer to a hello for this long, the socket is re
 
 
 class Port:
-    def __init__(self, credentials: Credentials, vlan: int | None = None) -> None:
+    def __init__(
+        self, credentials: Credentials, vlan: int | None = None, *, for_a_command: bool = False
+    ) -> None:
         member = credentials.member
         self.vlan = vlan or member.vlans[0]
         self.address = member.name
-        if member.role in ("user", "admin"):
-            self.address += "/" + os.urandom(8).hex()
+        if member.role in MANY_PORTS and (for_a_command or member.role != "router"):
+            self.address += f"/{os.urandom(8).hex()}_{self.vlan}"
         self.linked = False
         self.trouble: str | None = None  # The best guess at why nothing gets through.
         self.dropped = 0
         self._role, self._keys = member.role, credentials.keys
         self._bus = credentials.network.bus(self.vlan)
         self._notes: list[Note] = []
+        self._serials = count(int.from_bytes(os.urandom(4)) + 1)
+        self._instance = os.urandom(INSTANCE_BYTES - 1)
         self._open()
 
     def _open(self) -> None:
         self._socket = new_socket(zmq.Context.instance(), zmq.DEALER)
         use_keys(self._socket, self._keys, self._bus.key)
         # Another member could claim an automatic id; nobody can guess this one.
-        self._socket.routing_id = b"p" + os.urandom(16)
+        self._socket.routing_id = b"p" + self._instance + os.urandom(8)
         self._socket.immediate = True  # Nothing stale piles up while the bus is away.
         self._socket.reconnect_ivl = 20
         self._socket.reconnect_ivl_max = 250
@@ -44,10 +50,11 @@ class Port:
         self._refusals = self._socket.get_monitor_socket(
             zmq.EVENT_HANDSHAKE_FAILED_AUTH, f"inproc://refusals-{os.urandom(8).hex()}"
         )
+        self._socket.ipv6 = "[" in self._bus.endpoint
         self._socket.connect(self._bus.endpoint)
         self.fd = self._socket.fileno()
         self._hello_at_s: float | None = None
-        self._answered = True
+        self._answered, self._heard = True, False
 
     def close(self) -> None:
         if not self._socket.closed:
@@ -61,7 +68,9 @@ class Port:
         self._open()
 
     def send(self, send: Send) -> None:
-        self.carry(Frame(self.address, self._role, send.dst, send.body, (self.vlan,), send.ref))
+        dst, body, ref = send
+        serial = next(self._serials)
+        self.carry(Frame(self.address, self._role, dst, body, (self.vlan,), ref, serial))
 
     def carry(self, frame: Frame) -> None:
         try:
@@ -83,7 +92,7 @@ class Port:
             if not readable(self._socket):
                 break
             data = self._socket.recv()
-            self._answered = True
+            self._answered = self._heard = True
             if not data:  # The bus greets each new connection so.
                 self.linked, self.trouble = True, None
                 self.send(Send(BUS, Hello()))
@@ -105,12 +114,21 @@ class Port:
             self.send(Send(BUS, Hello()))
         return False
 
+    def diagnosis(self) -> str | None:
+        """Why frames may not be getting through, if the port can tell."""
+        if self.trouble or self._heard:
+            return self.trouble
+        return f"the bus at {self._bus.endpoint} cannot be reached."
+
     def key_refused(self) -> bool:
         """True once for each time that the bus has turned this port's key away."""
         if not readable(self._refusals):
             return False
         self._refusals.recv_multipart()
-        self.trouble = f"the bus at {self._bus.endpoint} refused this key: it is not a member's."
+        self.trouble = (
+            f"the bus at {self._bus.endpoint} refused this key: it is not a member's.\n"
+            "If it was revoked, ask the admin for a new invitation."
+        )
         return True
 
     def take_notes(self) -> list[Note]:
@@ -123,9 +141,11 @@ class Port:
         except BadFrame as error:
             self._drop(error)
             return None
-        if frame.role == "bus" and not frame.ref:  # It answers no request of the core's.
+        if frame.src == BUS and not frame.ref:  # It answers no request of the core's.
             if isinstance(frame.body, Refused):
                 self._drop(BadFrame("refused", frame.body.message))
+            else:
+                self.trouble = None
             return None
         return frame if frame.is_for(self.address, self._role) else None
 

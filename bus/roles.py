@@ -1,44 +1,41 @@
 """Which kinds of frame each role may send."""
 
-from gpubus.messages import frames
-from gpubus.messages.members import Role
+from gpubus.messages import files, frames, joining
+from gpubus.messages.members import Role, Roster
 
 _ANYONE = (frames.Hello, frames.BusQuery)
+_SERVER = (*_ANYONE, frames.Ack, frames.Refused)
 _USER = (
     *_ANYONE,
-    frames.JobRequest,
-    frames.WatchJobs,
-    frames.ListJobs,
-    frames.CancelJobs,
-    frames.ListHosts,
-    frames.ReadLog,
+    *(frames.JobRequest, frames.WatchJobs, frames.ListJobs, frames.CancelJobs),
+    *(frames.ListHosts, joining.ListMembers, frames.ReadLog, frames.OfferRunner),
+    *(files.AskRoom, files.FindMissing, files.PutChunks, files.Seal),
+    *(files.ListOutputs, files.ReadOutput, files.Fetched, files.Prune),
 )
 
 MAY_SEND: dict[Role, tuple[type, ...]] = {
     "user": _USER,
-    "admin": (*_USER, frames.PauseHosts),
+    "admin": (*_USER, frames.DrainHost, frames.ForgetHost, joining.Invite, joining.Revoke),
+    "invitee": (frames.Hello, joining.Join),
     "host": (
-        *_ANYONE,
-        frames.Beacon,
-        frames.JobStart,
-        frames.JobDone,
-        frames.LogChunk,
-        frames.Refused,
+        *_SERVER,
+        *(frames.Beacon, frames.JobStart, frames.JobDone, frames.PathsSeen),
+        *(frames.LogChunk, frames.RunnerLine, files.OutputList, files.OutputChunk, files.Pruned),
+        *(files.GetChunks, files.PutLog),
     ),
     "scheduler": (
-        *_ANYONE,
-        frames.LeaseGrant,
-        frames.StopLease,
-        frames.DoneAck,
-        frames.RollCall,
-        frames.Accepted,
-        frames.JobEnded,
-        frames.JobList,
-        frames.Cancelled,
-        frames.HostList,
-        frames.Ack,
-        frames.Refused,
+        *_SERVER,
+        *(frames.LeaseGrant, frames.StopLease, frames.DoneAck, frames.Renewal),
+        *(frames.RollCall, frames.CheckPaths, frames.Accepted, frames.SnapshotNeeded),
+        *(frames.JobEnded, frames.JobList, frames.Cancelled, frames.HostList, frames.HostJobs),
+        *(Roster, joining.Welcome, joining.MemberList, files.Pin, files.Released, files.Pruned),
     ),
-    "router": _ANYONE,  # Of its own. It also carries other members' frames, as they were.
-    "bus": (),  # A bus answers its own ports, and has no port itself.
+    "store": (
+        *_SERVER,
+        *(files.Room, files.Missing, files.Chunks, files.Release),
+        *(files.LogKept, frames.LogChunk, files.Pruned),
+    ),
+    # Of its own. It also carries other members' frames, as they were.
+    "router": (*_ANYONE, frames.Refused, joining.RosterHeld, joining.AddVlan),
+    "bus": (joining.RosterHeld,),  # All else that a bus says is to its own ports.
 }

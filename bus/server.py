@@ -2,18 +2,19 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from math import inf
+from typing import NamedTuple
 
 import zmq
 from zmq.utils import z85
 
-from gpubus.bus.sockets import new_socket, readable
-from gpubus.bus.switch import FORGET_PORT_AFTER_S, Switch, Verdict
+from gpubus.bus.sockets import Socket, new_socket, readable
+from gpubus.bus.switch import FORGET_PORT_AFTER_S, Delivery, Switch, Verdict
 from gpubus.home.keys import KeyPair
 from gpubus.home.machine import now_s
-from gpubus.home.network import BusAddress
 from gpubus.messages.codec import BadFrame
+from gpubus.messages.members import Roster
 from gpubus.model.effects import Note
 from gpubus.model.errors import GpubusError
 
@@ -23,13 +24,27 @@ _MORE = int(zmq.SNDMORE | zmq.DONTWAIT)
 # Far above the frame limit, so that an oversized frame arrives, to be counted and answered.
 # Past this ZeroMQ hangs up on the sender instead of filling our memory.
 HANG_UP_BYTES = 64 * 2**20
+REBIND_AFTER_S = 0.05
+_SUBSCRIBERS = b"subscribers"
+
+
+class Binding(NamedTuple):
+    ports: Sequence[str]
+    subscribers: Sequence[str]
+    keys: KeyPair
 
 
 class VlanBus:
     def __init__(
-        self, switch: Switch, address: BusAddress, keys: KeyPair, note: Callable[[Note], None]
+        self,
+        switch: Switch,
+        binding: Binding,
+        note: Callable[[Note], None],
+        keep: Callable[[Roster], None],
     ) -> None:
-        self._switch, self._note = switch, note
+        self._switch, self._binding, self._note, self._keep = switch, binding, note, keep
+        switch.reaches = self._send
+        self._rebinder: asyncio.Handle | None = None
         self._loop = asyncio.get_running_loop()
         self._context = zmq.Context()
         self._soon: asyncio.Handle | None = None
@@ -44,8 +59,9 @@ class VlanBus:
         self._ports.maxmsgsize = HANG_UP_BYTES
         self._publisher = new_socket(self._context, zmq.XPUB)
         self._publisher.maxmsgsize = 4096  # Subscribers send only topics.
-        self._listen(self._ports, address.endpoint, keys)
-        self._listen(self._publisher, address.publish_endpoint, keys)
+        self._publisher.zap_domain = _SUBSCRIBERS
+        self._listen(self._ports, binding.ports)
+        self._published_on = self._listen(self._publisher, binding.subscribers)
         self._sockets = (self._zap, self._publisher, self._ports)
         for socket in self._sockets:
             self._loop.add_reader(socket.fileno(), self._serve)
@@ -54,25 +70,48 @@ class VlanBus:
 
     def close(self) -> None:
         self._log(self._switch.flush(now_s()))
-        for handle in (self._tidier, self._soon, self._releaser):
+        for handle in (self._tidier, self._soon, self._releaser, self._rebinder):
             if handle:
                 handle.cancel()
         for socket in self._sockets:
             self._loop.remove_reader(socket.fileno())
         self._context.destroy()
 
-    def _listen(self, socket: "zmq.Socket[bytes]", endpoint: str, keys: KeyPair) -> None:
+    def _listen(self, socket: Socket, endpoints: Sequence[str]) -> list[str]:
         socket.curve_server = True
-        socket.curve_secretkey = keys.secret.encode()
+        socket.curve_secretkey = self._binding.keys.secret.encode()
         socket.backlog = 1024
         try:
-            socket.bind(endpoint)
+            return [_bind(socket, endpoint) for endpoint in endpoints]
         except zmq.ZMQError as error:
             self._context.destroy()
+            advice = (
+                "Stop the program that has that port, or choose another"
+                if error.errno == zmq.EADDRINUSE
+                else "Choose an address that this machine has"
+            )
             raise GpubusError(
-                f"the bus cannot listen on {endpoint}: {zmq.strerror(error.errno or 0)}.\n"
-                "Stop the program that has that port, or change the port in network.json."
+                f"the bus cannot listen on {' and '.join(endpoints)}: "
+                f"{zmq.strerror(error.errno or 0)}.\n"
+                f"{advice}: gpubus vlan add {self._switch.vlan} --listen ADDRESS:PORT"
             ) from None
+
+    def _drop_subscribers(self) -> None:
+        """A subscriber's key is checked only as it connects, so all must connect again."""
+        for endpoint in self._published_on:
+            self._publisher.unbind(endpoint)
+        self._published_on = []
+        if self._rebinder is None:
+            self._rebinder = self._loop.call_later(REBIND_AFTER_S, self._rebind)
+
+    def _rebind(self) -> None:
+        self._rebinder = None
+        try:
+            for endpoint in self._binding.subscribers[len(self._published_on) :]:
+                self._published_on.append(_bind(self._publisher, endpoint))
+        except zmq.ZMQError:  # ZeroMQ lets go of a port in its own time.
+            self._rebinder = self._loop.call_later(REBIND_AFTER_S, self._rebind)
+        self._serve()
 
     def _serve(self) -> None:
         if readable(self._zap):
@@ -92,9 +131,9 @@ class VlanBus:
 
     def _check_key(self) -> None:
         """Answers one request of ZeroMQ's authentication protocol, ZAP (RFC 27)."""
-        version, request, _, peer, _, _, raw_key = self._zap.recv_multipart()
+        version, request, domain, peer, _, _, raw_key = self._zap.recv_multipart()
         key = z85.encode(raw_key).decode()
-        admitted = self._switch.admits(key)
+        admitted = self._switch.admits(key, to_subscribe=domain == _SUBSCRIBERS)
         status = b"200" if admitted else b"400"
         self._zap.send_multipart([version, request, status, b"", key.encode(), b""])
         if not admitted:
@@ -116,6 +155,10 @@ class VlanBus:
             parts += self._ports.recv_multipart()
         verdict = self._switch.on_message(connection, key, parts, now_s())
         self._log(verdict.notes)
+        if verdict.evicts:
+            self._drop_subscribers()
+        if verdict.roster:
+            self._keep(verdict.roster)
         if verdict.at_s == -inf:
             self._deliver(verdict)
         else:
@@ -136,18 +179,23 @@ class VlanBus:
         self._serve()  # A send can swallow the signal that frames have come.
 
     def _deliver(self, verdict: Verdict) -> None:
-        for target, _, data in verdict.deliveries:
-            try:
-                self._ports.send(target, _MORE)
-                self._ports.send(data, zmq.DONTWAIT)
-            except zmq.ZMQError as error:
-                # Gone, or not reading. Whatever must arrive is sent again by its source.
-                if error.errno == zmq.EHOSTUNREACH:
-                    self._switch.forget(target)
-                elif error.errno != zmq.EAGAIN:
-                    raise
+        for delivery in verdict.deliveries:
+            self._send(delivery)
         if verdict.publication:
             self._publisher.send_multipart(verdict.publication)
+
+    def _send(self, delivery: Delivery) -> bool:
+        """False if the connection is gone. Whatever must arrive is sent again by its source."""
+        try:
+            self._ports.send(delivery.connection, _MORE)
+            self._ports.send(delivery.data, zmq.DONTWAIT)
+        except zmq.ZMQError as error:
+            if error.errno == zmq.EHOSTUNREACH:
+                self._switch.forget(delivery.connection)
+                return False
+            if error.errno != zmq.EAGAIN:  # It is not reading.
+                raise
+        return True
 
     def _log(self, notes: Iterable[Note]) -> None:
         for note in notes:
@@ -156,3 +204,9 @@ class VlanBus:
     def _tidy(self) -> None:
         self._switch.forget_quiet_ports(now_s())
         self._tidier = self._loop.call_later(FORGET_PORT_AFTER_S, self._tidy)
+
+
+def _bind(socket: Socket, endpoint: str) -> str:
+    socket.ipv6 = "[" in endpoint
+    socket.bind(endpoint)
+    return socket.get_string(zmq.LAST_ENDPOINT)

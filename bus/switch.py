@@ -1,20 +1,33 @@
 """The core of a VlanBus: checks each frame, and decides where it goes."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import inf
 from typing import NamedTuple
 
+from gpubus.bus.directory import INSTANCE_BYTES, Directory
 from gpubus.bus.link import Link
 from gpubus.bus.roles import MAY_SEND
 from gpubus.bus.topics import parties, public_part, topic
 from gpubus.messages.codec import BadFrame, decode, encode
 from gpubus.messages.frames import KIND_OF, Ack, Beacon, Body, BusQuery, BusReport, Frame, Refused
-from gpubus.messages.members import BUS, EVERYONE, Member, is_name, member_of
+from gpubus.messages.joining import RosterHeld
+from gpubus.messages.members import (
+    BUS,
+    EVERYONE,
+    MANY_PORTS,
+    Member,
+    Roster,
+    bus_name,
+    is_name,
+    member_of,
+)
 from gpubus.model.effects import Note, warning
 from gpubus.model.meter import Meter
 
 FORGET_PORT_AFTER_S = 60.0
+PORT_HELD_S = 12.0  # A live port says hello more than twice in this time.
+REMEMBERED_FRAMES = 2**15
 
 
 class Delivery(NamedTuple):
@@ -28,32 +41,41 @@ class Verdict(NamedTuple):
     publication: tuple[bytes, bytes] | None = None  # A topic and the data.
     notes: Sequence[Note] = ()
     at_s: float = -inf  # An emulated link holds the frame until then.
+    roster: Roster | None = None  # To be on disk before the deliveries are made.
+    evicts: bool = False  # A key has lost its place, and may be among the subscribers.
 
 
 class _Port(NamedTuple):
     connection: bytes
+    key: str
     heard_s: float
 
 
 class Switch:
     def __init__(
-        self, vlan: int, members: Iterable[Member], origin_s: float = 0.0, link: Link | None = None
+        self, vlan: int, roster: Roster, origin_s: float = 0.0, link: Link | None = None
     ) -> None:
         self.vlan = vlan
         self.refused: Counter[str] = Counter()
         self.subscriptions: set[bytes] = set()
-        self._members = {member.name: member for member in members}
-        local = [member for member in self._members.values() if vlan in member.vlans]
-        # The admin may look in on any bus.
-        admins = [member for member in self._members.values() if member.role == "admin"]
-        self._by_key = {member.key: member for member in (*local, *admins)}
-        self._routers = [member.name for member in local if member.role == "router"]
+        # Only the sockets can tell whether a delivery would find anyone there.
+        self.reaches: Callable[[Delivery], bool] = lambda delivery: True
         self._ports: dict[str, _Port] = {}
+        self._carried: set[tuple[str, int]] = set()
+        self._carried_before: set[tuple[str, int]] = set()
         self._link, self._meter = link, Meter("traffic", origin_s, vlan=vlan)
         self._frames = 0
+        self._follow(roster)
 
-    def admits(self, key: str) -> bool:
-        return key in self._by_key
+    def _follow(self, roster: Roster) -> None:
+        self._version, self._directory = roster.version, Directory(roster)
+        self._by_key = self._directory.admitted_on(self.vlan)
+        self._routers = [m.name for m in self._by_key.values() if m.role == "router"]
+        self._ports = {name: port for name, port in self._ports.items() if port.key in self._by_key}
+
+    def admits(self, key: str, *, to_subscribe: bool) -> bool:
+        member = self._by_key.get(key)
+        return member is not None and not (to_subscribe and member.role == "invitee")
 
     def refuse(self, refusal: BadFrame) -> list[Note]:
         self.refused[refusal.cause] += 1
@@ -77,10 +99,15 @@ class Switch:
         connection, frame, data = arrival
         try:
             sender = self._check(frame, key)
+            self._check_for_a_twin(frame.src, sender, connection, now_s)
         except BadFrame as refusal:
             return self._turn_away(connection, frame, refusal)
         if member_of(frame.src) == sender.name:
-            self._ports[frame.src] = _Port(connection, now_s)
+            self._ports[frame.src] = _Port(connection, key, now_s)
+        elif self._has_carried(frame):
+            return Verdict()
+        if isinstance(frame.body, Roster) and frame.dst == bus_name(self.vlan):
+            return self._on_roster(frame, frame.body)
         if isinstance(frame.body, BusQuery):
             return Verdict(
                 [self._answer(connection, frame, self.report())], notes=self.flush(now_s)
@@ -93,6 +120,25 @@ class Switch:
         if at_s == inf:
             return Verdict(notes=notes)
         return Verdict(deliveries, self._publication(frame), notes, at_s)
+
+    def _has_carried(self, frame: Frame) -> bool:
+        """In a ring a frame comes by every way that is open, and only its first copy counts."""
+        mark = (frame.src, frame.serial)
+        if not frame.serial or mark in self._carried or mark in self._carried_before:
+            return bool(frame.serial)
+        if len(self._carried) >= REMEMBERED_FRAMES:
+            self._carried_before, self._carried = self._carried, set()
+        self._carried.add(mark)
+        return False
+
+    def _on_roster(self, frame: Frame, roster: Roster) -> Verdict:
+        admitted, is_new = set(self._by_key), roster.version > self._version
+        if is_new:
+            self._follow(roster)
+        held = Frame(frame.dst, "bus", frame.src, RosterHeld(self._version), (self.vlan,))
+        deliveries = [Delivery(to, held, encode(held)) for to in self._connections_to(frame.src)]
+        evicts = not admitted <= self._by_key.keys()
+        return Verdict(deliveries, roster=roster if is_new else None, evicts=evicts)
 
     def _deliveries_of(self, arrival: Delivery) -> list[Delivery]:
         source, frame, data = arrival
@@ -141,15 +187,15 @@ class Switch:
     def _check(self, frame: Frame, key: str) -> Member:
         sender = self._by_key.get(key)
         if sender is None:
-            raise BadFrame("stranger", "its key is not a member's")
+            raise BadFrame("stranger", "its key is not a member's, or was revoked")
         name, slash, suffix = frame.src.partition("/")
         # A router is trusted with the frames that it carries: their own bus checked them.
         carried = sender.role == "router" and len(frame.path) > 1
-        source = self._members.get(name) if carried else sender
+        source = self._directory.member(name) if carried else sender
         if (
             source is None
             or (name, frame.role) != (source.name, source.role)
-            or (slash and (source.role not in ("user", "admin") or not is_name(suffix)))
+            or (slash and (source.role not in MANY_PORTS or not is_name(suffix)))
             or frame.path[-1 if carried else 0 :] != (self.vlan,)
         ):
             raise BadFrame("forged", f"it does not name {sender.name}, whose key sent it")
@@ -160,20 +206,28 @@ class Switch:
             raise BadFrame("role", "only the scheduler may address everyone")
         return sender
 
+    def _check_for_a_twin(self, src: str, sender: Member, connection: bytes, now_s: float) -> None:
+        port = self._ports.get(src)
+        if port is None or member_of(src) != sender.name:
+            return
+        same = port.connection[:INSTANCE_BYTES] == connection[:INSTANCE_BYTES]
+        if same or now_s - port.heard_s > PORT_HELD_S:
+            return
+        if self.reaches(self._answer(port.connection, None, Ack())):
+            raise BadFrame("twin", f"another {sender.role} is already serving as {src}")
+
     def _connections_to(self, address: str) -> list[bytes]:
-        member = self._members.get(member_of(address))
         if address == EVERYONE:
-            addresses: Iterable[str] = self._ports
-        elif member and self.vlan not in member.vlans:
-            addresses = self._routers
-        else:
-            addresses = [address]
+            ports = self._ports.values()
+            return [p.connection for p in ports if self._by_key[p.key].role != "invitee"]
+        vlans = self._directory.vlans_of(address)
+        addresses: Iterable[str] = self._routers if vlans and self.vlan not in vlans else [address]
         return [self._ports[name].connection for name in addresses if name in self._ports]
 
     def _publication(self, frame: Frame) -> tuple[bytes, bytes] | None:
         if not self.subscriptions:
             return None
-        vlans = [self._members[name].vlans[0] for name in parties(frame) if name in self._members]
+        vlans = [vlan for name in parties(frame) for vlan in self._directory.vlans_of(name)[:1]]
         if not vlans:
             return None
         # A frame that only passes through, to or from the scheduler, keeps its own VLAN's topic.

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpubus.messages.frames import KIND_OF, Frame
+from gpubus.messages.frames import KIND_OF, Body, Frame
 from gpubus.messages.limits import MAX_FRAME_BYTES
 from gpubus.messages.members import Role
 from gpubus.messages.records import Malformed, from_plain, pack, unpack_plain
@@ -26,6 +26,7 @@ class _Envelope(NamedTuple):
     dst: str
     path: tuple[int, ...]
     ref: int = 0
+    serial: int = 0
 
 
 def encode(frame: Frame) -> bytes:
@@ -41,10 +42,11 @@ def decode(data: bytes) -> Frame:
         if plain["v"] != PROTOCOL:
             message = f"a frame of protocol {plain['v']} reached a node of protocol {PROTOCOL}"
             raise BadFrame("version", message)
-        kind, src, role, dst, path, ref = from_plain(_Envelope, plain)
+        kind, src, role, dst, path, ref, serial = from_plain(_Envelope, plain)
         if kind not in _BODY_OF:
             raise BadFrame("unknown_kind", "the frame is of an unknown kind")
-        return Frame(src, role, dst, from_plain(_BODY_OF[kind], plain.get("body")), path, ref)
+        body: Body = from_plain(_BODY_OF[kind], plain.get("body"))
+        return Frame(src, role, dst, body, path, ref, serial)
     except Malformed as error:
         raise BadFrame("malformed", f"the frame is malformed: {error}") from None
 

@@ -1,10 +1,12 @@
-"""Every kind of frame. A frame is an envelope around one of these bodies."""
+"""A frame is an envelope around a body: one of these, or of those in `files` and `joining`."""
 
 from typing import Literal, NamedTuple, get_args
 
-from gpubus.messages.hosts import GpuUse, HeldLease, HostView, Inventory
-from gpubus.messages.jobs import Job, JobSpec, Lease, Outcome, Selection, Start, Stream
-from gpubus.messages.members import EVERYONE, Role
+from gpubus.messages.files import Files
+from gpubus.messages.hosts import GpuUse, HeldLease, HostView, Inventory, PathSeen
+from gpubus.messages.jobs import Job, JobSpec, Lease, Meeting, Outcome, Selection, Start, Stream
+from gpubus.messages.joining import Joining
+from gpubus.messages.members import BUS, EVERYONE, Role
 
 # The five lifecycle frames. A bus publishes these, less `env`, as well as switching them.
 
@@ -15,6 +17,9 @@ class Beacon(NamedTuple):
     use: tuple[GpuUse, ...] = ()
     leases: tuple[HeldLease, ...] = ()
     highest_lease: int = 0
+    closing: bool = False
+    away: tuple[str, ...] = ()  # Users whose runner there is not running.
+    renewal: int = 0  # If not 0, it asks for a Renewal of the leases that have a term.
 
 
 class JobRequest(NamedTuple):
@@ -23,6 +28,17 @@ class JobRequest(NamedTuple):
     env: bytes = b""
     env_of: int | None = None  # Take the environment of this earlier job instead.
     follows: str | None = None  # The key of a request that must be accepted before this one.
+    or_snapshot: bool = False  # If no host sees its folder, answer SnapshotNeeded.
+
+
+class Rank(NamedTuple):
+    """One lease's part in a gang."""
+
+    number: int
+    meeting: Meeting
+    local_gpus: tuple[int, ...]  # Of all the gang's ranks on this host.
+    local_number: int
+    local_count: int
 
 
 class LeaseGrant(NamedTuple):
@@ -32,6 +48,11 @@ class LeaseGrant(NamedTuple):
     spec: JobSpec
     attempt: int = 1
     env: bytes = b""
+    ledger: str = ""  # Whom it is meant for, should another host take the same name.
+    account: str | None = None
+    term_s: float | None = None
+    rank: Rank | None = None
+    peers: tuple[Lease, ...] = ()  # In a client's copy: all the job's leases.
 
 
 class JobStart(NamedTuple):
@@ -78,11 +99,31 @@ class DoneAck(NamedTuple):
     number: int
 
 
+class Renewal(NamedTuple):
+    """These leases last for another term, from when the beacon that asked was sent."""
+
+    renewal: int
+    numbers: tuple[int, ...]
+
+
+class CheckPaths(NamedTuple):
+    paths: tuple[bytes, ...]
+
+
+class PathsSeen(NamedTuple):
+    paths: tuple[PathSeen, ...]
+
+
 # Between clients and the scheduler.
 
 
 class Accepted(NamedTuple):
     job_id: int
+    left_out: tuple[str, ...] = ()  # Hosts that could run it, if only they saw its folder.
+
+
+class SnapshotNeeded(NamedTuple):
+    pass
 
 
 class WatchJobs(NamedTuple):
@@ -123,11 +164,19 @@ class HostList(NamedTuple):
     queued: int = 0
 
 
-class PauseHosts(NamedTuple):
-    """Grants these hosts nothing for a while. It lapses, in case the asker dies."""
+class DrainHost(NamedTuple):
+    name: str
+    draining: bool
 
-    names: tuple[str, ...]
-    for_s: float
+
+class ForgetHost(NamedTuple):
+    name: str
+
+
+class HostJobs(NamedTuple):
+    """The answer to both: the jobs that it still runs, or that were lost with it."""
+
+    job_ids: tuple[int, ...]
 
 
 # Between clients and hosts.
@@ -141,6 +190,7 @@ class ReadLog(NamedTuple):
     offset: int = 0
     tail_lines: int | None = None  # Start this many lines before the end instead.
     follow: bool = False  # With nothing new, hold the answer for a moment.
+    host: str = ""  # For the Store, which has copies from them all.
 
 
 class LogChunk(NamedTuple):
@@ -149,6 +199,19 @@ class LogChunk(NamedTuple):
     size: int  # Of the whole stream so far, cuts included.
     cut_bytes: int = 0  # Dropped just before `offset` to keep the log within its cap.
     closed: bool = False  # The stream will not grow.
+
+
+class OfferRunner(NamedTuple):
+    """The sender's runner, a process of this uid on the host's machine, is about to connect."""
+
+    uid: int
+    home: str  # Names its folder. Another would know nothing of the jobs that this one took.
+
+
+class RunnerLine(NamedTuple):
+    address: str  # Of a Unix socket.
+    uid: int
+    ledger: str
 
 
 # Between a port and its own bus.
@@ -170,9 +233,12 @@ class BusReport(NamedTuple):
 Lifecycle = Beacon | JobRequest | LeaseGrant | JobStart | JobDone
 Body = (
     Lifecycle
-    | (Ack | Refused | RollCall | StopLease | DoneAck)
-    | (Accepted | WatchJobs | JobEnded | ListJobs | JobList | CancelJobs | Cancelled)
-    | (ListHosts | HostList | PauseHosts | ReadLog | LogChunk | Hello | BusQuery | BusReport)
+    | (Ack | Refused | RollCall | StopLease | DoneAck | Renewal | CheckPaths | PathsSeen)
+    | (Accepted | SnapshotNeeded | WatchJobs | JobEnded | ListJobs | JobList)
+    | (CancelJobs | Cancelled | ListHosts | HostList | DrainHost | ForgetHost | HostJobs)
+    | (ReadLog | LogChunk | OfferRunner | RunnerLine | Hello | BusQuery | BusReport)
+    | Files
+    | Joining
 )
 
 
@@ -183,10 +249,11 @@ class Frame(NamedTuple):
     body: Body
     path: tuple[int, ...]  # The VLANs that it has been on, this one last.
     ref: int = 0  # An answer carries its request's.
+    serial: int = 0  # With `src`, tells two copies of a frame from two frames.
 
     def is_for(self, address: str, role: Role) -> bool:
         """A bus that floods gives every port the frames of all the others too."""
-        return self.dst in (address, EVERYONE) or role == "router" or self.role == "bus"
+        return self.dst in (address, EVERYONE) or role == "router" or self.src == BUS
 
 
 def _snake_case(name: str) -> str:

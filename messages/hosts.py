@@ -39,6 +39,8 @@ class Inventory(NamedTuple):
     gpus: tuple[Gpu, ...]
     cpu_jobs: int = 16  # How many jobs that need no GPU it runs at once.
     beacon_s: float = 1.0
+    address: str = ""  # Numeric: where a gang's other ranks reach it.
+    uid: int = 0  # Whose process it is.
 
 
 class HeldLease(NamedTuple):
@@ -50,6 +52,12 @@ class HeldLease(NamedTuple):
     gpus: tuple[int, ...]
     start: Start | None = None
     running_s: float = 0.0
+    port: int = 0  # Of its gang's meeting, once this rank is ready to start.
+
+
+class PathSeen(NamedTuple):
+    path: bytes
+    proof: str | None  # None: it is not there. Empty: it is, and nothing shows it to be shared.
 
 
 class GpuView(NamedTuple):
@@ -67,3 +75,5 @@ class HostView(NamedTuple):
     free_slots: int
     gpus: tuple[GpuView, ...]
     jobs: tuple[int, ...]
+    machine: str = ""
+    uid: int = 0

@@ -10,6 +10,11 @@ MAX_NAME_CHARS = 200
 MAX_GPUS = 1024
 MAX_DURATION_S = 10 * 365 * 86400.0
 MAX_RANGES = 1000  # Separate ranges of ids in one selection.
+MAX_RANKS = 256
+MAX_NEEDS = 32
+MAX_SETUP_BYTES = 2**16
+MAX_PATH_BYTES = 4096
+MAX_SNAPSHOT_FILES = 100_000
 
 
 def fault_in(spec: JobSpec, env: bytes) -> str | None:
@@ -22,6 +27,12 @@ def fault_in(spec: JobSpec, env: bytes) -> str | None:
         return f"a job asks for 0 to {MAX_GPUS} GPUs, not {spec.gpus}."
     if spec.nodes < 1:
         return "a job needs at least one host."
+    if spec.gang and spec.nodes > MAX_RANKS:
+        return f"a gang has {MAX_RANKS} ranks at most, not {spec.nodes:,}."
+    if spec.gang == "ranks" and spec.gpus > 1:
+        return "--ranks gives each rank one GPU.\nFor several GPUs on each host, use --nodes."
+    if len(spec.needs) > MAX_NEEDS:
+        return f"a job may name {MAX_NEEDS} paths that it needs, not {len(spec.needs):,}."
     if spec.time_s is not None and spec.time_s <= 0:
         return "the time limit must be more than 0.\nLeave it out for no limit."
     durations = (spec.time_s, spec.grace_s, spec.budget_s, spec.estimate_s)
@@ -30,6 +41,13 @@ def fault_in(spec: JobSpec, env: bytes) -> str | None:
     if not 0 <= spec.umask <= 0o777:
         return f"{spec.umask:o} is not a umask."
     return _fault_in_size(spec, env)
+
+
+def text_bytes(spec: JobSpec) -> int:
+    """The size of all that its submitter can make large."""
+    texts = (spec.cwd, spec.machine, spec.origin, spec.snapshot, spec.requirements, spec.setup)
+    size = sum(len(text) for text in (*texts, spec.host, *(spec.shared or ())) if text)
+    return size + sum(map(len, spec.argv)) + sum(len(n) + 1 for n in spec.env_names + spec.needs)
 
 
 def _fault_in_size(spec: JobSpec, env: bytes) -> str | None:
@@ -41,9 +59,13 @@ def _fault_in_size(spec: JobSpec, env: bytes) -> str | None:
             return f"argument {position} holds a NUL byte, which no program can be given."
         if len(argument) > MAX_ARGUMENT_BYTES:
             return f"argument {position} has {len(argument):,} bytes; the limit is 128 KiB.{advice}"
-    if b"\0" in spec.cwd:
-        return "the working directory's name holds a NUL byte."
-    size = sum(map(len, spec.argv)) + len(spec.cwd) + len(env) + len(spec.machine or "")
+    shared = spec.shared.path if spec.shared else b""
+    for path in (spec.cwd, shared, spec.requirements or b"", *spec.needs):
+        if b"\0" in path or len(path) > MAX_PATH_BYTES:
+            return f"one of the job's paths holds a NUL, or has over {MAX_PATH_BYTES:,} bytes."
+    if spec.setup and (b"\0" in spec.setup or len(spec.setup) > MAX_SETUP_BYTES):
+        return "the setup line holds a NUL, or is over 64 KiB.\nPut it in a file, and source that."
+    size = text_bytes(spec) + len(env)
     if size > MAX_JOB_BYTES:
         return f"the arguments and environment have {size:,} bytes; the limit is 1 MiB.{advice}"
     return None

@@ -2,22 +2,78 @@
 
 from typing import Literal, NamedTuple
 
-Role = Literal["admin", "user", "host", "scheduler", "router", "bus"]
+Role = Literal["admin", "user", "host", "scheduler", "store", "router", "bus", "invitee"]
+PEOPLE: tuple[Role, ...] = ("admin", "user")
+MANY_PORTS: tuple[Role, ...] = (
+    *PEOPLE,
+    "invitee",
+    "router",
+)  # One for each command that is running.
 
 SCHEDULER = "scheduler"
+STORE = "store.0"  # No chosen name has a dot, so a machine may still be called `store`.
 BUS = "bus"  # Whichever bus a port is connected to.
 EVERYONE = "*"
 
 
 class Member(NamedTuple):
+    """One key. A user who has joined from several machines is several members of one name."""
+
     name: str
     role: Role
     vlans: tuple[int, ...]  # Only a router has more than one.
     key: str = ""  # The public CURVE key, in Z85.
+    account: str | None = None  # The Unix account under which a root host runs this user's jobs.
+    joined: bool = False  # By invitation. The others are in the head's settings.
+
+
+class BusAddress(NamedTuple):
+    vlan: int
+    endpoint: str  # For ports.
+    publish_endpoint: str  # For subscribers.
+    key: str
+    router: str | None = None  # The joined router on whose machine it runs; else on the head.
+
+
+class Invitation(NamedTuple):
+    key: str  # The public half of the key in its token.
+    member: Member  # Whose key is empty until the token is used.
+    expires_at: float
+
+    def invitee(self) -> Member:
+        """Who the token's holder is to a bus. All that they may do is ask to join."""
+        name = "invitation." + self.key.encode().hex()[:16]
+        return Member(name, "invitee", self.member.vlans[:1], self.key, joined=True)
+
+
+class Roster(NamedTuple):
+    """The whole cluster. The scheduler's journal owns it; each bus and router keeps a copy."""
+
+    version: int = 0  # 0 until someone is invited: the head's settings then say it all.
+    members: tuple[Member, ...] = ()
+    buses: tuple[BusAddress, ...] = ()
+    invitations: tuple[Invitation, ...] = ()
+
+    def with_founders(self, members: tuple[Member, ...], buses: tuple[BusAddress, ...]) -> "Roster":
+        """With the head's own nodes as they are now."""
+        return self._replace(
+            members=(*members, *(member for member in self.members if member.joined)),
+            buses=(*buses, *(bus for bus in self.buses if bus.router)),
+        )
+
+    def named(self, name: str) -> list[Member]:
+        return [member for member in self.members if member.name == name]
+
+    def bus(self, vlan: int) -> BusAddress | None:
+        return next((bus for bus in self.buses if bus.vlan == vlan), None)
+
+
+def bus_name(vlan: int) -> str:
+    return f"bus{vlan}"
 
 
 def member_of(address: str) -> str:
-    """A user has many ports at once, so their addresses are `name/anything`."""
+    """A user has many ports at once, so their addresses are `name/anything_VLAN`."""
     return address.partition("/")[0]
 
 
@@ -25,3 +81,7 @@ def is_name(text: str) -> bool:
     """A name is part of topics and paths, so it holds no dot, slash or space."""
     plain = text.replace("-", "x").replace("_", "x")
     return len(text) <= 64 and plain.isascii() and plain.isalnum()
+
+
+def is_reserved(name: str) -> bool:
+    return name in (SCHEDULER, "supervisor") or name.rstrip("0123456789") == BUS

@@ -6,12 +6,13 @@ from math import inf
 from random import Random
 from typing import NamedTuple
 
+from gpubus.bus.calls import Call
 from gpubus.messages.frames import JobRequest, Refused, WatchJobs
 from gpubus.messages.jobs import JobSpec
 from gpubus.messages.members import SCHEDULER
 from gpubus.model.effects import Effects, Note, note, warning
 from gpubus.model.overruns import late_result_warnings
-from gpubus.services.client.core import Call, ClientCore, Watch
+from gpubus.services.client.core import ClientCore, Watch
 from gpubus.services.client.operations import WATCH_BATCH
 
 RENEW_EVERY_S = 5.0
@@ -110,13 +111,13 @@ class GeneratorCore:
 
     def _on_answer(self, call: Call, now_s: float) -> Note:
         unit = self._requests.pop(call)
-        if call.watch is None:
+        if (watch := self._client.made.get(call)) is None:
             reason = call.answer.message if isinstance(call.answer, Refused) else None
             return warning("job_refused", unit=unit, reason=reason)
         if not self._watches:
             self._renew_at_s, self._epoch = now_s + RENEW_EVERY_S, self._client.epoch
-        self._watches[call.watch] = unit
-        return note("job_submitted", unit=unit, job=call.watch.job_id)
+        self._watches[watch] = unit
+        return note("job_submitted", unit=unit, job=watch.job_id)
 
     def _on_end(self, watch: Watch) -> list[Note]:
         unit, job, jct_s = self._watches.pop(watch), watch.ended, watch.jct_s

@@ -1,146 +1,162 @@
-"""Operations that read a job's output from its host, a chunk at a time."""
+"""Reads a job's output a chunk at a time: from its hosts, or else from the Store's copy."""
 
+import re
 from collections.abc import Callable, Sequence
-from math import inf
+from contextlib import suppress
 
-from gpubus.messages.frames import JobList, ListJobs, LogChunk, ReadLog
+from gpubus.bus.calls import Call, Caller, Operation, call
+from gpubus.messages.frames import LogChunk, ReadLog
 from gpubus.messages.jobs import FINAL_STATES, Job, Lease, Stream
-from gpubus.messages.members import SCHEDULER
-from gpubus.model.errors import Unreachable
+from gpubus.messages.members import STORE
+from gpubus.model.errors import GpubusError, Unreachable
 from gpubus.model.units import format_size
-from gpubus.services.client.core import Call, ClientCore, Watch
-from gpubus.services.client.operations import Operation, answer_of, call, only
 
 Write = Callable[[Stream, bytes], None]
-FIRST_LOOK_S = 0.3  # A job that starts at once needs no word on why it waits.
-LOOK_EVERY_S = 1.0
+FIRST_TRY_S = 2.0
+LONGEST_LINE_BYTES = 8192
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
 
 
-class _Cursor:
+class Cursor:
     """A place in one stream. An answer moves it, so a repeated request never repeats output."""
 
-    def __init__(self, job_id: int, user: str, stream: Stream, tail_lines: int | None) -> None:
-        self.request = ReadLog(job_id, user, 0, stream, 0, tail_lines)
+    def __init__(self, request: ReadLog, write: Write, rank: int | None = None) -> None:
+        """With a `rank`, each line is marked with it, and is written only when whole."""
+        self.request, self._write, self._rank = request, write, rank
         self.call: Call | None = None
         self.finished = False
+        self.host_error: GpubusError | None = None  # Then the Store is asked first.
+        self.host_is_gone = False
+        self._held = b""
 
-    def next_request(self, lease: Lease, follow: bool) -> ReadLog:
-        return self.request._replace(number=lease.number, follow=follow)
-
-    def advance(self, chunk: LogChunk, write: Write) -> None:
+    def advance(self, chunk: LogChunk) -> None:
         if chunk.cut_bytes:
-            mark = f"\n[gpubus: {format_size(chunk.cut_bytes)} of output was cut here]\n"
-            write(self.request.stream, mark.encode())
-        if chunk.data:
-            write(self.request.stream, chunk.data)
+            self._put(
+                f"\n[gpubus: {format_size(chunk.cut_bytes)} of output was cut here]\n".encode()
+            )
+        self._put(chunk.data)
         offset = chunk.offset + len(chunk.data)
         self.request = self.request._replace(offset=offset, tail_lines=None)
         self.finished = chunk.closed and offset >= chunk.size
 
+    def end_line(self) -> None:
+        if self._held:
+            self._put(b"\n")
 
-def read(
-    core: ClientCore, job: Job, stream: Stream, write: Write, tail_lines: int | None = None
-) -> Operation[None]:
-    """What the job has written so far."""
-    if job.leases and _size(job, stream) != 0:
-        cursor = _Cursor(job.id, job.user, stream, tail_lines)
-        yield from _catch_up(core, cursor, job, write)
-
-
-def _catch_up(core: ClientCore, cursor: _Cursor, job: Job, write: Write) -> Operation[None]:
-    lease, size = job.leases[0], _size(job, cursor.request.stream)
-    while size is None or cursor.request.offset < size:
-        # Until it has started, its host may not have a log to speak of.
-        request = cursor.next_request(lease, follow=job.state not in FINAL_STATES and not job.start)
-        chunk = yield from call(core, lease.host, request, LogChunk)
-        cursor.advance(chunk, write)
-        size = chunk.size if size is None else min(size, chunk.size)
+    def _put(self, data: bytes) -> None:
+        if self._rank is not None:
+            data = self._held + data
+            whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+            if len(data) - whole > LONGEST_LINE_BYTES:
+                data, whole = data + b"\n", len(data) + 1
+            mark, self._held = b"[rank %d] " % self._rank, data[whole:]
+            data = b"".join(mark + line for line in _LINE.findall(data, 0, whole))
+        if data:
+            self._write(self.request.stream, data)
 
 
-def _size(job: Job, stream: Stream) -> int | None:
-    if job.outcome is None:
-        return None
-    return job.outcome.stdout_bytes if stream == "stdout" else job.outcome.stderr_bytes
-
-
-class Follower:
-    """Streams a job's output until the job has ended and all of it is out."""
+class Reader:
+    """Makes the cursors that one command needs."""
 
     def __init__(
         self,
-        core: ClientCore,
-        watch: Watch,
+        job_id: int,
         user: str,
         streams: Sequence[Stream],
         write: Write,
         *,
-        on_status: Callable[[Job], None],
         tail_lines: int | None = None,
+        rank: int | None = None,
     ) -> None:
-        self._core, self._watch = core, watch
-        self._write, self._on_status = write, on_status
-        self._cursors = [_Cursor(watch.job_id, user, stream, tail_lines) for stream in streams]
-        self._lease: Lease | None = None
-        self._look: Call | None = None
-        self._look_at_s = core.now_s + FIRST_LOOK_S
+        self.job_id, self.tail_lines = job_id, tail_lines
+        self._user, self._streams, self._write, self._rank = user, streams, write, rank
 
-    def follow(self) -> Operation[Job]:
-        """May be closed and called again: it goes on from where it was."""
+    def cursors(self, leases: Sequence[Lease]) -> list[Cursor]:
+        marked = self._rank is None and len(leases) > 1
+        return [
+            Cursor(
+                ReadLog(
+                    self.job_id,
+                    self._user,
+                    lease.number,
+                    stream,
+                    0,
+                    self.tail_lines,
+                    host=lease.host,
+                ),
+                self._write,
+                rank if marked else None,
+            )
+            for rank, lease in enumerate(leases)
+            for stream in self._streams
+            if self._rank in (None, rank)
+        ]
+
+
+def read(
+    caller: Caller, job: Job, reader: Reader, attempt: int | None = None, patience_s: float = 5.0
+) -> Operation[str | None]:
+    """What the job has written so far. Returns a sentence if some of it is out of reach."""
+    cursors = reader.cursors(job.leases_of(attempt or job.attempts))
+    is_last = (attempt or job.attempts) > len(job.earlier)
+    return (yield from catch_up(caller, job if is_last else _as_unknown(job), cursors, patience_s))
+
+
+def catch_up(
+    caller: Caller, job: Job, cursors: Sequence[Cursor], patience_s: float
+) -> Operation[str | None]:
+    lacking = None
+    if job.state in ("unknown", "lost"):
+        patience_s = 0
+    for cursor in () if job.is_gathering() else cursors:
+        size = _size(job, cursor.request.stream)
+        # Until it has started, its host may not have a log to speak of.
+        follow = job.state not in FINAL_STATES and job.state != "unknown" and not job.start
+        while not cursor.finished and (size is None or cursor.request.offset < size):
+            chunk = yield from _next_chunk(caller, cursor, follow, patience_s)
+            cursor.advance(chunk)
+            if cursor.host_error is None or cursor.host_is_gone:  # Else the host may have more.
+                size = chunk.size if size is None else min(size, chunk.size)
+            if cursor.host_is_gone and not chunk.closed:
+                lacking = f"its host may have more than the Store's copy: {cursor.host_error}"
+        cursor.end_line()
+    return lacking
+
+
+def _next_chunk(
+    caller: Caller, cursor: Cursor, follow: bool, patience_s: float
+) -> Operation[LogChunk]:
+    """The Store's copy serves wherever it is whole. For a gap, the host gets another chance."""
+    request, copy = cursor.request._replace(follow=follow), None
+    if cursor.host_error is None:
         try:
-            while (job := self._watch.ended) is None:
-                self._keep_looking()
-                self._keep_reading()
-                yield self._has_news
-        finally:
-            self._stop_reading()
-            if self._look:
-                self._core.give_up(self._look)
-                self._look = None
-        if job.outcome:  # A lost job has none, and no host to ask.
-            try:
-                for cursor in self._cursors:
-                    yield from _catch_up(self._core, cursor, job, self._write)
-            except Unreachable as error:
-                raise Unreachable(
-                    f"job {job.id} has ended ({job.state}), but not all its output came: {error}\n"
-                    f"Read it later with: gpubus logs {job.id}"
-                ) from None
-        return job
+            return (yield from call(caller, request.host, request, LogChunk, FIRST_TRY_S))
+        except GpubusError as error:
+            cursor.host_error = error
+    with suppress(GpubusError):
+        copy = yield from call(caller, STORE, request, LogChunk, max(patience_s / 2, FIRST_TRY_S))
+    if copy and not copy.cut_bytes and (copy.data or copy.closed):
+        return copy
+    if patience_s and not cursor.host_is_gone and isinstance(cursor.host_error, Unreachable):
+        try:
+            chunk = yield from call(caller, request.host, request, LogChunk, patience_s)
+        except GpubusError as error:
+            cursor.host_error = error
+        else:
+            cursor.host_error = None
+            return chunk
+    cursor.host_is_gone = True
+    if copy is None:
+        raise cursor.host_error
+    return copy
 
-    def _has_news(self) -> bool:
-        calls = [self._look, *(cursor.call for cursor in self._cursors)]
-        return (
-            self._watch.ended is not None
-            or self._watch.lease != self._lease
-            or (self._look is None and self._core.now_s >= self._look_at_s)
-            or any(request and request.answer is not None for request in calls)
-        )
 
-    def _keep_looking(self) -> None:
-        """Asks after the job now and then, for its reason and in case a notice was lost."""
-        if self._look and self._look.answer is not None:
-            (job,) = answer_of(self._look, JobList).jobs
-            self._look, self._look_at_s = None, self._core.now_s + LOOK_EVERY_S
-            self._core.learn(job)
-            if job.state not in FINAL_STATES:
-                self._on_status(job)
-        elif self._look is None and self._core.now_s >= self._look_at_s:
-            self._look = self._core.ask(SCHEDULER, ListJobs(only(self._watch.job_id)), inf)
+def _as_unknown(job: Job) -> Job:
+    """Nothing that it says of its last attempt holds for an earlier one."""
+    return job._replace(state="unknown", outcome=None, meeting=None)
 
-    def _keep_reading(self) -> None:
-        if self._watch.lease != self._lease:  # An earlier lease, if any, never wrote anything.
-            self._lease = self._watch.lease
-            self._stop_reading()
-        for cursor in self._cursors:
-            if cursor.call and cursor.call.answer is not None:
-                cursor.advance(answer_of(cursor.call, LogChunk), self._write)
-                cursor.call = None
-            if self._lease and not cursor.call and not cursor.finished:
-                request = cursor.next_request(self._lease, follow=True)
-                cursor.call = self._core.ask(self._lease.host, request, inf)
 
-    def _stop_reading(self) -> None:
-        for cursor in self._cursors:
-            if cursor.call:
-                self._core.give_up(cursor.call)
-            cursor.call, cursor.finished = None, False
+def _size(job: Job, stream: Stream) -> int | None:
+    if job.outcome is None or len(job.leases) > 1:
+        return None
+    return job.outcome.stdout_bytes if stream == "stdout" else job.outcome.stderr_bytes

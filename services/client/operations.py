@@ -1,16 +1,11 @@
-"""What a client can do, written once for the blocking and the asyncio clients.
+"""What a client can ask of the scheduler, written once for the blocking and asyncio clients."""
 
-An operation is a generator. It yields a condition whenever it has to wait, and its driver
-steps the core until that condition holds.
-"""
-
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from math import inf
-from typing import TypeVar
 
+from gpubus.bus.calls import ERRORS, WINDOW, Call, Condition, Operation, call
 from gpubus.messages.frames import (
     Ack,
-    Body,
     CancelJobs,
     Cancelled,
     HostList,
@@ -19,39 +14,20 @@ from gpubus.messages.frames import (
     ListHosts,
     ListJobs,
     Refused,
+    SnapshotNeeded,
     WatchJobs,
 )
 from gpubus.messages.hosts import HostView
 from gpubus.messages.jobs import Job, Selection
 from gpubus.messages.members import SCHEDULER
-from gpubus.model.errors import GpubusError, InputError, SubmitError, Unreachable
-from gpubus.services.client.core import WINDOW, Call, ClientCore, Watch
-
-T = TypeVar("T")
-Condition = Callable[[], bool]
-Operation = Generator[Condition, None, T]
+from gpubus.model.errors import GpubusError, InputError, SubmitError, pruned_message
+from gpubus.services.client.core import ClientCore, Watch
 
 WATCH_BATCH = 500
-_ERRORS = {"input": InputError, "cluster": GpubusError, "link": Unreachable}
 
 
-def call(
-    core: ClientCore, dst: str, body: Body, expected: type[T], patience_s: float | None = None
-) -> Operation[T]:
-    request = core.ask(dst, body, patience_s)
-    try:
-        yield _answered(request)
-    finally:
-        core.give_up(request)
-    return answer_of(request, expected)
-
-
-def answer_of(request: Call, expected: type[T]) -> T:
-    if isinstance(request.answer, Refused):
-        raise _ERRORS[request.answer.blame](request.answer.message)
-    if not isinstance(request.answer, expected):
-        raise GpubusError(f"{request.send.dst} gave an answer of the wrong kind.")
-    return request.answer
+class NoHostSeesTheFolder(Exception):
+    """The answer to a request with `or_snapshot`. Nothing was queued."""
 
 
 def submit(core: ClientCore, requests: Sequence[JobRequest]) -> Operation[list[Watch]]:
@@ -62,30 +38,29 @@ def submit(core: ClientCore, requests: Sequence[JobRequest]) -> Operation[list[W
             for n in range(len(calls), min(position + WINDOW, len(requests))):
                 request = requests[n]._replace(follows=requests[n - 1].key) if n else requests[n]
                 calls.append(core.ask(SCHEDULER, request))
-            if calls[position].answer is None:
-                yield _answered(calls[position])
-            if calls[position].watch is None:
-                raise _submit_error(calls[: position + 1], len(requests))
+            if not calls[position].is_answered():
+                yield calls[position].is_answered
+            if isinstance(calls[position].answer, SnapshotNeeded):
+                raise NoHostSeesTheFolder
+            if calls[position] not in core.made:
+                accepted = [core.made[each] for each in calls[:position]]
+                raise _submit_error(calls[position], accepted, len(requests))
     finally:
         for each in calls:
             core.give_up(each)
-    return [each.watch for each in calls if each.watch]
+    return [core.made[each] for each in calls]
 
 
-def _answered(request: Call) -> Condition:
-    return lambda: request.answer is not None
-
-
-def _submit_error(calls: list[Call], total: int) -> GpubusError:
-    refusal = calls[-1].answer
+def _submit_error(failed: Call, accepted: list[Watch], total: int) -> GpubusError:
+    refusal = failed.answer
     message, blame = refusal if isinstance(refusal, Refused) else Refused("a wrong answer came.")
     if blame == "link":
         message += "\nIt may have been queued all the same: look at `gpubus jobs`."
-    if accepted := [request.watch for request in calls if request.watch]:
+    if accepted:
         return SubmitError(
             f"only the first {len(accepted):,} of {total:,} jobs were accepted: {message}", accepted
         )
-    return _ERRORS[blame](message)
+    return ERRORS[blame](message)
 
 
 def wait(core: ClientCore, watches: Sequence[Watch]) -> Operation[list[Job]]:
@@ -129,8 +104,13 @@ def only(job_id: int) -> Selection:
 
 
 def show(core: ClientCore, job_id: int) -> Operation[Job]:
-    (job,) = yield from list_jobs(core, only(job_id))
-    return job
+    return the_job((yield from list_jobs(core, only(job_id))), job_id)
+
+
+def the_job(listed: Sequence[Job], job_id: int) -> Job:
+    if not listed:
+        raise InputError(pruned_message(job_id))
+    return listed[0]
 
 
 def cancel(

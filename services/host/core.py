@@ -1,57 +1,47 @@
 """The GPUHost's core: announces its slots, runs each lease at most once, and reports its end."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import inf
 
-from gpubus.messages.frames import (
-    Ack,
-    Beacon,
-    DoneAck,
-    Frame,
-    JobDone,
-    JobStart,
-    LeaseGrant,
-    ReadLog,
-    Refused,
-    RollCall,
-    StopLease,
-)
+from gpubus.messages import files, frames
+from gpubus.messages.frames import Beacon, Frame, JobDone, JobStart, LeaseGrant, StopLease
 from gpubus.messages.hosts import GpuUse, HeldLease, Inventory
 from gpubus.messages.jobs import Outcome, Start
-from gpubus.messages.members import SCHEDULER, is_name, member_of
+from gpubus.messages.members import SCHEDULER
 from gpubus.model.effects import Effects, LinkUp, Send, answer, note, warning
 from gpubus.model.overruns import overrun_warnings
-from gpubus.services.host.leases import (
-    AdoptJob,
-    CancelEverything,
-    GpusSampled,
-    JobExited,
-    JobStarted,
-    LeaseRecord,
-    ServeLog,
-    Settled,
-    Spent,
-    StartJob,
-    StopJob,
-)
+from gpubus.model.ownership import refusal_for
+from gpubus.services.host import leases
+from gpubus.services.host.gates import Gates
+from gpubus.services.host.leases import AdoptJob, LeaseRecord, Serve, Settled, Spent, StopJob
 
 RESEND_S = 1.0
 FIRST_BEACONS_S = 0.25  # Until the scheduler has answered one.
+RENEWALS_IN_A_TERM = 4
 
 
 class HostCore:
     def __init__(
-        self, name: str, inventory: Inventory, spent: Spent, records: Sequence[LeaseRecord]
+        self,
+        name: str,
+        inventory: Inventory,
+        spent: Spent,
+        records: Sequence[LeaseRecord],
+        place_of: Callable[[LeaseGrant], str] = lambda grant: "",
     ) -> None:
-        self.registered = False
+        self.unregistered: str | None = "the scheduler has not answered."  # None once it has.
+        self.spent = spent
         self.running = {lease.number: lease for lease in records if lease.outcome is None}
+        self.unreported = {lease.number: lease for lease in records if lease.outcome}
+        self.keepers: dict[int, int] = {}  # By lease.
         self.last_held_s: dict[int, float] = {}  # By GPU: when a job last let go of it.
-        self._name, self._inventory, self._spent = name, inventory, spent
-        self._unreported = {lease.number: lease for lease in records if lease.outcome}
+        self._name, self._inventory, self._place_of = name, inventory, place_of
         self._to_adopt = list(self.running.values())
+        self._gates = Gates(self.running)
         self._starts: dict[int, tuple[Start, float]] = {}
         self._settled: list[int] = []
         self._use: tuple[GpuUse, ...] = ()
+        self._away: tuple[str, ...] = ()
         self._closing = False
         self._beacon_at_s = self._resend_at_s = -inf
         self._beacon_now = False
@@ -61,7 +51,10 @@ class HostCore:
         effects = Effects(act=[AdoptJob(lease, lease.boot != boot) for lease in self._to_adopt])
         self._to_adopt = []
         for event in events:
-            effects += self._on_event(event, now_s)
+            if isinstance(event, Frame):
+                effects += self._on_frame(event, now_s)
+            else:
+                effects += self._on_local_event(event, now_s)
         effects += self._on_time(now_s)
         # Forgetting a settled lease is never urgent, so it rides on some other commit.
         if self._settled and (effects.persist or not events):
@@ -69,69 +62,99 @@ class HostCore:
             self._settled = []
         return effects
 
-    def _on_event(self, event: object, now_s: float) -> Effects:
-        match event:
-            case Frame(body=LeaseGrant() as grant) if grant.lease.host == self._name:
-                return self._on_grant(grant, now_s)
-            case Frame(body=StopLease() as stop):
-                return self._on_stop(stop, now_s)
-            case Frame(body=DoneAck(number)) if self._unreported.pop(number, None):
+    def _on_frame(self, frame: Frame, now_s: float) -> Effects:
+        match body := frame.body:
+            case LeaseGrant() if body.ledger in ("", self._inventory.ledger):
+                return self._on_grant(body, now_s) if body.lease.host == self._name else Effects()
+            case StopLease():
+                return self._on_stop(body, now_s)
+            case frames.DoneAck(number) if self.unreported.pop(number, None):
                 self._settled.append(number)
-            case Frame(body=ReadLog() as request):
-                return self._on_read_log(event, request)
-            case Frame(body=Ack()):
-                self.registered = True
-            case Frame(body=Refused(message), role="scheduler"):
-                return Effects(notes=[warning("refused", reason=message)])
-            case Frame(body=RollCall()) | LinkUp():
+            case frames.Renewal():
+                return Effects(act=self._gates.on_renewal(body))
+            case frames.CheckPaths():
+                return Effects(act=[body])
+            case frames.RollCall():
                 self._beacon_now, self._resend_at_s = True, -inf
-            case JobStarted(number, start, age_s):
+            case frames.Ack() if frame.role == "scheduler":
+                self.unregistered = None
+            case frames.Refused(message) if frame.role in ("scheduler", "bus") and frame.ref <= 1:
+                is_news, self.unregistered = self.unregistered != message, message
+                return Effects(notes=[warning("refused", reason=message)] * is_news)
+            case _:
+                return _for_a_workshop(frame)
+        return Effects()
+
+    def _on_local_event(self, event: object, now_s: float) -> Effects:
+        match event:
+            case LinkUp():
+                self._beacon_now, self._resend_at_s = True, -inf
+            case leases.JobStarted(number, start, age_s, keeper):
                 lease = self.running[number]
-                self._starts[number] = (start, now_s - age_s)
+                self._starts[number], self.keepers[number] = (start, now_s - age_s), keeper
                 started = JobStart(lease.job_id, lease.user, number, start)
                 notes = [note("job_started", job=lease.job_id, gpus=lease.gpus, warm=start.warm)]
                 # After a restart it is old news, which only a beacon can date.
                 return Effects(send=[] if age_s else [Send(SCHEDULER, started)], notes=notes)
-            case JobExited(number, outcome, age_s):
+            case leases.JobExited(number, outcome, age_s):
                 self._starts.pop(number, None)
+                self.keepers.pop(number, None)
+                self._gates.forget(number)
                 lease = self.running.pop(number)
                 self.last_held_s.update(dict.fromkeys(lease.gpus, now_s))
-                return self._end(lease, outcome, now_s - age_s, now_s)
-            case GpusSampled(use):
+                return self._end(lease, self._for_failover(lease, outcome), now_s - age_s, now_s)
+            case leases.RankReady(number, port):
+                self._gates.ports[number], self._beacon_now = port, True
+            case leases.GpusSampled(use):
                 self._beacon_now |= _blocked(use) != _blocked(self._use)
                 self._use = use
-            case CancelEverything():
-                self._closing = True
-                return Effects(act=[StopJob(lease) for lease in self.running.values()])
+            case leases.RunnersAway(users):
+                self._beacon_now |= users != self._away
+                self._away = users
+            case leases.Located(address):
+                self._inventory = self._inventory._replace(address=address)
+            case leases.Closing(closing, cancel):
+                self._beacon_now |= closing != self._closing
+                self._closing = closing
+                return Effects(act=[StopJob(lease) for lease in self.running.values() if cancel])
         return Effects()
 
+    def _for_failover(self, lease: LeaseRecord, outcome: Outcome) -> Outcome:
+        """Its host went down under it, which is what failover is for."""
+        if lease.term_s and outcome.cause == "fault" and lease.boot != self._inventory.boot:
+            return outcome._replace(cause="fenced")
+        if lease.term_s and outcome.cause == "cancelled" and self._closing:
+            return outcome._replace(cause="fenced", detail="its host shut down")
+        return outcome
+
     def _on_grant(self, grant: LeaseGrant, now_s: float) -> Effects:
-        number, gpus = grant.lease.number, grant.lease.gpus
-        if self._spent.has(number) or self._closing:
+        number = grant.lease.number
+        if number in self.running:
+            return Effects(act=self._gates.on_news(self.running[number], grant.rank))
+        if self.spent.has(number):
             return Effects()
-        lease = LeaseRecord(
-            number,
-            grant.job_id,
-            grant.user,
-            gpus,
-            self._inventory.boot,
-            synthetic=grant.spec.budget_s is not None,
-        )
+        lease = LeaseRecord.of(grant, self._inventory.boot, self._place_of(grant))
         effects = self._spend(number)
-        if self._free().issuperset(gpus):
+        if (
+            self._free().issuperset(lease.gpus)
+            and not self._closing
+            and lease.user not in self._away
+        ):
             self.running[number] = lease
-            effects += Effects(persist=[lease], act=[StartJob(lease, grant)])
+            self._beacon_now |= bool(lease.term_s)
+            actions = [leases.StartJob(lease, grant), *self._gates.shut(lease, grant.rank)]
+            effects += Effects(persist=[lease], act=actions)
         else:
             # The beacon goes first, or the scheduler would grant the same GPU again.
             effects.send.append(self._beacon(now_s))
-            returned = Outcome("returned", detail="its GPU was no longer free")
+            returned = Outcome("returned", detail="its host could no longer take it")
             effects += self._end(lease, returned, now_s, now_s)
         return effects
 
     def _on_stop(self, stop: StopLease, now_s: float) -> Effects:
         if stop.number in self.running:
             return Effects(act=[StopJob(self.running[stop.number])])
-        if self._spent.has(stop.number):
+        if self.spent.has(stop.number):
             return Effects()
         # The cancel overtook its grant, which must start nothing when it comes.
         effects = self._spend(stop.number)
@@ -139,41 +162,32 @@ class HostCore:
         effects += self._end(lease, Outcome("cancelled"), now_s, now_s)
         return effects
 
-    def _on_read_log(self, frame: Frame, request: ReadLog) -> Effects:
-        if is_name(request.user) and (
-            request.user == member_of(frame.src) or frame.role == "admin"
-        ):
-            return Effects(act=[ServeLog(frame)])
-        message = (
-            f"job {request.job_id} is not yours: only its owner or the admin may read its log."
-        )
-        return answer(frame, Refused(message))
-
     def _spend(self, number: int) -> Effects:
-        self._spent = self._spent.plus(number)
-        return Effects(persist=[self._spent])
+        self.spent = self.spent.plus(number)
+        return Effects(persist=[self.spent])
 
     def _end(self, lease: LeaseRecord, outcome: Outcome, ended_s: float, now_s: float) -> Effects:
-        if not self._unreported:
+        if not self.unreported:
             self._resend_at_s = now_s + RESEND_S
-        lease = self._unreported[lease.number] = lease._replace(outcome=outcome, ended_s=ended_s)
+        lease = self.unreported[lease.number] = lease._replace(outcome=outcome, ended_s=ended_s)
         ended = note("job_done", job=lease.job_id, cause=outcome.cause, exit_code=outcome.exit_code)
         overruns = overrun_warnings(lease.job_id, outcome.work) if outcome.work else []
         return Effects(persist=[lease], send=[_report(lease, now_s)], notes=[ended, *overruns])
 
     def _on_time(self, now_s: float) -> Effects:
         effects = Effects()
-        if self._unreported and now_s >= self._resend_at_s:
+        if self.unreported and now_s >= self._resend_at_s:
             self._resend_at_s = now_s + RESEND_S
-            effects.send += [_report(lease, now_s) for lease in self._unreported.values()]
+            effects.send += [_report(lease, now_s) for lease in self.unreported.values()]
         if self._beacon_now or now_s >= self._beacon_at_s:
-            period_s = self._inventory.beacon_s
-            self._beacon_at_s = now_s + (
-                period_s if self.registered else min(period_s, FIRST_BEACONS_S)
+            self._beacon_at_s = now_s + min(
+                self._inventory.beacon_s,
+                FIRST_BEACONS_S if self.unregistered else inf,
+                (self._gates.shortest_term_s() or inf) / RENEWALS_IN_A_TERM,
             )
             self._beacon_now = False
             effects.send.append(self._beacon(now_s))
-        effects.wake_at_s = min(self._beacon_at_s, self._resend_at_s if self._unreported else inf)
+        effects.wake_at_s = min(self._beacon_at_s, self._resend_at_s if self.unreported else inf)
         return effects
 
     def _free(self) -> set[int]:
@@ -184,10 +198,36 @@ class HostCore:
         held = []
         for number, job_id, user, gpus, *_ in self.running.values():
             start, started_s = self._starts.get(number, (None, now_s))
-            held.append(HeldLease(number, job_id, user, gpus, start, now_s - started_s))
-        free = len(self._free())
-        beacon = Beacon(self._inventory, free, self._use, tuple(held), self._spent.highest)
-        return Send(SCHEDULER, beacon, ref=0 if self.registered else 1)
+            port = self._gates.ports.get(number, 0)
+            held.append(HeldLease(number, job_id, user, gpus, start, now_s - started_s, port))
+        beacon = Beacon(
+            self._inventory,
+            len(self._free()),
+            self._use,
+            tuple(held),
+            self.spent.highest,
+            self._closing,
+            self._away,
+            self._gates.ask(now_s),
+        )
+        return Send(SCHEDULER, beacon, ref=1 if self.unregistered else 0)
+
+
+def _for_a_workshop(frame: Frame) -> Effects:
+    match body := frame.body:
+        case frames.ReadLog():
+            refusal = refusal_for(frame, body.user, f"job {body.job_id}", "read its log")
+        case files.ListOutputs() | files.ReadOutput() | files.Fetched():
+            refusal = refusal_for(frame, body.user, f"job {body.job_id}", "fetch its files")
+        case files.Prune():
+            refusal = refusal_for(frame, body.user, "that history", "prune it")
+        case frames.OfferRunner():
+            refusal = None
+        case files.Chunks() | files.LogKept() | frames.Refused() if frame.role != "host":
+            refusal = None
+        case _:
+            return Effects()
+    return answer(frame, refusal) if refusal else Effects(act=[Serve(frame)])
 
 
 def _report(lease: LeaseRecord, now_s: float) -> Send:

@@ -6,6 +6,7 @@ import os
 import pwd
 import socket
 import struct
+from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from gpubus.home.files import read_record, write_record
 from gpubus.home.settings import HostSettings
 from gpubus.messages.hosts import Gpu, GpuUse
 from gpubus.model.errors import GpubusError
-from gpubus.model.units import counted
+from gpubus.model.units import counted, format_size
 from gpubus.services.host import nvml
 from gpubus.services.host.outsiders import Bounds, why_blocked
 
@@ -30,7 +31,10 @@ class _Remembered(NamedTuple):
 
 
 class Devices:
-    def __init__(self, settings: HostSettings, folder: Path, *, has_jobs: bool) -> None:
+    def __init__(
+        self, settings: HostSettings, folder: Path, *, has_jobs: bool, may_emulate: bool = True
+    ) -> None:
+        self._fallback = FALLBACK_GPUS if may_emulate else 0
         self.notice: str | None = None
         self.gpus: tuple[Gpu, ...] = ()
         self._bounds = Bounds(settings.outsider_memory, settings.outsider_utilization)
@@ -43,7 +47,7 @@ class Devices:
         self.real = bool(self._cards)
         self.gpus = self.gpus or tuple(
             Gpu.emulated_as(settings.name, index, memory_bytes)
-            for index in range(count or FALLBACK_GPUS)
+            for index in range(count or self._fallback)
         )
 
     def _find_real_ones(self, settings: HostSettings, memory: Path, has_jobs: bool) -> None:
@@ -66,6 +70,11 @@ class Devices:
                     f"{why}, so jobs wait for the GPUs of {settings.name}.\n"
                     "Mend that and run `gpubus restart`, or use `gpubus up --emulate-gpus 2`."
                 )
+            elif isinstance(error, nvml.NoGpus) and not self._fallback:
+                self.notice = (
+                    f"{why}, so {settings.name} takes only jobs with --gpus 0.\n"
+                    "To offer GPUs that compute on the CPU: gpubus up --emulate-gpus 2"
+                )
             elif isinstance(error, nvml.NoGpus):
                 self.notice = (
                     f"{why}, so {settings.name} offers {counted(FALLBACK_GPUS, 'emulated GPU')}: "
@@ -77,6 +86,16 @@ class Devices:
         self._cards, self.gpus = cards, tuple(card.gpu for card in cards)
         if self.gpus != known:
             write_record(memory, _Remembered(self.gpus))
+
+    def in_words(self) -> str:
+        kinds = Counter((gpu.model or "unnamed", gpu.memory_bytes) for gpu in self.gpus)
+        parts = [
+            f"{number} x {model}" + (f" ({format_size(size)})" if size else "")
+            for (model, size), number in kinds.items()
+        ]
+        return (
+            f"with {counted(len(self.gpus), 'GPU')}: {', '.join(parts)}" if parts else "with no GPU"
+        )
 
     def sample(self) -> dict[int, nvml.Sample]:
         """May block for as long as the driver likes."""
@@ -111,7 +130,7 @@ def _lock(gpu: Gpu) -> socket.socket:
             raise
         raise _Taken(
             f"GPU {gpu.index} is already offered by another gpubus cluster{_holder(address)}.\n"
-            "Submit to that cluster, from its account and with its GPUBUS_HOME, or stop it.\n"
+            "To use that cluster, have its admin run `gpubus invite --user NAME`, and join it.\n"
             "Or give each cluster its own cards with CUDA_VISIBLE_DEVICES, or use --emulate-gpus."
         ) from None
     lock.listen()

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpubus.messages.frames import Frame, LeaseGrant
+from gpubus.messages.frames import CheckPaths, Frame, LeaseGrant
 from gpubus.messages.hosts import GpuUse
 from gpubus.messages.jobs import Outcome, Start
 
@@ -18,6 +18,34 @@ class LeaseRecord(NamedTuple):
     outcome: Outcome | None = None
     ended_s: float = 0.0
     synthetic: bool = False
+    place: str = ""  # The workshop that has it. Empty for the daemon's own.
+    attempt: int = 1
+    has_snapshot: bool = False
+    gang: bool = False
+    term_s: float | None = None
+    grace_s: float = 0.0
+
+    @classmethod
+    def of(cls, grant: LeaseGrant, boot: str, place: str) -> "LeaseRecord":
+        spec, synthetic = grant.spec, grant.spec.budget_s is not None
+        return cls(
+            grant.lease.number,
+            grant.job_id,
+            grant.user,
+            grant.lease.gpus,
+            boot,
+            synthetic=synthetic,
+            place=place,
+            attempt=grant.attempt,
+            has_snapshot=bool(spec.snapshot) and not synthetic,
+            gang=grant.rank is not None,
+            term_s=grant.term_s,
+            grace_s=spec.grace_s,
+        )
+
+    def is_gated(self) -> bool:
+        """It may not start until a Steer says so."""
+        return self.gang or bool(self.term_s)
 
 
 class Spent(NamedTuple):
@@ -59,6 +87,14 @@ class JobStarted(NamedTuple):
     number: int
     start: Start
     age_s: float = 0.0
+    keeper: int = 0  # Its pid.
+
+
+class RankReady(NamedTuple):
+    """It has its files, and has opened or reached its gang's port."""
+
+    number: int
+    port: int
 
 
 class JobExited(NamedTuple):
@@ -73,8 +109,17 @@ class GpusSampled(NamedTuple):
     use: tuple[GpuUse, ...]
 
 
-class CancelEverything(NamedTuple):
-    pass
+class Closing(NamedTuple):
+    closing: bool  # Then it takes no more jobs.
+    cancel: bool = False
+
+
+class RunnersAway(NamedTuple):
+    users: tuple[str, ...]
+
+
+class Located(NamedTuple):
+    address: str
 
 
 # Actions.
@@ -96,8 +141,22 @@ class AdoptJob(NamedTuple):
     rebooted: bool
 
 
-class ServeLog(NamedTuple):
+class Steer(NamedTuple):
+    lease: LeaseRecord
+    port: int  # Of its gang's meeting, once that is known.
+    go: bool
+
+
+class Renew(NamedTuple):
+    lease: LeaseRecord
+    until_s: float
+
+
+class Serve(NamedTuple):
+    """A frame for a workshop: a user's request, which may be made, or the Store's answer."""
+
     request: Frame
 
 
-Action = StartJob | StopJob | AdoptJob | ServeLog
+Work = StartJob | StopJob | AdoptJob | Steer | Renew | Serve
+Action = Work | CheckPaths

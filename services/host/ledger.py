@@ -1,9 +1,10 @@
 """A host's SQLite ledger: the leases that it has taken on, and the numbers that it has spent."""
 
+import os
 from pathlib import Path
 
 from gpubus.messages.records import pack, unpack
-from gpubus.runtime.database import open_database
+from gpubus.runtime.database import open_database, transaction
 from gpubus.services.host.leases import Change, LeaseRecord, Settled, Spent
 
 MIGRATIONS = (
@@ -12,6 +13,7 @@ MIGRATIONS = (
     INSERT INTO host VALUES (lower(hex(randomblob(8))), NULL);
     CREATE TABLE leases (number INTEGER PRIMARY KEY, record BLOB NOT NULL)
     """,
+    "ALTER TABLE host ADD COLUMN place BLOB",
 )
 
 
@@ -23,6 +25,20 @@ class Ledger:
     def close(self) -> None:
         self._db.close()
 
+    def settle_at(self, place: str) -> bool:
+        """True if it is a copy, or has moved. Then it takes a new id, and drops its open leases:
+        whatever ran them is elsewhere, and may be running them still."""
+        (before,) = self._db.execute("SELECT place FROM host").fetchone()
+        if before == (here := os.fsencode(place)):
+            return False
+        with transaction(self._db):
+            if before is not None:
+                self.id = os.urandom(8).hex()
+                running = [(lease.number,) for lease in self.leases() if lease.outcome is None]
+                self._db.executemany("DELETE FROM leases WHERE number = ?", running)
+            self._db.execute("UPDATE host SET id = ?, place = ?", (self.id, here))
+        return before is not None
+
     def spent(self) -> Spent:
         (spent,) = self._db.execute("SELECT spent FROM host").fetchone()
         return unpack(Spent, spent) if spent else Spent()
@@ -32,7 +48,7 @@ class Ledger:
         return [unpack(LeaseRecord, record) for (record,) in rows]
 
     def commit(self, changes: list[Change]) -> None:
-        with self._db:
+        with transaction(self._db):
             for change in changes:
                 match change:
                     case LeaseRecord(number):

@@ -1,11 +1,18 @@
-"""The Router's core: decides which of its VLANs a frame goes on to."""
+"""The Router's core: decides which of its VLANs a frame goes on to.
 
-from collections.abc import Iterable, Sequence
+A frame takes every way that leads to its addressee, and a bus drops the later copies. So a ring
+needs no election, and loses nothing when one of its routers dies.
+"""
 
-from gpubus.messages.frames import Frame
-from gpubus.messages.members import EVERYONE, Member, member_of
+from collections.abc import Sequence
+
+from gpubus.bus.directory import Directory
+from gpubus.messages.frames import Body, Frame, Refused
+from gpubus.messages.joining import RosterHeld
+from gpubus.messages.members import EVERYONE, Member, Roster
 from gpubus.model.effects import Effects
 from gpubus.model.meter import Meter
+from gpubus.model.rules import Rule
 
 MAX_HOPS = 8
 
@@ -14,10 +21,10 @@ class RouterCore:
     """Each frame that it wants carried is an action; the end of its path names the VLAN."""
 
     def __init__(
-        self, vlans: Sequence[int], members: Iterable[Member], origin_s: float = 0.0
+        self, me: Member, roster: Roster, deny: Sequence[Rule] = (), origin_s: float = 0.0
     ) -> None:
-        self._vlans = vlans
-        self._vlans_of = {member.name: member.vlans for member in members}
+        self._me, self._deny = me, deny
+        self._version, self._directory = roster.version, Directory(roster)
         self.meter = Meter("routed", origin_s)
 
     def step(self, events: Sequence[object], now_s: float) -> Effects:
@@ -25,21 +32,54 @@ class RouterCore:
         for frame in events:
             if not isinstance(frame, Frame):
                 continue
-            for vlan in self._ways_to(frame):
-                direction = f"{frame.path[-1]}->{vlan}"
-                if vlan in frame.path or len(frame.path) > MAX_HOPS:
-                    self.meter.counts["refused", direction] += 1
-                else:
-                    self.meter.counts["forwarded", direction] += 1
-                    effects.act.append(frame._replace(path=(*frame.path, vlan)))
+            if frame.dst == self._me.name and isinstance(frame.body, Roster):
+                effects += self._on_roster(frame, frame.body)
+            else:
+                effects.act += [self._cross(frame, vlan) for vlan in self._ways_to(frame)]
         return effects
 
+    def _on_roster(self, frame: Frame, roster: Roster) -> Effects:
+        effects = Effects()
+        if roster.version > self._version:
+            self._version, self._directory = roster.version, Directory(roster)
+            effects.persist.append(roster)
+        effects.act.append(self._answer(frame, RosterHeld(self._version)))
+        return effects
+
+    def _cross(self, frame: Frame, vlan: int) -> Frame:
+        source = frame.path[-1]
+        for rule in self._deny:
+            if rule.stops(frame.body, source, vlan):
+                self.meter.counts["refused", f"{source}->{vlan}"] += 1
+                message = (
+                    f"the router {self._me.name} does not let this cross from VLAN {source} "
+                    f'to VLAN {vlan}.\nIts rule is deny = ["{rule}"], in its gpubus.toml.'
+                )
+                return self._answer(frame, Refused(message))
+        self.meter.counts["forwarded", f"{source}->{vlan}"] += 1
+        return frame._replace(path=(*frame.path, vlan))
+
+    def _answer(self, request: Frame, body: Body) -> Frame:
+        return Frame(self._me.name, "router", request.src, body, request.path[-1:], request.ref)
+
     def _ways_to(self, frame: Frame) -> list[int]:
-        others = [vlan for vlan in self._vlans if vlan != frame.path[-1]]
-        if frame.dst == EVERYONE:
-            return others
-        targets = self._vlans_of.get(member_of(frame.dst))
-        if targets is None or frame.path[-1] in targets:
-            return []
-        # With no leg on the addressee's VLAN, another router may have one.
-        return [vlan for vlan in others if vlan in targets] or others
+        legs = [vlan for vlan in self._me.vlans if vlan != frame.path[-1]]
+        if frame.dst != EVERYONE:
+            targets = set(self._directory.vlans_of(frame.dst))
+            if not targets or frame.path[-1] in targets:
+                return []
+            direct = [vlan for vlan in legs if vlan in targets]
+            legs = direct or [vlan for vlan in legs if self._leads_to(targets, vlan, frame.path)]
+        ways = [vlan for vlan in legs if vlan not in frame.path and len(frame.path) <= MAX_HOPS]
+        for vlan in legs:
+            if vlan not in ways:
+                self.meter.counts["refused", f"{frame.path[-1]}->{vlan}"] += 1
+        return ways
+
+    def _leads_to(self, targets: set[int], leg: int, path: tuple[int, ...]) -> bool:
+        """Whether other routers can take it on from there, without going back."""
+        others = [set(r.vlans) - set(path) for r in self._directory.routers if r != self._me]
+        reached = {leg}
+        for _ in others:
+            reached.update(*[vlans for vlans in others if reached & vlans])
+        return bool(reached & targets)

@@ -2,27 +2,25 @@
 
 from gpubus.bus.port import Port
 from gpubus.home.machine import now_s
-from gpubus.home.network import credentials
+from gpubus.home.network import credentials, keep_roster, roster_of
+from gpubus.home.settings import RouterSettings
 from gpubus.runtime.process import Process
 from gpubus.runtime.shell import Shell
 from gpubus.services.router.core import RouterCore
 
 
-async def serve(process: Process) -> None:
-    mine = credentials(process.home, process.name)
+async def serve(process: Process, settings: RouterSettings) -> None:
+    home, mine = process.home, credentials(process.home, process.name)
     ports = {vlan: Port(mine, vlan) for vlan in mine.member.vlans}
-    core = RouterCore(mine.member.vlans, mine.network.members, process.origin_s)
-
-    def announce() -> None:
-        if all(port.linked for port in ports.values()):
-            process.presence.reach("ready")
+    core = RouterCore(mine.member, roster_of(home, process.name), settings.deny, process.origin_s)
 
     shell = Shell(
         core,
         list(ports.values()),
         note=process.note,
+        persist=lambda rosters: keep_roster(home, process.name, rosters[-1]),
         act=lambda frame: ports[frame.path[-1]].carry(frame),
-        after_step=announce,
+        after_step=lambda: process.announce(*ports.values()),
     )
     await process.stopping.wait()
     shell.close()

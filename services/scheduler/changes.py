@@ -1,10 +1,11 @@
 """What the scheduler writes to its journal, and what it reads back."""
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Protocol
+from collections.abc import Collection, Iterable, Iterator
+from typing import Literal, NamedTuple, Protocol
 
 from gpubus.messages.hosts import Inventory
 from gpubus.messages.jobs import Job, Selection
+from gpubus.messages.members import Roster
 
 
 class JobAdded(NamedTuple):
@@ -22,6 +23,15 @@ class HostChanged(NamedTuple):
     inventory: Inventory
 
 
+class HostMarked(NamedTuple):
+    name: str
+    mark: Literal["", "draining", "forgotten"]
+
+
+class HostRemoved(NamedTuple):
+    name: str
+
+
 class LeaseCounted(NamedTuple):
     host: str
     number: int
@@ -31,7 +41,16 @@ class EnvironmentsExpired(NamedTuple):
     ended_before: float
 
 
-Change = JobAdded | JobChanged | HostChanged | LeaseCounted | EnvironmentsExpired
+class JobsPruned(NamedTuple):
+    user: str | None
+    ended_before: float
+    unfetched: bool  # Even those whose outputs nobody has fetched.
+    now: float
+
+
+Change = (JobAdded | JobChanged | JobsPruned | EnvironmentsExpired | Roster) | (
+    HostChanged | HostMarked | HostRemoved | LeaseCounted
+)
 
 
 class Snapshot(NamedTuple):
@@ -40,6 +59,9 @@ class Snapshot(NamedTuple):
     last_job_id: int = 0
     unfinished: Iterable[Job] = ()
     hosts: Iterable[tuple[str, Inventory, int]] = ()  # Each with its last lease number.
+    draining: Collection[str] = ()
+    forgotten: Collection[str] = ()
+    roster: Roster = Roster()
 
 
 class Archive(Protocol):
@@ -48,6 +70,8 @@ class Archive(Protocol):
     def job_id_of(self, user: str, key: str) -> int | None: ...
 
     def env_of(self, job_id: int) -> bytes | None: ...
+
+    def count(self, pruning: JobsPruned) -> int: ...
 
     def finished(self, selection: Selection, after_id: int) -> Iterator[Job]:
         """In the order of their ids."""

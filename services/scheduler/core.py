@@ -2,87 +2,105 @@
 
 from collections.abc import Sequence
 
-from gpubus.messages.frames import Frame, RollCall
+from gpubus.messages import files, frames, joining
+from gpubus.messages.frames import Frame
 from gpubus.messages.members import EVERYONE
 from gpubus.model.choices import Policy
-from gpubus.model.effects import Effects, LinkUp, Send
-from gpubus.services.scheduler.changes import Archive, EnvironmentsExpired, Snapshot
-from gpubus.services.scheduler.hosts import Host, enough, with_room
-from gpubus.services.scheduler.policies import PLACEMENTS, QUEUE_ORDERS
+from gpubus.model.effects import Effects, LinkUp, Send, answer
+from gpubus.services.scheduler.admission import Admission
+from gpubus.services.scheduler.changes import Archive, Snapshot
+from gpubus.services.scheduler.gangs import Gangs
+from gpubus.services.scheduler.granting import grant_what_fits
+from gpubus.services.scheduler.membership import Membership
+from gpubus.services.scheduler.paths import PathChecks
+from gpubus.services.scheduler.pins import Pins
+from gpubus.services.scheduler.policies import PLACEMENTS
+from gpubus.services.scheduler.pushing import RosterPush
 from gpubus.services.scheduler.reconcile import Reconciler
 from gpubus.services.scheduler.requests import Requests
+from gpubus.services.scheduler.silence import Silence
 from gpubus.services.scheduler.state import ClusterState
+from gpubus.services.scheduler.upkeep import Upkeep
 
-ERASE_EVERY_S = 3600.0
+QUESTIONS = (frames.WatchJobs, frames.ListJobs, frames.ListHosts, joining.ListMembers)
 
 
 class SchedulerCore:
     def __init__(self, policy: Policy, snapshot: Snapshot, archive: Archive, now_s: float) -> None:
-        self.state = ClusterState(QUEUE_ORDERS[policy.queue](), snapshot, archive, now_s)
+        state = self.state = ClusterState(policy, snapshot, archive, now_s)
         self._placement = PLACEMENTS[policy.placement]()
-        self._hosts = Reconciler(self.state, policy.silent_after_s, policy.lost_after_s)
-        self._clients = Requests(self.state, policy.max_queued)
-        self._keep_env_s = policy.keep_env_s
-        self._erase_at_s = now_s
+        self._gangs, self._silence = Gangs(state), Silence(state)
+        self._hosts = Reconciler(state, self._gangs)
+        self._paths, self._pins = PathChecks(state), Pins(state, now_s)
+        self._admission = Admission(state, self._paths, self._pins)
+        self._push = RosterPush(state)
+        self._members = Membership(state, self._push)
+        self._clients, self._upkeep = Requests(state), Upkeep(state, now_s)
+        self._has_news = False
 
     def step(self, events: Sequence[object], now_s: float) -> Effects:
         self.state.begin_batch()
         effects = Effects()
-        from_clients, questions = [], []
+        commands, questions, self._has_news = [], [], False
         for event in events:
             if isinstance(event, LinkUp):
-                effects.send.append(Send(EVERYONE, RollCall()))
-            elif isinstance(event, Frame) and event.role == "host":
-                effects += self._hosts.on_frame(event, now_s)
-            elif isinstance(event, Frame):
-                from_clients.append(event)
-        for frame in from_clients:
-            if (done := self._clients.on_command(frame, now_s)) is None:
-                questions.append(frame)
-            else:
-                effects += done
-        effects += self._keep_house(now_s)
-        effects += self._grant_what_fits(now_s)
-        for frame in questions:
-            effects += self._clients.on_question(frame, now_s)
-        return effects
-
-    def _keep_house(self, now_s: float) -> Effects:
-        effects = self._hosts.check_silence(now_s)
-        if now_s >= self._erase_at_s:
-            self._erase_at_s = now_s + min(ERASE_EVERY_S, max(self._keep_env_s, 1))
-            effects.persist.append(EnvironmentsExpired(now_s - self._keep_env_s))
-        effects.wake_at_s = min(effects.wake_at_s, self._erase_at_s)
-        return effects
-
-    def _grant_what_fits(self, now_s: float) -> Effects:
-        effects = Effects()
-        if now_s < self._hosts.gathering_until_s:
-            effects.wake_at_s = self._hosts.gathering_until_s
-        elif self.state.queue:
-            hosts = self.state.open_hosts(now_s)
-            effects.wake_at_s = self.state.open_hosts_until_s
-            while choice := self._next_grant(hosts):
-                job_id, chosen = choice
-                effects += self.state.grant(self.state.jobs[job_id], chosen, now_s)
-        return effects
-
-    def _next_grant(self, hosts: list[Host]) -> tuple[int, list[Host]] | None:
-        gpus_promised = False
-        for job_id, shape in self.state.queue.heads():
-            if shape.gpus and gpus_promised:
+                effects.send.append(Send(EVERYONE, frames.RollCall()))
+                self._push.start_over()
+            elif not isinstance(event, Frame):
                 continue
-            candidates = with_room(hosts, shape)
-            if len(candidates) >= shape.nodes:
-                return job_id, self._place(candidates, shape.nodes)
-            # It holds up the GPU jobs behind it only if waiting can ever get it a place.
-            if shape.gpus and enough(hosts, Host.would_fit_if_idle, shape):
-                gpus_promised = True
-        return None
+            elif isinstance(event.body, (*QUESTIONS, files.Release)):
+                questions.append(event)
+            elif event.role in ("host", "store"):
+                effects += self._on_report(event, now_s)
+            else:
+                commands.append(event)
+        for frame in commands:
+            effects += self._on_command(frame, now_s)
+        effects += self._admission.end_batch(now_s, has_news=self._has_news)
+        effects += self._keep_time(now_s)
+        for frame in questions:
+            effects += self.on_question(frame)
+        return effects
 
-    def _place(self, candidates: list[Host], nodes: int) -> list[Host]:
-        chosen = [self._placement.choose(candidates)]
-        while len(chosen) < nodes:
-            candidates.remove(chosen[-1])
-            chosen.append(self._placement.choose(candidates))
-        return chosen
+    def on_question(self, frame: Frame) -> Effects:
+        match frame.body:
+            case files.Release() as release:
+                return answer(frame, self._pins.release(release))
+            case joining.ListMembers():
+                return answer(frame, self._push.listing())
+        return self._clients.on_question(frame)
+
+    def _on_report(self, frame: Frame, now_s: float) -> Effects:
+        if isinstance(frame.body, frames.PathsSeen):
+            self._paths.on_answer(frame.src, frame.body, now_s)
+        elif frame.role == "store":
+            self._pins.on_answer(frame)
+        else:
+            return self._hosts.on_frame(frame, now_s)
+        self._has_news = True
+        return Effects()
+
+    def _on_command(self, frame: Frame, now_s: float) -> Effects:
+        match frame.body:
+            case frames.JobRequest() as request:
+                return self._admission.submit(frame, request, now_s)
+            case frames.CancelJobs(selection):
+                return self._clients.cancel(frame, selection, now_s)
+            case joining.RosterHeld() as held:
+                return self._push.on_held(frame.src, held)
+            case joining.Invite() | joining.Join() | joining.Revoke() | joining.AddVlan():
+                return self._members.on_request(frame, now_s)
+        return self._upkeep.on_request(frame, now_s)
+
+    def _keep_time(self, now_s: float) -> Effects:
+        effects = self._silence.check(now_s)
+        effects += self._upkeep.expire(now_s)
+        effects += self._push.keep_time(now_s)
+        if self.state.gathering:
+            effects += self._gangs.keep_time(now_s)
+        if now_s < self._hosts.settling_until_s:
+            effects.wake_at_s = min(effects.wake_at_s, self._hosts.settling_until_s)
+        elif self.state.queue:
+            effects += grant_what_fits(self.state, self._placement, now_s)
+        effects += self._paths.keep_fresh(now_s)
+        return effects

@@ -1,24 +1,17 @@
 """One host in the scheduler's eyes. Its own leases, not the host's word, say what is free."""
 
-from collections.abc import Callable, Iterable
-from itertools import chain, islice
-from math import inf
+from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
 from gpubus.messages.hosts import Gpu, GpuUse, GpuView, HeldLease, HostView, Inventory
-from gpubus.messages.jobs import JobSpec, Lease
+from gpubus.messages.jobs import Lease
+from gpubus.services.scheduler.shapes import Limits, Shape
 
 
-class Shape(NamedTuple):
-    """The part of a job that decides where it fits. Jobs of one shape are interchangeable."""
-
-    gpus: int
-    machine: str | None
-    nodes: int
-
-    @classmethod
-    def of(cls, spec: JobSpec) -> "Shape":
-        return cls(spec.gpus, spec.machine, spec.nodes)
+class Sighting(NamedTuple):
+    proof: str | None  # As in PathSeen.
+    at_s: float
 
 
 class Host:
@@ -28,7 +21,11 @@ class Host:
         self.heard_s = now_s
         self.live = False  # Until its first beacon to this run of the scheduler.
         self.silent_since_s: float | None = None
-        self.paused_until_s = -inf
+        self.draining = False  # By the admin's order, which is journalled.
+        self.closing = False  # By its own word.
+        self.forgotten = False
+        self.away: tuple[str, ...] = ()
+        self.paths: dict[bytes, Sighting] = {}
         self.leases: dict[int, tuple[int, Lease]] = {}  # By number: the job's id and its lease.
         self.strays: dict[int, HeldLease] = {}  # Held there, yet ended here: they must die first.
         self.starts_journalled: set[int] = set()  # Ids of jobs here whose start is on disk.
@@ -46,32 +43,61 @@ class Host:
         self._has_mig = any(gpu.mig for gpu in inventory.gpus)
         self._recount()
 
-    def is_open(self, now_s: float) -> bool:
-        return self.live and now_s >= self.paused_until_s
+    def is_open(self) -> bool:
+        return self.live and not self.draining and not self.closing
 
-    def sees(self, shape: Shape) -> bool:
-        return shape.machine in (None, self.inventory.machine)
+    def is_silent(self) -> bool:
+        return self.silent_since_s is not None
 
-    def could_ever_fit(self, shape: Shape) -> bool:
-        return self._fits(shape, self.inventory.gpus, 0)
+    def is_named_by(self, limits: Limits) -> bool:
+        return limits.host in (None, self.name) and limits.vlan in (None, self.inventory.vlan)
 
-    def would_fit_if_idle(self, shape: Shape) -> bool:
-        return self._fits(shape, self.healthy, 0)
-
-    def has_room(self, shape: Shape) -> bool:
-        return self._fits(shape, self.free, self.cpu_jobs)
-
-    def _fits(self, shape: Shape, gpus: Iterable[Gpu], cpu_jobs: int) -> bool:
-        if not self.sees(shape):
+    def sees_folder(self, limits: Limits, *, if_unknown: bool) -> bool:
+        if limits.machine in (None, self.inventory.machine):
+            return True
+        if limits.shared is None:
             return False
-        if shape.gpus == 0:
-            return cpu_jobs < self.inventory.cpu_jobs
-        return len(usable_together(gpus, shape.gpus)) >= shape.gpus
+        seen = self.paths.get(limits.shared.path)
+        return seen.proof == limits.shared.proof if seen else if_unknown
 
-    def new_lease(self, shape: Shape) -> Lease:
+    def lacks(self, limits: Limits, *, if_unknown: bool) -> list[bytes]:
+        seen = ((path, self.paths.get(path)) for path in limits.needs)
+        return [path for path, s in seen if (s.proof is None if s else if_unknown)]
+
+    def suits(self, shape: Shape, *, perhaps: bool = False) -> bool:
+        """With `perhaps`, whatever it has yet to tell, or may put right, counts in its favour."""
+        limits = shape.limits
+        return limits is None or (
+            self.is_named_by(limits)
+            and self.sees_folder(limits, if_unknown=perhaps)
+            and not (limits.needs and self.lacks(limits, if_unknown=not perhaps))
+            and (perhaps or limits.user not in self.away)
+        )
+
+    # These three count the ranks of the shape that it could take.
+
+    def could_ever_fit(self, shape: Shape) -> int:
+        return self.suits(shape, perhaps=True) and self.ranks_on(shape, self.inventory.gpus, 0)
+
+    def would_fit_if_idle(self, shape: Shape) -> int:
+        return self.suits(shape) and self.ranks_on(shape, self.healthy, 0)
+
+    def has_room(self, shape: Shape) -> int:
+        return self.suits(shape) and self.ranks_on(shape, self.free, self.cpu_jobs)
+
+    def ranks_on(self, shape: Shape, gpus: Iterable[Gpu], cpu_jobs: int) -> int:
+        if shape.gpus == 0:
+            room = max(self.inventory.cpu_jobs - cpu_jobs, 0)
+        else:
+            room = len(usable_by(shape, gpus)) // shape.gpus
+        return room if shape.gang == "ranks" else min(room, 1)
+
+    def new_lease(self, job_id: int, shape: Shape) -> Lease:
         self.last_lease += 1
-        gpus = tuple(gpu.index for gpu in usable_together(self.free, shape.gpus)[: shape.gpus])
-        return Lease(self.name, self.inventory.vlan, self.last_lease, gpus)
+        gpus = tuple(gpu.index for gpu in usable_by(shape, self.free)[: shape.gpus])
+        lease = Lease(self.name, self.inventory.vlan, self.last_lease, gpus)
+        self.hold(job_id, lease)
+        return lease
 
     def hold(self, job_id: int, lease: Lease) -> None:
         self.leases[lease.number] = (job_id, lease)
@@ -82,8 +108,13 @@ class Host:
         self.strays.pop(number, None)
         self._recount()
 
+    def disown(self, job_id: int, user: str, lease: Lease) -> None:
+        """Its job has no more use for the lease, and yet the host may hold it still."""
+        del self.leases[lease.number]
+        self.strays[lease.number] = HeldLease(lease.number, job_id, user, lease.gpus)
+
     def job_ids(self) -> list[int]:
-        return [job_id for job_id, _ in self.leases.values()]
+        return list(dict.fromkeys(job_id for job_id, _ in self.leases.values()))
 
     def blockages(self) -> list[str]:
         return [
@@ -92,7 +123,7 @@ class Host:
             if use.blocked
         ]
 
-    def view(self, now_s: float) -> HostView:
+    def view(self) -> HostView:
         gpus = tuple(
             GpuView(
                 gpu,
@@ -101,14 +132,15 @@ class Host:
             )
             for gpu in self.inventory.gpus
         )
-        is_open = self.is_open(now_s)
         return HostView(
             self.name,
             self.inventory.vlan,
-            "up" if is_open else "draining" if self.live else "silent",
-            len(self.free) if is_open else 0,
+            "up" if self.is_open() else "draining" if self.live else "silent",
+            len(self.free) if self.is_open() else 0,
             gpus,
             tuple(self.job_ids()),
+            self.inventory.machine,
+            self.inventory.uid,
         )
 
     def _recount(self) -> None:
@@ -118,12 +150,12 @@ class Host:
         taken = set(chain(*held))
         self.free = [gpu for gpu in self.healthy if gpu.index not in taken]
         self.free_count = len(self.free)
-        self.free_whole = len(usable_together(self.free, 2)) if self._has_mig else self.free_count
+        self.free_whole = len(whole(self.free)) if self._has_mig else self.free_count
         self.cpu_jobs = held.count(())
 
 
 def with_room(hosts: Iterable[Host], shape: Shape) -> list[Host]:
-    if shape.gpus == 0 or shape.machine:
+    if shape.gpus == 0 or shape.limits or shape.gang:
         return [host for host in hosts if host.has_room(shape)]
     # The same test, spelled out: this is the scheduler's inner loop.
     if shape.gpus == 1:
@@ -131,12 +163,10 @@ def with_room(hosts: Iterable[Host], shape: Shape) -> list[Host]:
     return [host for host in hosts if host.free_whole >= shape.gpus]
 
 
-def enough(hosts: Iterable[Host], test: Callable[[Host, Shape], bool], shape: Shape) -> bool:
-    """Whether as many hosts as the shape needs pass the test."""
-    passing = (host for host in hosts if test(host, shape))
-    return next(islice(passing, shape.nodes - 1, None), None) is not None
+def usable_by(shape: Shape, gpus: Iterable[Gpu]) -> list[Gpu]:
+    """CUDA shows a process one MIG slice at most, and NCCL takes none."""
+    return list(gpus) if shape.gpus == 1 and not shape.gang else whole(gpus)
 
 
-def usable_together(gpus: Iterable[Gpu], count: int) -> list[Gpu]:
-    """CUDA shows a process one MIG slice at most, so only a one-GPU job can have one."""
-    return list(gpus) if count == 1 else [gpu for gpu in gpus if not gpu.mig]
+def whole(gpus: Iterable[Gpu]) -> list[Gpu]:
+    return [gpu for gpu in gpus if not gpu.mig]

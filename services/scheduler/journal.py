@@ -6,14 +6,18 @@ from pathlib import Path
 
 from gpubus.messages.hosts import Inventory
 from gpubus.messages.jobs import Job, Selection
+from gpubus.messages.members import Roster
 from gpubus.messages.records import pack, unpack
-from gpubus.runtime.database import open_database
+from gpubus.runtime.database import give_back_space, open_database, transaction
 from gpubus.services.scheduler.changes import (
     Change,
     EnvironmentsExpired,
     HostChanged,
+    HostMarked,
+    HostRemoved,
     JobAdded,
     JobChanged,
+    JobsPruned,
     LeaseCounted,
     Snapshot,
 )
@@ -34,8 +38,16 @@ MIGRATIONS = (
     CREATE TABLE environments (digest BLOB PRIMARY KEY, env BLOB NOT NULL);
     CREATE TABLE hosts (name TEXT PRIMARY KEY, inventory BLOB NOT NULL, last_lease INTEGER NOT NULL)
     """,
+    """
+    ALTER TABLE hosts ADD COLUMN mark TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD COLUMN unfetched INTEGER NOT NULL DEFAULT 0;
+    CREATE TABLE roster (only INTEGER PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE pruned (user TEXT, key TEXT, id INTEGER, at REAL, PRIMARY KEY (user, key))
+    """,
 )
 _ALL_IDS = ((0, 2**62),)
+_PRUNABLE = "user = coalesce(?, user) AND finished_at <= ? AND (? OR NOT unfetched)"
+KEEP_KEYS_S = 3600.0  # A client may still be repeating the request of a job that is pruned.
 
 
 class Journal:
@@ -47,39 +59,51 @@ class Journal:
 
     def snapshot(self) -> Snapshot:
         last = self._db.execute("SELECT seq FROM sqlite_sequence WHERE name = 'jobs'").fetchone()
-        hosts = self._db.execute("SELECT name, inventory, last_lease FROM hosts")
+        hosts = self._db.execute("SELECT name, inventory, last_lease, mark FROM hosts").fetchall()
+        roster = self._db.execute("SELECT record FROM roster").fetchone()
         return Snapshot(
             last_job_id=last[0] if last else 0,
             unfinished=self._jobs("finished_at IS NULL ORDER BY id"),
-            hosts=[(name, unpack(Inventory, data), lease) for name, data, lease in hosts],
+            hosts=[(name, unpack(Inventory, data), lease) for name, data, lease, _ in hosts],
+            draining={name for name, *_, mark in hosts if mark == "draining"},
+            forgotten={name for name, *_, mark in hosts if mark == "forgotten"},
+            roster=unpack(Roster, roster[0]) if roster else Roster(),
         )
 
     def commit(self, changes: list[Change]) -> None:
-        with self._db:
+        with transaction(self._db):
             erased = [self._write(change) for change in changes]
         if any(erased):  # Or the erased values would live on in the write-ahead log.
-            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            give_back_space(self._db)
 
     def _write(self, change: Change) -> bool:
-        """True when it erased a secret."""
+        """True when it erased something."""
         execute = self._db.execute
         match change:
             case JobAdded(job, key, env):
                 digest = hashlib.sha256(env).digest()  # A sweep stores its environment once.
                 execute("INSERT OR IGNORE INTO environments VALUES (?, ?)", (digest, env))
                 row = (job.id, job.user, key, job.spec.name, digest, pack(job))
-                execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, NULL, ?)", row)
+                execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, NULL, ?, 0)", row)
             case JobChanged(job):
                 execute(
-                    "UPDATE jobs SET finished_at = ?, record = ? WHERE id = ?",
-                    (job.finished_at, pack(job), job.id),
+                    "UPDATE jobs SET finished_at = ?, unfetched = ?, record = ? WHERE id = ?",
+                    (job.finished_at, bool(job.outputs) and not job.fetched, pack(job), job.id),
                 )
             case HostChanged(name, inventory):
                 execute(
-                    "INSERT INTO hosts VALUES (?, ?, 0)"
+                    "INSERT INTO hosts VALUES (?, ?, 0, '')"
                     " ON CONFLICT (name) DO UPDATE SET inventory = excluded.inventory",
                     (name, pack(inventory)),
                 )
+            case HostMarked(name, mark):
+                execute("UPDATE hosts SET mark = ? WHERE name = ?", (mark, name))
+            case HostRemoved(name):
+                execute("DELETE FROM hosts WHERE name = ?", (name,))
+            case Roster():
+                execute("INSERT OR REPLACE INTO roster VALUES (1, ?)", (pack(change),))
+            case JobsPruned():
+                return self._prune(change)
             case LeaseCounted(host, number):
                 execute("UPDATE hosts SET last_lease = ? WHERE name = ?", (number, host))
             case EnvironmentsExpired(ended_before):
@@ -91,8 +115,29 @@ class Journal:
                 return erasure.rowcount > 0
         return False
 
+    def _prune(self, pruning: JobsPruned) -> bool:
+        execute, which, since = self._db.execute, pruning[:3], pruning.now - KEEP_KEYS_S
+        execute("DELETE FROM pruned WHERE at < ?", (since,))
+        execute(
+            "INSERT OR REPLACE INTO pruned SELECT user, key, id, finished_at FROM jobs"
+            f" WHERE {_PRUNABLE} AND finished_at >= ?",
+            (*which, since),
+        )
+        if not execute(f"DELETE FROM jobs WHERE {_PRUNABLE}", which).rowcount:
+            return False
+        execute("DELETE FROM environments WHERE digest NOT IN (SELECT env FROM jobs)")
+        return True
+
+    def count(self, pruning: JobsPruned) -> int:
+        rows = self._db.execute(f"SELECT count(*) FROM jobs WHERE {_PRUNABLE}", pruning[:3])
+        return int(rows.fetchone()[0])
+
     def job_id_of(self, user: str, key: str) -> int | None:
-        rows = self._db.execute("SELECT id FROM jobs WHERE user = ? AND key = ?", (user, key))
+        rows = self._db.execute(
+            "SELECT id FROM jobs WHERE user = ?1 AND key = ?2"
+            " UNION ALL SELECT id FROM pruned WHERE user = ?1 AND key = ?2",
+            (user, key),
+        )
         return next((job_id for (job_id,) in rows), None)
 
     def env_of(self, job_id: int) -> bytes | None:

@@ -1,28 +1,64 @@
 """The Scheduler as a process: its core, its journal and its port."""
 
+from collections.abc import Sequence
+
 from gpubus.bus.port import Port
 from gpubus.home.machine import now_s
-from gpubus.home.network import credentials
+from gpubus.home.network import Network, credentials
 from gpubus.home.settings import SchedulerSettings
+from gpubus.model.effects import Core, Effects, LinkUp, warning
+from gpubus.runtime.database import CannotWrite, has_room
 from gpubus.runtime.process import Process
 from gpubus.runtime.shell import Shell
 from gpubus.services.scheduler.core import SchedulerCore
+from gpubus.services.scheduler.full import FullDiskCore
 from gpubus.services.scheduler.journal import Journal
+
+RETRY_EVERY_S = 1.0
+
+
+class _Journalled:
+    """Commits what the core decides. If it cannot, it starts again from what is on disk."""
+
+    def __init__(self, process: Process, settings: SchedulerSettings, network: Network) -> None:
+        self.journal = Journal(process.home.journal)
+        self._folder, self._settings, self._network = process.home.journal.parent, settings, network
+        self._core: Core = self._load()
+        self._retry_at_s = 0.0
+
+    def _load(self) -> SchedulerCore:
+        snapshot = self.journal.snapshot()
+        stored = snapshot.roster
+        roster = stored.with_founders(self._network.members, self._network.buses)
+        self._unsaved = []
+        if stored.version and roster != stored:
+            roster = roster._replace(version=stored.version + 1)
+            self._unsaved.append(roster)
+        policy = self._settings.policy()
+        return SchedulerCore(policy, snapshot._replace(roster=roster), self.journal, now_s())
+
+    def step(self, events: Sequence[object], now_s: float) -> Effects:
+        if isinstance(self._core, FullDiskCore):
+            if now_s < self._retry_at_s or not has_room(self._folder):
+                return self._core.step(events, now_s)  # The shell steps it every second anyway.
+            self._core, events = self._load(), [LinkUp(self._settings.vlan), *events]
+        effects = self._core.step(events, now_s)
+        try:
+            if changes := [*self._unsaved, *effects.persist]:
+                self.journal.commit(changes)
+        except CannotWrite as error:
+            self._core = FullDiskCore(self._load(), str(error))
+            self._retry_at_s = now_s + RETRY_EVERY_S
+            effects = self._core.step(events, now_s)
+            effects.notes.append(warning("disk_full", detail=str(error)))
+        self._unsaved, effects.persist = [], []
+        return effects
 
 
 async def serve(process: Process, settings: SchedulerSettings) -> None:
-    journal = Journal(process.home.journal)
     mine = credentials(process.home, process.name)
-    members = {member.name for member in mine.network.members}
-    core = SchedulerCore(settings.policy(), journal.snapshot(), journal, now_s())
-    core.state.keep_hosts(members)
-    port = Port(mine)
-
-    def announce() -> None:
-        if port.linked:
-            process.presence.reach("ready")
-
-    shell = Shell(core, [port], note=process.note, persist=journal.commit, after_step=announce)
+    core, port = _Journalled(process, settings, mine.network), Port(mine)
+    shell = Shell(core, [port], note=process.note, after_step=lambda: process.announce(port))
     await process.stopping.wait()
     shell.close()
-    journal.close()
+    core.journal.close()

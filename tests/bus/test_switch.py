@@ -5,7 +5,7 @@ from gpubus.messages import frames
 from gpubus.messages.codec import decode, encode
 from gpubus.messages.frames import Frame
 from gpubus.messages.jobs import JobSpec, Lease
-from gpubus.messages.members import Member
+from gpubus.messages.members import Member, Roster
 
 MEMBERS = [
     Member("scheduler", "scheduler", (10,), "scheduler"),
@@ -28,7 +28,7 @@ def send(switch, key, dst, body, **envelope):
 
 @pytest.fixture
 def switch():
-    switch = Switch(10, MEMBERS)
+    switch = Switch(10, Roster(0, tuple(MEMBERS)))
     switch.subscriptions.add(b"")
     for name in ("scheduler", "near", "ann", "router0"):
         send(switch, name, "bus", frames.Hello())
@@ -67,7 +67,7 @@ def test_a_roll_call_reaches_every_other_port(switch):
     ("key", "body", "envelope", "cause"),
     [
         ("ann", grant("near"), {}, "role"),
-        ("ann", frames.PauseHosts(("near",), 5), {}, "role"),
+        ("ann", frames.DrainHost("near", True), {}, "role"),
         ("near", frames.StopLease(1, "ann", 1), {}, "role"),
         ("router0", grant("near"), {}, "role"),
         ("ann", frames.ListHosts(), {"dst": "*"}, "role"),

@@ -23,7 +23,7 @@ def test_first_use_from_several_shells_at_once_starts_one_cluster(blank):
     outputs = [run.communicate() for run in runs]
     assert [stdout for stdout, _ in outputs] == [b"0\n", b"1\n", b"2\n", b"3\n"]
     assert any(b"started a local cluster" in stderr for _, stderr in outputs)
-    assert list(pids(blank)) == ["supervisor", "bus", "scheduler", "host"]
+    assert list(pids(blank)) == ["supervisor", "bus", "scheduler", "store", "host"]
 
 
 def test_reports_do_not_start_a_cluster(blank):

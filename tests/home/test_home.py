@@ -43,7 +43,7 @@ def test_settings_as_editors_save_them(tmp_path, saved):
         ("[[host]]\nvlan = 10", "number 1: name is missing"),
         ('[[host]]\nname = "a.b"', "not a name"),
         ('[[host]]\nname = "a"\nbeacon = 1s', "line 3"),
-        ('[[router]]\nname = "r"\nvlans = [10]', "two or more"),
+        ('[[router]]\nname = "r"\nvlans = [10, 10]', "different VLANs"),
     ],
 )
 def test_a_mistake_in_settings_says_where_and_what(tmp_path, text, words):

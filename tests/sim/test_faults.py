@@ -1,8 +1,9 @@
 import pytest
 
+from gpubus.model.effects import Effects
 from gpubus.services.host.core import HostCore
 from gpubus.services.host.leases import Spent
-from gpubus.services.scheduler.reconcile import Reconciler
+from gpubus.services.scheduler import silence
 from gpubus.services.scheduler.state import ClusterState
 from gpubus.sim.disks import MemoryJournal
 from gpubus.sim.faults import Violation, try_seed
@@ -35,12 +36,11 @@ def plant_host_forgets_lease_numbers(patch):
 
 
 def plant_silence_requeues(patch):
-    def requeue(self, host, why, now_s):
-        effects = without_jobs(self, host, why, now_s) if not host.leases else None
-        return effects or self._state.requeue(self._state.jobs[host.job_ids()[0]], why)
+    def requeue(state, host, why, now_s):
+        jobs = [state.jobs[job_id] for job_id in host.job_ids()]
+        return state.requeue(jobs[0], why) if jobs else Effects()
 
-    without_jobs = Reconciler._lose_jobs
-    patch(Reconciler, "_lose_jobs", requeue)
+    patch(silence, "lose_jobs", requeue)
 
 
 def plant_no_idempotency_key(patch):

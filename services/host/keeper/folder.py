@@ -3,6 +3,7 @@
 claim      made once, by whoever gets there first: the keeper that runs the job, or the
            daemon, which thereby proves that the job never started and never will
 outcome    how the job ended, written once all its processes are gone
+term       with failover: the uptime at which its lease is over, unless renewed
 stdout.N   the output from byte N on, and so for stderr
 """
 
@@ -43,6 +44,19 @@ class LeaseFolder:
 
     def read_outcome(self) -> dict[str, Any] | None:
         return self._read("outcome")
+
+    def write_term(self, until_s: float) -> None:
+        """In place, so that a full disk cannot stop it."""
+        fd = os.open(os.path.join(self.path, "term"), os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            os.pwrite(fd, json.dumps({"format": FORMAT, "until_s": until_s}).encode().ljust(64), 0)
+        finally:
+            os.close(fd)
+
+    def read_term(self) -> float:
+        """Twice if need be, in case the first reading met a write."""
+        fields = self._read("term") or self._read("term") or {}
+        return float(fields.get("until_s", 0))
 
     def sync(self) -> None:
         """Makes the outcome survive a power cut."""

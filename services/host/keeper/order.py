@@ -28,6 +28,7 @@ class Order(NamedTuple):
     grace_s: float
     log_limit_bytes: int
     why_cold: str | None = None
+    has_term: bool = False
 
     def encode(self) -> bytes:
         # Latin-1 maps every byte to a character and back, whatever the two locales are.

@@ -48,6 +48,14 @@ def find(pid: int) -> Process | None:
     return Process(pid, name, int(fields[1]), int(fields[3]), int(fields[19]), alive)
 
 
+def real_uid(pid: int) -> int | None:
+    try:
+        with open(f"/proc/{pid}/status", "rb") as file:
+            return next((int(line.split()[1]) for line in file if line.startswith(b"Uid:")), None)
+    except OSError:
+        return None
+
+
 def is_alive(pid: int, born: int) -> bool:
     process = find(pid)
     return process is not None and process.alive and process.born == born

@@ -11,6 +11,7 @@ import errno
 import os
 import select
 import signal
+import time
 from typing import Any, Protocol
 
 from . import processes
@@ -18,9 +19,10 @@ from .folder import LeaseFolder, uptime_s
 from .logfiles import LogWriter
 from .order import CANCEL_SIGNAL, Order, line
 from .registry import Registration
-from .supervise import STOP_SIGNALS, Supervision
+from .supervise import STOP_SIGNALS, TERM_OVER, Supervision
 
 HANDLED_SIGNALS = (*STOP_SIGNALS, CANCEL_SIGNAL, signal.SIGCHLD, signal.SIGHUP)
+FULL_DISK_RETRY_S = 0.5
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)  # Popen restores these for a job.
 
 
@@ -90,7 +92,9 @@ class Keeper:
             self._tell({"declined": objection, "for_good": bool(fault)})
             return
         self._tell({"started": claim})
-        outcome = self._run(order)
+        is_late = order.has_term and folder.read_term() <= uptime_s()
+        fenced: dict[str, Any] = {"cause": "fenced", "detail": TERM_OVER}
+        outcome = fenced if is_late else self._run(order)
         outcome.update(start=start, run_s=uptime_s() - started_s, at_s=uptime_s())
         self._registration.show_job(None)
         self._report(folder, outcome)
@@ -121,8 +125,8 @@ class Keeper:
         return {**outcome, "stdout_bytes": logs[out].size, "stderr_bytes": logs[err].size}
 
     def _report(self, folder: LeaseFolder, outcome: dict[str, Any]) -> None:
-        with contextlib.suppress(OSError):  # With the disk full, the daemon can still be told.
-            folder.write_outcome(outcome)
+        while not _try_to_write(folder, outcome):
+            time.sleep(FULL_DISK_RETRY_S)
         self._tell({"ended": outcome})
         if not self._serving:  # No daemon may be there to put it in the ledger.
             with contextlib.suppress(OSError):
@@ -135,6 +139,15 @@ class Keeper:
                 data = data[os.write(self._link, data) :]
         except OSError:
             self._serving = False
+
+
+def _try_to_write(folder: LeaseFolder, outcome: dict[str, Any]) -> bool:
+    """False while the disk is full. The daemon could not record it either, so it must wait here."""
+    try:
+        folder.write_outcome(outcome)
+    except OSError as error:
+        return error.errno not in (errno.ENOSPC, errno.EDQUOT)
+    return True
 
 
 def _catch_signals() -> int:

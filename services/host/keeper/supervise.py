@@ -10,6 +10,7 @@ import time
 from typing import Any
 
 from . import processes
+from .folder import LeaseFolder, uptime_s
 from .logfiles import LogWriter
 from .order import CANCEL_SIGNAL, Order
 
@@ -18,6 +19,8 @@ from .order import CANCEL_SIGNAL, Order
 LINGER_S = 0.2
 LEFTOVER_GRACE_S = 1.0
 KILL_AGAIN_S = 0.05
+CHECK_TERM_S = 0.2  # Often, since a wait does not count the time that a machine sleeps.
+TERM_OVER = "its lease was not renewed in time"
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
@@ -33,14 +36,16 @@ class Supervision:
         self._poller = select.poll()
         for fd in (*logs, signals):
             self._poller.register(fd, select.POLLIN)
+        self._lease_until_s = -math.inf
         self.told_to_quit = False
 
     def run(self) -> dict[str, Any]:
         """Returns the outcome, once every descendant is dead."""
         while self._reap():
+            longest_s = self._check_lease() if self._order.has_term else 3600
             self._escalate()
             wait_s = min(self._term_at_s, self._kill_at_s) - time.monotonic()
-            for fd, _ in self._poller.poll(min(max(wait_s, 0), 3600) * 1000):
+            for fd, _ in self._poller.poll(min(max(wait_s, 0), longest_s) * 1000):
                 if fd == self._signals:
                     self._on_signals(os.read(fd, 256))
                 else:
@@ -67,9 +72,23 @@ class Supervision:
     def _on_signals(self, numbers: bytes) -> None:
         if any(number in numbers for number in STOP_SIGNALS):
             self.told_to_quit = True
-            self._stop("fault", "its keeper was told to quit, as when the machine shuts down")
+            cause = "fenced" if self._order.has_term else "fault"
+            self._stop(cause, "its keeper was told to quit, as when the machine shuts down")
         elif CANCEL_SIGNAL in numbers:
             self._stop("cancelled")
+
+    def _check_lease(self) -> float:
+        """The job must be dead by the end of its term and its grace. Returns when to look again."""
+        if uptime_s() >= self._lease_until_s:
+            self._lease_until_s = max(
+                self._lease_until_s, LeaseFolder(self._order.folder).read_term()
+            )
+        late_s = uptime_s() - self._lease_until_s
+        if late_s >= 0:
+            self._stop("fenced", TERM_OVER)
+        if late_s >= self._order.grace_s:
+            self._signal_all(signal.SIGKILL)
+        return CHECK_TERM_S
 
     def _stop(self, cause: str, detail: str | None = None) -> None:
         if self._cause is None:

@@ -12,8 +12,9 @@ import os
 import signal
 import socket
 import sys
+from typing import NoReturn
 
-from .serve import Keeper
+from .serve import Keeper, Launcher
 from .warm import Forker, Preloaded, path_stamps
 
 # torch._dynamo too, or the first optimizer step spends seconds importing it.
@@ -27,14 +28,18 @@ def main(host_folder: str) -> None:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     preloaded = _preload()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with contextlib.suppress(OSError):  # Retired already: it still serves what it was sent.
         requests.sendall(b"!" if preloaded.fault else b".")
+    fork_keepers(requests, host_folder, Forker(preloaded))
+
+
+def fork_keepers(requests: socket.socket, host_folder: str, launcher: Launcher) -> NoReturn:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while link := _next_link(requests):
         if os.fork() == 0:
             requests.close()
             os.setsid()
-            Keeper(link, host_folder, Forker(preloaded)).serve()
+            Keeper(link, host_folder, launcher).serve()
             os._exit(0)
         os.close(link)
     os._exit(0)  # Unloading torch takes a long time, and serves nobody.

@@ -2,21 +2,23 @@
 
 import asyncio
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Self, TypeVar, Unpack
 
 from gpubus.api import calls
+from gpubus.api.environment import File
 from gpubus.api.local import find_cluster
-from gpubus.api.options import Command, JobOptions
+from gpubus.api.options import Command, JobOptions, describe_jobs
 from gpubus.api.results import JobResult
 from gpubus.api.session import explained, new_core
+from gpubus.bus.calls import Operation
 from gpubus.bus.port import Port
 from gpubus.home.paths import Home
 from gpubus.model.effects import Note
 from gpubus.model.errors import GpubusError, Unreachable
+from gpubus.runtime.driver import Driver
 from gpubus.runtime.shell import Shell
 from gpubus.services.client.core import Watch
-from gpubus.services.client.operations import Condition, Operation
 
 T = TypeVar("T")
 
@@ -26,18 +28,19 @@ class AsyncSession:
 
     def __init__(self, home: Home) -> None:
         self.core = new_core()
-        self._home = home
+        self.home, self.user = home, ""
         self._shell: Shell | None = None
         self._opening = asyncio.Lock()
         self._closed = False
-        self._waiters: dict[asyncio.Future[None], Condition] = {}
+        self._driver = Driver(self._wake)
 
     async def open(self) -> Shell:
         async with self._opening:
             if self._shell is None and not self._closed:
-                self._port = Port(await asyncio.to_thread(find_cluster, self._home, start=True))
+                mine = await asyncio.to_thread(find_cluster, self.home, start=True)
+                self._port, self.user = Port(mine), mine.member.name
                 self._shell = Shell(
-                    self.core, [self._port], note=self._on_note, after_step=self._release
+                    self.core, [self._port], note=self._on_note, after_step=self._driver.after_step
                 )
         if self._shell is None:
             raise GpubusError("this client is closed.")
@@ -48,44 +51,26 @@ class AsyncSession:
             shell, self._shell, self._closed = self._shell, None, True
         if shell:
             shell.close()
-        self._fail_all(GpubusError("this client is closed."))
+        self._driver.fail_all(GpubusError("this client is closed."))
 
     async def run(self, operation: Operation[T], timeout_s: float | None = None) -> T:
         try:
             await self.open()
             async with asyncio.timeout(timeout_s):
-                while True:
-                    await self._until(next(operation))
-        except StopIteration as end:
-            value: T = end.value
-            return value
+                return await self._driver.run(operation)
         except Unreachable as error:
             raise (explained(error, self._port) if self._shell else error) from None
         finally:
             operation.close()
 
-    async def _until(self, condition: Condition) -> None:
-        (self._shell or await self.open()).wake()
-        waiter = asyncio.get_running_loop().create_future()
-        self._waiters[waiter] = condition
-        try:
-            await waiter
-        finally:
-            del self._waiters[waiter]
-
-    def _release(self) -> None:
-        for waiter, condition in self._waiters.items():
-            if not waiter.done() and condition():
-                waiter.set_result(None)
+    def _wake(self) -> None:
+        if self._shell is None:
+            raise GpubusError("this client is closed.")
+        self._shell.wake()
 
     def _on_note(self, note: Note) -> None:
         if note.event == "key_refused":
-            self._fail_all(Unreachable("this user's key was turned away."))
-
-    def _fail_all(self, error: GpubusError) -> None:
-        for waiter in self._waiters:
-            if not waiter.done():
-                waiter.set_exception(error)
+            self._driver.fail_all(Unreachable("this user's key was turned away."))
 
 
 class AsyncJob:
@@ -114,6 +99,12 @@ class AsyncJob:
     async def logs(self, *, stderr: bool = False) -> bytes:
         return await self._session.run(calls.read_log(self._session.core, self.id, stderr))
 
+    async def fetch(
+        self, folder: File = ".", *, only: str | Sequence[str] | None = None
+    ) -> list[str]:
+        session = self._session
+        return await session.run(calls.fetch(session.core, session.home, self.id, folder, only))
+
 
 class AsyncClient:
     """The same as `Client`, awaited. Any number of tasks on one loop may share it."""
@@ -138,7 +129,11 @@ class AsyncClient:
     async def submit_many(
         self, commands: Iterable[Command], **options: Unpack[JobOptions]
     ) -> list[AsyncJob]:
-        return await self._session.run(calls.submit(self._core, commands, options, self._handle))
+        session, batch = self._session, describe_jobs(commands, options)
+        await session.open()
+        return await session.run(
+            calls.submit(self._core, session.home, session.user, batch, self._handle)
+        )
 
     async def wait(
         self, jobs: Iterable[AsyncJob], timeout: float | str | None = None

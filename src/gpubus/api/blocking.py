@@ -1,12 +1,13 @@
 """The blocking Python client."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Self, Unpack
 
 from gpubus.api import calls
+from gpubus.api.environment import File
 from gpubus.api.local import find_cluster
-from gpubus.api.options import Command, JobOptions
+from gpubus.api.options import Command, JobOptions, describe_jobs
 from gpubus.api.results import JobResult
 from gpubus.api.session import Session
 from gpubus.home.paths import Home
@@ -16,9 +17,9 @@ from gpubus.services.client.core import Watch
 class Job:
     """A submitted job. It runs on whether or not this object or its client lives."""
 
-    def __init__(self, session: Session, watch: Watch) -> None:
+    def __init__(self, session: Session, home: Home, watch: Watch) -> None:
         self.id = watch.job_id
-        self._session, self._watch = session, watch
+        self._session, self._home, self._watch = session, home, watch
 
     def __repr__(self) -> str:
         return f"<gpubus.Job {self.id}>"
@@ -40,12 +41,17 @@ class Job:
         """What the job has written so far."""
         return self._session.run(calls.read_log(self._session.core, self.id, stderr))
 
+    def fetch(self, folder: File = ".", *, only: str | Sequence[str] | None = None) -> list[str]:
+        """Brings back what a snapshot job has written. Returns the paths that it wrote."""
+        return self._session.run(calls.fetch(self._session.core, self._home, self.id, folder, only))
+
 
 class Client:
     """A connection to the cluster, for one thread. It starts the local cluster if need be."""
 
     def __init__(self, home: str | os.PathLike[str] | None = None) -> None:
-        self._session = Session(find_cluster(Home.locate(home), start=True))
+        self._home = Home.locate(home)
+        self._session = Session(find_cluster(self._home, start=True))
         self._core = self._session.core
 
     def __enter__(self) -> Self:
@@ -63,7 +69,8 @@ class Client:
 
     def submit_many(self, commands: Iterable[Command], **options: Unpack[JobOptions]) -> list[Job]:
         """Like `submit` for each command, and far quicker: the jobs share commits."""
-        return self._session.run(calls.submit(self._core, commands, options, self._handle))
+        user, batch = self._session.user, describe_jobs(commands, options)
+        return self._session.run(calls.submit(self._core, self._home, user, batch, self._handle))
 
     def wait(self, jobs: Iterable[Job], timeout: float | str | None = None) -> list[JobResult]:
         watches = calls.watches_of(self._core, jobs)
@@ -74,4 +81,4 @@ class Client:
         return self._handle(self._session.run(calls.find(self._core, job_id)))
 
     def _handle(self, watch: Watch) -> Job:
-        return Job(self._session, watch)
+        return Job(self._session, self._home, watch)

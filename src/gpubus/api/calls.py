@@ -1,34 +1,33 @@
 """The operations behind `Client` and `AsyncClient`, in the public API's terms."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from gpubus.api.options import Command, JobOptions, describe_jobs
+from gpubus.api import sending
+from gpubus.api.environment import File
+from gpubus.api.observer import Observer
+from gpubus.api.options import Batch
 from gpubus.api.results import JobResult, result_of
-from gpubus.messages.frames import JobRequest
-from gpubus.messages.jobs import Stream
+from gpubus.bus.calls import Operation
+from gpubus.home.paths import Home
 from gpubus.model.errors import InputError, SubmitError
 from gpubus.model.units import parse_duration
 from gpubus.services.client import logs, operations
 from gpubus.services.client.core import ClientCore, Watch
-from gpubus.services.client.operations import Operation
 
 Handle = TypeVar("Handle")
 
 
 def submit(
-    core: ClientCore,
-    commands: Iterable[Command],
-    options: JobOptions,
-    handle: Callable[[Watch], Handle],
+    core: ClientCore, home: Home, user: str, batch: Batch, handle: Callable[[Watch], Handle]
 ) -> Operation[list[Handle]]:
-    specs, env = describe_jobs(commands, options)
-    requests = [JobRequest(core.new_key(), spec, env) for spec in specs]
     try:
-        return [handle(watch) for watch in (yield from operations.submit(core, requests))]
+        watches = yield from sending.send(core, home, user, batch, Observer())
     except SubmitError as error:
         error.jobs = [handle(watch) for watch in error.jobs]
         raise
+    return [handle(watch) for watch in watches]
 
 
 def find(core: ClientCore, job_id: int) -> Operation[Watch]:
@@ -63,7 +62,20 @@ def cancel(core: ClientCore, job_id: int) -> Operation[None]:
 
 def read_log(core: ClientCore, job_id: int, stderr: bool) -> Operation[bytes]:
     job = yield from operations.show(core, job_id)
-    stream: Stream = "stderr" if stderr else "stdout"
     chunks: list[bytes] = []
-    yield from logs.read(core, job, stream, lambda _, data: chunks.append(data))
+    reader = logs.Reader(
+        job.id, job.user, ["stderr" if stderr else "stdout"], lambda _, data: chunks.append(data)
+    )
+    yield from logs.read(core, job, reader, patience_s=core.patience_s)
     return b"".join(chunks)
+
+
+def fetch(
+    core: ClientCore, home: Home, job_id: int, folder: File, only: str | Sequence[str] | None
+) -> Operation[list[str]]:
+    from gpubus.api.files import fetching
+
+    job = yield from operations.show(core, job_id)
+    wanted = fetching.Wanted(job, job.attempts, [only] if isinstance(only, str) else only or ())
+    written = yield from fetching.fetch(core, home, wanted, os.fsencode(folder), Observer())
+    return [os.path.join(folder, os.fsdecode(path)) for path in written]

@@ -1,14 +1,17 @@
-"""Finds this machine's cluster for a client, and starts it on first use."""
+"""Finds a client's cluster: the one that its home has joined, or its own, started on first use."""
 
 import sys
 
-from gpubus.home.network import Credentials, credentials
+from gpubus.home.network import Credentials, credentials, has_joined
 from gpubus.home.paths import Home
 from gpubus.home.presence import GPUBUS, SUPERVISOR, all_running, running
-from gpubus.model.errors import Unreachable, message_in
+from gpubus.messages.members import SCHEDULER
+from gpubus.model.errors import GpubusError, Unreachable, message_in
 
 
 def find_cluster(home: Home, *, start: bool) -> Credentials:
+    if has_joined(home):
+        return credentials(home)
     supervisor = running(home, SUPERVISOR)
     if supervisor is None or supervisor.stage != "ready":
         # Services with no supervisor and no gpubus.toml are a scenario's, and not ours to replace.
@@ -20,6 +23,14 @@ def find_cluster(home: Home, *, start: bool) -> Credentials:
                 f"the cluster in {home.state} is not running.\nStart it with: gpubus up"
             )
     return credentials(home)
+
+
+def require_current_services(home: Home) -> None:
+    if (scheduler := running(home, SCHEDULER)) and scheduler.version == "0.1.0":
+        raise GpubusError(
+            "the services that are running are of gpubus 0.1.0, which cannot do that.\n"
+            "Replace them with `gpubus restart`; jobs keep running."
+        )
 
 
 def _start(home: Home) -> None:

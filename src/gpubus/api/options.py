@@ -1,20 +1,21 @@
-"""Turns a command and its options into what the scheduler is sent."""
+"""Turns commands and their options into what the scheduler is sent."""
 
-import io
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict, cast
 
-from gpubus.home.files import read_text
+from gpubus.api.environment import File, Text, encoded, given_variables
+from gpubus.api.project import find_project, read_project
 from gpubus.home.machine import machine_id
+from gpubus.home.sharing import shared_path_of
 from gpubus.messages.jobs import JobSpec, pack_env
 from gpubus.messages.limits import MAX_NAME_CHARS, fault_in
+from gpubus.messages.members import is_name
 from gpubus.model.errors import InputError
 from gpubus.model.units import parse_duration
 
-Text = str | bytes | os.PathLike[str]
-File = str | os.PathLike[str]
 Command = str | Sequence[Text]
+_RIVALS = (("in_place", "snapshot"), ("nodes", "ranks"))  # One given overrides a project's other.
 
 
 class JobOptions(TypedDict, total=False):
@@ -28,56 +29,169 @@ class JobOptions(TypedDict, total=False):
     shell: bool
     warm: bool
     wait_for_host: bool
+    host: str | None
+    vlan: int | None
+    needs: File | Sequence[File] | None
+    nodes: int | None
+    ranks: int | None
+    failover: bool
+    in_place: bool
+    snapshot: bool
+    include: str | Sequence[str] | None
+    requirements: File | None
+    setup: str | None
 
 
-def describe_jobs(commands: Iterable[Command], options: JobOptions) -> tuple[list[JobSpec], bytes]:
-    """The jobs and the environment that they share. All are checked before any is sent."""
+class Batch(NamedTuple):
+    """Jobs that share their options, described as running in place until that is decided."""
+
+    specs: list[JobSpec]
+    given: dict[bytes, bytes]  # The variables that go with them to any machine.
+    files: Literal["in_place", "snapshot", "either"]
+    include: Sequence[str]
+
+    def environment(self) -> dict[bytes, bytes]:
+        return {**os.environb, **self.given}
+
+
+def describe_jobs(commands: Iterable[Command], options: JobOptions) -> Batch:
+    """All are checked before any is sent."""
     if unknown := sorted(options.keys() - JobOptions.__annotations__.keys()):
         from gpubus.home.tables import suggestion
 
         hint = suggestion(unknown[0], JobOptions.__annotations__)
         raise InputError(f"{unknown[0]!r} is not a job option.\n{hint}")
-    common, env = _common_spec(options), _environment(options)
-    specs = []
+    if options.get("include"):
+        options = cast(JobOptions, {**options, "snapshot": True})
+    given = given_variables(options.get("env_file"), options.get("env"))
+    if project := find_project(os.fsdecode(_cwd())):
+        defaults = read_project(project, JobOptions.__annotations__, _check_default)
+        given = given_variables(defaults.get("env_file"), defaults.get("env")) | given
+        options = _with_defaults(options, defaults)
+    batch = Batch([], given, _files(options), _texts(options.get("include"), "include"))
+    common, env = _common_spec(options), pack_env(batch.environment())
     for command in commands:
         words = _words(command, options.get("shell", False))
         argv = (_shell(), b"-c", *words) if options.get("shell") else words
         spec = common._replace(argv=argv, name=common.name or _default_name(words))
         if fault := fault_in(spec, env):
             raise InputError(fault)
-        specs.append(spec)
-    return specs, env
+        batch.specs.append(spec)
+    return batch
 
 
 def as_name(text: str) -> str:
     """Names are UTF-8, so a byte that is not gets spelled out."""
-    return _encoded(text).decode(errors="backslashreplace")
+    return encoded(text).decode(errors="backslashreplace")
+
+
+def _check_default(option: Any) -> None:
+    ((key, value),) = option.items()
+    if JobOptions.__annotations__[key] is bool and type(value) is not bool:
+        raise InputError(f"{key} must be true or false, without quotes.")
+    given_variables(option.get("env_file"), option.get("env"))
+    _texts(option.get("include"), "include")
+    if fault := fault_in(_common_spec(option)._replace(argv=(b"true",)), b""):
+        raise InputError(fault)
+
+
+def _with_defaults(options: JobOptions, defaults: dict[str, Any]) -> JobOptions:
+    chosen = {key: value for key, value in options.items() if value is not None}
+    for rivals in _RIVALS:
+        if any(chosen.get(key) for key in rivals):
+            defaults = {key: value for key, value in defaults.items() if key not in rivals}
+    for key in ("include", "needs"):
+        chosen[key] = [*_texts(defaults.get(key), key), *_texts(chosen.get(key), key)]
+    return cast(JobOptions, defaults | chosen)
+
+
+def _files(options: JobOptions) -> Literal["in_place", "snapshot", "either"]:
+    if options.get("in_place") and options.get("snapshot"):
+        raise InputError(
+            "--in-place takes no snapshot, so it goes with neither --snapshot nor --include."
+        )
+    return (
+        "in_place"
+        if options.get("in_place")
+        else "snapshot"
+        if options.get("snapshot")
+        else "either"
+    )
 
 
 def _common_spec(options: JobOptions) -> JobSpec:
-    gpus, name = options.get("gpus", 1), options.get("name") or ""
+    cwd, gpus, name = _cwd(), options.get("gpus", 1), _text(options.get("name"), "name")
     if type(gpus) is not int:
         raise InputError(f"gpus must be a whole number, not {gpus!r}.")
-    if not isinstance(name, str):
-        raise InputError(f"name must be text, not {name!r}.")
-    try:
-        cwd = os.getcwdb()
-    except FileNotFoundError:
-        raise InputError("the working directory was deleted.\nChange to one that exists.") from None
+    nodes, ranks = _count(options.get("nodes"), "nodes"), _count(options.get("ranks"), "ranks")
+    if nodes and ranks:
+        raise InputError("--nodes and --ranks are two ways to ask for a gang.\nGive one.")
+    if (host := _text(options.get("host"), "host")) and not is_name(host):
+        raise InputError(f"{host!r} is not a host's name.\n`gpubus hosts` lists them.")
     time, grace, estimate = options.get("time"), options.get("grace"), options.get("estimate")
+    needs = [os.path.expanduser(path) for path in _texts(options.get("needs"), "needs")]
     spec = JobSpec(
         argv=(),
         cwd=cwd,
         name=as_name(name),
         gpus=gpus,
         machine=machine_id(),
+        origin=machine_id(),
+        shared=shared_path_of(cwd),
         umask=_umask(),
         time_s=None if time is None else parse_duration(time),
         estimate_s=None if estimate is None else parse_duration(estimate),
         warm=bool(options.get("warm")),
         wait_for_host=bool(options.get("wait_for_host")),
+        nodes=nodes or ranks or 1,
+        gang="nodes" if nodes else "ranks" if ranks else None,
+        failover=bool(options.get("failover")),
+        host=host or None,
+        vlan=_count(options.get("vlan"), "vlan"),
+        needs=tuple(dict.fromkeys(os.path.abspath(encoded(path)) for path in needs)),
+        requirements=_requirements(options.get("requirements"), cwd),
+        setup=encoded(_text(options.get("setup"), "setup")) or None,
     )
     return spec if grace is None else spec._replace(grace_s=parse_duration(grace))
+
+
+def _cwd() -> bytes:
+    try:
+        return os.getcwdb()
+    except FileNotFoundError:
+        raise InputError("the working directory was deleted.\nChange to one that exists.") from None
+
+
+def _text(value: object, option: str) -> str:
+    if value is not None and not isinstance(value, str):
+        raise InputError(f"{option} must be text, not {value!r}.")
+    return value or ""
+
+
+def _texts(value: object, option: str) -> list[str]:
+    items: Sequence[Any] = (
+        value if isinstance(value, list | tuple) else [] if value is None else [value]
+    )
+    if not all(isinstance(item, str | os.PathLike) and os.fspath(item) for item in items):
+        raise InputError(f"{option} must be a path or a list of paths, not {value!r}.")
+    return [os.fspath(item) for item in items]
+
+
+def _count(value: object, option: str) -> int | None:
+    if value is not None and (type(value) is not int or not 0 < value < 2**31):
+        raise InputError(f"{option} must be a whole number from 1 up, not {value!r}.")
+    return value
+
+
+def _requirements(path: object, cwd: bytes) -> bytes | None:
+    if not path:
+        return None
+    from gpubus.home.requirements import files_behind
+
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"requirements must be the name of one file, not {path!r}.")
+    first, *_ = files_behind(os.path.expanduser(path), os.fsdecode(cwd))
+    return os.path.relpath(encoded(first), cwd)
 
 
 def _words(command: Command, shell: bool) -> tuple[bytes, ...]:
@@ -89,7 +203,7 @@ def _words(command: Command, shell: bool) -> tuple[bytes, ...]:
             )
         command = [command]
     try:
-        words = tuple(map(_encoded, command))
+        words = tuple(map(encoded, command))
     except TypeError as error:
         raise InputError(f"each argument must be text, bytes or a path: {error}.") from None
     if shell and len(words) != 1:
@@ -98,13 +212,6 @@ def _words(command: Command, shell: bool) -> tuple[bytes, ...]:
             "Put it in quotes: gpubus run --shell -- 'make data && python train.py'"
         )
     return words
-
-
-def _encoded(text: Text) -> bytes:
-    try:
-        return os.fsencode(text)
-    except UnicodeEncodeError:  # The locale cannot spell it, and UTF-8 is the best guess.
-        return str(text).encode(errors="backslashreplace")
 
 
 def _shell() -> bytes:
@@ -126,45 +233,3 @@ def _umask() -> int:
             return next(int(line.split()[1], 8) for line in status if line.startswith(b"Umask:"))
     except (OSError, StopIteration):
         return 0o022
-
-
-def _environment(options: JobOptions) -> bytes:
-    env = dict(os.environb)
-    files, given = options.get("env_file") or [], options.get("env") or {}
-    if not isinstance(given, Mapping):
-        raise InputError('env must be a mapping, such as {"SEED": "1"}.')
-    files = [files] if isinstance(files, str | os.PathLike) else files
-    for key, value in [*(item for f in files for item in read_env_file(f).items()), *given.items()]:
-        if not isinstance(key, str) or not key or "=" in key or "\0" in key:
-            raise InputError(f"{key!r} cannot be the name of a variable.")
-        if not isinstance(value, str | bytes | os.PathLike) or b"\0" in _encoded(value):
-            raise InputError(f"the value of {key} must be text with no NUL byte.")
-        if key in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
-            raise InputError(
-                f"{key} cannot be given: gpubus sets it to the job's own GPUs.\n"
-                "Leave it out, and say how many the job needs with --gpus."
-            )
-        env[_encoded(key)] = _encoded(value)
-    return pack_env(env)
-
-
-def read_env_file(path: File) -> dict[str, str]:
-    """Errors name the line and never quote it: it may hold a secret."""
-    from dotenv.parser import parse_stream
-
-    variables = {}
-    for entry in parse_stream(io.StringIO(read_text(path))):
-        text, line = entry.original
-        line += text[: len(text) - len(text.lstrip())].count("\n")  # It starts at blank lines.
-        where = f"{os.fspath(path)}, line {line}"
-        if entry.error:
-            raise InputError(f"{where}: this is not NAME=VALUE, or its quote is left open.")
-        if entry.key is None:
-            continue
-        if entry.value is None and entry.key not in os.environ:
-            raise InputError(
-                f"{where}: it has no =, and names no variable that is set here.\n"
-                "Write NAME=VALUE, or start the line with # to skip it."
-            )
-        variables[entry.key] = os.environ[entry.key] if entry.value is None else entry.value
-    return variables

@@ -16,6 +16,12 @@ class Placement(TypedDict):
     gpus: list[int]
 
 
+class Outputs(TypedDict):
+    files: int
+    bytes: int
+    fetched: bool
+
+
 class JobResult(SimpleNamespace):
     """Instants are Unix times, durations are seconds, and what has not happened is None."""
 
@@ -25,6 +31,17 @@ class JobResult(SimpleNamespace):
     argv: list[str]
     cwd: str
     gpus: int
+    nodes: int | None
+    ranks: int | None
+    failover: bool
+    files: str
+    shared_path: str | None
+    snapshot: str | None
+    needs: list[str]
+    requirements: str | None
+    setup: str | None
+    outputs: Outputs | None
+    account: str | None
     state: State
     exit_code: int | None
     signal: str | None
@@ -51,6 +68,18 @@ def fields_of(job: Job) -> dict[str, Any]:
         "argv": [os.fsdecode(argument) for argument in spec.argv],
         "cwd": os.fsdecode(spec.cwd),
         "gpus": spec.gpus,
+        "nodes": spec.nodes if spec.gang == "nodes" else None,
+        "ranks": spec.nodes if spec.gang == "ranks" else None,
+        "failover": spec.failover,
+        "files": "snapshot" if spec.snapshot else "in_place",
+        "shared_path": spec.shared and os.fsdecode(spec.shared.path),
+        "snapshot": spec.snapshot and spec.snapshot.hex(),
+        "needs": [os.fsdecode(path) for path in spec.needs],
+        "requirements": spec.requirements and os.fsdecode(spec.requirements),
+        "setup": spec.setup and os.fsdecode(spec.setup),
+        "outputs": job.outputs
+        and Outputs(files=job.outputs.files, bytes=job.outputs.size_bytes, fetched=job.fetched),
+        "account": job.start and job.start.account,
         "state": job.state,
         "exit_code": _exit_code(job),
         "signal": outcome and outcome.signal,

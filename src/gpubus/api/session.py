@@ -5,13 +5,13 @@ from collections.abc import Callable
 from math import inf
 from typing import TypeVar
 
+from gpubus.bus.calls import Operation
 from gpubus.bus.port import CHECK_EVERY_S, Port
 from gpubus.home.machine import now_s
 from gpubus.home.network import Credentials
 from gpubus.model.effects import Note
 from gpubus.model.errors import GpubusError, Unreachable
 from gpubus.services.client.core import ClientCore
-from gpubus.services.client.operations import Operation
 
 T = TypeVar("T")
 PATIENCE_S = 30.0  # For an answer to anything but a wait, which goes on through any outage.
@@ -25,7 +25,7 @@ def new_core(patience_s: float = PATIENCE_S) -> ClientCore:
 
 
 def explained(error: Unreachable, port: Port) -> Unreachable:
-    return Unreachable(f"{error}\n{port.trouble or '`gpubus status` shows what is running.'}")
+    return Unreachable(f"{error}\n{port.diagnosis() or '`gpubus status` shows what is running.'}")
 
 
 class Session:
@@ -37,12 +37,15 @@ class Session:
         patience_s: float = PATIENCE_S,
         on_note: Callable[[Note], None] = lambda _: None,
     ) -> None:
-        self.user = credentials.member.name
+        self.user, self.role = credentials.member.name, credentials.member.role
         self.network = credentials.network
         self.core = new_core(patience_s)
-        self._port, self._on_note = Port(credentials, vlan), on_note
+        self._port, self._on_note = Port(credentials, vlan, for_a_command=True), on_note
         self._check_at_s = now_s() + TICK_S
         self._closed = False
+
+    def diagnosis(self) -> str | None:
+        return self._port.diagnosis()
 
     def close(self) -> None:
         self._closed = True

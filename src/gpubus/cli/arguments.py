@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from gpubus.api.options import as_name
-from gpubus.messages.jobs import Selection
+from gpubus.messages.jobs import Job, Selection
 from gpubus.messages.limits import MAX_NAME_CHARS, MAX_RANGES
 from gpubus.model.errors import InputError
-from gpubus.model.units import parse_duration
+from gpubus.model.units import counted, parse_duration, parse_gpu_shape
 
 T = TypeVar("T")
 
@@ -37,6 +37,26 @@ def count(text: str) -> int:
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def add_emulate_gpus(parser: argparse.ArgumentParser) -> None:
+    def gpu_shape(text: str) -> str:
+        parse_gpu_shape(text)
+        return text
+
+    parser.add_argument(
+        "--emulate-gpus",
+        type=checked(gpu_shape),
+        metavar="N[xMEM]",
+        help="offer N GPUs that compute on the CPU; 0 goes back to the real ones",
+    )
+
+
+def attempt_of(job: Job, asked: int | None) -> int:
+    if asked is not None and not 1 <= asked <= max(job.attempts, 1):
+        had = counted(job.attempts, "attempt")
+        raise InputError(f"job {job.id} has had {had}, so there is no attempt {asked}.")
+    return asked or job.attempts
 
 
 def add_selection(parser: argparse.ArgumentParser, all_help: str | None = None) -> None:

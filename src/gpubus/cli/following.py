@@ -6,7 +6,15 @@ from collections import Counter
 from contextlib import closing, suppress
 
 from gpubus.api.results import TIME_LIMIT_CODE, fields_of
-from gpubus.cli.arguments import add_json, add_selection, count, duration, for_user, selection_of
+from gpubus.cli.arguments import (
+    add_json,
+    add_selection,
+    attempt_of,
+    count,
+    duration,
+    for_user,
+    selection_of,
+)
 from gpubus.cli.main import Action
 from gpubus.cli.terminal import JobOutput, connect, say
 from gpubus.home.machine import now_s
@@ -14,6 +22,7 @@ from gpubus.messages.jobs import FINAL_STATES, Job, Stream
 from gpubus.model.errors import InputError
 from gpubus.model.units import counted, format_duration
 from gpubus.services.client import logs, operations
+from gpubus.services.client.following import Follower
 
 CANCEL_WAIT_S = 2.0
 FAILURES_SHOWN = 10
@@ -26,6 +35,7 @@ def define_logs(parser: argparse.ArgumentParser) -> Action:
     add("--stderr", action="store_true", help="its standard error, not its standard output")
     add("-n", "--tail", type=count, metavar="N", help="start N lines before the end")
     add("--attempt", type=count, metavar="N", help="which attempt, from 1 (default: the last)")
+    add("--rank", type=count, metavar="N", help="of a gang, this rank alone, with no marks")
     return _logs
 
 
@@ -46,26 +56,23 @@ def _logs(arguments: argparse.Namespace) -> int:
     with connect() as session, closing(JobOutput({stream: 1})) as output:
         core = session.core
         job = session.run(operations.show(core, arguments.id))
-        if arguments.attempt not in (None, max(job.attempts, 1)):
-            had = counted(job.attempts, "attempt")
-            raise InputError(
-                f"job {job.id} has had {had}, so there is no attempt {arguments.attempt}."
-            )
+        attempt, rank = attempt_of(job, arguments.attempt), arguments.rank
+        if rank is not None and rank >= job.spec.nodes:
+            raise InputError(f"job {job.id} has {counted(job.spec.nodes, 'rank')}, counted from 0.")
         output.tell_status(job)
-        if arguments.follow and job.state not in FINAL_STATES:
-            follower = logs.Follower(
-                core,
-                core.watch_from(job),
-                job.user,
-                [stream],
-                output.write,
-                on_status=output.tell_status,
-                # A job that has not started has no lines to skip.
-                tail_lines=arguments.tail if job.leases else None,
-            )
+        # A job that has not started has no lines to skip.
+        tail_lines = arguments.tail if job.leases_of(attempt) else None
+        reader = logs.Reader(
+            job.id, job.user, [stream], output.write, tail_lines=tail_lines, rank=rank
+        )
+        is_over = job.state in FINAL_STATES or (arguments.attempt and attempt <= len(job.earlier))
+        if arguments.follow and not is_over:
+            follower = Follower(core, core.watch_from(job), reader, output.tell_status)
+            if job.state == "unknown":
+                session.run(follower.read_the_copy(job))
             session.run(follower.follow())
-        else:
-            session.run(logs.read(core, job, stream, output.write, arguments.tail))
+        elif lacking := session.run(logs.read(core, job, reader, attempt)):
+            say(lacking)
         if not arguments.stderr and _stderr_may_tell(job):
             say(f"its standard error has more: gpubus logs {job.id} --stderr")
     return 0

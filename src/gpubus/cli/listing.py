@@ -51,8 +51,11 @@ def _jobs(arguments: argparse.Namespace) -> int:
 
 
 def _job_row(job: JobResult) -> tuple[object, ...]:
-    places = [f"{p['host']}:{_indexes(p['gpus'])}".removesuffix(":") for p in job.placement]
-    where = " ".join(places) or job.gpus
+    gpus: dict[str, list[int]] = {}
+    for place in job.placement:
+        gpus.setdefault(place["host"], []).extend(place["gpus"])
+    places = [f"{host}:{_indexes(indexes)}".removesuffix(":") for host, indexes in gpus.items()]
+    where = " ".join(places) or job.gpus * (job.nodes or job.ranks or 1)
     return job.id, job.name, job.user, job.state, where, *_wait_and_run(job), job.reason or ""
 
 
@@ -85,9 +88,13 @@ def _show(arguments: argparse.Namespace) -> int:
             "exit code": job.exit_code,
             "signal": job.signal,
             "command": shlex.join(job.argv),
-            "files": f"in place, in {job.cwd}",
-            "asks for": counted(job.gpus, "GPU"),
+            "files": _files(job),
+            "requirements": job.requirements,
+            "setup": job.setup,
+            "asks for": _wish(job),
+            "attempts": job.attempts if job.failover else None,
             "placed on": "; ".join(places) or None,
+            "account": job.account,
             "start": f"{job.start}, as {job.start_reason}" if job.start_reason else job.start,
             "submitted": _instant(job.submitted_at),
             "started": _instant(job.started_at),
@@ -96,9 +103,31 @@ def _show(arguments: argparse.Namespace) -> int:
             "run": run,
             "JCT": None if job.jct_s is None else format_duration(job.jct_s),
             "output": f"gpubus logs {job.id} [--stderr]" if job.started_at else None,
+            "wrote": _outputs(job),
         }
     )
     return 0
+
+
+def _files(job: JobResult) -> str:
+    if job.snapshot:
+        return f"snapshot {job.snapshot[:12]} of {job.cwd}"
+    return f"in place, in {job.cwd}" + f", under the shared {job.shared_path}" * bool(
+        job.shared_path
+    )
+
+
+def _wish(job: JobResult) -> str:
+    each = f" on each of {counted(job.nodes, 'host')}" if job.nodes else ""
+    each += f" for each of {counted(job.ranks, 'rank')}" if job.ranks else ""
+    return ", ".join([counted(job.gpus, "GPU") + each, *job.needs, *["failover"] * job.failover])
+
+
+def _outputs(job: JobResult) -> str | None:
+    if not job.outputs:
+        return None
+    size = f"{counted(job.outputs['files'], 'file')} ({format_size(job.outputs['bytes'])})"
+    return f"{size}, fetched" if job.outputs["fetched"] else f"{size}: gpubus fetch {job.id}"
 
 
 def _instant(unix_s: float | None) -> str | None:
@@ -116,7 +145,7 @@ def _hosts(arguments: argparse.Namespace) -> int:
         print_json([_host_fields(host) for host in hosts])
     elif hosts:
         header = ("HOST", "VLAN", "STATE", "GPU", "MODEL", "MEMORY", "UTIL", "USE")
-        print_table(header, [_gpu_row(host, gpu) for host in hosts for gpu in host.gpus])
+        print_table(header, [row for host in hosts for row in _rows(host)])
     else:
         say("this cluster has no host. Add one with: gpubus up --host")
     return 0
@@ -144,6 +173,11 @@ def _host_fields(host: HostView) -> dict[str, Any]:
             for gpu, use, jobs in host.gpus
         ],
     }
+
+
+def _rows(host: HostView) -> list[tuple[object, ...]]:
+    without_a_gpu = (host.name, host.vlan, host.state, *[None] * 4, "no GPU")
+    return [_gpu_row(host, gpu) for gpu in host.gpus] or [without_a_gpu]
 
 
 def _gpu_row(host: HostView, view: GpuView) -> tuple[object, ...]:

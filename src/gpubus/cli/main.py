@@ -32,6 +32,10 @@ COMMANDS = {
     "wait": Command("following", "wait for jobs; exit 0 if all succeeded", "7-12 --timeout 2h"),
     "cancel": Command("following", "stop jobs, or take them off the queue", "--name sweep"),
     "rerun": Command("submitting", "submit ended jobs again", "7-12 --failed"),
+    "fetch": Command(
+        "fetching", "bring back the files that a job wrote", "7 results --only '*.pt'"
+    ),
+    "prune": Command("upkeep", "free the disk that ended jobs hold", "--older-than 30d --history"),
     "hosts": Command("listing", "list the hosts and what their GPUs are doing", "--json"),
     "up": Command("services", "start this home's services", "--emulate-gpus 4x24G"),
     "down": Command("services", "stop this home's services", "--drain"),
@@ -39,6 +43,14 @@ COMMANDS = {
         "services", "replace the services, as after an upgrade; jobs keep running", ""
     ),
     "status": Command("status", "show the services, endpoints and versions", "--json"),
+    "invite": Command("members", "print a token that lets one member join", "--host box2"),
+    "join": Command("members", "join the cluster that a token is for", "TOKEN"),
+    "members": Command("members", "list the users, hosts, routers and invitations", "--json"),
+    "revoke": Command("members", "cut a member off", "box2"),
+    "vlan": Command("members", "start another VLAN's bus here", "add 20 --listen 10.0.2.1"),
+    "drain": Command("upkeep", "give a host no more jobs; those that it has go on", "box2"),
+    "resume": Command("upkeep", "give a drained host jobs again", "box2"),
+    "forget": Command("upkeep", "give up on a silent host and its jobs", "box2"),
     "emulate": Command("emulating", "play a scenario as real processes", "lab.toml --out real"),
     "simulate": Command(
         "simulating",

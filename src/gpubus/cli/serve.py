@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from gpubus.cluster.stage import Play
     from gpubus.reports.summary import Summary
 
-ROLES = ("bus", "scheduler", "host", "router", "client")
+ROLES = ("bus", "scheduler", "host", "router", "store", "runner", "client")
 
 
 def define_serve(parser: argparse.ArgumentParser) -> Action:

@@ -1,25 +1,28 @@
 """`status`: what is running in this home, where it listens, and whether it is up to date."""
 
 import argparse
-from contextlib import closing
+from collections.abc import Collection
+from contextlib import closing, suppress
 from typing import Any
 
 import gpubus
 from gpubus.api.session import Session
+from gpubus.bus.calls import call
 from gpubus.cli.arguments import add_json
 from gpubus.cli.main import Action
 from gpubus.cli.tables import print_fields, print_json, print_table
 from gpubus.cli.terminal import say
 from gpubus.cluster import control
-from gpubus.home.network import BusAddress, bus_name, credentials
+from gpubus.cluster.plan import nodes_of
+from gpubus.home.network import credentials, has_joined, own_network
 from gpubus.home.paths import Home
-from gpubus.home.presence import SUPERVISOR, all_running, last_error, this_build
+from gpubus.home.presence import SUPERVISOR, all_running, last_error, running, this_build
+from gpubus.home.settings import read_settings
 from gpubus.messages.frames import BusQuery, BusReport
-from gpubus.messages.members import BUS
-from gpubus.model.errors import Unreachable
-from gpubus.services.client import operations
+from gpubus.messages.members import BUS, PEOPLE, BusAddress, bus_name
+from gpubus.model.errors import GpubusError
 
-_ORDER = (SUPERVISOR, "bus", "router", "scheduler", "host", "client")
+_ORDER = (SUPERVISOR, "bus", "router", "scheduler", "store", "host", "runner", "client")
 
 
 def define_status(parser: argparse.ArgumentParser) -> Action:
@@ -48,18 +51,22 @@ def _status(arguments: argparse.Namespace) -> int:
         {"role": "keeper", "name": host, "pid": pid, "vlan": vlans.get(host), "job": job_id}
         for host, (pid, job_id) in control.keepers(home)
     ]
-    buses, missing = [], []
-    if alive:
-        network = credentials(home).network
-        buses = [_bus_fields(home, bus, bus_name(bus.vlan) in vlans) for bus in network.buses]
-        expected = [bus_name(bus.vlan) for bus in network.buses]
-        expected += [m.name for m in network.members if m.role not in ("admin", "user")]
-        missing = [name for name in expected if name not in vlans]
+    joined, expected = has_joined(home), _expected(home)
+    buses = [_bus_fields(home, bus, vlans) for bus in _buses(home)] if alive or joined else []
+    missing = [name for name in expected if name not in vlans] if alive else []
+    only_submits = joined and not expected
     if arguments.json:
         fields = {"home": str(home.state), "version": gpubus.__version__}
         print_json({**fields, "services": services, "buses": buses})
-    elif services:
+    elif services or buses:
         _print(home, services, buses)
+    if only_submits:
+        reached = all(bus["frames"] is not None for bus in buses)
+        say(f"this home only submits jobs. Its bus {'answers' if reached else 'does not answer'}.")
+        return 0 if reached else 1
+    stuck = [service for service in alive if joined and service.stage == "connecting"]
+    for service in stuck:
+        say(f"{service.name} is not serving: {service.notice}")
     if not alive:
         say(f"the cluster in {home.state} is not running. Start it with: gpubus up")
     for name in missing:
@@ -68,11 +75,24 @@ def _status(arguments: argparse.Namespace) -> int:
         say("gpubus.toml has changed since these services started: run `gpubus restart`.")
     if any(service.get("stale") for service in services):
         say("gpubus was installed again since these services started: run `gpubus restart`.")
-    return 0 if alive and not missing else 1
+    return 0 if alive and not missing and not stuck else 1
 
 
-def _bus_fields(home: Home, bus: BusAddress, is_running: bool) -> dict[str, Any]:
-    report = _report(home, bus.vlan) if is_running else None
+def _expected(home: Home) -> list[str]:
+    with suppress(GpubusError):
+        path = home.applied_settings if running(home, SUPERVISOR) else home.settings
+        return [node.name for node in nodes_of(read_settings(path), path)]
+    network = own_network(home)  # A scenario's home has no settings.
+    nodes = [m.name for m in network.members if m.role not in PEOPLE] if network else []
+    return [*(bus_name(bus.vlan) for bus in network.buses), *nodes] if network else []
+
+
+def _buses(home: Home) -> tuple[BusAddress, ...]:
+    return (own_network(home) or credentials(home).network).buses
+
+
+def _bus_fields(home: Home, bus: BusAddress, alive: Collection[str]) -> dict[str, Any]:
+    report = _report(home, bus.vlan) if has_joined(home) or bus_name(bus.vlan) in alive else None
     return {
         "vlan": bus.vlan,
         "endpoint": bus.endpoint,
@@ -84,17 +104,23 @@ def _bus_fields(home: Home, bus: BusAddress, is_running: bool) -> dict[str, Any]
 
 
 def _report(home: Home, vlan: int) -> BusReport | None:
-    with closing(Session(credentials(home), vlan=vlan, patience_s=2)) as session:
-        try:
-            return session.run(operations.call(session.core, BUS, BusQuery(), BusReport))
-        except Unreachable:
-            return None
+    """A host's key is in use by the host, so it takes a user's or a router's."""
+    network = own_network(home)
+    routers = [m.name for m in network.members if m.role == "router"] if network else []
+    for name in (None, *routers[:1]) if has_joined(home) else (None,):
+        with suppress(GpubusError):
+            mine = credentials(home, name)
+            if any(bus.vlan == vlan for bus in mine.network.buses):
+                with closing(Session(mine, vlan=vlan, patience_s=2)) as session:
+                    return session.run(call(session.core, BUS, BusQuery(), BusReport))
+    return None
 
 
 def _print(home: Home, services: list[dict[str, Any]], buses: list[dict[str, Any]]) -> None:
     print_fields({"home": home.state})
-    print()
-    print_table(("ROLE", "NAME", "VLAN", "PID", "STATE", "VERSION"), [*map(_row, services)])
+    if services:
+        print()
+        print_table(("ROLE", "NAME", "VLAN", "PID", "STATE", "VERSION"), [*map(_row, services)])
     if buses:
         print()
         rows = [

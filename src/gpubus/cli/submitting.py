@@ -1,34 +1,37 @@
 """`run`, `submit` and `rerun`: the commands that make jobs."""
 
 import argparse
-import os
-import re
 import signal
+from collections.abc import Callable
 from contextlib import closing
 from math import inf
 
-from gpubus.api.options import JobOptions, describe_jobs
+from gpubus.api import sending
+from gpubus.api.options import Batch
 from gpubus.api.results import CANCELLED_CODE, result_of
 from gpubus.api.session import Session
-from gpubus.cli.arguments import add_selection, count, duration, for_user, selection_of
+from gpubus.cli.arguments import add_selection, for_user, selection_of
+from gpubus.cli.job_options import add_job_options, batch_of
 from gpubus.cli.main import Action
-from gpubus.cli.terminal import JobOutput, connect, say
+from gpubus.cli.terminal import JobOutput, Narrator, connect, say
+from gpubus.home.paths import Home
 from gpubus.messages.frames import JobRequest
-from gpubus.messages.jobs import FINAL_STATES, Job, JobSpec
+from gpubus.messages.jobs import FINAL_STATES, Job
 from gpubus.model.errors import GpubusError, InputError, SubmitError
 from gpubus.model.units import format_duration
 from gpubus.services.client import operations
 from gpubus.services.client.core import Watch
-from gpubus.services.client.logs import Follower
+from gpubus.services.client.following import Follower
+from gpubus.services.client.logs import Reader
 
 
 def define_submit(parser: argparse.ArgumentParser) -> Action:
-    _add_job_options(parser)
+    add_job_options(parser)
     return _submit
 
 
 def define_run(parser: argparse.ArgumentParser) -> Action:
-    _add_job_options(parser)
+    add_job_options(parser)
     parser.description = (
         "Run a job, stream its output, and exit with its code.\n"
         "Ctrl-C cancels it. After a hang-up it keeps running."
@@ -42,64 +45,15 @@ def define_rerun(parser: argparse.ArgumentParser) -> Action:
     return _rerun
 
 
-def _add_job_options(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [OPTIONS] -- COMMAND..."
-    add = parser.add_argument
-    add("--gpus", type=count, default=1, metavar="N", help="whole GPUs on one host (default 1)")
-    add("--name", help="a name to list, wait for and cancel it by (default: its script's)")
-    add("--env", action="append", default=[], metavar="K[=V]", help="set a variable; repeatable")
-    add("--env-file", action="append", metavar="FILE", help="a file of K=V lines; repeatable")
-    add("--time", type=duration, metavar="T", help="stop it after this long, such as 90s or 1h30m")
-    add("--grace", type=duration, metavar="T", help="from SIGTERM to SIGKILL (default 10s)")
-    add("--estimate", type=duration, metavar="T", help="its likely run time, for the sjf order")
-    add("--shell", action="store_true", help="run the one argument with the shell")
-    add(
-        "--warm", action="store_true", help="fork a python command from a process with torch loaded"
-    )
-    add("--wait-for-host", action="store_true", help="queue it although no known host could run it")
-    add("command", nargs=argparse.REMAINDER, help="the program and its arguments, passed untouched")
-
-
-def _job_of(arguments: argparse.Namespace) -> tuple[JobSpec, bytes]:
-    env = {}
-    for entry in arguments.env:
-        key, given, value = entry.partition("=")
-        if not given and key not in os.environ:
-            raise InputError(
-                f"--env {key}: that variable is not set here.\nWrite --env NAME=VALUE."
-            )
-        env[key] = value if given else os.environ[key]
-    options = JobOptions(
-        gpus=arguments.gpus,
-        name=arguments.name,
-        env=env,
-        env_file=arguments.env_file,
-        time=arguments.time,
-        grace=arguments.grace,
-        estimate=arguments.estimate,
-        shell=arguments.shell,
-        warm=arguments.warm,
-        wait_for_host=arguments.wait_for_host,
-    )
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    if command and re.fullmatch(r"\w+=.*", command[0]) and not arguments.shell:
-        name = command[0].partition("=")[0]
-        raise InputError(
-            f"the command starts with a variable, {name}.\nGive each with its own --env."
-        )
-    (spec,), packed = describe_jobs([command], options)
-    return spec, packed
-
-
-def _send(session: Session, spec: JobSpec, env: bytes) -> Watch:
-    request = JobRequest(session.core.new_key(), spec, env)
-    return session.run(operations.submit(session.core, [request]))[0]
+def _send(session: Session, batch: Batch, unless: Callable[[], bool] = lambda: False) -> Watch:
+    operation = sending.send(session.core, Home.locate(), session.user, batch, Narrator(), unless)
+    return session.run(operation)[0]
 
 
 def _submit(arguments: argparse.Namespace) -> int:
-    job = _job_of(arguments)
+    batch = batch_of(arguments)
     with connect(start=True) as session:
-        print(_send(session, *job).job_id)
+        print(_send(session, batch).job_id)
     return 0
 
 
@@ -127,16 +81,26 @@ class _Signals:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    spec, env = _job_of(arguments)
-    watch = None
+    batch = batch_of(arguments)
+    watch, fetched = None, True
     with connect(start=True) as session, closing(JobOutput({"stdout": 1, "stderr": 2})) as output:
         try:
             signals = _Signals()
-            watch = _send(session, spec, env)
-            job = _stream(session, watch, output, signals, spec.grace_s)
+            watch = _send(session, batch, unless=lambda: signals.cancel)
+            job = _stream(session, watch, output, signals, batch.specs[0].grace_s)
+            if job.outputs:
+                from gpubus.cli.fetching import fetch_after_run
+
+                automatic, signals.cancel = not signals.cancel, True  # Ctrl-C now only leaves.
+                fetched = fetch_after_run(session, job, automatic=automatic)
+                signals.cancel = not automatic
         except (_Detached, BrokenPipeError) as why:
             if watch and not watch.ended:
                 say(f"detached from job {watch.job_id}. Follow it: gpubus logs {watch.job_id} -f")
+            elif watch and watch.ended and watch.ended.outputs:
+                say(
+                    f"job {watch.job_id} has ended. Get its files with: gpubus fetch {watch.job_id}"
+                )
             number: int = why.args[0] if isinstance(why, _Detached) else signal.SIGPIPE
             return 128 + number
     if job.start and job.start.why_cold:
@@ -147,6 +111,8 @@ def _run(arguments: argparse.Namespace) -> int:
     if job.state == "cancelled" and signals.cancel:
         return 128 + signal.SIGINT
     code = result_of(job).exit_code
+    if code == 0 and not fetched:
+        return 1
     return code if code is not None else CANCELLED_CODE if job.state == "cancelled" else 1
 
 
@@ -154,9 +120,8 @@ def _stream(
     session: Session, watch: Watch, output: JobOutput, signals: _Signals, grace_s: float
 ) -> Job:
     core = session.core
-    follower = Follower(
-        core, watch, session.user, ("stdout", "stderr"), output.write, on_status=output.tell_status
-    )
+    reader = Reader(watch.job_id, session.user, ("stdout", "stderr"), output.write)
+    follower = Follower(core, watch, reader, output.tell_status)
     try:
         return session.run(follower.follow(), unless=lambda: signals.cancel)
     except InterruptedError:

@@ -5,17 +5,22 @@ import os
 import re
 import select
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
 from gpubus.api.local import find_cluster
+from gpubus.api.observer import Observer
 from gpubus.api.session import Session
+from gpubus.home.network import has_joined
 from gpubus.home.paths import Home
 from gpubus.home.presence import all_running
 from gpubus.messages.jobs import FINAL_STATES, Job, Stream
 from gpubus.model.effects import Note
 from gpubus.model.text import printable
+from gpubus.model.units import counted, format_size
 
+REDRAW_S = 0.1
 # Kept: colours, and the moves that progress bars need. Dropped: hiding the cursor, and the
 # choice of character set that `tput sgr0` sends. Anything else is spelled out.
 _DROPPED = re.compile(r"\x1b\[\?25[hl]|\x1b\(B|\x0f")
@@ -29,6 +34,41 @@ def say(message: str) -> None:
             print(f"gpubus: {printable(line)}", file=sys.stderr, flush=True)
 
 
+def listed(job_ids: Sequence[int]) -> str:
+    shown = ", ".join(map(str, job_ids[:10])) + ", ..." * (len(job_ids) > 10)
+    return f"{counted(len(job_ids), 'job')} ({shown})"
+
+
+class Narrator(Observer):
+    """Progress shows only on a terminal, and only for what takes a noticeable time."""
+
+    def __init__(self) -> None:
+        self._doing, self._began_s, self._first_bytes, self._drawn_s = "", 0.0, 0, 0.0
+
+    def notice(self, text: str) -> None:
+        say(text)
+
+    def progress(self, doing: str, done_bytes: int, total_bytes: int) -> None:
+        now_s = time.monotonic()
+        if doing != self._doing:
+            self._doing, self._began_s, self._first_bytes = doing, now_s, done_bytes
+        if done_bytes >= total_bytes:
+            self._draw("" if self._drawn_s else None)
+            self._doing, self._drawn_s = "", 0.0
+        elif now_s - max(self._began_s, self._drawn_s) > REDRAW_S:
+            self._drawn_s, share = now_s, done_bytes / total_bytes
+            rate = format_size(int((done_bytes - self._first_bytes) / (now_s - self._began_s)))
+            bar = ("#" * int(20 * share)).ljust(20, ".")
+            self._draw(
+                f"gpubus: {doing} [{bar}] {share:.0%} of {format_size(total_bytes)}, {rate}/s"
+            )
+
+    def _draw(self, line: str | None) -> None:
+        if line is not None and sys.stderr.isatty():
+            with suppress(OSError):  # The cursor goes back, so that any message writes over it.
+                print(f"{line}\x1b[K\r", end="", file=sys.stderr, flush=True)
+
+
 @contextmanager
 def connect(*, start: bool = False) -> Iterator[Session]:
     with closing(Session(find_cluster(Home.locate(), start=start), on_note=_tell)) as session:
@@ -39,7 +79,7 @@ def _tell(note: Note) -> None:
     peer = note.fields["peer"]
     if note.event == "contact_regained":
         say(f"{peer} is back.")
-    elif all_running(Home.locate()):
+    elif has_joined(home := Home.locate()) or all_running(home):
         say(f"no answer from {peer}; still trying.")
     else:
         say("the cluster is down. This goes on after `gpubus up`.")
@@ -52,6 +92,7 @@ class JobOutput:
         self._fds = fds
         self._filters = {name: TerminalFilter() for name, fd in fds.items() if os.isatty(fd)}
         self._told: str | None = None
+        self._attempt = 0
 
     def write(self, stream: Stream, data: bytes, *, last: bool = False) -> None:
         if stream in self._filters:
@@ -70,12 +111,14 @@ class JobOutput:
 
     def tell_status(self, job: Job) -> None:
         """Says why there is no output, and again only when the state changes."""
-        if job.reason and job.state != self._told and not job.cancelled_by:
+        if 0 < self._attempt < job.attempts and job.leases:
+            say(f"job {job.id} starts again, on {job.leases[0].host}: attempt {job.attempts}.")
+        elif job.reason and job.state not in (self._told, "running") and not job.cancelled_by:
             verb = "" if job.state in FINAL_STATES else "is "
             say(f"job {job.id} {verb}{job.state}: {job.reason}")
         elif self._told == "queued" and job.leases:
             say(f"job {job.id} is running on {job.leases[0].host}.")
-        self._told = job.state
+        self._told, self._attempt = job.state, job.attempts
 
 
 class TerminalFilter:

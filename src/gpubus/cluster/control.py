@@ -5,9 +5,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from math import inf
 
-from gpubus.cluster.configure import Flags, settings_text
-from gpubus.cluster.plan import nodes_of, provision
+from gpubus.cluster.configure import Draft
+from gpubus.cluster.plan import nodes_of
+from gpubus.cluster.provisioning import provision
 from gpubus.cluster.stopping import PATIENCE_S, stop_services
 from gpubus.home.files import read_text, write_durably
 from gpubus.home.paths import Home, make_private
@@ -26,6 +28,11 @@ from gpubus.services.host.keeper import processes
 from gpubus.services.host.keeper.registry import LiveKeeper, live_keepers
 
 READY_WITHIN_S = 60.0
+CONNECT_WITHIN_S = 6.0
+
+
+class NotConnected(GpubusError):
+    """The services run, and keep trying to reach the head."""
 
 
 def keepers(home: Home) -> list[tuple[str, LiveKeeper]]:
@@ -34,21 +41,31 @@ def keepers(home: Home) -> list[tuple[str, LiveKeeper]]:
     return [(folder.name, keeper) for folder in folders for keeper in live_keepers(str(folder))]
 
 
-def configure(home: Home, flags: Flags) -> None:
-    """Saves the flags and makes any missing keys."""
-    text = settings_text(home, flags)
+def configure(home: Home, draft: Draft) -> bool:
+    """Saves the settings and makes any missing keys. False if they call for no service."""
+    text = draft.text()
     settings = parse_settings(text, home.settings)
     nodes = nodes_of(settings, home.settings)
     hosts = {node.name for node in nodes if node.role == "host"}
-    if dropped := [name for name, keeper in keepers(home) if keeper.job_id and name not in hosts]:
+    busy = [name for name, keeper in keepers(home) if keeper.job_id]
+    if dropped := [name for name in busy if name not in hosts and not settings.runner]:
         raise GpubusError(
             f"these settings leave out the host {dropped[0]}, which is running "
             f"{counted(dropped.count(dropped[0]), 'job')}.\n"
             "Keep it until they have ended; `gpubus down --drain` waits for them."
         )
-    provision(home, nodes)
+    provision(home, settings, nodes)
     if not home.settings.exists() or text != read_text(home.settings):
         write_durably(home.settings, text)
+    return bool(nodes)
+
+
+def bring_up(home: Home) -> None:
+    """Starts the services, or restarts them if their settings have changed."""
+    if running(home, SUPERVISOR) and has_unapplied_settings(home):
+        restart(home)
+    else:
+        start(home)
 
 
 def has_unapplied_settings(home: Home) -> bool:
@@ -99,7 +116,7 @@ def stop(home: Home) -> None:
 
 
 def _await_ready(home: Home, alive: Callable[[], bool], old: set[int] | None = None) -> None:
-    deadline_s = time.monotonic() + READY_WITHIN_S
+    deadline_s, connect_by_s = time.monotonic() + READY_WITHIN_S, inf
     while True:
         services = all_running(home)
         waiting = [
@@ -107,6 +124,17 @@ def _await_ready(home: Home, alive: Callable[[], bool], old: set[int] | None = N
         ]
         if not waiting and any(each.role == SUPERVISOR for each in services):
             return
+        if any(each.role == SUPERVISOR and each.stage == "ready" for each in services) and not (
+            old and old.intersection(each.pid for each in services)
+        ):
+            connect_by_s = min(connect_by_s, time.monotonic() + CONNECT_WITHIN_S)
+        if time.monotonic() > connect_by_s and (
+            stuck := [s for s in services if s.stage == "connecting"]
+        ):
+            raise NotConnected(
+                f"{stuck[0].name} has started, but is not serving: {stuck[0].notice}\n"
+                "It keeps trying. `gpubus status` shows how it goes, and `gpubus down` stops it."
+            )
         if not alive():
             raise GpubusError(last_error(home, SUPERVISOR) or "the supervisor was stopped.")
         if time.monotonic() > deadline_s:

@@ -1,6 +1,7 @@
 """A live cluster's history, as the events of a run."""
 
 from gpubus.api.session import Session
+from gpubus.bus.calls import call
 from gpubus.cluster.recording import logged_events, within
 from gpubus.home.machine import now_s
 from gpubus.home.paths import Home
@@ -20,7 +21,7 @@ def live_run(home: Home, session: Session) -> list[Event]:
     core = session.core
     jobs = session.run(operations.list_jobs(core, Selection()))
     hosts = session.run(operations.list_hosts(core))
-    session.run(operations.call(core, BUS, BusQuery(), BusReport))  # It logs what it has counted.
+    session.run(call(core, BUS, BusQuery(), BusReport))  # It logs what it has counted.
     end_s = now_s()
     origin_s = min((job.submitted_at for job in jobs), default=end_s)
     logged = [event for event in logged_events(home) if event["event"] in _FROM_LOGS]

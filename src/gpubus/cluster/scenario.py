@@ -8,6 +8,7 @@ from math import inf
 from pathlib import Path
 from typing import Annotated, Any
 
+from gpubus.bus.calls import RESEND_S
 from gpubus.bus.link import Link, LinkModel
 from gpubus.cluster.plan import Node, nodes_of
 from gpubus.home.files import read_text
@@ -16,8 +17,8 @@ from gpubus.home.settings import (
     HostSettings,
     Interval,
     Name,
+    NodeSettings,
     Seconds,
-    Settings,
     VlanId,
     parse_document,
 )
@@ -36,7 +37,7 @@ from gpubus.model.errors import InputError
 from gpubus.model.events import Event, Mode, run_started
 from gpubus.model.timing import WORK_SHARE
 from gpubus.model.units import counted, parse_duration, parse_rate
-from gpubus.services.client.core import RESEND_S, ClientCore
+from gpubus.services.client.core import ClientCore
 from gpubus.services.client.generator import (
     RENEW_EVERY_S,
     Arrival,
@@ -107,7 +108,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Scenario(Settings):
+class Scenario(NodeSettings):
     duration: Annotated[float | None, interval] = None
     seed: Annotated[int, whole(0, 2**63)] = 1
     work: Work = Work()

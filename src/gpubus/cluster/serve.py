@@ -5,13 +5,15 @@ from functools import partial
 from pathlib import Path
 
 from gpubus.bus.link import Link
-from gpubus.cluster.configure import Flags, settings_text
-from gpubus.cluster.plan import Node, nodes_of, provision
+from gpubus.cluster.listening import bindings, ports_of
+from gpubus.cluster.plan import Node, nodes_of
+from gpubus.cluster.provisioning import listen_address, provision
+from gpubus.home.addresses import Address
 from gpubus.home.files import locked, read_record, write_durably
 from gpubus.home.keys import read_key
-from gpubus.home.network import Network
+from gpubus.home.network import Network, keep_roster, roster_of
 from gpubus.home.paths import Home
-from gpubus.home.settings import HostSettings, Settings, read_settings
+from gpubus.home.settings import HostSettings, NodeSettings, Settings, read_settings
 from gpubus.model.errors import InputError
 from gpubus.runtime.process import Process, Serve, run_service
 
@@ -21,12 +23,15 @@ def serve_home(home: Home, role: str, name: str | None, *, console: bool) -> Non
         raise InputError("a client's jobs come from a scenario.\nName one with --scenario.")
     with locked(home.run / "provision.lock"):
         if not home.settings.exists():
-            write_durably(home.settings, settings_text(home, Flags()))
+            from gpubus.cluster.configure import Draft
+
+            write_durably(home.settings, Draft(home).text())
     settings = read_settings(home.settings)
     nodes = nodes_of(settings, home.settings)
     node = pick(nodes, role, name, home.settings)
-    provision(home, nodes)
-    run_service(service_of(node, settings), home, node.name, role, node.vlans[0], console=console)
+    provision(home, settings, nodes)
+    vlan = next(iter(node.vlans), None)
+    run_service(service_of(node, settings), home, node.name, role, vlan, console=console)
 
 
 def pick(nodes: Sequence[Node], role: str, name: str | None, path: Path) -> Node:
@@ -40,27 +45,44 @@ def pick(nodes: Sequence[Node], role: str, name: str | None, path: Path) -> Node
     raise InputError(f"{path} {fact}.\nGive --name one of: {', '.join(n.name for n in of_role)}.")
 
 
-def service_of(node: Node, settings: Settings, link: Link | None = None) -> Serve:
+def service_of(node: Node, settings: NodeSettings, link: Link | None = None) -> Serve:
     if node.role == "bus":
-        return partial(_serve_bus, vlan=node.vlans[0], link=link)
+        vlan = node.vlans[0]
+        return partial(_serve_bus, vlan=vlan, listen=listen_address(settings, vlan), link=link)
     if node.role == "scheduler":
         from gpubus.services.scheduler import service as scheduler
 
         return partial(scheduler.serve, settings=settings.scheduler)
+    if node.role == "store" and isinstance(settings, Settings):
+        from gpubus.services.store import service as store
+
+        return partial(store.serve, settings=settings.store)
     if node.role == "router":
         from gpubus.services.router import service as router
 
-        return router.serve
+        return partial(
+            router.serve, settings=next(r for r in settings.router if r.name == node.name)
+        )
+    if node.role == "runner":
+        from gpubus.services.host.accounts import runner
+
+        return runner.serve
     return partial(_serve_host, settings=next(h for h in settings.host if h.name == node.name))
 
 
-async def _serve_bus(process: Process, vlan: int, link: Link | None) -> None:
-    from gpubus.bus.server import VlanBus
+async def _serve_bus(process: Process, vlan: int, listen: Address, link: Link | None) -> None:
+    from gpubus.bus.server import Binding, VlanBus
     from gpubus.bus.switch import Switch
 
-    network = read_record(process.home.network, Network)
-    switch, address = Switch(vlan, network.members, process.origin_s, link), network.bus(vlan)
-    bus = VlanBus(switch, address, read_key(process.home.node_key(process.name)), process.note)
+    home, name = process.home, process.name
+    address = read_record(home.network, Network).bus(vlan)
+    ports, subscribers = (bindings(listen, port) for port in ports_of(address))
+    bus = VlanBus(
+        Switch(vlan, roster_of(home, name), process.origin_s, link),
+        Binding(ports, subscribers, read_key(home.node_key(name))),
+        process.note,
+        partial(keep_roster, home, name),
+    )
     process.log.info("listening", ports=address.endpoint, subscribers=address.publish_endpoint)
     process.presence.reach("ready")
     await process.stopping.wait()

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from gpubus.cluster.plan import plain_name, provision
+from gpubus.cluster.plan import plain_name
+from gpubus.cluster.provisioning import provision
 from gpubus.cluster.recording import emulated_run
 from gpubus.cluster.scenario import Scenario
 from gpubus.home.files import locked, write_durably
@@ -38,7 +39,7 @@ def scenario_home(base: Home, play: Play) -> Iterator[Home]:
             cast.close()
             shutil.rmtree(home.state)
             cast = _join(home)
-            provision(home, play.scenario.nodes())
+            provision(home, play.scenario, play.scenario.nodes())
         fcntl.flock(cast, fcntl.LOCK_SH)
     try:
         yield home

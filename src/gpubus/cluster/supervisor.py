@@ -54,7 +54,10 @@ class Supervisor:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         self._presence = Presence(home, SUPERVISOR, SUPERVISOR)
         self._log = open_log(home, SUPERVISOR, console=console)
-        nodes = nodes_of(read_settings(home.settings), home.settings)
+        settings = read_settings(home.settings)
+        nodes = nodes_of(settings, home.settings)
+        # Away from the head, a service that cannot reach it yet has still started well.
+        self._good_stages = ("ready", "connecting") if settings.joined else ("ready",)
         shutil.copyfile(home.settings, home.applied_settings)
         self._children = [_Child(node) for node in nodes]
         self._ready = False
@@ -113,7 +116,9 @@ class Supervisor:
             )
 
     def _all_ready(self) -> bool:
-        ready = {service.pid for service in all_running(self._home) if service.stage == "ready"}
+        ready = {
+            service.pid for service in all_running(self._home) if service.stage in self._good_stages
+        }
         return all(child.process and child.process.pid in ready for child in self._children)
 
     def _stop_services(self) -> None:

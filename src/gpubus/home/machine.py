@@ -20,9 +20,15 @@ def now_s() -> float:
     return _UNIX_OFFSET_S + time.clock_gettime(_STEADY)
 
 
+def as_uptime(instant_s: float) -> float:
+    """An instant of `now_s`, on the clock that all processes of this boot share."""
+    return instant_s - _UNIX_OFFSET_S
+
+
 @cache
 def machine_id() -> str:
-    return _first_line("/etc/machine-id") or os.uname().nodename
+    given = os.environ.get("GPUBUS_MACHINE_ID")  # For clones and containers.
+    return given or _first_line("/etc/machine-id") or os.uname().nodename
 
 
 def boot_id() -> str:

@@ -1,25 +1,23 @@
-"""The network as a home knows it: where each bus listens, and who the members are."""
+"""The network as a home knows it: where each bus listens, and who the members are.
+
+The **head** is the home that runs the scheduler, and its `network.json` names every node that it
+runs. Any other home has joined, and knows only its own nodes, its user and their buses.
+"""
 
 from typing import NamedTuple
 
-from gpubus.home.files import read_record
+from gpubus.home.files import read_record, write_record
 from gpubus.home.keys import KeyPair, read_key
 from gpubus.home.paths import Home
-from gpubus.messages.members import Member
+from gpubus.messages.members import SCHEDULER, BusAddress, Member, Roster
 from gpubus.model.errors import GpubusError
 
 
-class BusAddress(NamedTuple):
-    vlan: int
-    endpoint: str  # For ports.
-    publish_endpoint: str  # For subscribers.
-    key: str
-
-
 class Network(NamedTuple):
-    user: str  # The member that this home's owner is.
+    user: str  # The member that this home's owner is, if any.
     buses: tuple[BusAddress, ...]
     members: tuple[Member, ...]
+    cluster: str = ""  # Its scheduler's public key. Empty on the head.
 
     def bus(self, vlan: int) -> BusAddress:
         return next(bus for bus in self.buses if bus.vlan == vlan)
@@ -30,6 +28,9 @@ class Network(NamedTuple):
                 return member
         raise GpubusError(f"{name} is not a member of this cluster.\nRun `gpubus restart`.")
 
+    def cluster_id(self) -> str:
+        return self.cluster or self.member(SCHEDULER).key
+
 
 class Credentials(NamedTuple):
     """All that one member needs to open a port."""
@@ -39,13 +40,46 @@ class Credentials(NamedTuple):
     keys: KeyPair
 
 
+def own_network(home: Home) -> Network | None:
+    return read_record(home.network, Network) if home.network.exists() else None
+
+
+def has_joined(home: Home) -> bool:
+    network = own_network(home)
+    return bool(network.cluster) if network else home.membership.exists()
+
+
 def credentials(home: Home, name: str | None = None) -> Credentials:
-    """Those of the named member, or of the home's owner."""
+    """Those of the named node, or of the home's owner."""
+    if name is None and has_joined(home):
+        return _as_a_member(home)
     network = read_record(home.network, Network)
     member = network.member(name or network.user)
     path = home.user_key if member.name == network.user else home.node_key(member.name)
     return Credentials(network, member, read_key(path))
 
 
-def bus_name(vlan: int) -> str:
-    return f"bus{vlan}"
+def _as_a_member(home: Home) -> Credentials:
+    if not home.membership.exists():
+        raise GpubusError(
+            "this machine serves a cluster, but you are not one of its users here.\n"
+            "Ask the admin for `gpubus invite --user NAME`, and join with that token too."
+        )
+    network = read_record(home.membership, Network)
+    member = network.member(network.user)
+    return Credentials(
+        network, member, read_key(home.member_key if member.joined else home.user_key)
+    )
+
+
+def roster_of(home: Home, keeper: str) -> Roster:
+    """What that bus or router was last told."""
+    path, network = home.roster(keeper), read_record(home.network, Network)
+    roster = read_record(path, Roster) if path.exists() else Roster()
+    if network.cluster and roster.version:
+        return roster
+    return roster.with_founders(network.members, network.buses)
+
+
+def keep_roster(home: Home, keeper: str, roster: Roster) -> None:
+    write_record(home.roster(keeper), roster)

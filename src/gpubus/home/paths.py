@@ -41,6 +41,24 @@ class Home(NamedTuple):
         return self.identity / "user.key"
 
     @property
+    def membership(self) -> Path:
+        """Who its user is in a cluster whose head is elsewhere, and where that is."""
+        return self.identity / "member.json"
+
+    @property
+    def member_key(self) -> Path:
+        return self.identity / "member.key"
+
+    @property
+    def shelf(self) -> Path:
+        return self.state / "store" / "shelf.db"
+
+    @property
+    def cache(self) -> Path:
+        """What commands remember to save time, or to tell a fetched file from an edited one."""
+        return self.state / "cache"
+
+    @property
     def journal(self) -> Path:
         return self.state / "scheduler" / "journal.db"
 
@@ -58,6 +76,9 @@ class Home(NamedTuple):
 
     def node_key(self, name: str) -> Path:
         return self.state / "keys" / f"{name}.key"
+
+    def roster(self, keeper: str) -> Path:
+        return self.state / "rosters" / f"{keeper}.json"
 
     def environment(self) -> dict[str, str]:
         """The variables under which a child process finds this same home."""

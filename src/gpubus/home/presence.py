@@ -30,6 +30,8 @@ class Service(NamedTuple):
     python: str
     stage: Stage = "starting"
     notice: str | None = None  # Something that whoever started it should be told.
+    line: str | None = None  # The Unix socket through which `down` has it take no more jobs.
+    offers: str | None = None  # A host's GPUs, in words.
 
 
 def this_build() -> str:
@@ -53,9 +55,12 @@ class Presence:
         )
         self._write()
 
+    def offer(self, line: str, gpus: str | None = None) -> None:
+        self._service = self._service._replace(line=line, offers=gpus)
+        self._write()
+
     def reach(self, stage: Stage, notice: str | None = None) -> None:
-        if stage != self._service.stage:
-            notice = notice or self._service.notice
+        if (stage, notice) != (self._service.stage, self._service.notice):
             self._service = self._service._replace(stage=stage, notice=notice)
             self._write()
 

@@ -45,9 +45,11 @@ class Place(NamedTuple):
         return ""
 
 
-def parse_toml(text: str, path: Path) -> dict[str, Any]:
+def parse_toml(text: str, path: Path, *, keep_case: bool = False) -> dict[str, Any]:
     try:
-        document: dict[str, Any] = _lowered(tomllib.loads(text))
+        document = tomllib.loads(text)
+        if not keep_case:
+            document = _lowered(document)
     except (ValueError, RecursionError) as error:
         raise InputError(
             f'{path} is not valid TOML: {error}.\nText and durations need quotes, as in "5s".'
@@ -114,6 +116,15 @@ def whole(low: int, high: int = 2**31) -> Callable[[object], int]:
         return value
 
     return parse
+
+
+def list_of(parse: Callable[[object], T]) -> Callable[[object], tuple[T, ...]]:
+    def parse_all(value: object) -> tuple[T, ...]:
+        if not isinstance(value, list):
+            raise InputError(f"{value!r} is not a list.\nPut it in [brackets].")
+        return tuple(map(parse, value))
+
+    return parse_all
 
 
 def one_of(names: Iterable[str]) -> Callable[[object], str]:

@@ -35,3 +35,7 @@ def as_printed(message: str) -> str:
 def message_in(printed: str) -> str:
     """The reverse of `as_printed`, for passing on another gpubus process's error."""
     return printed.strip().removeprefix("error: ").replace("\n  ", "\n")
+
+
+def pruned_message(job_id: int) -> str:
+    return f"job {job_id} has ended, and its record has since been pruned."

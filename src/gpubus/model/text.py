@@ -12,3 +12,7 @@ def _spelled(character: str) -> str:
     if "\udc80" <= character <= "\udcff":  # How Python holds a byte that is not UTF-8.
         return f"\\x{ord(character) - 0xDC00:02x}"
     return ascii(character)[1:-1]
+
+
+def path_text(path: bytes) -> str:
+    return path.decode(errors="backslashreplace")

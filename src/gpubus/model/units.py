@@ -77,7 +77,7 @@ def format_duration(seconds: float) -> str:
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)
     if days:
-        return f"{days}d{hours:02}h"
+        return f"{days}d{hours:02}h".removesuffix("00h")
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s"
 
 

@@ -1,9 +1,10 @@
 """Opens a service's SQLite file so that every commit survives a power cut."""
 
 import os
+import shutil
 import sqlite3
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from gpubus.home.files import check_format
@@ -11,8 +12,24 @@ from gpubus.home.machine import network_file_system
 from gpubus.home.paths import make_private
 from gpubus.model.errors import GpubusError
 
+ROOM_BYTES = 2**20
+_DISK_FAULTS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
+# Small commits, each a single fsync; and nothing that was erased lingers on the disk.
+FOR_RECORDS = ("journal_mode = WAL", "secure_delete = ON")
+# Large blobs are written once, and a file that loses them can shrink in place.
+FOR_BLOBS = (
+    *("page_size = 65536", "auto_vacuum = INCREMENTAL"),
+    *("journal_mode = TRUNCATE", "secure_delete = OFF"),
+)
 
-def open_database(path: Path, migrations: Sequence[str]) -> sqlite3.Connection:
+
+class CannotWrite(GpubusError):
+    """The disk is full or failing. The transaction was undone."""
+
+
+def open_database(
+    path: Path, migrations: Sequence[str], pragmas: Sequence[str] = FOR_RECORDS
+) -> sqlite3.Connection:
     """`migrations[n]` takes format n to n + 1. The file is backed up before any of them."""
     if kind := network_file_system(path):
         raise GpubusError(
@@ -24,9 +41,8 @@ def open_database(path: Path, migrations: Sequence[str]) -> sqlite3.Connection:
     try:
         db = sqlite3.connect(path)
         db.execute("PRAGMA locking_mode = EXCLUSIVE")  # A second writer could corrupt the WAL.
-        db.execute("PRAGMA journal_mode = WAL")
-        db.execute("PRAGMA synchronous = FULL")
-        db.execute("PRAGMA secure_delete = ON")
+        for pragma in (*pragmas, "synchronous = FULL"):
+            db.execute(f"PRAGMA {pragma}")
         _migrate(db, path, migrations)
     except sqlite3.Error as error:
         raise GpubusError(
@@ -34,6 +50,33 @@ def open_database(path: Path, migrations: Sequence[str]) -> sqlite3.Connection:
             "It was left as it is. Close whatever has it open, free some disk, or restore it."
         ) from None
     return db
+
+
+@contextmanager
+def transaction(db: sqlite3.Connection) -> Iterator[None]:
+    try:
+        with db:
+            yield
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode & 0xFF not in _DISK_FAULTS:
+            raise
+        db.rollback()
+        path = db.execute("PRAGMA database_list").fetchone()[2]
+        raise CannotWrite(f"{path}: {error}.") from None
+
+
+def has_room(folder: Path) -> bool:
+    return shutil.disk_usage(folder).free >= ROOM_BYTES
+
+
+def give_back_space(db: sqlite3.Connection) -> None:
+    """For a database of records. Both steps need room themselves, and can wait for another day."""
+    with suppress(sqlite3.OperationalError):
+        free, pages = (db.execute(f"PRAGMA {n}_count").fetchone()[0] for n in ("freelist", "page"))
+        if free > pages / 4:
+            db.execute("VACUUM")
+    with suppress(sqlite3.OperationalError):
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def _migrate(db: sqlite3.Connection, path: Path, migrations: Sequence[str]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import uvloop
 
+from gpubus.bus.port import Port
 from gpubus.home.logs import Log, open_log
 from gpubus.home.machine import now_s
 from gpubus.home.paths import Home
@@ -32,6 +33,11 @@ class Process:
         log = self.log
         write = log.warning if note.warning else log.debug if note.routine else log.info
         write(note.event, t=note.at_s or now_s(), **note.fields)
+
+    def announce(self, *ports: Port, waits: str | None = None, notice: str | None = None) -> None:
+        """It is ready once its ports work, unless it still `waits` for something else."""
+        trouble = next(filter(None, (port.diagnosis() for port in ports)), waits)
+        self.presence.reach("connecting" if trouble else "ready", trouble or notice)
 
     async def stops_within(self, seconds: float) -> bool:
         """Waits that long, unless the service is told to stop first."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpubus.bus.port import CHECK_EVERY_S, Port
 from gpubus.home.machine import now_s
-from gpubus.model.effects import Core, Note
+from gpubus.model.effects import Core, Note, Send
 
 
 def _unexpected(effect: object) -> None:
@@ -15,7 +15,7 @@ def _unexpected(effect: object) -> None:
 
 
 class Shell:
-    """Runs `core` on the running loop until closed. Its frames leave by the first port."""
+    """Runs `core` on the running loop until closed. Frames leave by `send` or the first port."""
 
     def __init__(
         self,
@@ -26,15 +26,16 @@ class Shell:
         persist: Callable[[list[Any]], None] = _unexpected,
         act: Callable[[Any], None] = _unexpected,
         after_step: Callable[[], None] = lambda: None,
+        send: Callable[[Send], None] | None = None,
     ) -> None:
-        self._core, self._ports = core, ports
+        self._core, self._ports, self._send = core, ports, send or ports[0].send
         self._note, self._persist, self._act, self._after_step = note, persist, act, after_step
         self._loop = asyncio.get_running_loop()
         self._inbox: list[object] = []
         self._soon: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at_s = inf
-        self._closed = False
+        self.closed = False
         for port in ports:
             self._loop.add_reader(port.fd, self._step)
         self._checker = self._loop.call_later(CHECK_EVERY_S, self._check_ports)
@@ -45,11 +46,11 @@ class Shell:
         self.wake()
 
     def wake(self) -> None:
-        if self._soon is None and not self._closed:
+        if self._soon is None and not self.closed:
             self._soon = self._loop.call_soon(self._woken)
 
     def close(self) -> None:
-        self._closed = True
+        self.closed = True
         for handle in (self._soon, self._timer, self._checker):
             if handle:
                 handle.cancel()
@@ -89,7 +90,7 @@ class Shell:
         for action in effects.act:
             self._act(action)
         for send in effects.send:
-            self._ports[0].send(send)
+            self._send(send)
         for note in effects.notes:
             self._note(note if note.at_s else note._replace(at_s=at_s))
         if effects.wake_at_s < self._timer_at_s:

@@ -43,6 +43,9 @@ class MemoryJournal:
     def env_of(self, job_id: int) -> bytes | None:
         return self._envs.get(job_id, b"")
 
+    def count(self, pruning: changes.JobsPruned) -> int:
+        return 0  # A simulated journal keeps every job.
+
     def finished(self, selection: Selection, after_id: int) -> Iterator[Job]:
         last = len(self.jobs)
         ranges = selection.ranges or ((1, last),)

@@ -1,6 +1,7 @@
 """The virtual shell around a core, and the virtual wires around a bus's Switch."""
 
 from collections.abc import Callable, Sequence
+from itertools import count
 from math import inf
 from typing import Any
 
@@ -8,7 +9,7 @@ from gpubus.bus.link import Link
 from gpubus.bus.switch import Delivery, Switch
 from gpubus.messages.codec import encode
 from gpubus.messages.frames import Frame, Hello
-from gpubus.messages.members import BUS, Member
+from gpubus.messages.members import BUS, Member, Roster
 from gpubus.model.effects import Core, Effects, LinkUp, Note, note
 from gpubus.model.events import Sink, event_of
 from gpubus.sim.clock import Clock
@@ -45,16 +46,14 @@ class World:
 
 
 class Bus:
-    def __init__(
-        self, world: World, name: str, vlan: int, members: list[Member], link: Link
-    ) -> None:
+    def __init__(self, world: World, name: str, vlan: int, roster: Roster, link: Link) -> None:
         self.name, self.nodes = name, dict[bytes, Node]()
-        self._world, self._vlan, self._members, self._link = world, vlan, members, link
+        self._world, self._vlan, self._roster, self._link = world, vlan, roster, link
         self._switch: Switch | None = None
 
     def start(self) -> None:
         if self._switch is None:
-            self._switch = Switch(self._vlan, self._members, 0.0, self._link)
+            self._switch = Switch(self._vlan, self._roster, 0.0, self._link)
             for node in self.nodes.values():
                 self.connect(node)
 
@@ -123,6 +122,7 @@ class Node:
         self._world, self._vlans = world, member.vlans
         self._new_core, self._persist, self._act, self._on_stop = new_core, persist, act, on_stop
         self._inbox: list[object] = []
+        self._serials = count(2**31)  # As long on the wire as a real port's.
         self._stepping, self._timer_at_s = False, inf
         for vlan in member.vlans:
             world.buses[vlan].nodes[self.connection] = self
@@ -190,6 +190,6 @@ class Node:
             if crashes(self):
                 return False
             self._world.buses[vlan].carry(
-                self, Frame(self.name, self.role, dst, body, (vlan,), ref)
+                self, Frame(self.name, self.role, dst, body, (vlan,), ref, next(self._serials))
             )
         return True

@@ -6,7 +6,7 @@ from pathlib import Path
 from gpubus.cluster.plan import ROLES
 from gpubus.cluster.scenario import Host, Scenario
 from gpubus.messages.hosts import Gpu, Inventory
-from gpubus.messages.members import Member
+from gpubus.messages.members import Member, Roster
 from gpubus.model.effects import Effects
 from gpubus.model.errors import GpubusError, InputError
 from gpubus.model.events import Sink, run_ended
@@ -39,7 +39,7 @@ class Simulation:
             if role != "bus"
         ]
         for _, name, (vlan, *_) in (node for node in plan if node.role == "bus"):
-            bus = Bus(self.world, name, vlan, self._members, scenario.link(vlan))
+            bus = Bus(self.world, name, vlan, Roster(0, tuple(self._members)), scenario.link(vlan))
             self.nodes[name] = self.world.buses[vlan] = bus
         builders = {"scheduler": self._scheduler, "router": self._router, "host": self._host}
         for member in self._members:
@@ -89,10 +89,11 @@ class Simulation:
         )
 
     def _router(self, member: Member) -> Node:
+        deny = next(router.deny for router in self._scenario.router if router.name == member.name)
         node: Node = Node(
             self.world,
             member,
-            lambda now_s: RouterCore(member.vlans, self._members),
+            lambda now_s: RouterCore(member, Roster(0, tuple(self._members)), deny),
             act=lambda frame: self.world.buses[frame.path[-1]].carry(node, frame),
             on_stop=lambda: self._flush_router(node),
         )

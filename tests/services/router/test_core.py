@@ -1,29 +1,83 @@
-from gpubus.messages.frames import Frame, RollCall
-from gpubus.messages.members import Member
+import pytest
+
+from gpubus.messages import frames
+from gpubus.messages.frames import Frame
+from gpubus.messages.jobs import JobSpec
+from gpubus.messages.joining import RosterHeld
+from gpubus.messages.members import Member, Roster
+from gpubus.model.errors import InputError
+from gpubus.model.rules import parse_rule
 from gpubus.services.router.core import MAX_HOPS, RouterCore
 
-MEMBERS = [Member(f"on{vlan}", "host", (vlan,)) for vlan in (10, 20, 30, 40)]
+HOSTS = [Member(f"on{vlan}", "host", (vlan,)) for vlan in (10, 20, 30, 40)]
+ANN = Member("ann", "user", (10,))
+
+
+def router_of(vlans, *others, deny=()):
+    routers = [Member(f"r{n}", "router", legs) for n, legs in enumerate((vlans, *others))]
+    return RouterCore(routers[0], Roster(1, (*HOSTS, ANN, *routers)), [*map(parse_rule, deny)])
 
 
 def carried(router, dst, path):
-    frame = Frame("scheduler", "scheduler", dst, RollCall(), path)
+    frame = Frame("scheduler", "scheduler", dst, frames.RollCall(), path)
     return [frame.path for frame in router.step([frame], 0).act]
 
 
 def test_a_frame_crosses_only_to_its_addressees_vlan():
-    router = RouterCore((10, 20, 30), MEMBERS)
+    router = router_of((10, 20, 30))
     assert carried(router, "on20", (10,)) == [(10, 20)]
     assert carried(router, "on10", (10,)) == carried(router, "nobody", (10,)) == []
     assert router.meter.counts == {("forwarded", "10->20"): 1}
 
 
-def test_a_broadcast_or_a_far_addressee_goes_on_every_other_leg():
-    router = RouterCore((10, 20, 30), MEMBERS)
-    assert carried(router, "*", (10,)) == carried(router, "on40", (10,)) == [(10, 20), (10, 30)]
+def test_a_users_address_says_which_of_their_vlans_it_is_on():
+    router = router_of((10, 20, 30))
+    assert carried(router, "ann/port_30", (10,)) == [(10, 30)]
+    assert carried(router, "ann/port", (20,)) == [(20, 10)]
+
+
+def test_a_broadcast_takes_every_leg_and_a_far_frame_only_those_that_lead_there():
+    router = router_of((10, 20, 30), (30, 40))
+    assert carried(router, "*", (10,)) == [(10, 20), (10, 30)]
+    assert carried(router, "on40", (10,)) == [(10, 30)]
 
 
 def test_a_loop_and_a_long_path_are_refused_and_counted():
-    router = RouterCore((10, 20), MEMBERS)
+    router = router_of((10, 20))
     assert carried(router, "*", (10, 20)) == []
     assert carried(router, "on20", (*range(100, 100 + MAX_HOPS), 10)) == []
     assert router.meter.counts == {("refused", "20->10"): 1, ("refused", "10->20"): 1}
+
+
+def test_a_rule_stops_its_traffic_in_its_direction_and_answers_why():
+    router = router_of((10, 20), deny=["Submit  from 20"])
+    request = frames.JobRequest("key", JobSpec((b"x",)))
+
+    def crossing(body, source, dst):
+        (frame,) = router.step([Frame("ann/1", "user", dst, body, (source,), 7)], 0).act
+        return frame
+
+    refusal = crossing(request, 20, "on10")
+    assert (refusal.dst, refusal.ref, refusal.path) == ("ann/1", 7, (20,))
+    assert 'deny = ["submit from 20"]' in refusal.body.message
+    assert crossing(request, 10, "on20").path == (10, 20)
+    assert crossing(frames.ListHosts(), 20, "on10").path == (20, 10)
+
+
+@pytest.mark.parametrize("text", ["beacons", "submit 20", "submit to 20 from 10", 5, ""])
+def test_a_bad_rule_lists_the_kinds(text):
+    with pytest.raises(InputError, match="submit, cancel, logs"):
+        parse_rule(text)
+
+
+def test_it_keeps_only_a_newer_roster_and_says_which_it_has():
+    router = router_of((10, 20))
+
+    def push(roster):
+        effects = router.step([Frame("scheduler", "scheduler", "r0", roster, (10,))], 0)
+        return effects.persist, effects.act[0].body
+
+    newer = Roster(5, (Member("new", "host", (20,)),))
+    assert push(newer) == ([newer], RosterHeld(5))
+    assert push(Roster(4)) == ([], RosterHeld(5))
+    assert carried(router, "new", (10,)) == [(10, 20)]

@@ -94,10 +94,10 @@ def test_mig_slices_are_for_one_gpu_jobs(bench):
 def test_a_repeated_request_gets_the_same_job_whenever_it_comes(bench):
     bench.beacon("box", 1)
     request = bench.request(key="once")
-    assert bodies(bench.step(request, request), frames.Accepted) == [(1,), (1,)]
+    assert bodies(bench.step(request, request), frames.Accepted) == [frames.Accepted(1)] * 2
     bench.done(1)
     bench.restart()
-    assert bench.answer(request) == (1,)
+    assert bench.answer(request).job_id == 1
     assert bench.submit(user="bob", key="once") == 2
 
 
@@ -145,9 +145,11 @@ def test_listings_come_in_pages_and_in_order(bench):
     assert [job.state for job in overlapping.jobs] == ["queued", "cancelled", "cancelled", "queued"]
 
 
-def test_a_pause_lapses_by_itself(bench):
+def test_a_drain_holds_across_a_restart_until_it_is_lifted(bench):
     bench.beacon("box", 1)
-    bench.step(from_user(frames.PauseHosts(("box",), 5), role="admin"))
+    bench.step(from_user(frames.DrainHost("box", True), role="admin"))
+    bench.restart()
+    bench.beacon("box")
     assert bench.show(bench.submit()).reason == "waiting for box, which is draining"
-    bench.step(after_s=5)
+    bench.step(from_user(frames.DrainHost("box", False), role="admin"))
     assert granted(bench) == [1]

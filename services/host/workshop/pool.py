@@ -1,7 +1,6 @@
-"""The host daemon's child processes: idle keepers, kept for reuse, and warm templates."""
+"""A workshop's child processes: idle keepers, kept for reuse, and warm templates."""
 
 import asyncio
-import contextlib
 import json
 import os
 import socket
@@ -14,10 +13,10 @@ from typing import Any
 
 from gpubus.home.paths import make_private
 from gpubus.services.host import keeper
-from gpubus.services.host.keeper import processes
 from gpubus.services.host.keeper.order import TOKEN_LENGTH, TOKEN_VARIABLE, Order
 from gpubus.services.host.keeper.registry import live_keepers
-from gpubus.services.host.warmth import Recipe
+from gpubus.services.host.workshop.family import Family
+from gpubus.services.host.workshop.warmth import Recipe
 
 BOOT = os.path.join(os.path.dirname(keeper.__file__), "boot.py")
 MAX_TEMPLATES = 4
@@ -58,13 +57,16 @@ class Template:
 
 
 class Pool:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(
+        self, folder: Path, family: Family, boot: str = BOOT, nursery: socket.socket | None = None
+    ) -> None:
+        """With a `nursery`, cold keepers are forked by the process at its other end."""
+        self.folder, self.family, self._boot, self._nursery = folder, family, boot, nursery
+        family.folders.add(folder)
         make_private(folder / "keepers")
         self._idle: list[Link] = []
         self._templates: dict[Recipe, Template] = {}
-        self._children: dict[int, subprocess.Popen[bytes]] = {}
-        processes.adopt_orphans()  # Those of a killed keeper, however well they hide.
+        self._children: list[subprocess.Popen[bytes]] = []
 
     async def take(self, recipe: Recipe | None) -> Link:
         """An idle keeper, or else a new one: a warm one if there is a recipe."""
@@ -76,11 +78,12 @@ class Pool:
             link.close()
         ours, theirs = socket.socketpair()
         with theirs:
-            if template:  # It finds the request waiting, once it has imported torch.
-                socket.send_fds(template.requests, [b"k"], [theirs.fileno()])
+            # A template finds the request waiting, once it has imported torch.
+            if forker := template.requests if template else self._nursery:
+                socket.send_fds(forker, [b"k"], [theirs.fileno()])
             else:
                 self._spawn(
-                    [sys.executable, "-I", "-S", BOOT, "keeper"], theirs, _keeper_env(), b"/"
+                    [sys.executable, "-I", "-S", self._boot, "keeper"], theirs, _keeper_env(), b"/"
                 )
         return Link(*await asyncio.open_unix_connection(sock=ours))
 
@@ -112,7 +115,7 @@ class Pool:
                 link.close()
 
     def tidy(self) -> None:
-        self.reap()
+        self._reap()
         now_s = time.monotonic()
         for recipe, template in list(self._templates.items()):
             if now_s - template.used_s > IDLE_TEMPLATE_S:
@@ -121,17 +124,9 @@ class Pool:
             while len(idle) > 1 and now_s - idle[0].idle_since_s > IDLE_KEEPER_S:
                 idle.pop(0).close()
 
-    def reap(self) -> None:
-        with contextlib.suppress(ChildProcessError):
-            while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                if known := self._children.pop(child.si_pid, None):
-                    known.wait()
-                else:
-                    os.waitpid(child.si_pid, 0)
-
-    def own_pids(self) -> set[int]:
-        """Any other child of the daemon is an orphan of some job."""
-        return {*self._children, *(each.pid for each in live_keepers(str(self._folder)))}
+    def _reap(self) -> None:
+        self.family.reap()
+        self._children = [child for child in self._children if child.returncode is None]
 
     async def close(self) -> None:
         """Ends everything but busy keepers, which carry on without a daemon."""
@@ -140,9 +135,9 @@ class Pool:
         for recipe in list(self._templates):
             self.kill(recipe)
         for _ in range(100):
-            busy = {each.pid: each.job_id for each in live_keepers(str(self._folder))}
-            self.reap()
-            if all(busy.get(pid) for pid in {*self._children, *busy}):
+            busy = {each.pid: each.job_id for each in live_keepers(str(self.folder))}
+            self._reap()
+            if all(busy.get(pid) for pid in {*(child.pid for child in self._children), *busy}):
                 return
             await asyncio.sleep(0.01)
 
@@ -157,7 +152,7 @@ class Pool:
             # Each fork overwrites this with its lease's token, which needs the same length.
             env = {**dict(recipe.env), TOKEN_VARIABLE.encode(): b"0" * TOKEN_LENGTH}
             with theirs:
-                argv = [os.fsdecode(recipe.python), BOOT, "template"]
+                argv = [os.fsdecode(recipe.python), self._boot, "template"]
                 process = self._spawn(argv, theirs, env, recipe.cwd)
             template = self._templates[recipe] = Template(process, ours)
         template.used_s = time.monotonic()
@@ -169,7 +164,7 @@ class Pool:
         unread, pipe = os.pipe()
         try:
             process = subprocess.Popen(
-                [*argv, str(self._folder)],
+                [*argv, str(self.folder)],
                 stdin=link.fileno(),
                 stdout=pipe,
                 stderr=pipe,
@@ -180,7 +175,7 @@ class Pool:
         finally:
             os.close(unread)
             os.close(pipe)
-        self._children[process.pid] = process
+        self._children.append(self.family.add(process))
         return process
 
 

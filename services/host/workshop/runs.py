@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
+from gpubus.messages.frames import LeaseGrant
 from gpubus.messages.jobs import Outcome, Start
 from gpubus.messages.records import from_plain, to_plain
-from gpubus.services.host import warmth
+from gpubus.model.errors import GpubusError
 from gpubus.services.host.keeper import processes
 from gpubus.services.host.keeper.folder import uptime_s
 from gpubus.services.host.keeper.logfiles import size_of
@@ -22,9 +23,10 @@ from gpubus.services.host.leases import (
     LeaseRecord,
     StartJob,
 )
-from gpubus.services.host.orders import Orders
-from gpubus.services.host.orphans import kill_orphans
-from gpubus.services.host.pool import Link, Pool
+from gpubus.services.host.workshop import warmth
+from gpubus.services.host.workshop.orders import Orders
+from gpubus.services.host.workshop.orphans import kill_orphans
+from gpubus.services.host.workshop.pool import Link, Pool
 
 POLL_S = 0.05  # For a keeper that is not ours: only its daemon had a line to it.
 TEMPLATE_PATIENCE_S = 180.0  # Importing torch from a slow NFS server can take minutes.
@@ -36,19 +38,25 @@ class Declined(Exception):
 
 
 class Runs:
-    def __init__(self, pool: Pool, orders: Orders, post: Callable[[object], None]) -> None:
-        self._pool, self._orders, self._post = pool, orders, post
+    def __init__(
+        self,
+        pool: Pool,
+        orders: Orders,
+        prepare: Callable[[LeaseRecord, LeaseGrant], Awaitable[Order]],
+        post: Callable[[JobStarted | JobExited], None],
+    ) -> None:
+        self._pool, self._orders, self._prepare, self._post = pool, orders, prepare, post
         self._tasks: dict[int, asyncio.Task[Ending]] = {}
         self._claims: dict[int, dict[str, Any]] = {}  # In case a running job's folder is deleted.
 
-    def start(self, action: StartJob) -> None:
-        lease, grant = action
+    def take_on(self, action: StartJob | AdoptJob) -> None:
+        lease = action.lease
+        if isinstance(action, AdoptJob):
+            self._track(lease, self._recover(*action))
+            return
         with contextlib.suppress(OSError):  # The keeper will say so, when it cannot claim it.
             os.makedirs(self._orders.folder(lease).path, mode=0o700, exist_ok=True)
-        self._track(lease, self._run(lease, self._orders.order(lease, grant), grant.spec.warm))
-
-    def adopt(self, action: AdoptJob) -> None:
-        self._track(action.lease, self._recover(*action))
+        self._track(lease, self._run(*action))
 
     def stop(self, lease: LeaseRecord) -> None:
         """If it cannot yet, the scheduler asks again at the next beacon."""
@@ -80,15 +88,18 @@ class Runs:
             self._claims.pop(lease.number, None)
             if self._tasks.pop(lease.number, None):
                 outcome, age_s = (Outcome("cancelled"), 0) if task.cancelled() else task.result()
-                if lease.synthetic:
-                    outcome = outcome._replace(work=self._orders.reported_work(lease))
                 self._post(JobExited(lease.number, outcome, age_s))
 
         self._tasks[lease.number] = asyncio.create_task(run)
         self._tasks[lease.number].add_done_callback(on_done)
 
-    async def _run(self, lease: LeaseRecord, order: Order, warm: bool) -> Ending:
-        if warm:
+    async def _run(self, lease: LeaseRecord, grant: LeaseGrant) -> Ending:
+        try:
+            order = await self._prepare(lease, grant)
+        except (GpubusError, OSError) as error:
+            why = " ".join(str(error).split("\n")).removesuffix(".")[:1000]
+            return self._conclude(lease, Outcome("fault", detail=f"it could not start: {why}"))
+        if grant.spec.warm and not order.why_cold:
             try:
                 return await self._run_warm(lease, order)
             except (warmth.Cold, Declined) as why:
@@ -118,7 +129,9 @@ class Runs:
             message = await self._first_word(link, recipe)
             if started := "started" in message:
                 claim = self._claims[lease.number] = message["started"]
-                self._post(JobStarted(lease.number, from_plain(Start, claim["start"])))
+                self._post(
+                    JobStarted(lease.number, from_plain(Start, claim["start"]), 0, claim["pid"])
+                )
                 message = await link.receive()
             reusable = bool(message)
         finally:
@@ -165,14 +178,14 @@ class Runs:
         if "pid" not in claim:
             return self._conclude(lease, UNCLAIMED)
         start = from_plain(Start, claim["start"])
-        self._post(JobStarted(lease.number, start, uptime_s() - claim["at_s"]))
+        self._post(JobStarted(lease.number, start, uptime_s() - claim["at_s"], claim["pid"]))
         seen_s = max(seen_s, claim["at_s"])  # When its keeper was last known to be alive.
         while self.keeper_of(lease) and not folder.read_outcome():
             seen_s = uptime_s()
             await asyncio.sleep(POLL_S)
         if fields := folder.read_outcome():
             return from_plain(Outcome, fields), uptime_s() - fields["at_s"]
-        await kill_orphans(self._pool, claim["pid"], seen_s, self._orders.token(lease))
+        await kill_orphans(self._pool.family, claim["pid"], seen_s, self._orders.token(lease))
         detail = "its keeper was killed, and so were all its processes"
         run_s = uptime_s() - claim["at_s"]
         return self._conclude(lease, Outcome("fault", detail=detail, start=start, run_s=run_s))

@@ -4,16 +4,17 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
+from gpubus.home import rootproof
 from gpubus.messages.frames import LeaseGrant
-from gpubus.messages.hosts import Gpu
 from gpubus.messages.jobs import Work, unpack_env
 from gpubus.messages.records import from_plain
 from gpubus.services.host.keeper.folder import LeaseFolder, uptime_s
 from gpubus.services.host.keeper.order import TOKEN_LENGTH, TOKEN_VARIABLE, Order
 from gpubus.services.host.leases import LeaseRecord
+from gpubus.services.host.workshop.facts import Facts
+from gpubus.services.host.workshop.workspace import Workspace
 
 SYNTHETIC_ARGV = (os.fsencode(sys.executable), b"-m", b"gpubus.train.synthetic")
 _SYNTHETIC_INHERITS = (b"PATH", b"HOME", b"LD_LIBRARY_PATH", b"PYTHONPATH", b"TMPDIR")
@@ -30,49 +31,49 @@ def synthetic_env() -> dict[bytes, bytes]:
 
 
 class Orders:
-    def __init__(
-        self,
-        folder: Path,
-        name: str,
-        ledger_id: str,
-        gpus: Sequence[Gpu],
-        log_limit_bytes: int,
-        work_share: float,
-    ) -> None:
-        self.host_folder = folder
-        self._name, self._ledger_id, self._log_limit_bytes = name, ledger_id, log_limit_bytes
-        self._work_share = work_share
-        self._gpus = {gpu.index: gpu for gpu in gpus}
+    def __init__(self, folder: Path, facts: Facts) -> None:
+        self.host_folder, self.facts = folder, facts
+        self._gpus = {gpu.index: gpu for gpu in facts.gpus}
+
+    def workspace(self, lease: LeaseRecord) -> Workspace:
+        return Workspace(self.host_folder, lease.user, lease.job_id, lease.attempt)
 
     def folder(self, lease: LeaseRecord) -> LeaseFolder:
         return lease_folder(self.host_folder, lease.user, lease.job_id, lease.number)
 
     def token(self, lease: LeaseRecord) -> str:
         """Marks the lease's processes, so that they can be found if their keeper dies."""
-        digest = hashlib.sha256(f"{self._ledger_id}/{lease.number}".encode())
+        digest = hashlib.sha256(f"{self.facts.ledger}/{lease.number}".encode())
         return digest.hexdigest()[:TOKEN_LENGTH]
 
-    def order(self, lease: LeaseRecord, grant: LeaseGrant) -> Order:
-        spec = grant.spec
-        if spec.budget_s is None:
-            argv, env = list(spec.argv), unpack_env(grant.env)
-        else:
-            argv = [*SYNTHETIC_ARGV, b"--budget=%r" % spec.budget_s, b"--since=%r" % uptime_s()]
-            argv.append(b"--share=%r" % self._work_share)
-            env = synthetic_env()
+    def synthetic(self, lease: LeaseRecord, grant: LeaseGrant) -> Order:
+        """Nothing of its submitter's is in it, not even a folder to import from."""
+        budget_s, share = grant.spec.budget_s, self.facts.work_share
+        options = (b"--budget=%r" % budget_s, b"--since=%r" % uptime_s(), b"--share=%r" % share)
+        spec = grant.spec._replace(argv=(*SYNTHETIC_ARGV, *options))
+        return self.order(lease, grant._replace(spec=spec, env=b""), b"/", synthetic_env())
+
+    def order(
+        self, lease: LeaseRecord, grant: LeaseGrant, cwd: bytes, base: dict[bytes, bytes]
+    ) -> Order:
+        spec, env = grant.spec, base | unpack_env(grant.env)
+        env.pop(rootproof.VARIABLE, None)
+        if lease.has_snapshot:
+            env[b"PWD"] = cwd
         # Output is a pipe, where Python would otherwise hold a training's lines for hours.
         env.setdefault(b"PYTHONUNBUFFERED", b"1")
         env.update({k.encode(): v.encode() for k, v in self._variables(lease, grant).items()})
         return Order(
             folder=self.folder(lease).path,
             job_id=lease.job_id,
-            argv=argv,
+            argv=list(spec.argv),
             env=env,
-            cwd=spec.cwd,
+            cwd=cwd,
             umask=spec.umask,
             time_s=spec.time_s,
             grace_s=spec.grace_s,
-            log_limit_bytes=self._log_limit_bytes,
+            log_limit_bytes=self.facts.log_limit_bytes,
+            has_term=bool(lease.term_s),
         )
 
     def reported_work(self, lease: LeaseRecord) -> Work | None:
@@ -84,13 +85,15 @@ class Orders:
             return None
 
     def _variables(self, lease: LeaseRecord, grant: LeaseGrant) -> dict[str, str]:
-        real = [gpu for index in lease.gpus if not (gpu := self._gpus[index]).emulated]
+        # A rank picks its own from those of its gang on this host, by LOCAL_RANK.
+        visible = grant.rank.local_gpus if grant.rank else lease.gpus
+        real = [gpu for index in visible if not (gpu := self._gpus[index]).emulated]
         return {
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # So that CUDA counts cards as NVML does.
             "CUDA_VISIBLE_DEVICES": ",".join(str(g.uuid if g.mig else g.index) for g in real),
             "GPUBUS_GPUS": ",".join(map(str, lease.gpus)),
             "GPUBUS_JOB_ID": str(lease.job_id),
-            "GPUBUS_HOST": self._name,
+            "GPUBUS_HOST": self.facts.name,
             "GPUBUS_ATTEMPT": str(grant.attempt),
             TOKEN_VARIABLE: self.token(lease),
         }

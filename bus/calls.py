@@ -1,0 +1,155 @@
+"""Requests that are sent again until they are answered, and operations made of them.
+
+An operation is a generator. It yields a condition whenever it has to wait, and its driver steps
+the caller until that condition holds. So one text serves blocking, asyncio and simulated callers.
+"""
+
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from itertools import count
+from math import inf
+from typing import TypeVar
+
+from gpubus.messages.frames import Body, Frame, Refused, RollCall
+from gpubus.messages.members import BUS, STORE
+from gpubus.model.effects import Effects, LinkUp, Send, note, warning
+from gpubus.model.errors import GpubusError, InputError, Unreachable
+
+T = TypeVar("T")
+Condition = Callable[[], bool]
+Operation = Generator[Condition, None, T]
+
+WINDOW = 256  # Requests in flight to one addressee. The rest wait their turn.
+RESEND_S = 1.0
+LONGEST_RESEND_S = 15.0
+LOST_CONTACT_S = 3.0
+ERRORS = {"input": InputError, "cluster": GpubusError, "link": Unreachable}
+
+
+class Call:
+    """One request, and its answer once there is one."""
+
+    def __init__(self, send: Send, patience_s: float) -> None:
+        self.send, self.patience_s = send, patience_s
+        self.answer: Body | None = None
+        self.first_sent_s = self.answered_s = inf
+        self.resend_at_s = -inf
+        self.pause_s = RESEND_S
+        self.is_bulky = False  # Then each resend waits longer, lest it choke a slow link.
+
+    def is_answered(self) -> bool:
+        return self.answer is not None
+
+
+class Caller:
+    def __init__(self, patience_s: float, first_ref: int = 1) -> None:
+        self.patience_s = patience_s
+        self.now_s = -inf
+        self.epoch = 0  # Goes up whenever the scheduler may have forgotten this caller.
+        self._refs = count(first_ref)
+        self._backlogs: dict[str, deque[Call]] = {}
+        self._in_flight: dict[str, dict[int, Call]] = {}
+        self._unreachable: set[str] = set()
+        self._resend_at_s = inf  # No call in flight is due before this.
+
+    def ask(self, dst: str, body: Body, patience_s: float | None = None) -> Call:
+        patience_s = self.patience_s if patience_s is None else patience_s
+        call = Call(Send(dst, body, next(self._refs)), patience_s)
+        self._backlogs.setdefault(dst, deque()).append(call)
+        return call
+
+    def give_up(self, call: Call, why: str = "nobody waits for the answer any more") -> None:
+        if call.answer is None:
+            call.answer = Refused(why, "link")
+            self._in_flight.get(call.send.dst, {}).pop(call.send.ref, None)
+
+    def step(self, events: Sequence[object], now_s: float) -> Effects:
+        self.now_s = now_s
+        effects = Effects()
+        for event in events:
+            if isinstance(event, Frame):
+                effects += self._on_frame(event)
+            elif isinstance(event, LinkUp):
+                self._start_over()
+        if now_s >= self._resend_at_s:
+            self._resend_at_s = inf
+            for calls in self._in_flight.values():
+                for call in list(calls.values()):
+                    effects += self._send_if_due(call)
+        for dst, backlog in self._backlogs.items():
+            calls = self._in_flight.setdefault(dst, {})
+            while backlog and len(calls) < WINDOW:
+                if (call := backlog.popleft()).answer is None:
+                    call.first_sent_s, calls[call.send.ref] = now_s, call
+                    effects += self._send_if_due(call)
+        if any(self._in_flight.values()):
+            effects.wake_at_s = self._resend_at_s
+        return effects
+
+    def on_notice(self, frame: Frame) -> None:
+        """For a subclass: a frame that answers nothing."""
+
+    def on_answer(self, call: Call) -> None:
+        """For a subclass."""
+
+    def _start_over(self) -> None:
+        self.epoch += 1
+        for calls in self._in_flight.values():
+            for call in calls.values():
+                call.resend_at_s = -inf
+        self._resend_at_s = -inf
+
+    def _on_frame(self, frame: Frame) -> Effects:
+        if isinstance(frame.body, RollCall):
+            self._start_over()
+        elif not frame.ref:
+            self.on_notice(frame)
+        # Only its addressee can answer a request, or a bus or a router, to refuse it.
+        for dst in self._in_flight if frame.role in (BUS, "router") else (frame.src,):
+            if call := self._in_flight.get(dst, {}).pop(frame.ref, None):
+                call.answer, call.answered_s = frame.body, self.now_s
+                self.on_answer(call)
+        if frame.src in self._unreachable:
+            self._unreachable.remove(frame.src)
+            return Effects(notes=[note("contact_regained", peer=_spoken(frame.src))])
+        return Effects()
+
+    def _send_if_due(self, call: Call) -> Effects:
+        effects = Effects()
+        if self.now_s >= call.resend_at_s:
+            dst, waited_s = call.send.dst, self.now_s - call.first_sent_s
+            if waited_s >= call.patience_s:
+                self.give_up(call, f"{_spoken(dst)} did not answer in {call.patience_s:g} s.")
+                return effects
+            if waited_s >= LOST_CONTACT_S and dst not in self._unreachable:
+                self._unreachable.add(dst)
+                effects.notes.append(warning("contact_lost", peer=_spoken(dst)))
+            call.resend_at_s = self.now_s + min(call.pause_s, call.patience_s - waited_s)
+            if call.is_bulky:
+                call.pause_s = min(call.pause_s * 2, max(call.pause_s, LONGEST_RESEND_S))
+            effects.send.append(call.send)
+        self._resend_at_s = min(self._resend_at_s, call.resend_at_s)
+        return effects
+
+
+def call(
+    caller: Caller, dst: str, body: Body, expected: type[T], patience_s: float | None = None
+) -> Operation[T]:
+    request = caller.ask(dst, body, patience_s)
+    try:
+        yield request.is_answered
+    finally:
+        caller.give_up(request)
+    return answer_of(request, expected)
+
+
+def answer_of(request: Call, expected: type[T]) -> T:
+    if isinstance(request.answer, Refused):
+        raise ERRORS[request.answer.blame](request.answer.message)
+    if not isinstance(request.answer, expected):
+        raise GpubusError(f"{request.send.dst} gave an answer of the wrong kind.")
+    return request.answer
+
+
+def _spoken(address: str) -> str:
+    return "the Store" if address == STORE else address

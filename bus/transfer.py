@@ -1,0 +1,77 @@
+"""Moves many chunks with a few in flight: enough to fill a link, too few to delay other frames."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from math import inf
+from typing import TypeVar
+
+from gpubus.bus.calls import RESEND_S, Call, Caller, Operation, answer_of
+from gpubus.messages.files import CHUNK_BYTES
+from gpubus.messages.frames import Body
+
+T = TypeVar("T")
+Request = TypeVar("Request", bound=Body)
+
+MAX_WINDOW = 32
+QUEUE_S = 0.012  # How long its chunks may queue on the way, and so hold up a beacon behind them.
+FIRST_RESEND_S = 4.0  # One chunk takes 2 s at 1 Mbit/s.
+SLOW_TRIP_S = 0.5
+MAX_IN_A_FRAME = 1000
+
+
+class _Window:
+    """Opens while answers come as fast as they ever have, and closes when they begin to queue."""
+
+    def __init__(self) -> None:
+        self.size, self.resend_s = 1.0, FIRST_RESEND_S
+        self._best_s = inf
+
+    def learn(self, trip_s: float) -> None:
+        self._best_s = min(self._best_s, trip_s)
+        step = 1.0 if trip_s - self._best_s < QUEUE_S else -0.5
+        least, most = (2, MAX_WINDOW) if trip_s < SLOW_TRIP_S else (1, max(self.size, 1))
+        self.size = min(max(self.size + step, least), most)
+        self.resend_s = max(RESEND_S, min(3 * trip_s, 60))
+
+
+def pipeline(
+    caller: Caller,
+    dst: str,
+    requests: Iterable[Request],
+    expected: type[T],
+    on_answer: Callable[[Request, T], None],
+    patience_s: float | None = None,
+) -> Operation[None]:
+    """Takes each request only when there is room for it, and gives the answers in order."""
+    window, flying, waiting = _Window(), deque[tuple[Request, Call]](), iter(requests)
+    try:
+        while True:
+            while len(flying) < int(window.size) and (request := next(waiting, None)) is not None:
+                call = caller.ask(dst, request, patience_s)
+                call.is_bulky, call.pause_s = True, window.resend_s
+                flying.append((request, call))
+            if not flying:
+                return
+            request, call = flying[0]
+            if not call.is_answered():
+                yield call.is_answered
+            flying.popleft()
+            on_answer(request, answer_of(call, expected))
+            window.learn(call.answered_s - call.first_sent_s)
+    finally:
+        for _, call in flying:
+            caller.give_up(call)
+
+
+def in_frames(sizes: Iterable[tuple[bytes, int]]) -> Iterator[list[bytes]]:
+    """Groups digests, so that small chunks share a frame."""
+    group: list[bytes] = []
+    total = 0
+    for digest, size in sizes:
+        if group and (total + size > CHUNK_BYTES or len(group) == MAX_IN_A_FRAME):
+            yield group
+            group, total = [], 0
+        group.append(digest)
+        total += size
+    if group:
+        yield group

@@ -1,0 +1,171 @@
+"""Snapshots, outputs and copies of logs, and the bodies of the frames that move them.
+
+A snapshot is named by the digest of its root: a chunk that lists the chunks of its `Tree`.
+"""
+
+from typing import Literal, NamedTuple
+
+from gpubus.messages.jobs import Stream
+
+CHUNK_BYTES = 256 * 2**10
+DIGEST_BYTES = 32
+FILES_FORMAT = 1
+
+
+class Entry(NamedTuple):
+    path: bytes  # Relative, with slashes.
+    kind: Literal["file", "folder", "link"]
+    mode: int = 0o644
+    size: int = 0
+    mtime_ns: int = 0
+    content: bytes = b""  # A file's chunks' digests, end to end; a link's target.
+
+
+class Tree(NamedTuple):
+    entries: tuple[Entry, ...]  # Each folder comes before what it holds.
+    format: int = FILES_FORMAT
+
+
+class SnapshotId(NamedTuple):
+    user: str
+    root: bytes
+
+
+# With the Store. Each user's chunks are apart, so nobody can ask whether another has a file.
+
+
+class AskRoom(NamedTuple):
+    pass
+
+
+class Room(NamedTuple):
+    snapshot_bytes: int  # The most that one snapshot may hold.
+    quota_bytes: int
+    used_bytes: int
+
+
+class FindMissing(NamedTuple):
+    digests: bytes
+
+
+class Missing(NamedTuple):
+    digests: bytes
+
+
+class PutChunks(NamedTuple):
+    chunks: tuple[bytes, ...]
+
+
+class Seal(NamedTuple):
+    """Makes a snapshot of chunks that were put. The answer lists some that are missing, if any."""
+
+    root: bytes
+
+
+class GetChunks(NamedTuple):
+    user: str
+    digests: bytes
+
+
+class Chunks(NamedTuple):
+    chunks: tuple[bytes, ...]  # The first of those asked for: as many as fit a frame.
+
+
+class Pin(NamedTuple):
+    """The scheduler is about to accept a job of this snapshot."""
+
+    snapshot: SnapshotId
+
+
+class Release(NamedTuple):
+    """The Store would like to delete these."""
+
+    snapshots: tuple[SnapshotId, ...]
+
+
+class Released(NamedTuple):
+    snapshots: tuple[SnapshotId, ...]  # Those that no unfinished job needs.
+
+
+class PutLog(NamedTuple):
+    job_id: int
+    user: str
+    number: int
+    stream: Stream
+    offset: int
+    data: bytes
+    size: int
+    closed: bool
+
+
+class LogKept(NamedTuple):
+    offset: int  # Where to go on from. It skips what would be cut anyway.
+
+
+# With the host that ran a job.
+
+
+class Output(NamedTuple):
+    """Something that a job made or changed in its snapshot."""
+
+    entry: Entry  # A file's has no content.
+    was: bytes | None = None  # The `fingerprint` of what the snapshot had there.
+
+
+class ListOutputs(NamedTuple):
+    job_id: int
+    user: str
+    attempt: int
+    after: bytes = b""  # A path.
+
+
+class OutputList(NamedTuple):
+    outputs: tuple[Output, ...]
+    more: bool = False
+
+
+class ReadOutput(NamedTuple):
+    job_id: int
+    user: str
+    attempt: int
+    path: bytes
+    offset: int
+    length: int
+
+
+class OutputChunk(NamedTuple):
+    data: bytes
+    size: int  # With `mtime_ns`, shows whether the file changed since it was listed.
+    mtime_ns: int
+    error: str | None = None  # For this file alone.
+
+
+class Fetched(NamedTuple):
+    """To a job's hosts and the scheduler: its owner has all its outputs."""
+
+    job_id: int
+    user: str
+    attempt: int
+
+
+# With everyone who keeps something.
+
+
+class Prune(NamedTuple):
+    user: str | None  # None is everyone.
+    older_than_s: float = 0.0
+    history: bool = False  # Ended jobs' records and logs too.
+    unfetched: bool = False
+
+
+class Pruned(NamedTuple):
+    freed_bytes: int = 0
+    jobs: int = 0  # Records removed.
+    unfetched: tuple[int, ...] = ()  # Jobs whose outputs were kept for that reason.
+
+
+Files = (
+    (AskRoom | Room | FindMissing | Missing | PutChunks | Seal | GetChunks | Chunks)
+    | (Pin | Release | Released | PutLog | LogKept)
+    | (ListOutputs | OutputList | ReadOutput | OutputChunk | Fetched | Prune | Pruned)
+)

@@ -1,0 +1,72 @@
+"""Puts a snapshot in the Store, sending only the chunks that it lacks. So a retry resumes."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from gpubus.bus.calls import Caller, Operation, call
+from gpubus.bus.transfer import in_frames, pipeline
+from gpubus.messages import trees
+from gpubus.messages.files import AskRoom, FindMissing, Missing, PutChunks, Room, Seal
+from gpubus.messages.frames import Ack
+from gpubus.messages.members import STORE
+from gpubus.model.errors import GpubusError
+from gpubus.model.room import over_quota
+
+Progress = Callable[[int, int], None]  # Bytes done, and in all.
+ROUNDS = 4
+DIGESTS_IN_A_FRAME = 4000
+
+
+class Packed(NamedTuple):
+    root: bytes
+    sizes: Mapping[bytes, int]  # Of every chunk, by its digest.
+    read: Callable[[bytes], bytes]
+
+
+def upload(caller: Caller, packed: Packed, progress: Progress) -> Operation[int]:
+    """Returns the bytes sent, once the snapshot is whole and on the Store's disk."""
+    sent = 0
+    for _ in range(ROUNDS):  # A prune can take a chunk that this was counting on.
+        if not (yield from call(caller, STORE, Seal(packed.root), Missing)).digests:
+            return sent
+        missing = yield from _missing(caller, list(packed.sizes))
+        total = sum(packed.sizes[digest] for digest in missing)
+        room = yield from call(caller, STORE, AskRoom(), Room)
+        if room.used_bytes + total > room.quota_bytes:
+            raise GpubusError(over_quota(total, room.used_bytes, room.quota_bytes))
+        yield from _send(caller, packed, missing, total, progress)
+        sent += total
+    raise GpubusError(
+        "the Store keeps losing part of the snapshot.\nIs a prune running? Try again."
+    )
+
+
+def _missing(caller: Caller, digests: list[bytes]) -> Operation[list[bytes]]:
+    missing: list[bytes] = []
+    requests = (
+        FindMissing(b"".join(digests[at : at + DIGESTS_IN_A_FRAME]))
+        for at in range(0, len(digests), DIGESTS_IN_A_FRAME)
+    )
+    yield from pipeline(
+        caller,
+        STORE,
+        requests,
+        Missing,
+        lambda _, found: missing.extend(trees.split(found.digests)),
+    )
+    return missing
+
+
+def _send(
+    caller: Caller, packed: Packed, missing: list[bytes], total: int, progress: Progress
+) -> Operation[None]:
+    done = 0
+
+    def count(put: PutChunks, _: Ack) -> None:
+        nonlocal done
+        done += sum(map(len, put.chunks))
+        progress(done, total)
+
+    groups = in_frames((digest, packed.sizes[digest]) for digest in missing)
+    requests = (PutChunks(tuple(map(packed.read, group))) for group in groups)
+    yield from pipeline(caller, STORE, requests, Ack, count, 4 * caller.patience_s)

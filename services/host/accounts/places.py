@@ -1,0 +1,198 @@
+"""Decides under which account a job runs, and takes each action to the workshop that is meant."""
+
+import contextlib
+import os
+import socket
+from pathlib import Path
+from typing import NamedTuple
+
+from gpubus.home.files import read_record, write_record
+from gpubus.home.rootproof import make_root_secret, submitted_by_root
+from gpubus.home.settings import HostSettings
+from gpubus.messages import files
+from gpubus.messages.frames import (
+    Body,
+    Frame,
+    LeaseGrant,
+    OfferRunner,
+    ReadLog,
+    Refused,
+    RunnerLine,
+)
+from gpubus.messages.jobs import Outcome
+from gpubus.messages.members import is_name, member_of
+from gpubus.model.effects import Send
+from gpubus.model.errors import GpubusError
+from gpubus.services.host import leases
+from gpubus.services.host.accounts.door import Door
+from gpubus.services.host.accounts.remote import RemoteWorkshop, new_slot
+from gpubus.services.host.accounts.spawning import spawn_runner
+from gpubus.services.host.workshop.facts import REF_BITS, Facts
+from gpubus.services.host.workshop.pool import Pool
+from gpubus.services.host.workshop.shop import Upward, Workshop
+
+# A place is "" for the daemon's own account, or one of these and a name.
+ACCOUNT, RUNNER = "account:", "runner:"
+
+
+class _Remembered(NamedTuple):
+    places: dict[str, str]  # By user: where their latest job ran, unless it was here.
+
+
+class _Pruning(NamedTuple):
+    answers: list[files.Pruned]
+    expected: int
+
+
+class Places:
+    def __init__(
+        self, admin: str, settings: HostSettings, facts: Facts, pool: Pool, upward: Upward
+    ) -> None:
+        self._admin, self._settings, self._facts, self._pool = admin, settings, facts, pool
+        self._upward, self._is_root = upward._replace(send=self._send), os.getuid() == 0
+        self._send_on, self._slot = upward.send, new_slot()
+        self.own = Workshop(facts._replace(slot=self._slot), pool, self._upward)
+        self._path = pool.folder / "places.json"
+        self._places = read_record(self._path, _Remembered).places if self._path.exists() else {}
+        self._remotes: dict[str, RemoteWorkshop] = {}
+        self._doors: dict[str, Door] = {}  # By user.
+        self._prunings: dict[tuple[str, int], _Pruning] = {}
+        if self._is_root:
+            make_root_secret()
+
+    def close(self) -> None:
+        for door in self._doors.values():
+            door.close()
+        self.own.close()
+        for remote in self._remotes.values():
+            remote.close()
+
+    def place_of(self, grant: LeaseGrant) -> str:
+        if grant.spec.budget_s is not None:  # A synthetic job runs none of its submitter's code.
+            return ""
+        if not self._is_root:
+            place = self._places.get(grant.user, "")
+            return place if place.startswith(RUNNER) else ""
+        if submitted_by_root(grant, self._admin):
+            return ""
+        return ACCOUNT + (grant.account or self._settings.account)
+
+    def away(self) -> leases.RunnersAway:
+        def is_away(remote: RemoteWorkshop | None) -> bool:
+            return remote is None or not remote.is_attached() or remote.state.closing
+
+        runners = ((u, p) for u, p in sorted(self._places.items()) if p.startswith(RUNNER))
+        away = (user for user, place in runners if is_away(self._remotes.get(place)))
+        return leases.RunnersAway(() if self._is_root else tuple(away))
+
+    def uncopied(self) -> int:
+        return self.own.uncopied + sum(remote.state.uncopied for remote in self._remotes.values())
+
+    def act(self, action: leases.Work) -> None:
+        if isinstance(action, leases.Serve):
+            self._serve(action.request)
+        elif not (lease := action.lease).place:
+            self.own.act(action)
+        else:
+            remote = self._remote(lease.place)
+            try:
+                if lease.place.startswith(ACCOUNT):
+                    self._remember(lease.user, lease.place)
+                self._attach(lease.place)
+            except (GpubusError, OSError) as error:
+                if isinstance(action, leases.StartJob):
+                    why = f"it could not start: {error}"
+                    self._upward.post(leases.JobExited(lease.number, Outcome("fault", detail=why)))
+                    return
+            remote.act(action)
+
+    def tidy(self) -> None:
+        for place, remote in self._remotes.items():
+            with contextlib.suppress(GpubusError, OSError):
+                if remote.running:
+                    self._attach(place)
+            remote.end_the_dead()
+
+    def _remote(self, place: str) -> RemoteWorkshop:
+        if place not in self._remotes:
+            remote = RemoteWorkshop(
+                self._facts, self._upward, lambda: self._upward.post(self.away())
+            )
+            remote.users = {user for user, theirs in self._places.items() if theirs == place}
+            self._remotes[place] = remote
+        return self._remotes[place]
+
+    def _attach(self, place: str) -> RemoteWorkshop:
+        """A user's own runner comes by itself."""
+        remote = self._remote(place)
+        if self._is_root and place.startswith(ACCOUNT) and not remote.is_attached():
+            top = Path(self._settings.accounts_dir, self._facts.ledger)
+            log = self._pool.folder / "runners.log"
+            remote.attach(spawn_runner(place.removeprefix(ACCOUNT), top, self._pool.family, log))
+        return remote
+
+    def _attached(self, place: str) -> RemoteWorkshop | None:
+        with contextlib.suppress(GpubusError, OSError):
+            remote = self._attach(place)
+            return remote if remote.is_attached() else None
+        return None
+
+    def _remember(self, user: str, place: str) -> None:
+        if self._places.get(user) != place:
+            write_record(self._path, _Remembered(self._places | {user: place}))
+            self._places[user] = place
+
+    def _serve(self, frame: Frame) -> None:
+        match request := frame.body:
+            case OfferRunner():
+                self._send_on(Send(frame.src, self._on_offer(frame, request), frame.ref))
+            case files.Prune(user):
+                self._prune(frame, user)
+            case ReadLog() | files.ListOutputs() | files.ReadOutput() | files.Fetched():
+                place = self._places.get(request.user)
+                if place is None or self.own.has_files_for(request):
+                    self.own.act(leases.Serve(frame))
+                elif remote := self._attached(place):
+                    remote.act(leases.Serve(frame))
+                elif not (isinstance(request, ReadLog) and request.follow):
+                    message = f"the runner of {request.user} on {self._facts.name} is not running."
+                    refusal = Refused(f"{message}\nStart it there: gpubus up")
+                    self._send_on(Send(frame.src, refusal, frame.ref))
+            case _:
+                slots = {remote.slot: remote for remote in self._remotes.values()}
+                slots.get(frame.ref >> REF_BITS, self.own).act(leases.Serve(frame))
+
+    def _prune(self, frame: Frame, user: str | None) -> None:
+        places = {place for owner, place in self._places.items() if user in (None, owner)}
+        shops: list[Workshop | RemoteWorkshop] = [self.own]
+        shops += [*filter(None, map(self._attached, places))]
+        self._prunings.setdefault((frame.src, frame.ref), _Pruning([], len(shops)))
+        for shop in shops:
+            shop.act(leases.Serve(frame))
+
+    def _send(self, send: Send) -> None:
+        if isinstance(send.body, files.Pruned):  # Several workshops' answers make one.
+            answers, expected = self._prunings.get((send.dst, send.ref), _Pruning([], 2))
+            answers.append(send.body)
+            if len(answers) < expected:
+                return
+            del self._prunings[send.dst, send.ref]
+            unfetched = tuple(job_id for each in answers for job_id in each.unfetched)
+            send = send._replace(
+                body=files.Pruned(sum(a.freed_bytes for a in answers), 0, unfetched)
+            )
+        self._send_on(send)
+
+    def _on_offer(self, frame: Frame, offer: OfferRunner) -> Body:
+        user = member_of(frame.src)
+        if self._is_root or not is_name(offer.home):
+            return Refused(f"{self._facts.name} needs no runner.")
+
+        def attach(connection: socket.socket) -> None:
+            self._remember(user, place := f"{RUNNER}{user}:{offer.uid}:{offer.home}")
+            self._remote(place).attach(connection)
+
+        if door := self._doors.pop(user, None):
+            door.close()
+        door = self._doors[user] = Door(offer.uid, attach)
+        return RunnerLine(door.address, os.getuid(), self._facts.ledger)

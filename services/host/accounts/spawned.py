@@ -1,0 +1,75 @@
+"""The runner that a root host starts: `python -m ... ACCOUNT FOLDER BOOT`, with its line as stdin.
+
+It loads all its code as root, and only then becomes the account, which may have no way to read
+gpubus or its Python. For the same reason its keepers are forks, not new programs.
+"""
+
+import asyncio
+import concurrent.futures.thread  # noqa: F401  # asyncio would import these two later.
+import contextlib
+import encodings.idna
+import encodings.latin_1
+import encodings.utf_8_sig
+import encodings.utf_16  # noqa: F401
+import os
+import pwd
+import socket
+import sys
+from pathlib import Path
+
+import uvloop
+
+from gpubus.home.files import locked
+from gpubus.home.paths import make_private
+from gpubus.services.host.accounts.attachment import TELL_EVERY_S, Attachment
+from gpubus.services.host.keeper.cold import Spawner
+from gpubus.services.host.keeper.template import fork_keepers
+from gpubus.services.host.workshop.family import Family
+from gpubus.services.host.workshop.pool import Pool
+
+
+def main() -> None:
+    name, folder, boot = sys.argv[1:]
+    line = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    _become(pwd.getpwnam(name), Path(folder))
+    make_private(Path(folder, "keepers"))
+    ours, theirs = socket.socketpair()
+    if (nursery := os.fork()) == 0:
+        line.close()
+        ours.close()
+        fork_keepers(theirs, folder, Spawner())
+    theirs.close()
+    family = Family()
+    family.children[nursery] = None
+    with locked(Path(folder, "runner.lock")):  # The last daemon's runner may be on its way out.
+        uvloop.run(_serve(line, Pool(Path(folder), family, boot, ours), nursery))
+
+
+def _become(account: pwd.struct_passwd, folder: Path) -> None:
+    os.initgroups(account.pw_name, account.pw_gid)
+    os.setgid(account.pw_gid)
+    os.setuid(account.pw_uid)
+    has_home = os.path.isdir(account.pw_dir) and os.access(account.pw_dir, os.W_OK)
+    os.environ["HOME"] = account.pw_dir if has_home else str(make_private(folder / "home"))
+
+
+async def _serve(line: socket.socket, pool: Pool, nursery: int) -> None:
+    attachment = Attachment(line, pool)
+    asyncio.get_running_loop().set_exception_handler(_quit_on_fault)
+    while not attachment.ended.is_set() and nursery in pool.family.children:
+        attachment.tell_state()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(attachment.ended.wait(), TELL_EVERY_S)
+    attachment.close()
+    await pool.close()
+
+
+def _quit_on_fault(_: object, context: dict[str, object]) -> None:
+    """Its host starts another, which adopts the jobs."""
+    print(f"the runner crashed: {context.get('exception')!r}", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""The line on which `gpubus down` has a host or a runner wind down, with no need of the bus.
+
+Each request is one line: `look`, `close` or `cancel`. A close lasts as long as its connection, so
+it lapses if the asker dies. Each answer is a `Workload`, as a line of JSON.
+"""
+
+import asyncio
+import json
+import os
+import socket
+import struct
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from gpubus.messages.records import from_plain, to_plain
+
+Wish = Literal["look", "close", "cancel"]
+
+
+class Workload(NamedTuple):
+    jobs: tuple[int, ...]
+    unsent: int  # Outcomes and logs that have yet to reach the head.
+    taken: int = 0  # How many leases it has had, which shows whether it was idle between looks.
+
+
+def new_address() -> str:
+    """Abstract, so that it needs no folder, and random, so that nobody can take it first."""
+    return f"gpubus-{os.urandom(12).hex()}"
+
+
+def peer_uid(connection: socket.socket) -> int:
+    peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    return int(struct.unpack("iII", peer)[1])
+
+
+def listen(address: str) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(f"\0{address}")
+    return listener
+
+
+class ClosingServer:
+    def __init__(self, on_wish: Callable[[Wish], None], workload: Callable[[], Workload]) -> None:
+        """`on_wish` is given `look` once no connection wants it closed any more."""
+        self._on_wish, self._workload = on_wish, workload
+        self._closers: set[asyncio.StreamWriter] = set()
+
+    async def start(self) -> str:
+        address = new_address()
+        self._server = await asyncio.start_unix_server(self._serve, sock=listen(address))
+        return address
+
+    def close(self) -> None:
+        self._on_wish = lambda wish: None
+        self._server.close()
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            while peer_uid(writer.get_extra_info("socket")) in (0, os.getuid()) and (
+                wish := (await reader.readline()).strip()
+            ):
+                if wish in (b"close", b"cancel"):
+                    self._closers.add(writer)
+                    self._on_wish("close" if wish == b"close" else "cancel")
+                    await asyncio.sleep(0)  # Its core hears of it first.
+                writer.write(json.dumps(to_plain(self._workload())).encode() + b"\n")
+        except (OSError, ValueError, asyncio.CancelledError):
+            pass
+        writer.close()
+        if writer in self._closers:
+            self._closers.remove(writer)
+            if not self._closers:
+                self._on_wish("look")
+
+
+class ClosingLine:
+    """The asker's end. It raises OSError once the service is gone."""
+
+    def __init__(self, address: str, timeout_s: float = 10.0) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.settimeout(timeout_s)
+        self._socket.connect(f"\0{address}")
+        self._answers = self._socket.makefile("rb")
+
+    def close(self) -> None:
+        self._answers.close()
+        self._socket.close()
+
+    def ask(self, wish: Wish) -> Workload:
+        self._socket.sendall(wish.encode() + b"\n")
+        if not (line := self._answers.readline()):
+            raise ConnectionResetError
+        return from_plain(Workload, json.loads(line))

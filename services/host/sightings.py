@@ -1,0 +1,34 @@
+"""Tells the scheduler which paths this machine has, without ever waiting on a hung mount."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable
+
+from gpubus.home.sharing import proof_of
+from gpubus.messages.frames import PathsSeen
+from gpubus.messages.hosts import PathSeen
+from gpubus.messages.members import SCHEDULER
+from gpubus.model.effects import Send
+
+MAX_THREADS = 16
+
+
+class Sightings:
+    def __init__(self, send: Callable[[Send], None]) -> None:
+        self._send, self._loop = send, asyncio.get_running_loop()
+        self._checking: set[tuple[bytes, ...]] = set()
+
+    def check(self, paths: tuple[bytes, ...]) -> None:
+        if paths not in self._checking and len(self._checking) < MAX_THREADS:
+            self._checking.add(paths)
+            threading.Thread(target=self._look, args=(paths,), daemon=True).start()
+
+    def _look(self, paths: tuple[bytes, ...]) -> None:
+        seen = PathsSeen(tuple(PathSeen(path, proof_of(path)) for path in paths))
+        with contextlib.suppress(RuntimeError):  # The daemon has stopped.
+            self._loop.call_soon_threadsafe(self._tell, paths, seen)
+
+    def _tell(self, paths: tuple[bytes, ...], seen: PathsSeen) -> None:
+        self._checking.remove(paths)
+        self._send(Send(SCHEDULER, seen))

@@ -1,0 +1,170 @@
+"""A job's surroundings away from home: the login environment, its packages and its setup line.
+
+Packages are installed and the setup line is run by the job's own first process. So their output
+is in its log, and a cancel, a time limit or a restart of the daemon treats them as the job.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import os
+import pwd
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from gpubus.home.paths import make_private
+from gpubus.home.requirements import files_behind
+from gpubus.messages.jobs import unpack_env
+from gpubus.services.host.keeper.order import Order
+from gpubus.services.host.workshop.family import Family
+
+LOGIN_FRESH_S = 60.0
+LOGIN_PATIENCE_S = 20.0
+FAILURE_FILE = "failure"
+PACKAGES_FILE = "packages"  # In a lease's folder: which environment it is using.
+_MARK = b"gpubus-environment"
+_SHELLS_OWN = (b"_", b"SHLVL", b"PWD", b"OLDPWD")
+
+_INSTALL = """\
+(
+  flock 9 || exit
+  [ -e {venv}/ready ] && exit
+  echo "gpubus: installing the job's requirements on $GPUBUS_HOST, for later jobs too"
+  unset PYTHONPATH PYTHONHOME
+  rm -rf {venv} && PATH={path} {python} -m venv {venv} &&
+    {venv}/bin/python -m pip install --no-input --disable-pip-version-check -r {file} &&
+    sync -f {venv} && : >{venv}/ready
+) 9>{venv}.lock >&2 || {{ echo "its requirements could not be installed" >{failure}; exit 1; }}
+"""
+# `conda activate` is a shell function, which only an interactive shell has by itself.
+_CONDA = """\
+for conda in "$CONDA_EXE" "$(command -v conda)" ~/miniconda3/bin/conda ~/miniforge3/bin/conda \\
+    ~/anaconda3/bin/conda /opt/conda/bin/conda; do
+  if [ -f "$conda" ]; then eval "$("$conda" shell.posix hook)"; break; fi
+done
+"""
+# In a function, so that a script that it sources does not take the job's arguments for its own.
+_SETUP = """\
+gpubus_setup() {{ eval {line}; }}
+echo "its setup line failed" >{failure}
+gpubus_setup || exit
+: >{failure}
+"""
+
+
+def account_name() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return str(os.getuid())
+
+
+class LoginEnvironment:
+    def __init__(self, family: Family) -> None:
+        self._family, self._lock = family, asyncio.Lock()
+        self._env: dict[bytes, bytes] = {}
+        self._until_s = 0.0
+
+    async def get(self) -> dict[bytes, bytes]:
+        async with self._lock:
+            if time.monotonic() >= self._until_s:
+                env = await self._log_in(_bare_environment())
+                # Last, so that there is a `python` even where the system has only python3.
+                env[b"PATH"] += b":" + os.fsencode(os.path.dirname(sys.executable))
+                self._env = {key: value for key, value in env.items() if key not in _SHELLS_OWN}
+                self._until_s = time.monotonic() + LOGIN_FRESH_S
+        return dict(self._env)
+
+    async def _log_in(self, bare: dict[bytes, bytes]) -> dict[bytes, bytes]:
+        """To a file, since a profile may start an agent that would hold a pipe open."""
+        with tempfile.TemporaryFile() as output, contextlib.suppress(OSError):
+            shell = subprocess.Popen(
+                [b"-" + os.path.basename(bare[b"SHELL"]), b"-c", b"echo %s; env -0" % _MARK],
+                executable=bare[b"SHELL"],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.DEVNULL,
+                env=bare,
+                cwd="/",
+                start_new_session=True,
+            )
+            self._family.add(shell)
+            deadline_s = time.monotonic() + LOGIN_PATIENCE_S
+            while shell.poll() is None and time.monotonic() < deadline_s:
+                await asyncio.sleep(0.005)
+            if shell.returncode is None:
+                os.killpg(shell.pid, signal.SIGKILL)
+            output.seek(0)
+            return bare | unpack_env(output.read().partition(_MARK + b"\n")[2])
+        return bare
+
+
+def _bare_environment() -> dict[bytes, bytes]:
+    shell = "/bin/sh"
+    with contextlib.suppress(KeyError):
+        if not (own := pwd.getpwuid(os.getuid()).pw_shell).endswith(("nologin", "false")):
+            shell = own or shell
+    env = {
+        "HOME": os.path.expanduser("~"),
+        "USER": account_name(),
+        "LOGNAME": account_name(),
+        "SHELL": shell,
+        "PATH": "/usr/local/bin:/usr/bin:/bin",
+        "LANG": os.environ.get("LANG", "C.UTF-8"),
+    }
+    return {os.fsencode(key): os.fsencode(value) for key, value in env.items()}
+
+
+def packages_id(requirements: bytes, cwd: bytes) -> str:
+    """Reads the job's files, so it may block."""
+    digest = hashlib.sha256(os.fsencode(f"{_python()} {sys.version_info[:2]}"))
+    for path in files_behind(os.fsdecode(requirements), os.fsdecode(cwd)):
+        with open(path, "rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:20]
+
+
+def with_packages(order: Order, requirements: bytes, venv: Path) -> tuple[Order, str]:
+    """The order inside that virtual environment, and the script that builds it if need be."""
+    make_private(venv.parent)
+    Path(order.folder, PACKAGES_FILE).write_bytes(bytes(venv))
+    path = order.env.get(b"PATH", os.fsencode(os.defpath))
+    env = {**order.env, b"VIRTUAL_ENV": bytes(venv), b"PATH": bytes(venv / "bin") + b":" + path}
+    env.pop(b"PYTHONHOME", None)
+    if (venv / "ready").exists():
+        (venv / "ready").touch()
+        return order._replace(env=env), ""
+    script = _script(_INSTALL, order, venv=venv, path=path, python=_python(), file=requirements)
+    return order._replace(env=env), script
+
+
+def setup_script(order: Order, line: bytes) -> str:
+    return _CONDA * (b"conda" in line) + _script(_SETUP, order, line=line)
+
+
+def after_script(order: Order, script: str) -> Order:
+    shell = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
+    return order._replace(
+        argv=[shell, b"-c", os.fsencode(script + 'exec "$@"'), b"gpubus", *order.argv]
+    )
+
+
+def failure_in(lease_folder: str) -> str | None:
+    with contextlib.suppress(OSError):
+        return Path(lease_folder, FAILURE_FILE).read_text(errors="replace")[:200].strip() or None
+    return None
+
+
+def _script(template: str, order: Order, **words: str | bytes | Path) -> str:
+    words["failure"] = os.path.join(order.folder, FAILURE_FILE)
+    return template.format(**{key: shlex.quote(os.fsdecode(word)) for key, word in words.items()})
+
+
+def _python() -> str:
+    """The one that runs gpubus, unless this account may not."""
+    return sys.executable if os.access(sys.executable, os.X_OK) else "python3"

@@ -1,0 +1,84 @@
+"""Answers requests for a job's output, one bounded chunk at a time."""
+
+import asyncio
+import os
+import time
+from pathlib import Path
+
+from gpubus.messages.files import CHUNK_BYTES
+from gpubus.messages.frames import LogChunk, ReadLog, Refused
+from gpubus.services.host.keeper.folder import LeaseFolder
+from gpubus.services.host.keeper.logfiles import Segment, segments
+from gpubus.services.host.workshop.orders import lease_folder
+
+HOLD_S = 0.7  # Under a client's time to resend.
+POLL_S = 0.025
+
+
+def folder_for(host_folder: Path, request: ReadLog) -> LeaseFolder:
+    return lease_folder(host_folder, request.user, request.job_id, request.number)
+
+
+async def answer(host_folder: Path, request: ReadLog) -> LogChunk | Refused:
+    folder = folder_for(host_folder, request)
+    try:
+        return await _read(folder, request)
+    except FileNotFoundError:
+        return Refused(f"the log of job {request.job_id} is no longer on its host.")
+    except OSError as error:
+        message = f"cannot read the log of job {request.job_id} in {folder.path}"
+        return Refused(f"{message}: {error.strerror}.")
+
+
+async def _read(folder: LeaseFolder, request: ReadLog) -> LogChunk:
+    offset = request.offset
+    if request.tail_lines is not None and os.path.isdir(folder.path):
+        offset = await asyncio.to_thread(tail_offset, folder, request.stream, request.tail_lines)
+    until_s = time.monotonic() + HOLD_S
+    while True:
+        if request.follow and not os.path.isdir(folder.path):  # Its grant is on its way.
+            chunk = LogChunk(offset, b"", offset)
+        else:
+            chunk = read_chunk(folder, request.stream, offset)
+        if chunk.data or chunk.closed or not request.follow or time.monotonic() > until_s:
+            return chunk
+        await asyncio.sleep(POLL_S)
+
+
+def read_chunk(folder: LeaseFolder, stream: str, offset: int) -> LogChunk:
+    outcome = folder.read_outcome()  # First, so that `closed` never comes with a stale size.
+    found = segments(folder.path, stream)
+    sizes = [offset, *(segment.end for segment in found), (outcome or {}).get(f"{stream}_bytes", 0)]
+    size, closed = max(sizes), outcome is not None
+    for segment in found:
+        start = max(segment.start, offset)
+        if data := _read_part(segment, start, min(segment.end, start + CHUNK_BYTES)):
+            return LogChunk(start, data, size, start - offset, closed)
+    return LogChunk(size, b"", size, size - offset, closed)
+
+
+def tail_offset(folder: LeaseFolder, stream: str, lines: int) -> int:
+    """Where the last `lines` lines start."""
+    found = segments(folder.path, stream)
+    size = found[-1].end if found else 0
+    if lines == 0:
+        return size
+    for segment in reversed(found):
+        end = min(segment.end, size - 1)  # A newline at the very end starts no line.
+        while end > segment.start:
+            start = max(segment.start, end - CHUNK_BYTES)
+            data = _read_part(segment, start, end)
+            if (count := data.count(b"\n")) >= lines:
+                return start + len(data.rsplit(b"\n", lines)[0]) + 1
+            lines, end = lines - count, start
+    return 0
+
+
+def _read_part(segment: Segment, start: int, end: int) -> bytes:
+    if end <= start:
+        return b""
+    try:
+        with open(segment.path, "rb") as file:
+            return os.pread(file.fileno(), end - start, start - segment.start)
+    except FileNotFoundError:  # The keeper has just deleted it.
+        return b""

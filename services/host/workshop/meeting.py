@@ -1,0 +1,93 @@
+"""A rank's part in gathering its gang: rank 0 finds a port, and the others try to reach it."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import time
+
+from gpubus.home import addresses
+from gpubus.home.addresses import Address
+from gpubus.messages.frames import LeaseGrant, Rank
+from gpubus.model.errors import GpubusError
+
+REACH_WITHIN_S = 10.0
+
+
+class MeetingPlace:
+    """Keeps its port from other gangs until closed, and yet lets the job's own server have it."""
+
+    def __init__(self, host: str, ports: tuple[int, int], job_id: int) -> None:
+        family, count = socket.AF_INET6 if ":" in host else socket.AF_INET, ports[1] - ports[0] + 1
+        for step in range(count):
+            self.port = ports[0] + (job_id + step) % count
+            self._holder, self._greeter = socket.socket(family), socket.socket(family)
+            with contextlib.suppress(OSError):
+                self._holder.bind(("", self.port))  # Fails wherever any socket is bound.
+                for each in (self._holder, self._greeter):
+                    each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                self._greeter.bind(("", self.port))
+                self._greeter.listen(1024)  # The kernel does the greeting.
+                return
+            self.close()
+        raise GpubusError(f"no port from {ports[0]} to {ports[1]} is free for its gang to meet on")
+
+    def make_way(self) -> None:
+        self._greeter.close()
+
+    def close(self) -> None:
+        self._greeter.close()
+        self._holder.close()
+
+
+async def reach(meeting: Address) -> None:
+    try:
+        async with asyncio.timeout(REACH_WITHIN_S):
+            await _connect(meeting)
+    except OSError as error:
+        why = os.strerror(error.errno) if error.errno else "no answer, as behind a firewall"
+        raise GpubusError(
+            f"it cannot connect to {meeting}, where its gang meets: {why}. Open the gang_ports "
+            "of rank 0's host, or set that host's address to one that the others reach"
+        ) from None
+
+
+async def _connect(meeting: Address) -> None:
+    retry_until_s = time.monotonic() + REACH_WITHIN_S / 3
+    while True:
+        try:
+            _, writer = await asyncio.open_connection(meeting.host, meeting.port)
+        except OSError:  # If rank 0's daemon has just restarted, the gang is being called off.
+            if time.monotonic() > retry_until_s:
+                raise
+            await asyncio.sleep(0.5)
+        else:
+            writer.close()
+            return
+
+
+def gang_variables(grant: LeaseGrant, rank: Rank, port: int) -> dict[str, str]:
+    """What `init_process_group` reads, and with --nodes what `torchrun` reads."""
+    variables: dict[str, object] = {
+        "MASTER_ADDR": rank.meeting.address,
+        "MASTER_PORT": port,
+        "RANK": rank.number,
+        "WORLD_SIZE": grant.spec.nodes,
+        "LOCAL_RANK": rank.local_number,
+        "LOCAL_WORLD_SIZE": rank.local_count,
+    }
+    if grant.spec.gang == "nodes":
+        variables |= {
+            "PET_MASTER_ADDR": rank.meeting.address,
+            "PET_MASTER_PORT": port,
+            "PET_NNODES": grant.spec.nodes,
+            "PET_NODE_RANK": rank.number,
+            "PET_NPROC_PER_NODE": max(grant.spec.gpus, 1),
+        }
+    return {key: str(value) for key, value in variables.items()}
+
+
+def interface_variables(rank: Rank) -> dict[str, str]:
+    """Or gloo would go by the host's name, which often resolves to nothing or to loopback."""
+    name = addresses.interfaces().get(addresses.towards(Address(rank.meeting.address)) or "")
+    return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"} if name else {}

@@ -1,0 +1,203 @@
+"""A workshop as a whole: takes the host core's actions, and gives back its events."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Awaitable, Callable, Coroutine
+from math import inf
+from typing import Any, NamedTuple
+
+from gpubus.bus.calls import Caller
+from gpubus.home.folders import remove_tree
+from gpubus.messages import files
+from gpubus.messages.frames import Body, Frame, ReadLog
+from gpubus.messages.jobs import Outcome, Outputs
+from gpubus.model.effects import Send
+from gpubus.runtime.driver import Driver
+from gpubus.runtime.shell import Shell
+from gpubus.services.host import leases
+from gpubus.services.host.keeper import processes
+from gpubus.services.host.keeper.folder import uptime_s
+from gpubus.services.host.keeper.supervise import TERM_OVER
+from gpubus.services.host.leases import JobExited, JobStarted, LeaseRecord
+from gpubus.services.host.workshop import environments, logserver
+from gpubus.services.host.workshop.copier import Log, LogCopier
+from gpubus.services.host.workshop.facts import REF_BITS, Facts
+from gpubus.services.host.workshop.fileserver import FileServer
+from gpubus.services.host.workshop.orders import Orders
+from gpubus.services.host.workshop.pool import Pool
+from gpubus.services.host.workshop.preparing import Preparer
+from gpubus.services.host.workshop.pruning import Pruner
+from gpubus.services.host.workshop.runs import Runs
+
+TIDY_EVERY_S = 1.0
+EXPIRE_EVERY_S = 600.0
+FENCE_EVERY_S = 0.25
+
+
+class Upward(NamedTuple):
+    """The way to the host's core and to its port."""
+
+    post: Callable[[object], None]
+    send: Callable[[Send], None]
+
+
+class Workshop:
+    def __init__(self, facts: Facts, pool: Pool, upward: Upward) -> None:
+        self.running: dict[int, LeaseRecord] = {}
+        self.uncopied = 0
+        self._folder, self._pool, self._upward = pool.folder, pool, upward
+        self._orders, self._account = Orders(pool.folder, facts), environments.account_name()
+        caller, driver = Caller(inf, facts.slot << REF_BITS), Driver(lambda: self._shell.wake())
+        self._shell: Shell = Shell(
+            caller, [], note=lambda note: None, send=upward.send, after_step=driver.after_step
+        )
+        self._preparer = Preparer(self._orders, pool.family, (caller, driver), upward.post)
+        self._runs = Runs(pool, self._orders, self._preparer.order, self._on_event)
+        self._copier = LogCopier(pool.folder, (caller, driver), self._on_backlog)
+        self._files, self._pruner = (
+            FileServer(pool.folder),
+            Pruner(self._orders, self.running.values()),
+        )
+        self._tasks: dict[object, asyncio.Task[None]] = {}
+        self._spawn("tidy", self._keep_tidy())
+        self._spawn("expire", self._keep_expiring())
+
+    def close(self) -> None:
+        """The jobs go on, and the next workshop in this folder adopts them."""
+        self._runs.let_go()
+        self._copier.close()
+        self._shell.close()
+        for lease in self.running.values():
+            self._preparer.release(lease)
+        for task in self._tasks.values():
+            task.cancel()
+
+    def act(self, action: leases.Work) -> None:
+        match action:
+            case leases.StartJob(lease) | leases.AdoptJob(lease):
+                self.running[lease.number] = lease
+                self._preparer.expect(lease)
+                self._runs.take_on(action)
+                if lease.term_s:
+                    self._spawn(("fence", lease.number), self._fence(lease))
+            case leases.StopJob(lease):
+                self._runs.stop(lease)
+            case leases.Steer():
+                self._preparer.steer(action)
+            case leases.Renew(lease, until_s):
+                with contextlib.suppress(OSError):  # Then it lapses, which is safe.
+                    self._orders.folder(lease).write_term(until_s)
+            case leases.Serve(frame):
+                self._serve(frame)
+
+    def has_files_for(self, request: Body) -> bool:
+        if isinstance(request, ReadLog):
+            return os.path.isdir(logserver.folder_for(self._folder, request).path)
+        assert isinstance(request, files.ListOutputs | files.ReadOutput | files.Fetched)
+        return self._files.workspace_for(request).exists()
+
+    def _serve(self, frame: Frame) -> None:
+        key, request = (frame.src, frame.ref), frame.body
+        if key in self._tasks:  # A resend, and the answer is on its way.
+            return
+        if isinstance(request, ReadLog):
+            self._spawn(key, self._answer(frame, logserver.answer(self._folder, request)))
+        elif isinstance(request, files.ListOutputs | files.ReadOutput | files.Fetched):
+            self._spawn(key, self._answer(frame, asyncio.to_thread(self._files.answer, request)))
+        elif isinstance(request, files.Prune):
+            self._spawn(key, self._answer(frame, self._pruner.prune(request)))
+        else:
+            self._shell.post(frame)
+
+    async def _answer(self, request: Frame, answer: Awaitable[Body]) -> None:
+        self._upward.send(Send(request.src, await answer, request.ref))
+
+    def _spawn(self, key: object, work: Coroutine[Any, Any, None]) -> None:
+        def on_done(task: "asyncio.Task[None]") -> None:
+            del self._tasks[key]
+            if not task.cancelled():
+                task.result()  # A fault in it is the service's.
+
+        self._tasks[key] = asyncio.create_task(work)
+        self._tasks[key].add_done_callback(on_done)
+
+    def _on_backlog(self, count: int) -> None:
+        self.uncopied = count
+
+    def _on_event(self, event: JobStarted | JobExited) -> None:
+        lease = self.running[event.number]
+        log = Log(lease.user, lease.job_id, lease.number)
+        if isinstance(event, JobStarted):
+            if not lease.synthetic:
+                self._copier.follow(log)
+            self._upward.post(event._replace(start=event.start._replace(account=self._account)))
+            return
+        self._preparer.release(lease)
+        outcome = self._explained(lease, event)
+        has_output = bool(outcome.stdout_bytes or outcome.stderr_bytes or lease.gang)
+        self._copier.finish(log, has_output=has_output and not lease.synthetic)
+        if lease.has_snapshot:
+            self._spawn(
+                ("end", lease.number), self._count_outputs(lease, event._replace(outcome=outcome))
+            )
+        else:
+            del self.running[lease.number]
+            self._upward.post(event._replace(outcome=outcome))
+
+    def _explained(self, lease: LeaseRecord, event: JobExited) -> Outcome:
+        outcome, folder = event.outcome, self._orders.folder(lease)
+        if outcome.start:
+            outcome = outcome._replace(start=outcome.start._replace(account=self._account))
+        if lease.synthetic:
+            outcome = outcome._replace(work=self._orders.reported_work(lease))
+        if outcome.cause == "exited" and outcome.exit_code and not outcome.detail:
+            outcome = outcome._replace(detail=environments.failure_in(folder.path))
+        if (
+            outcome.cause == "fault"
+            and outcome.start
+            and lease.term_s
+            and folder.read_term() <= uptime_s()
+        ):
+            outcome = outcome._replace(cause="fenced", detail=TERM_OVER)
+        return outcome
+
+    async def _count_outputs(self, lease: LeaseRecord, event: JobExited) -> None:
+        workspace = self._orders.workspace(lease)
+        entries = [each.entry for each in await asyncio.to_thread(workspace.outputs)]
+        made = [entry.size for entry in entries if entry.kind != "folder"]
+        del self.running[lease.number]
+        shared = any(
+            self._orders.workspace(e).path == workspace.path for e in self.running.values()
+        )
+        outputs = Outputs(len(made), sum(made)) if made and not shared else None
+        self._upward.post(event._replace(outcome=event.outcome._replace(outputs=outputs)))
+        with contextlib.suppress(OSError):
+            if outputs:
+                await asyncio.to_thread(workspace.trim)
+            elif not shared:
+                await asyncio.to_thread(remove_tree, str(workspace.discard()))
+
+    async def _fence(self, lease: LeaseRecord) -> None:
+        """The keeper ends the job when its term is over. This is for a keeper that is stuck."""
+        folder = self._orders.folder(lease)
+        while lease.number in self.running:
+            overdue = uptime_s() > folder.read_term() + lease.grace_s + 2 * FENCE_EVERY_S
+            if overdue and (keeper := self._runs.keeper_of(lease)):
+                processes.send([keeper], signal.SIGKILL)
+            await asyncio.sleep(FENCE_EVERY_S)
+
+    async def _keep_tidy(self) -> None:
+        while True:
+            await asyncio.sleep(TIDY_EVERY_S)
+            self._pool.tidy()
+
+    async def _keep_expiring(self) -> None:
+        facts = self._orders.facts
+        every_s = min(
+            s for s in (EXPIRE_EVERY_S, facts.keep_fetched_s, facts.keep_logs_s) if s is not None
+        )
+        while True:
+            await asyncio.sleep(max(every_s, 1))
+            await self._pruner.expire()

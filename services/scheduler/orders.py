@@ -1,0 +1,41 @@
+"""What a lease's host should be doing with it. Repeating an order is always safe."""
+
+from gpubus.messages.frames import LeaseGrant, Rank, StopLease
+from gpubus.messages.hosts import Inventory
+from gpubus.messages.jobs import Job, Lease, pack_env, unpack_env
+from gpubus.model.effects import Send
+
+
+def stop_order(job: Job, lease: Lease) -> Send:
+    return Send(lease.host, StopLease(job.id, job.user, lease.number))
+
+
+def grant_order(job: Job, lease: Lease, host: Inventory, env: bytes, account: str | None) -> Send:
+    if not job.spec.keeps_environment_on(host.machine):
+        names = set(job.spec.env_names)
+        env = pack_env({name: value for name, value in unpack_env(env).items() if name in names})
+    grant = LeaseGrant(
+        job.id,
+        job.user,
+        lease,
+        job.spec,
+        job.attempts,
+        env,
+        host.ledger,
+        account,
+        job.term_s,
+        _rank(job, lease),
+    )
+    return Send(lease.host, grant)
+
+
+def public_grant(job: Job) -> LeaseGrant:
+    return LeaseGrant(job.id, job.user, job.leases[0], job.spec, job.attempts, peers=job.leases)
+
+
+def _rank(job: Job, lease: Lease) -> Rank | None:
+    if job.meeting is None:
+        return None
+    local = [each for each in job.leases if each.host == lease.host]
+    gpus = tuple(gpu for each in local for gpu in each.gpus)
+    return Rank(job.leases.index(lease), job.meeting, gpus, local.index(lease), len(local))

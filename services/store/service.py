@@ -1,0 +1,66 @@
+"""The Store as a process: its core, its shelf and its port."""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from gpubus.bus.port import Port
+from gpubus.home.machine import now_s
+from gpubus.home.network import credentials
+from gpubus.home.settings import StoreSettings
+from gpubus.messages.frames import Frame, Refused
+from gpubus.model.effects import Effects, answer, warning
+from gpubus.runtime.database import FOR_BLOBS, CannotWrite, open_database
+from gpubus.runtime.process import Process
+from gpubus.runtime.shell import Shell
+from gpubus.services.store.changes import Quotas
+from gpubus.services.store.core import StoreCore
+from gpubus.services.store.shelf import MIGRATIONS, SqliteShelf
+
+LEAVE_FREE_BYTES = 256 * 2**20  # For the journal, which shares its disk.
+
+
+class _Shelved:
+    """Commits what the core decides. If it cannot, it refuses the batch and starts again."""
+
+    def __init__(self, quotas: Quotas, shelf: SqliteShelf) -> None:
+        self._quotas, self._shelf = quotas, shelf
+        self._core = StoreCore(quotas, shelf, now_s())
+
+    def step(self, events: Sequence[object], now_s: float) -> Effects:
+        effects = self._core.step(events, now_s)
+        try:
+            self._shelf.commit(effects.persist)
+        except CannotWrite as error:
+            self._core = StoreCore(self._quotas, self._shelf, now_s)
+            effects = Effects(notes=[warning("disk_full", detail=str(error))])
+            message = f"the Store cannot write to its disk: {error}\nFree some space there."
+            for frame in (e for e in events if isinstance(e, Frame) and e.role != "host" and e.ref):
+                effects += answer(frame, Refused(message))
+        effects.persist = []
+        return effects
+
+
+async def serve(process: Process, settings: StoreSettings) -> None:
+    path = process.home.shelf
+    quotas = Quotas(
+        settings.quota,
+        settings.snapshot_limit,
+        settings.keep_snapshots,
+        settings.log_limit,
+        settings.log_quota,
+        settings.keep_logs,
+    )
+    with closing(open_database(path, MIGRATIONS, FOR_BLOBS)) as db:
+        core = _Shelved(quotas, SqliteShelf(db, partial(_room_bytes, path)))
+        port = Port(credentials(process.home, process.name))
+        shell = Shell(core, [port], note=process.note, after_step=lambda: process.announce(port))
+        await process.stopping.wait()
+        shell.close()
+
+
+def _room_bytes(path: Path) -> int:
+    disk = shutil.disk_usage(path)
+    return max(disk.free - min(LEAVE_FREE_BYTES, disk.total // 10), 0)

@@ -1,0 +1,183 @@
+"""The Store's SQLite file. One batch of changes is one fsynced commit."""
+
+import sqlite3
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from gpubus.messages.files import SnapshotId
+from gpubus.runtime.database import transaction
+from gpubus.services.store import changes
+from gpubus.services.store.changes import LogId, LogState
+
+MIGRATIONS = (
+    """
+    CREATE TABLE chunks (
+        id INTEGER PRIMARY KEY,
+        user TEXT NOT NULL,
+        digest BLOB NOT NULL,
+        size INTEGER NOT NULL,
+        put_at REAL NOT NULL,
+        UNIQUE (user, digest)
+    );
+    CREATE TABLE contents (chunk INTEGER PRIMARY KEY, data BLOB NOT NULL);
+    CREATE TABLE snapshots (
+        id INTEGER PRIMARY KEY,
+        user TEXT NOT NULL,
+        root BLOB NOT NULL,
+        used_at REAL NOT NULL,
+        UNIQUE (user, root)
+    );
+    CREATE TABLE uses (snapshot INT, chunk INT, PRIMARY KEY (snapshot, chunk)) WITHOUT ROWID;
+    CREATE TABLE logs (
+        id INTEGER PRIMARY KEY,
+        user TEXT NOT NULL,
+        job INTEGER NOT NULL,
+        host TEXT NOT NULL,
+        number INTEGER NOT NULL,
+        stream TEXT NOT NULL,
+        end INTEGER NOT NULL,
+        closed INTEGER NOT NULL,
+        written_at REAL NOT NULL,
+        UNIQUE (user, job, host, number, stream)
+    );
+    CREATE TABLE log_parts (log INTEGER, start INTEGER, end INTEGER, data BLOB);
+    CREATE UNIQUE INDEX log_parts_in_order ON log_parts (log, end, start)
+    """,
+)
+_THE_LOG = "user = ? AND job = ? AND host = ? AND number = ? AND stream = ?"
+_PARTS = f"SELECT start, data FROM log_parts WHERE log = (SELECT id FROM logs WHERE {_THE_LOG})"
+_UNUSED = "user = coalesce(?, user) AND put_at <= ? AND id NOT IN (SELECT chunk FROM uses)"
+VACUUM_PAGES = 128  # At a time, since moving a page needs room for its old self.
+
+
+class SqliteShelf:
+    def __init__(self, db: sqlite3.Connection, room_bytes: Callable[[], int]) -> None:
+        self._db, self.room_bytes = db, room_bytes
+
+    def commit(self, batch: list[changes.Change]) -> None:
+        with transaction(self._db):
+            for change in batch:
+                self._write(change)
+        if any(isinstance(c, changes.SnapshotsDropped | changes.LogsDropped) for c in batch):
+            with suppress(sqlite3.OperationalError):  # The pages stay free for later use.
+                for _ in range(0, self._one("PRAGMA freelist_count"), VACUUM_PAGES):
+                    self._db.executescript(f"PRAGMA incremental_vacuum({VACUUM_PAGES})")
+
+    def _write(self, change: changes.Change) -> None:
+        execute = self._db.execute
+        match change:
+            case changes.ChunkAdded(user, digest, data, at):
+                row = (user, digest, len(data), at)
+                added = execute("INSERT OR IGNORE INTO chunks VALUES (NULL, ?, ?, ?, ?)", row)
+                if added.rowcount:
+                    execute("INSERT INTO contents VALUES (?, ?)", (added.lastrowid, data))
+            case changes.Sealed(snapshot, digests, at):
+                execute(
+                    "INSERT INTO snapshots VALUES (NULL, ?, ?, ?)"
+                    " ON CONFLICT (user, root) DO UPDATE SET used_at = excluded.used_at",
+                    (*snapshot, at),
+                )
+                number = self._id_of(snapshot)
+                self._db.executemany(
+                    "INSERT OR IGNORE INTO uses SELECT ?, id FROM chunks"
+                    " WHERE user = ? AND digest = ?",
+                    ((number, snapshot.user, digest) for digest in digests),
+                )
+            case changes.SnapshotsDropped():
+                self._drop_snapshots(change)
+            case changes.LogExtended():
+                self._extend_log(change)
+            case changes.LogsDropped():
+                self._drop_logs(change)
+
+    def _drop_snapshots(self, dropped: changes.SnapshotsDropped) -> None:
+        execute = self._db.execute
+        for number in map(self._id_of, dropped.snapshots):
+            execute(
+                "UPDATE chunks SET put_at = -9e99"
+                " WHERE id IN (SELECT chunk FROM uses WHERE snapshot = ?)",
+                (number,),
+            )
+            execute("DELETE FROM uses WHERE snapshot = ?", (number,))
+            execute("DELETE FROM snapshots WHERE id = ?", (number,))
+        which = (dropped.user, dropped.unsealed_before)
+        execute(
+            f"DELETE FROM contents WHERE chunk IN (SELECT id FROM chunks WHERE {_UNUSED})", which
+        )
+        execute(f"DELETE FROM chunks WHERE {_UNUSED}", which)
+
+    def _extend_log(self, change: changes.LogExtended) -> None:
+        log, start, data, closed, cut, at = change
+        execute, end = self._db.execute, start + len(data)
+        execute(
+            "INSERT INTO logs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)"
+            " ON CONFLICT (user, job, host, number, stream) DO UPDATE SET"
+            " end = excluded.end, closed = excluded.closed, written_at = excluded.written_at",
+            (*log, end, closed, at),
+        )
+        number = self._one(f"SELECT id FROM logs WHERE {_THE_LOG}", *log)
+        if data:
+            execute("INSERT INTO log_parts VALUES (?, ?, ?, ?)", (number, start, end, data))
+        execute("DELETE FROM log_parts WHERE log = ? AND start >= ? AND end <= ?", (number, *cut))
+
+    def _drop_logs(self, dropped: changes.LogsDropped) -> None:
+        doomed = self._db.execute(
+            "SELECT id FROM (SELECT id, closed, written_at,"
+            "  sum((SELECT total(end - start) FROM log_parts WHERE log = logs.id))"
+            "  OVER (PARTITION BY user ORDER BY written_at DESC, id) AS newer_bytes"
+            "  FROM logs WHERE user = coalesce(?, user))"
+            " WHERE (written_at <= ? OR newer_bytes > ?) AND closed >= ?",
+            dropped,
+        ).fetchall()
+        self._db.executemany("DELETE FROM log_parts WHERE log = ?", doomed)
+        self._db.executemany("DELETE FROM logs WHERE id = ?", doomed)
+
+    def used_bytes(self, user: str) -> int:
+        return int(self._one("SELECT total(size) FROM chunks WHERE user = ?", user))
+
+    def total_bytes(self) -> int:
+        logs = self._one("SELECT total(end - start) FROM log_parts")
+        return int(logs + self._one("SELECT total(size) FROM chunks"))
+
+    def size_of(self, user: str, digest: bytes) -> int | None:
+        size: int | None = self._one(
+            "SELECT size FROM chunks WHERE user = ? AND digest = ?", user, digest
+        )
+        return size
+
+    def chunk(self, user: str, digest: bytes) -> bytes | None:
+        data: bytes | None = self._one(
+            "SELECT data FROM chunks JOIN contents ON chunk = id WHERE user = ? AND digest = ?",
+            user,
+            digest,
+        )
+        return data
+
+    def is_sealed(self, snapshot: SnapshotId) -> bool:
+        return self._id_of(snapshot) is not None
+
+    def unused_since(self, user: str | None, at: float) -> list[SnapshotId]:
+        rows = self._db.execute(
+            "SELECT user, root FROM snapshots WHERE user = coalesce(?, user) AND used_at <= ?"
+            " ORDER BY used_at",
+            (user, at),
+        )
+        return [SnapshotId(*row) for row in rows]
+
+    def log_state(self, log: LogId) -> LogState | None:
+        row = self._db.execute(f"SELECT end, closed FROM logs WHERE {_THE_LOG}", log).fetchone()
+        return LogState(row[0], bool(row[1])) if row else None
+
+    def log_parts(self, log: LogId, offset: int) -> Iterable[tuple[int, bytes]]:
+        return self._db.execute(f"{_PARTS} AND end > ? ORDER BY end", (*log, offset))
+
+    def log_parts_backwards(self, log: LogId) -> Iterable[tuple[int, bytes]]:
+        return self._db.execute(f"{_PARTS} ORDER BY end DESC", log)
+
+    def _id_of(self, snapshot: SnapshotId) -> Any:
+        return self._one("SELECT id FROM snapshots WHERE user = ? AND root = ?", *snapshot)
+
+    def _one(self, query: str, *values: object) -> Any:
+        row = self._db.execute(query, values).fetchone()
+        return row[0] if row else None

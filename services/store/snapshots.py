@@ -1,0 +1,107 @@
+"""Takes chunks in, seals them into snapshots, and hands them to hosts."""
+
+from gpubus.messages import files, trees
+from gpubus.messages.files import CHUNK_BYTES, DIGEST_BYTES, SnapshotId
+from gpubus.messages.frames import Ack, Frame, Refused
+from gpubus.messages.members import member_of
+from gpubus.messages.records import Malformed
+from gpubus.model.effects import Effects, answer
+from gpubus.model.room import over_quota
+from gpubus.model.units import format_size
+from gpubus.services.store.changes import ChunkAdded, Quotas, Sealed, Shelf
+from gpubus.services.store.sweeping import Sweeper
+
+MISSING_NAMED = 1000
+DISK_FULL = Refused(
+    "the Store's disk is nearly full, so nothing was sent.\n"
+    "Free some with `gpubus prune`, or on the head's disk."
+)
+_GONE = Refused("the job's snapshot has been pruned from the Store.\nSubmit its command afresh.")
+
+
+class Snapshots:
+    def __init__(self, quotas: Quotas, shelf: Shelf, sweeper: Sweeper) -> None:
+        self._quotas, self._shelf, self._sweeper = quotas, shelf, sweeper
+        self.used_bytes: dict[str, int] = {}  # By user. Cleared when the shelf may differ.
+
+    def on_request(self, frame: Frame, now_s: float) -> Effects:
+        user, shelf = member_of(frame.src), self._shelf
+        match frame.body:
+            case files.AskRoom():
+                limits = (self._quotas.snapshot_bytes, self._quotas.quota_bytes)
+                return answer(frame, files.Room(*limits, self._used_by(user)))
+            case files.FindMissing(digests):
+                missing = [d for d in trees.split(digests) if shelf.size_of(user, d) is None]
+                return answer(frame, files.Missing(b"".join(missing)))
+            case files.PutChunks(chunks):
+                return self._put(frame, user, chunks, now_s)
+            case files.Seal(root):
+                return self._seal(frame, SnapshotId(user, root), now_s)
+            case files.Pin(snapshot) if shelf.is_sealed(snapshot):
+                self._sweeper.spare(snapshot)
+                effects = answer(frame, Ack())
+                effects.persist.append(Sealed(snapshot, (), now_s))
+                return effects
+            case files.Pin():
+                return answer(frame, _GONE)
+            case files.GetChunks(owner, digests):
+                return answer(frame, self._get(owner, digests))
+        return Effects()
+
+    def _used_by(self, user: str) -> int:
+        if user not in self.used_bytes:
+            self.used_bytes[user] = self._shelf.used_bytes(user)
+        return self.used_bytes[user]
+
+    def _put(self, frame: Frame, user: str, chunks: tuple[bytes, ...], now_s: float) -> Effects:
+        if any(not 0 < len(chunk) <= CHUNK_BYTES for chunk in chunks):
+            return answer(frame, Refused(f"a chunk has 1 to {CHUNK_BYTES:,} bytes.", "input"))
+        named = {trees.digest(chunk): chunk for chunk in chunks}
+        new = {d: chunk for d, chunk in named.items() if self._shelf.size_of(user, d) is None}
+        size, used = sum(map(len, new.values())), self._used_by(user)
+        if used + size > self._quotas.quota_bytes:
+            return answer(frame, Refused(over_quota(size, used, self._quotas.quota_bytes)))
+        if size > self._shelf.room_bytes():
+            return answer(frame, DISK_FULL)
+        self.used_bytes[user] += size
+        effects = answer(frame, Ack())
+        effects.persist += [ChunkAdded(user, digest, data, now_s) for digest, data in new.items()]
+        return effects
+
+    def _seal(self, frame: Frame, snapshot: SnapshotId, now_s: float) -> Effects:
+        try:
+            sizes = {} if self._shelf.is_sealed(snapshot) else self._chunks_of(snapshot)
+        except Malformed as error:
+            return answer(frame, Refused(f"the Store refused the snapshot: {error}.", "input"))
+        missing = [d for d, size in sizes.items() if self._shelf.size_of(snapshot.user, d) != size]
+        effects = answer(frame, files.Missing(b"".join(missing[:MISSING_NAMED])))
+        if not missing:
+            self._sweeper.spare(snapshot, awaits_pin_since_s=now_s)
+            effects.persist.append(Sealed(snapshot, sizes, now_s))
+        return effects
+
+    def _chunks_of(self, snapshot: SnapshotId) -> dict[bytes, int]:
+        """Each with its size. With part of its tree missing, that part alone."""
+        user, root = snapshot
+        if (listing := self._shelf.chunk(user, root)) is None:
+            return {root[:DIGEST_BYTES].ljust(DIGEST_BYTES): -1}
+        names = trees.parts_of(listing)
+        parts = [self._shelf.chunk(user, name) for name in names]
+        sizes = {name: len(part) if part else -1 for name, part in zip(names, parts, strict=True)}
+        if not all(parts):
+            return sizes
+        entries = trees.read_tree(b"".join(filter(None, parts))).entries
+        if sum(entry.size for entry in entries) > (limit := self._quotas.snapshot_bytes):
+            raise Malformed(f"it is over the limit of {format_size(limit)}")
+        sizes |= {digest: size for entry in entries for digest, _, size in trees.pieces(entry)}
+        return sizes | {root: len(listing)}
+
+    def _get(self, user: str, digests: bytes) -> files.Chunks | Refused:
+        chunks, total = [], 0
+        for digest in trees.split(digests):
+            if (chunk := self._shelf.chunk(user, digest)) is None:
+                return Refused("the Store no longer has all of its snapshot.")
+            chunks.append(chunk)
+            if (total := total + len(chunk)) > CHUNK_BYTES:
+                break
+        return files.Chunks(tuple(chunks))

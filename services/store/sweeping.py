@@ -1,0 +1,97 @@
+"""Deletes the snapshots and logs that are old, or that a user prunes.
+
+A snapshot goes only once the scheduler has released it, and only if nobody has sealed or pinned
+it since the Store asked.
+"""
+
+from dataclasses import dataclass
+from itertools import count
+
+from gpubus.bus.calls import RESEND_S
+from gpubus.messages.files import Prune, Pruned, Release, Released, SnapshotId
+from gpubus.messages.frames import Frame
+from gpubus.messages.members import SCHEDULER
+from gpubus.model.effects import Effects, Send, answer
+from gpubus.services.store.changes import LogsDropped, Quotas, Shelf, SnapshotsDropped
+
+SWEEP_EVERY_S = 600.0
+AWAIT_PIN_S = 60.0  # Its job is on its way to the scheduler.
+UPLOADING_S = 600.0  # Unsealed chunks that are newer than this may be an upload's.
+RESUME_WITHIN_S = 86400.0
+SNAPSHOTS_IN_A_ROUND = 10_000
+
+
+@dataclass
+class _Round:
+    request: Frame | None  # None for the Store's own.
+    user: str | None
+    unsealed_before: float
+    doomed: dict[SnapshotId, None]
+    bytes_before: int
+    resend_at_s: float
+    done: bool = False
+
+
+class Sweeper:
+    def __init__(self, quotas: Quotas, shelf: Shelf, now_s: float) -> None:
+        self._quotas, self._shelf = quotas, shelf
+        self._refs = count(int(abs(now_s) * 1e6) + 1)  # No answer to an earlier run can match.
+        self._rounds: dict[int, _Round] = {}
+        self._awaiting_pins: dict[SnapshotId, float] = {}
+        self._every_s = max(min(SWEEP_EVERY_S, quotas.keep_snapshots_s, quotas.keep_logs_s), 1)
+        self._sweep_at_s = now_s + min(self._every_s, 60)
+
+    def spare(self, snapshot: SnapshotId, awaits_pin_since_s: float | None = None) -> None:
+        for each in self._rounds.values():
+            each.doomed.pop(snapshot, None)
+        if awaits_pin_since_s is None:
+            self._awaiting_pins.pop(snapshot, None)
+        else:
+            self._awaiting_pins[snapshot] = awaits_pin_since_s
+
+    def prune(self, frame: Frame, prune: Prune, now_s: float) -> Effects:
+        if any(r.request and r.request[:4] == frame[:4] for r in self._rounds.values()):
+            return Effects()
+        before = now_s - prune.older_than_s
+        self._begin(frame, prune.user, before, min(before, now_s - UPLOADING_S), now_s)
+        dropped = LogsDropped(prune.user, before, self._quotas.log_quota_bytes, only_closed=True)
+        return Effects(persist=[dropped] * prune.history)
+
+    def end_batch(self, answers: list[Frame], now_s: float) -> Effects:
+        """Last in a batch, so that every Seal and Pin in it has been heeded."""
+        effects = Effects()
+        if now_s >= self._sweep_at_s:
+            effects += self._sweep(now_s)
+        released = {f.ref: f.body.snapshots for f in answers if isinstance(f.body, Released)}
+        for ref, each in list(self._rounds.items()):
+            if each.done:  # In the batch before, so the shelf now shows what that freed.
+                del self._rounds[ref]
+                if each.request:
+                    freed = max(each.bytes_before - self._shelf.total_bytes(), 0)
+                    effects += answer(each.request, Pruned(freed))
+            elif ref in released or not each.doomed:
+                free = tuple(s for s in released.get(ref, ()) if s in each.doomed)
+                effects.persist.append(SnapshotsDropped(free, each.user, each.unsealed_before))
+                each.done, each.resend_at_s = True, now_s
+            elif now_s >= each.resend_at_s:
+                each.resend_at_s = now_s + RESEND_S
+                effects.send.append(Send(SCHEDULER, Release(tuple(each.doomed)), ref))
+        effects.wake_at_s = min([self._sweep_at_s, *(r.resend_at_s for r in self._rounds.values())])
+        return effects
+
+    def _sweep(self, now_s: float) -> Effects:
+        self._sweep_at_s, quotas = now_s + self._every_s, self._quotas
+        if not any(each.request is None for each in self._rounds.values()):
+            self._begin(None, None, now_s - quotas.keep_snapshots_s, now_s - RESUME_WITHIN_S, now_s)
+        old = LogsDropped(None, now_s - quotas.keep_logs_s, quotas.log_quota_bytes, False)
+        return Effects(persist=[old])
+
+    def _begin(
+        self, request: Frame | None, user: str | None, before: float, unsealed: float, now_s: float
+    ) -> None:
+        awaiting = self._awaiting_pins.items()
+        self._awaiting_pins = {s: at_s for s, at_s in awaiting if now_s < at_s + AWAIT_PIN_S}
+        unused = [s for s in self._shelf.unused_since(user, before) if s not in self._awaiting_pins]
+        doomed = dict.fromkeys(unused[:SNAPSHOTS_IN_A_ROUND])
+        total = self._shelf.total_bytes() if request else 0
+        self._rounds[next(self._refs)] = _Round(request, user, unsealed, doomed, total, now_s)

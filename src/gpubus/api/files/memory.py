@@ -1,0 +1,103 @@
+"""What the client remembers of a folder. Losing it costs time, or leaves a file set aside."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from gpubus.home.paths import Home, make_private
+from gpubus.messages import trees
+from gpubus.messages.files import FILES_FORMAT
+from gpubus.messages.records import Malformed, pack, unpack
+
+if TYPE_CHECKING:
+    from gpubus.api.files.choosing import Found
+
+SETTLED_AFTER_NS = 2 * 10**9  # A file that is newer could change again, with the same stamp.
+
+
+class _Digests(NamedTuple):
+    files: dict[bytes, bytes]  # Each one's content, by its path and stamp.
+    format: int = FILES_FORMAT
+
+
+class Delivered(NamedTuple):
+    job_id: int
+    size: int
+    mtime_ns: int
+
+
+class _Deliveries(NamedTuple):
+    files: dict[bytes, Delivered]
+    format: int = FILES_FORMAT
+
+
+R = TypeVar("R", _Digests, _Deliveries)
+
+
+class Digests:
+    """Spares a sweep from reading the same files a hundred times."""
+
+    def __init__(self, home: Home, folder: bytes) -> None:
+        self._path = _path_for(home, "digests", folder)
+        self._old, self._new = _load(self._path, _Digests).files, dict[bytes, bytes]()
+        self._settled_ns = time.time_ns() - SETTLED_AFTER_NS
+
+    def of(self, found: "Found") -> bytes | None:
+        content = self._old.get(_key(found))
+        return None if content is None else self.remember(found, content)
+
+    def remember(self, found: "Found", content: bytes) -> bytes:
+        if found.stamp[1] < self._settled_ns:
+            self._new[_key(found)] = content
+        return content
+
+    def save(self) -> None:
+        if self._new != self._old:
+            _save(self._path, _Digests(self._new))
+
+    def forget(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+
+class Deliveries:
+    """The files that fetches have put in a folder, as they were then."""
+
+    def __init__(self, home: Home, folder: bytes) -> None:
+        self._path = _path_for(home, "fetched", folder)
+        self.earlier, self.now = _load(self._path, _Deliveries).files, dict[bytes, Delivered]()
+
+    def save(self) -> None:
+        if self.now:  # Another fetch may have saved meanwhile.
+            _save(self._path, _Deliveries(_load(self._path, _Deliveries).files | self.now))
+
+
+def _key(found: "Found") -> bytes:
+    return b"%s\0%d %d %d %d" % (
+        found.entry.path,
+        found.entry.size,
+        found.entry.mtime_ns,
+        *found.stamp,
+    )
+
+
+def _path_for(home: Home, kind: str, folder: bytes) -> Path:
+    return home.cache / kind / trees.digest(os.path.realpath(folder)).hex()[:32]
+
+
+def _load(path: Path, kind: type[R]) -> R:
+    with contextlib.suppress(OSError, Malformed):
+        if (record := unpack(kind, path.read_bytes())).format == FILES_FORMAT:
+            return record
+    return kind({})
+
+
+def _save(path: Path, record: _Digests | _Deliveries) -> None:
+    with contextlib.suppress(OSError):
+        for folder in (path.parents[2], path.parents[1], path.parent):
+            make_private(folder)
+        draft = path.with_suffix(f".{os.getpid()}")
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(pack(record))
+        draft.replace(path)

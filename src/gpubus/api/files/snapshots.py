@@ -1,0 +1,184 @@
+"""Takes a snapshot of a working directory, and puts it in the Store."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+from gpubus.api.files.choosing import IGNORE_FILE, Choice, Found, unreadable
+from gpubus.api.files.memory import Digests
+from gpubus.api.observer import Observer
+from gpubus.bus.calls import Caller, Operation, call
+from gpubus.home import folders
+from gpubus.home.paths import Home
+from gpubus.home.requirements import files_behind
+from gpubus.messages import trees
+from gpubus.messages.files import CHUNK_BYTES, AskRoom, Entry, Room, Tree
+from gpubus.messages.jobs import JobSpec
+from gpubus.messages.limits import MAX_SNAPSHOT_FILES
+from gpubus.messages.members import STORE
+from gpubus.model.errors import GpubusError, InputError
+from gpubus.model.units import counted, format_size
+from gpubus.services.client.uploads import Packed, upload
+
+REQUIREMENTS_FOLDER = b".gpubus-requirements"  # For those that are outside the working directory.
+BREATHE_EVERY_BYTES = 16 * 2**20
+NAMED = 5
+TRIES = 3
+
+
+class _Changed(Exception):
+    """A file changed between being read and being sent."""
+
+
+def take(
+    caller: Caller, home: Home, spec: JobSpec, include: Sequence[str], observer: Observer
+) -> Operation[tuple[bytes, bytes | None]]:
+    """Returns the snapshot's root, and where in it the job's requirements file is."""
+    room = yield from call(caller, STORE, AskRoom(), Room)
+    for _ in range(TRIES):
+        secrets = {os.fsencode(os.path.realpath(folder)) for folder in home}
+        if spec.cwd in secrets:
+            raise InputError("this folder holds gpubus's own keys.\nSubmit from your project's.")
+        choice = Choice(spec.cwd, include, secrets)
+        choice.walk(MAX_SNAPSHOT_FILES)
+        requirements = spec.requirements and _add_requirements(choice, spec.requirements, spec.cwd)
+        _check_size(choice, room.snapshot_bytes)
+        digests = Digests(home, spec.cwd)
+        try:
+            packed = yield from _pack(choice, digests, observer)
+            digests.save()
+            sent = yield from upload(caller, packed, partial(observer.progress, "sending"))
+        except _Changed as changed:
+            digests.forget()
+            last = changed
+            continue
+        _tell(choice, sent, observer)
+        return packed.root, requirements
+    raise GpubusError(
+        f"{os.fsdecode(last.args[0])} keeps changing while the snapshot is taken.\n"
+        "Wait until it is written, or name it in .gpubusignore."
+    )
+
+
+def _add_requirements(choice: Choice, requirements: bytes, cwd: bytes) -> bytes:
+    """They go along even if they are ignored, or are outside the folder."""
+    sources = [*map(os.fsencode, files_behind(os.fsdecode(requirements), os.fsdecode(cwd)))]
+    top = os.path.commonpath([cwd, *sources])
+    prefix = b"" if top == cwd else REQUIREMENTS_FOLDER
+    paths = [os.path.join(prefix, os.path.relpath(source, top)) for source in sources]
+    kinds = {each.entry.path: each.entry.kind for each in choice.found}
+    for path, source in zip(paths, sources, strict=True):
+        parts = path.split(b"/")
+        for folder in (b"/".join(parts[:depth]) for depth in range(1, len(parts))):
+            if folder not in kinds:
+                kinds[folder] = "folder"
+                choice.found.append(Found(Entry(folder, "folder", 0o755), b"", (0, 0)))
+        status = os.stat(source)
+        if path not in kinds and kinds.get(os.path.dirname(path)) != "link":
+            entry, kinds[path] = folders.entry_of(path, status), "file"
+            stamp = (status.st_ino, status.st_ctime_ns)
+            choice.found += [Found(entry, os.path.realpath(source), stamp)] if entry else []
+    return paths[0]
+
+
+def _check_size(choice: Choice, limit_bytes: int) -> None:
+    entries = [each.entry for each in choice.found]
+    if len(entries) > MAX_SNAPSHOT_FILES:
+        fact = f"has over {MAX_SNAPSHOT_FILES:,} files, which is the limit"
+        largest = [f"{name} ({n:,} or more)" for name, n in _largest((e.path, 1) for e in entries)]
+    elif choice.size_bytes > limit_bytes:
+        fact = f"has {format_size(choice.size_bytes)}, and the limit is {format_size(limit_bytes)}"
+        largest = [
+            f"{name} ({format_size(n)})" for name, n in _largest((e.path, e.size) for e in entries)
+        ]
+    else:
+        if choice.unmatched:
+            raise InputError(f"--include {min(choice.unmatched)} matches nothing in this folder.")
+        return
+    raise InputError(
+        f"the snapshot of this folder {fact}. Nothing was sent.\n"
+        f"The largest: {', '.join(largest)}.\n"
+        f"Name what the job can do without in {os.fsdecode(IGNORE_FILE)}. "
+        "Keep data on the hosts, and ask for it with --needs."
+    )
+
+
+def _largest(weights: Iterable[tuple[bytes, int]]) -> list[tuple[str, int]]:
+    totals = Counter[str]()
+    for path, weight in weights:
+        name, slash, _ = path.partition(b"/")
+        totals[os.fsdecode(name + slash)] += weight
+    return [(name, total) for name, total in totals.most_common(NAMED) if total > 1]
+
+
+def _pack(choice: Choice, digests: Digests, observer: Observer) -> Operation[Packed]:
+    entries, done, breathed = [], 0, 0
+    places: dict[bytes, tuple[Found, int, int]] = {}
+    for found in choice.found:
+        entry = found.entry
+        if entry.kind == "file":
+            if (content := digests.of(found)) is None:
+                parts = []
+                for offset in range(0, entry.size, CHUNK_BYTES):
+                    parts.append(
+                        trees.digest(_read(found, offset, min(CHUNK_BYTES, entry.size - offset)))
+                    )
+                    if done + offset > breathed + BREATHE_EVERY_BYTES:
+                        breathed = done + offset
+                        observer.progress("reading", breathed, choice.size_bytes)
+                        yield lambda: True
+                content = digests.remember(found, b"".join(parts))
+            entry, done = entry._replace(content=content), done + entry.size
+            places.update({d: (found, offset, size) for d, offset, size in trees.pieces(entry)})
+        entries.append(entry)
+    if breathed:
+        observer.progress("reading", choice.size_bytes, choice.size_bytes)
+    chunks = trees.as_chunks(Tree(tuple(entries)))
+    listing = {trees.digest(chunk): chunk for chunk in chunks}
+
+    def read(digest: bytes) -> bytes:
+        return listing.get(digest) or _read(*places[digest])
+
+    sizes = {d: size for d, (_, _, size) in places.items()} | {
+        d: len(c) for d, c in listing.items()
+    }
+    return Packed(trees.digest(chunks[-1]), sizes, read)
+
+
+def _read(found: Found, offset: int, length: int) -> bytes:
+    """A file that has only grown, such as a log, still has the part that was listed."""
+    try:
+        fd = folders.open_file(found.source)
+    except FileNotFoundError:
+        raise _Changed(found.entry.path) from None
+    except OSError as error:
+        raise unreadable(found.entry.path, error) from None
+    try:
+        data, status = os.pread(fd, length, offset), os.fstat(fd)
+    finally:
+        os.close(fd)
+    untouched = (status.st_ino, status.st_ctime_ns) == found.stamp
+    if len(data) != length or not (untouched or status.st_size > found.entry.size):
+        raise _Changed(found.entry.path)
+    return data
+
+
+def _tell(choice: Choice, sent_bytes: int, observer: Observer) -> None:
+    files = counted(sum(each.entry.kind != "folder" for each in choice.found), "file")
+    sent = f"sent {format_size(sent_bytes)}" if sent_bytes else "the Store had it already"
+    observer.notice(f"snapshot of {files} ({format_size(choice.size_bytes)}); {sent}.")
+    if choice.left_out:
+        observer.notice(f"left out: {_listed(choice.left_out)}. --include PATH brings one along.")
+    if outward := [each.entry.path for each in choice.found if _leads_outside(each.entry)]:
+        observer.notice(f"sent as links, not what they point to: {_listed(outward)}.")
+
+
+def _leads_outside(entry: Entry) -> bool:
+    target = os.path.normpath(os.path.join(os.path.dirname(entry.path), entry.content or b"."))
+    return entry.kind == "link" and (os.path.isabs(target) or target.split(b"/")[0] == b"..")
+
+
+def _listed(paths: list[bytes]) -> str:
+    more = f" and {len(paths) - NAMED:,} more" * (len(paths) > NAMED)
+    return ", ".join(map(os.fsdecode, paths[:NAMED])) + more

@@ -1,0 +1,9 @@
+"""How an operation tells a person what it is doing. The Python API says nothing."""
+
+
+class Observer:
+    def notice(self, text: str) -> None:
+        """Something worth knowing, as a sentence."""
+
+    def progress(self, doing: str, done_bytes: int, total_bytes: int) -> None:
+        """Called often. The last call has both numbers equal."""

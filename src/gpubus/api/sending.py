@@ -1,0 +1,88 @@
+"""Submits a batch of jobs, with a snapshot of their folder if they need one."""
+
+from collections.abc import Callable
+from contextlib import closing
+from typing import TypeVar
+
+from gpubus.api.local import require_current_services
+from gpubus.api.observer import Observer
+from gpubus.api.options import Batch
+from gpubus.bus.calls import Operation
+from gpubus.home import rootproof
+from gpubus.home.paths import Home
+from gpubus.messages.frames import JobRequest
+from gpubus.messages.jobs import JobSpec, pack_env
+from gpubus.services.client import operations
+from gpubus.services.client.core import ClientCore, Watch
+
+T = TypeVar("T")
+
+
+def send(
+    core: ClientCore,
+    home: Home,
+    user: str,
+    batch: Batch,
+    observer: Observer,
+    unless: Callable[[], bool] = lambda: False,
+) -> Operation[list[Watch]]:
+    """Raises KeyboardInterrupt if `unless` holds during an upload, when no job exists yet."""
+    if not batch.specs:
+        return []
+    if batch.files == "snapshot" or _has_new_options(batch.specs[0]):
+        require_current_services(home)
+    # The same keys both times, so that a late copy of the first try cannot make second jobs.
+    keys, env = [core.new_key() for _ in batch.specs], batch.environment()
+    if proof := rootproof.root_proof(user):
+        env[rootproof.VARIABLE] = proof
+    if batch.files != "snapshot":
+        packed = pack_env(env)
+        requests = [
+            JobRequest(key, spec, packed) for key, spec in zip(keys, batch.specs, strict=True)
+        ]
+        requests[0] = requests[0]._replace(or_snapshot=batch.files == "either")
+        try:
+            watches = yield from operations.submit(core, requests)
+        except operations.NoHostSeesTheFolder:
+            env = batch.given  # No host is on this machine, so none will use the rest.
+        else:
+            _tell_of_hosts_left_out(watches[0].left_out, observer)
+            return watches
+    from gpubus.api.files import snapshots
+
+    taking = snapshots.take(core, home, batch.specs[0], batch.include, observer)
+    root, requirements = yield from _unless(unless, taking)
+    packed, names = pack_env(env), tuple(batch.given)
+    specs = (
+        spec._replace(
+            machine=None, shared=None, snapshot=root, requirements=requirements, env_names=names
+        )
+        for spec in batch.specs
+    )
+    requests = [JobRequest(key, spec, packed) for key, spec in zip(keys, specs, strict=True)]
+    return (yield from operations.submit(core, requests))
+
+
+def _unless(stop: Callable[[], bool], operation: Operation[T]) -> Operation[T]:
+    with closing(operation):
+        try:
+            while not stop():
+                condition = next(operation)
+                yield lambda: condition() or stop()  # noqa: B023  # It is spent within this turn.
+        except StopIteration as end:
+            value: T = end.value
+            return value
+    raise KeyboardInterrupt
+
+
+def _has_new_options(spec: JobSpec) -> bool:
+    """Those that the first release's scheduler would take and then ignore."""
+    return any(
+        (spec.requirements, spec.setup, spec.needs, spec.host, spec.vlan, spec.gang, spec.failover)
+    )
+
+
+def _tell_of_hosts_left_out(hosts: tuple[str, ...], observer: Observer) -> None:
+    if hosts:
+        names = ", ".join(hosts[:5]) + " and others" * (len(hosts) > 5)
+        observer.notice(f"it runs in place, which leaves out {names}. --snapshot opens them to it.")

@@ -1,0 +1,79 @@
+"""Where a bus listens, and the address at which others are told to find it."""
+
+import contextlib
+import random
+import socket
+from collections.abc import Collection
+
+from gpubus.home import addresses
+from gpubus.home.addresses import LOOPBACK, WILDCARDS, Address, parse_address
+from gpubus.messages.members import BusAddress
+from gpubus.model.errors import InputError
+
+# Below the range that Linux draws from for outgoing connections, so a kept port stays free.
+PORTS = range(15000, 29000)
+
+
+def bus_address(
+    vlan: int, key: str, listen: Address, old: BusAddress | None, taken: Collection[BusAddress]
+) -> BusAddress:
+    """It keeps its ports unless told another. Subscribers get the port after that."""
+    if old and listen.port in (None, ports_of(old)[0]):
+        ports = ports_of(old)
+    else:
+        first = listen.port or _free_pair({port for bus in taken for port in ports_of(bus)})
+        ports = (first, first + 1)
+    host = listen.host
+    if host in WILDCARDS:  # Those who have joined must go on finding it.
+        before = parse_address(old.endpoint) if old else Address(LOOPBACK)
+        host = (addresses.main_address() or LOOPBACK) if before.is_loopback() else before.host
+    endpoint, publish_endpoint = (Address(host, port).endpoint() for port in ports)
+    return BusAddress(vlan, endpoint, publish_endpoint, key)
+
+
+def ports_of(bus: BusAddress) -> tuple[int, int]:
+    return parse_address(bus.endpoint).port or 0, parse_address(bus.publish_endpoint).port or 0
+
+
+def bindings(listen: Address, port: int) -> list[str]:
+    """Loopback too, for those who joined when that was all that it listened on."""
+    host = _numeric(listen.host)
+    hosts = [host] if host in WILDCARDS else dict.fromkeys([host, LOOPBACK])
+    return [Address(each, port).endpoint() for each in hosts]
+
+
+def check_is_local(listen: Address) -> None:
+    host = _numeric(listen.host)
+    if Address(host).is_loopback() and not listen.is_loopback():
+        raise InputError(
+            f"{listen.host} means {host} on this machine, which no other can reach.\n{_choices()}"
+        )
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.bind((host, 0))
+    except OSError:
+        raise InputError(
+            f"{listen.host} is not an address of this machine.\n{_choices()}"
+        ) from None
+
+
+def _numeric(host: str) -> str:
+    try:
+        return addresses.numeric(host)
+    except OSError:
+        raise InputError(f"the name {host} does not resolve.\n{_choices()}") from None
+
+
+def _choices() -> str:
+    outward = [a for a in addresses.interfaces() if "." in a and not a.startswith("127.")]
+    return f"Give one that the other machines reach: {', '.join(outward) or 'it has none now'}."
+
+
+def _free_pair(taken: set[int]) -> int:
+    while True:
+        port = random.choice(PORTS)
+        with contextlib.suppress(OSError), socket.socket() as first, socket.socket() as second:
+            first.bind(("", port))
+            second.bind(("", port + 1))
+            if not taken & {port, port + 1}:
+                return port

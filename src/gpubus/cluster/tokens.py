@@ -1,0 +1,77 @@
+"""An invitation as text: where to knock, whom to expect there, and a key to knock with."""
+
+import base64
+import binascii
+import hashlib
+from typing import NamedTuple
+
+import zmq
+from zmq.utils import z85
+
+from gpubus.home.keys import KeyPair
+from gpubus.messages.codec import PROTOCOL
+from gpubus.messages.members import Role
+from gpubus.messages.records import Malformed, from_plain, pack, unpack_plain
+from gpubus.model.errors import InputError
+
+PREFIX = "gpubus-"
+CHECK_BYTES = 4
+MAX_CHARS = 2000
+
+
+class Token(NamedTuple):
+    protocol: int
+    cluster: str  # The start of its scheduler's key.
+    role: Role
+    name: str
+    vlan: int
+    endpoint: str
+    bus_key: bytes
+    secret: bytes
+
+    def keys(self) -> KeyPair:
+        secret = z85.encode(self.secret)
+        return KeyPair(zmq.curve_public(secret).decode(), secret.decode())
+
+    def text(self) -> str:
+        """Letters and digits only, in one case, so that it survives a chat window and a shell."""
+        data = pack(list(self))
+        return PREFIX + base64.b32encode(data + _check(data)).decode().rstrip("=").lower()
+
+
+def parse_token(text: str) -> Token:
+    """It may have been wrapped over lines, or quoted."""
+    letters = "".join(text[: MAX_CHARS + 1].split()).strip("\ufeff\"'`").upper()
+    try:
+        if len(text) > MAX_CHARS or not letters.startswith(PREFIX.upper()):
+            raise Malformed
+        letters = letters[len(PREFIX) :]
+        whole = base64.b32decode(letters + "=" * (-len(letters) % 8))
+        data, check = whole[:-CHECK_BYTES], whole[-CHECK_BYTES:]
+        fields = unpack_plain(data) if check == _check(data) else None
+        if not isinstance(fields, list) or not fields:
+            raise Malformed
+        if fields[0] != PROTOCOL:
+            raise _other_version(fields[0])
+        token = from_plain(Token, dict(zip(Token._fields, fields, strict=False)))
+        if len(token.bus_key) != 32 or len(token.secret) != 32:
+            raise Malformed
+    except InputError:
+        raise
+    except (ValueError, binascii.Error):
+        raise InputError(
+            "the token is damaged or cut short.\n"
+            f"Copy all of what `gpubus invite` printed, from {PREFIX} on."
+        ) from None
+    return token
+
+
+def _other_version(protocol: object) -> InputError:
+    return InputError(
+        f"the versions differ: the cluster speaks protocol {protocol!r}, and this gpubus "
+        f"protocol {PROTOCOL}.\nInstall the head's version of gpubus here."
+    )
+
+
+def _check(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:CHECK_BYTES]

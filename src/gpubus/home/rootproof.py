@@ -1,0 +1,39 @@
+"""How a root host knows that root itself submitted a job, on the same machine."""
+
+import contextlib
+import os
+
+from gpubus.home.machine import machine_id
+from gpubus.messages.frames import LeaseGrant
+from gpubus.messages.jobs import unpack_env
+
+SECRET = "/var/lib/gpubus-root.secret"  # One for the machine, since root may have several homes.
+VARIABLE = b"GPUBUS_ROOT_PROOF"  # Travels in a job's private environment, which the job never sees.
+
+
+def make_root_secret() -> None:
+    with contextlib.suppress(OSError):  # It is there already, or cannot be.
+        fd = os.open(SECRET, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        with open(fd, "wb") as file:
+            file.write(os.urandom(32))
+
+
+def root_proof(user: str) -> bytes | None:
+    """None for any process but root's."""
+    if os.getuid() == 0:
+        import hmac
+
+        with contextlib.suppress(OSError), open(SECRET, "rb") as file:
+            if secret := file.read():
+                return hmac.digest(secret, user.encode(), "sha256").hex().encode()
+    return None
+
+
+def submitted_by_root(grant: LeaseGrant, admin: str) -> bool:
+    """On the head the `admin` is root, and needs no proof: their jobs may be older than any."""
+    if (grant.spec.origin or grant.spec.machine) != machine_id():
+        return False
+    if grant.user == admin:
+        return True
+    proof = root_proof(grant.user)
+    return not grant.account and proof is not None and unpack_env(grant.env).get(VARIABLE) == proof

@@ -1,0 +1,61 @@
+"""The marker by which machines tell that a folder is the same one on each."""
+
+import os
+from pathlib import Path
+
+from gpubus.home.machine import network_file_system
+from gpubus.messages.jobs import SharedPath
+from gpubus.model.errors import InputError
+from gpubus.model.shared_paths import MARKER, ON_THE_NETWORK
+
+
+def proof_of(path: bytes) -> str | None:
+    """As PathSeen has it. What this account may not look into is taken to be there."""
+    try:
+        os.stat(path)
+    except PermissionError:
+        return ""
+    except OSError:
+        return None
+    return _marker_in(path) or (ON_THE_NETWORK if _is_mounted(path) else "")
+
+
+def shared_path_of(cwd: bytes) -> SharedPath | None:
+    folder = cwd
+    while folder != b"/":
+        if proof := _marker_in(folder):
+            return SharedPath(folder, proof)
+        folder = os.path.dirname(folder)
+    return SharedPath(cwd, ON_THE_NETWORK) if _is_mounted(cwd) else None
+
+
+def mark_as_shared(folder: str) -> None:
+    path = os.fsencode(folder)
+    if not os.path.isdir(path):
+        raise InputError(f"the shared path {folder} is not a folder on this machine.")
+    if _marker_in(path):
+        return
+    try:
+        with open(os.path.join(path, MARKER), "w") as marker:
+            os.fchmod(marker.fileno(), 0o644)
+            marker.write(f"1 {os.urandom(8).hex()}\n")
+    except OSError as error:
+        if not _is_mounted(path):
+            name = os.path.join(folder, os.fsdecode(MARKER))
+            raise InputError(
+                f"cannot write {name}, by which hosts know the shared path: {error.strerror}.\n"
+                f"Share a folder that you can write, or have someone run: date > {name}"
+            ) from None
+
+
+def _marker_in(folder: bytes) -> str:
+    try:
+        fd = os.open(os.path.join(folder, MARKER), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        with open(fd, "rb") as marker:
+            return (marker.read(64) or b"").hex()
+    except OSError:
+        return ""
+
+
+def _is_mounted(path: bytes) -> bool:
+    return network_file_system(Path(os.fsdecode(path))) is not None
