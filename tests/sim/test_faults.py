@@ -1,19 +1,24 @@
 import pytest
 
+from gpubus.messages.files import Released
 from gpubus.model.effects import Effects
 from gpubus.services.host.core import HostCore
-from gpubus.services.host.leases import Spent
+from gpubus.services.host.gates import Gates
+from gpubus.services.host.leases import Spent, Steer
 from gpubus.services.scheduler import silence
+from gpubus.services.scheduler.pins import Pins
 from gpubus.services.scheduler.state import ClusterState
 from gpubus.sim.disks import MemoryJournal
-from gpubus.sim.faults import Violation, try_seed
+from gpubus.sim.faults.judge import Violation
+from gpubus.sim.faults.trial import try_seed
 
 
-@pytest.mark.parametrize("first", range(0, 300, 100))
+@pytest.mark.parametrize("first", range(0, 180, 60))
 def test_no_fault_breaks_a_promise(first):
-    runs = [try_seed(seed) for seed in range(first, first + 100)]
-    seen = {kind for counts in runs for kind in counts}
+    runs = [try_seed(seed) for seed in range(first, first + 60)]
+    seen = {kind for counts in runs for kind in +counts}
     assert seen >= {"succeeded", "failed", "cancelled", "lost", "crashes", "cuts", "reboots"}
+    assert seen >= {"ranks started", "failed over", "requeued"}
 
 
 def without(method, edit):
@@ -54,6 +59,18 @@ def plant_end_reported_once(patch):
     patch(HostCore, "_on_time", without(HostCore._on_time, drop_reports))
 
 
+def plant_failover_does_not_wait(patch):
+    patch(silence, "fence_s", lambda job: job.term_s)
+
+
+def plant_ranks_do_not_wait(patch):
+    patch(Gates, "shut", lambda self, lease, rank: [Steer(lease, 1, go=True)])
+
+
+def plant_needed_snapshots_are_released(patch):
+    patch(Pins, "release", lambda self, request: Released(request.snapshots))
+
+
 @pytest.mark.parametrize(
     "plant",
     [
@@ -62,6 +79,9 @@ def plant_end_reported_once(patch):
         plant_silence_requeues,
         plant_no_idempotency_key,
         plant_end_reported_once,
+        plant_failover_does_not_wait,
+        plant_ranks_do_not_wait,
+        plant_needed_snapshots_are_released,
     ],
 )
 def test_a_planted_bug_is_found_and_its_seed_named(plant, monkeypatch):

@@ -15,12 +15,15 @@ class MemoryJournal:
         self._envs: dict[int, bytes] = {}
         self._inventories: dict[str, Inventory] = {}
         self._last_leases: dict[str, int] = {}
+        self._marks: dict[str, str] = {}
 
     def snapshot(self) -> changes.Snapshot:
         return changes.Snapshot(
             max(self.jobs, default=0),
             [job for job in self.jobs.values() if job.state not in FINAL_STATES],
             [(n, each, self._last_leases.get(n, 0)) for n, each in self._inventories.items()],
+            draining={name for name, mark in self._marks.items() if mark == "draining"},
+            forgotten={name for name, mark in self._marks.items() if mark == "forgotten"},
         )
 
     def commit(self, batch: list[changes.Change]) -> None:
@@ -36,6 +39,8 @@ class MemoryJournal:
                     self._last_leases[host] = number
                 case changes.HostChanged(name, inventory):
                     self._inventories[name] = inventory
+                case changes.HostMarked(name, mark):
+                    self._marks[name] = mark
 
     def job_id_of(self, user: str, key: str) -> int | None:
         return self._ids.get((user, key))

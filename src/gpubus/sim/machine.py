@@ -3,14 +3,26 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
+from math import inf
 
+from gpubus.bus.calls import Caller, Operation
 from gpubus.cluster.scenario import Work as Costs
+from gpubus.messages.files import SnapshotId, Tree
+from gpubus.messages.frames import LeaseGrant
 from gpubus.messages.jobs import Outcome, Start, Work
+from gpubus.model.errors import GpubusError
 from gpubus.model.timing import duration_s
 from gpubus.services.host import leases
+from gpubus.services.host.workshop.downloads import download
+from gpubus.services.host.workshop.facts import REF_BITS
 from gpubus.sim.clock import Clock
+from gpubus.sim.errands import Errands
+from gpubus.sim.network import Node
 
 WARM = Start(warm=True)
+FENCED = Outcome("fenced", detail="its lease was not renewed in time")
+GANG_PORT = 29500
 
 
 class Devices:
@@ -54,28 +66,61 @@ class Devices:
 @dataclass(eq=False, slots=True)
 class Run:
     lease: leases.LeaseRecord
-    budget_s: float
-    started_s: float
+    grant: LeaseGrant
+    started_s: float = 0.0
     outcome: Outcome | None = None
     ended_s: float = 0.0
     daemon: Callable[[object], None] | None = None  # Whom its keeper tells, while they live.
+    tree: Tree | None = None
+    until_s: float = -inf  # With failover.
+
+
+class _Chunks(dict[bytes, bytes]):
+    def has(self, digest: bytes) -> bool:
+        return digest in self
+
+    def put(self, digest: bytes, chunk: bytes) -> None:
+        self[digest] = chunk
 
 
 class Machine:
-    def __init__(self, clock: Clock, devices: Devices, costs: Costs) -> None:
+    def __init__(
+        self, clock: Clock, devices: Devices, costs: Costs, true_time: Callable[[float], float]
+    ) -> None:
         self.boots = 1
         self.runs: dict[int, Run] = {}  # By lease number, until the host has settled the lease.
+        self.cache = _Chunks()
+        self.on_ready: Callable[[Run], None] = lambda run: None
         self.on_start: Callable[[Run], None] = lambda run: None
-        self._clock, self._devices, self._costs = clock, devices, costs
+        self._clock, self._devices, self._costs, self._true_time = clock, devices, costs, true_time
+        # These die with the daemon.
+        self._preparing: dict[int, tuple[Run, Operation[None]]] = {}
+        self._steers: dict[int, leases.Steer] = {}
+        self._errands: Errands | None = None
+        self._slots = count(1)
 
-    def act(self, action: leases.Action, daemon: Callable[[object], None]) -> None:
+    def act(self, action: leases.Action, daemon: Node) -> None:
         match action:
             case leases.StartJob(lease, grant):
-                self._start(Run(lease, grant.spec.budget_s or 0, self._clock.now_s, daemon=daemon))
+                run = Run(lease, grant, daemon=daemon.post)
+                if grant.spec.snapshot or lease.is_gated():
+                    self._begin(run, daemon)
+                else:
+                    self._start(run)
             case leases.StopJob(lease) if lease.number in self.runs:
                 self.end(self.runs[lease.number], Outcome("cancelled", 143, "SIGTERM"))
+            case leases.StopJob(lease) if self._errands and lease.number in self._preparing:
+                self._errands.abandon(self._preparing.pop(lease.number)[1])
+                daemon.post(leases.JobExited(lease.number, Outcome("cancelled")))
             case leases.AdoptJob(lease, rebooted):
-                self._adopt(lease, rebooted, daemon)
+                self._adopt(lease, rebooted, daemon.post)
+            case leases.Steer(lease) if self._errands:
+                self._steers[lease.number] = action
+                self._errands.step(())
+            case leases.Renew(lease, until_s):
+                self._renew(lease.number, self._true_time(until_s))
+            case leases.Serve(frame) if self._errands:
+                self._errands.step([frame])
 
     def running(self) -> list[Run]:
         return [run for run in self.runs.values() if run.outcome is None]
@@ -83,6 +128,10 @@ class Machine:
     def lose_daemon(self) -> None:
         for run in self.runs.values():
             run.daemon = None
+        for _, preparation in self._preparing.values():
+            if self._errands:
+                self._errands.abandon(preparation)
+        self._preparing, self._steers, self._errands = {}, {}, None
 
     def reboot(self) -> None:
         """Whatever ran is gone, and so is the proof that it ever started."""
@@ -98,17 +147,63 @@ class Machine:
             if run.daemon:
                 run.daemon(leases.JobExited(run.lease.number, run.outcome))
 
+    def _begin(self, run: Run, daemon: Node) -> None:
+        if self._errands is None:
+            caller = Caller(inf, next(self._slots) << REF_BITS)
+            self._errands = Errands(self._clock, caller, daemon.send)
+        preparation = self._prepare(run, self._errands.caller, daemon.post)
+        self._preparing[run.lease.number] = (run, preparation)
+        self._errands.begin(preparation)
+
+    def _prepare(self, run: Run, caller: Caller, tell: Callable[[object], None]) -> Operation[None]:
+        number, rank, root = run.lease.number, run.grant.rank, run.grant.spec.snapshot
+        try:
+            if root:
+                run.tree = yield from download(caller, SnapshotId(run.lease.user, root), self.cache)
+        except GpubusError as error:
+            del self._preparing[number]
+            tell(leases.JobExited(number, Outcome("fault", detail=str(error))))
+            return
+        if rank:
+            yield (
+                lambda: (
+                    number in self._steers and bool(self._steers[number].port or not rank.number)
+                )
+            )
+            self.on_ready(run)
+            tell(leases.RankReady(number, self._steers[number].port or GANG_PORT))
+        if run.lease.is_gated():
+            yield lambda: number in self._steers and self._steers[number].go
+        del self._preparing[number]
+        if run.lease.term_s and run.until_s <= self._clock.now_s:
+            tell(leases.JobExited(number, FENCED))
+        else:
+            self._start(run)
+
+    def _renew(self, number: int, until_s: float) -> None:
+        run = self.runs.get(number) or self._preparing.get(number, (None,))[0]
+        if run and until_s > run.until_s:
+            run.until_s = until_s
+            self._clock.at(until_s, self._fence, run, until_s)
+
+    def _fence(self, run: Run, until_s: float) -> None:
+        """The worst case: the job takes all of its grace."""
+        if run.until_s == until_s and run.lease.number in self.runs:
+            self._clock.after(run.lease.grace_s, self.end, run, FENCED)
+
     def _start(self, run: Run) -> None:
+        run.started_s, spec = self._clock.now_s, run.grant.spec
         self.on_start(run)
         self.runs[run.lease.number] = run
         if run.daemon:
             run.daemon(leases.JobStarted(run.lease.number, WARM))
-        work_s = self._costs.startup + self._costs.share * run.budget_s
-        self._devices.compute(work_s, partial(self._computed, run))
+        budget_s = spec.budget_s or spec.estimate_s or 0
+        work_s = self._costs.startup + self._costs.share * budget_s
+        self._devices.compute(work_s, partial(self._computed, run, budget_s))
 
-    def _computed(self, run: Run) -> None:
-        work = Work(run.budget_s, self._clock.now_s - run.started_s, self._costs.startup)
-        ends_s = run.started_s + duration_s(work.compute_s, run.budget_s) + self._costs.overhead
+    def _computed(self, run: Run, budget_s: float) -> None:
+        work = Work(budget_s, self._clock.now_s - run.started_s, self._costs.startup)
+        ends_s = run.started_s + duration_s(work.compute_s, budget_s) + self._costs.overhead
         self._clock.at(ends_s, self.end, run, Outcome("exited", 0, work=work))
 
     def _adopt(

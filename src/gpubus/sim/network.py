@@ -10,7 +10,7 @@ from gpubus.bus.switch import Delivery, Switch
 from gpubus.messages.codec import encode
 from gpubus.messages.frames import Frame, Hello
 from gpubus.messages.members import BUS, Member, Roster
-from gpubus.model.effects import Core, Effects, LinkUp, Note, note
+from gpubus.model.effects import Core, Effects, LinkUp, Note, Send, note
 from gpubus.model.events import Sink, event_of
 from gpubus.sim.clock import Clock
 
@@ -149,6 +149,12 @@ class Node:
             self._inbox.append(event)
             self._wake()
 
+    def send(self, send: Send) -> None:
+        if self.core:
+            (dst, body, ref), vlan = send, self._vlans[0]
+            frame = Frame(self.name, self.role, dst, body, (vlan,), ref, next(self._serials))
+            self._world.buses[vlan].carry(self, frame)
+
     def _wake(self) -> None:
         if not self._stepping:
             self._stepping = True
@@ -177,7 +183,7 @@ class Node:
 
     def _carry_out(self, effects: Effects) -> bool:
         """In the real shell's order. False if the node crashed part of the way."""
-        crashes, vlan = self._world.weather.crashes, self._vlans[0]
+        crashes = self._world.weather.crashes
         if effects.persist:
             if crashes(self):
                 return False
@@ -186,10 +192,8 @@ class Node:
             if crashes(self):
                 return False
             self._act(action)
-        for dst, body, ref in effects.send:
+        for send in effects.send:
             if crashes(self):
                 return False
-            self._world.buses[vlan].carry(
-                self, Frame(self.name, self.role, dst, body, (vlan,), ref, next(self._serials))
-            )
+            self.send(send)
         return True

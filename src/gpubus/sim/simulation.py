@@ -1,5 +1,7 @@
 """A scenario's nodes, built from the real cores, and played in virtual time."""
 
+from collections.abc import Sequence
+from functools import partial
 from math import inf
 from pathlib import Path
 
@@ -24,7 +26,14 @@ STALL_S = 1800.0
 
 
 class Simulation:
-    def __init__(self, scenario: Scenario, sink: Sink, weather: Weather | None = None) -> None:
+    def __init__(
+        self,
+        scenario: Scenario,
+        sink: Sink,
+        weather: Weather | None = None,
+        guests: Sequence[Member] = (),
+    ) -> None:
+        """`guests` are members that no scenario has. Whoever names them gives them nodes."""
         self.world = World(sink, weather or Weather())
         self.clock = self.world.clock
         self.journal = MemoryJournal()
@@ -38,8 +47,9 @@ class Simulation:
             for role, name, vlans in plan
             if role != "bus"
         ]
+        self._roster = Roster(0, (*self._members, *guests))
         for _, name, (vlan, *_) in (node for node in plan if node.role == "bus"):
-            bus = Bus(self.world, name, vlan, Roster(0, tuple(self._members)), scenario.link(vlan))
+            bus = Bus(self.world, name, vlan, self._roster, scenario.link(vlan))
             self.nodes[name] = self.world.buses[vlan] = bus
         builders = {"scheduler": self._scheduler, "router": self._router, "host": self._host}
         for member in self._members:
@@ -93,7 +103,7 @@ class Simulation:
         node: Node = Node(
             self.world,
             member,
-            lambda now_s: RouterCore(member, Roster(0, tuple(self._members)), deny),
+            lambda now_s: RouterCore(member, self._roster, deny),
             act=lambda frame: self.world.buses[frame.path[-1]].carry(node, frame),
             on_stop=lambda: self._flush_router(node),
         )
@@ -102,7 +112,10 @@ class Simulation:
     def _host(self, member: Member) -> Node:
         settings = next(host for host in self._scenario.host if host.name == member.name)
         machine = self.machines[member.name] = Machine(
-            self.clock, self._devices, self._scenario.work
+            self.clock,
+            self._devices,
+            self._scenario.work,
+            partial(self.world.weather.true_time, member.name),
         )
         ledger = MemoryLedger()
 
@@ -121,7 +134,7 @@ class Simulation:
             member,
             new_core,
             persist,
-            act=lambda action: machine.act(action, node.post),
+            act=lambda action: machine.act(action, node),
             on_stop=machine.lose_daemon,
         )
         return node

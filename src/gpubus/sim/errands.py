@@ -1,0 +1,46 @@
+"""Runs a caller's operations in virtual time, as `runtime.driver` does in real time."""
+
+from collections.abc import Callable, Sequence
+from math import inf
+
+from gpubus.bus.calls import Caller, Condition, Operation
+from gpubus.model.effects import Send
+from gpubus.sim.clock import Clock
+
+TICK_S = 1.0  # A condition may depend on the time.
+
+
+class Errands:
+    def __init__(self, clock: Clock, caller: Caller, send: Callable[[Send], None]) -> None:
+        self.caller, self._clock, self._send = caller, clock, send
+        self._waiting: dict[Operation[None], Condition] = {}
+        self._timer_at_s = inf
+
+    def begin(self, operation: Operation[None]) -> None:
+        self._waiting[operation] = lambda: True
+        self.step(())
+
+    def abandon(self, operation: Operation[None]) -> None:
+        if self._waiting.pop(operation, None):
+            operation.close()
+
+    def step(self, events: Sequence[object]) -> None:
+        while True:
+            effects = self.caller.step(events, self._clock.now_s)
+            for send in effects.send:
+                self._send(send)
+            events, ready = (), [each for each, holds in self._waiting.items() if holds()]
+            if not ready:
+                break
+            for operation in ready:
+                if self._waiting.pop(operation, None) and (condition := next(operation, None)):
+                    self._waiting[operation] = condition
+        at_s = min(effects.wake_at_s, self._clock.now_s + TICK_S)
+        if self._waiting and at_s < self._timer_at_s:
+            self._timer_at_s = at_s
+            self._clock.at(at_s, self._wake, at_s)
+
+    def _wake(self, at_s: float) -> None:
+        if at_s == self._timer_at_s:
+            self._timer_at_s = inf
+            self.step(())

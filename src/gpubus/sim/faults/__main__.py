@@ -1,0 +1,23 @@
+"""Runs many seeds of the fault simulation, on every core."""
+
+import argparse
+import os
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+from gpubus.sim.faults.trial import try_seed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Run the fault simulation.")
+    parser.add_argument("--seeds", type=int, default=1000, help="how many")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    arguments = parser.parse_args()
+    seeds = range(arguments.first, arguments.first + arguments.seeds)
+    with ProcessPoolExecutor(os.cpu_count()) as pool:
+        counts = sum(pool.map(try_seed, seeds, chunksize=20), Counter[str]())
+    print(f"{len(seeds):,} seeds passed:", ", ".join(f"{n:,} {k}" for k, n in counts.most_common()))
+
+
+if __name__ == "__main__":
+    main()

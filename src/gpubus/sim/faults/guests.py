@@ -1,0 +1,116 @@
+"""The members that a fault trial adds to its scenario: the Store, and a user with a laptop."""
+
+import sqlite3
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from math import inf
+from random import Random
+
+from gpubus.bus.calls import Operation, call
+from gpubus.cluster.scenario import Scenario
+from gpubus.messages import trees
+from gpubus.messages.files import Entry, Prune, Pruned, Tree
+from gpubus.messages.frames import JobRequest
+from gpubus.messages.jobs import Job, JobSpec
+from gpubus.messages.members import STORE, Member
+from gpubus.model.effects import Effects
+from gpubus.model.errors import GpubusError
+from gpubus.services.client import operations
+from gpubus.services.client.core import ClientCore
+from gpubus.services.client.uploads import Packed, upload
+from gpubus.services.store.changes import Change, Quotas
+from gpubus.services.store.core import StoreCore
+from gpubus.services.store.shelf import MIGRATIONS, SqliteShelf
+from gpubus.sim.errands import Errands
+from gpubus.sim.network import Node
+from gpubus.sim.simulation import Simulation
+
+LAPTOP = "laptop"
+JOBS = 5
+SUBMITS_WITHIN_S = 18.0
+_PLENTY = 2**40
+
+
+class Store:
+    """The real core and the real shelf, whose database is in memory and outlives a crash."""
+
+    def __init__(self, simulation: Simulation, member: Member) -> None:
+        db = sqlite3.connect(":memory:")
+        db.executescript(";".join(MIGRATIONS))
+        self.shelf = SqliteShelf(db, lambda: _PLENTY)
+        self.after_commit: Callable[[], None] = lambda: None
+        quotas = Quotas(_PLENTY, _PLENTY, 7.0, _PLENTY, _PLENTY, _PLENTY)
+        simulation.nodes[STORE] = node = Node(
+            simulation.world,
+            member,
+            lambda now_s: StoreCore(quotas, self.shelf, now_s),
+            self._commit,
+        )
+        simulation.clock.at(0, node.start)
+
+    def _commit(self, changes: list[Change]) -> None:
+        self.shelf.commit(changes)
+        self.after_commit()
+
+
+class Laptop:
+    """Submits snapshot jobs, some as gangs and some with failover, by the real operations."""
+
+    def __init__(
+        self, simulation: Simulation, member: Member, scenario: Scenario, dice: Random
+    ) -> None:
+        self.contents: dict[bytes, dict[bytes, bytes]] = {}  # By snapshot, and then by path.
+        self.on_accepted: Callable[[int], None] = lambda job_id: None
+        self.ended: list[Job] = []
+        self._core, self._dice = ClientCore(LAPTOP, inf), dice
+        simulation.nodes[LAPTOP] = node = Node(simulation.world, member, lambda now_s: self)
+        self._errands = Errands(simulation.clock, self._core, node.send)
+        simulation.clock.at(0, node.start)
+        for _ in range(JOBS):
+            job = self._see_through(self._some_spec([host.slots for host in scenario.host]))
+            simulation.clock.at(dice.uniform(0, SUBMITS_WITHIN_S), self._errands.begin, job)
+
+    def step(self, events: Sequence[object], now_s: float) -> Effects:
+        self._errands.step(events)
+        return Effects()
+
+    def is_done(self) -> bool:
+        return len(self.ended) == JOBS
+
+    def prune(self) -> None:
+        def operation() -> Operation[None]:
+            yield from call(self._core, STORE, Prune(LAPTOP), Pruned)
+
+        self._errands.begin(operation())
+
+    def _some_spec(self, slots: list[int]) -> JobSpec:
+        dice = self._dice
+        spec = JobSpec((b"train",), wait_for_host=True, grace_s=dice.choice((0, 4)))
+        spec = spec._replace(failover=dice.random() < 0.5, estimate_s=dice.uniform(0, 15))
+        by_nodes = spec._replace(gang="nodes", nodes=dice.randint(1, len(slots)))
+        by_ranks = spec._replace(gang="ranks", nodes=dice.randint(1, sum(slots)))
+        return dice.choice((spec, spec, by_nodes, by_ranks))
+
+    def _some_snapshot(self) -> Packed:
+        """Versions of one project, so that they share chunks."""
+        files = {b"data": b"the same in all", b"train.py": b"version %d" % self._dice.randrange(3)}
+        entries = (Entry(p, "file", size=len(d), content=trees.digest(d)) for p, d in files.items())
+        chunks = [*files.values(), *trees.as_chunks(Tree(tuple(entries)))]
+        named, root = {trees.digest(chunk): chunk for chunk in chunks}, trees.digest(chunks[-1])
+        self.contents[root] = files
+        return Packed(
+            root, {digest: len(chunk) for digest, chunk in named.items()}, named.__getitem__
+        )
+
+    def _see_through(self, spec: JobSpec) -> Operation[None]:
+        packed, watches = self._some_snapshot(), None
+        request = JobRequest(self._core.new_key(), spec._replace(snapshot=packed.root))
+        uploads = self._dice.random() < 0.6  # Else it counts on the Store, as a rerun does.
+        while watches is None:
+            with suppress(GpubusError):
+                if uploads:
+                    yield from upload(self._core, packed, lambda done, total: None)
+                uploads = True
+                watches = yield from operations.submit(self._core, [request])
+        self.on_accepted(watches[0].job_id)
+        self.ended += yield from operations.wait(self._core, watches)

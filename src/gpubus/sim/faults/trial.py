@@ -1,0 +1,155 @@
+"""One seed of the fault simulation: a lab, its work and its misfortunes."""
+
+from collections import Counter
+from pathlib import Path
+from random import Random
+
+from gpubus.cluster.scenario import Scenario, scenario_of
+from gpubus.messages.frames import CancelJobs, ForgetHost, Frame
+from gpubus.messages.jobs import FINAL_STATES, Outcome, Selection
+from gpubus.messages.members import SCHEDULER, STORE, Member
+from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS
+from gpubus.model.events import Event
+from gpubus.services.scheduler.core import SchedulerCore
+from gpubus.sim.faults.guests import LAPTOP, Laptop, Store
+from gpubus.sim.faults.judge import Judge, Violation, check
+from gpubus.sim.faults.storm import Storm
+from gpubus.sim.network import Node
+from gpubus.sim.simulation import Simulation
+
+STORM_S = 25.0
+SETTLE_WITHIN_S = 300.0
+
+
+class Trial:
+    def __init__(self, seed: int) -> None:
+        self.counts: Counter[str] = Counter()
+        dice = self._dice = Random(f"faults/{seed}")
+        scenario = _some_scenario(dice, seed)
+        self._wires = [(n.name, n.vlans) for n in scenario.nodes() if n.role != "bus"]
+        guests = (
+            Member(STORE, "store", (10,), STORE),
+            Member(LAPTOP, "user", dice.choice(self._wires)[1][:1], LAPTOP),
+        )
+        self._wires += [(guest.name, guest.vlans) for guest in guests]
+        self._storm = Storm(dice, [name for name, _ in self._wires])
+        self._storm.on_crash = self._crash
+        simulation = self._simulation = Simulation(scenario, self._on_event, self._storm, guests)
+        self._clock, self._journal = simulation.clock, simulation.journal
+        self._store = Store(simulation, guests[0])
+        self._laptop = Laptop(simulation, guests[1], scenario, dice)
+        self._judge = Judge(simulation, self._store, self._laptop, self.counts)
+
+    def run(self) -> Counter[str]:
+        misfortunes = (
+            *(self._crash_any, self._cut, self._cut, self._reboot, self._kill_keeper),
+            *(self._cancel, self._forget, self._laptop.prune, self._laptop.prune),
+        )
+        for _ in range(self._dice.randrange(20)):
+            self._clock.at(self._dice.uniform(0, STORM_S), self._dice.choice(misfortunes))
+        self._clock.run(STORM_S)
+        self._storm.raging = False
+        while not self._has_settled():
+            check(self._clock.now_s < STORM_S + SETTLE_WITHIN_S, "the jobs never all ended")
+            self._clock.run(self._clock.now_s + 1)
+        self._judge.check_endings()
+        return self.counts
+
+    def _on_event(self, event: Event) -> None:
+        self._judge.on_event(event)
+
+    def _crash_any(self) -> None:
+        self._crash(self._dice.choice(list(self._simulation.nodes)))
+
+    def _crash(self, name: str) -> None:
+        self.counts["crashes"] += 1
+        self._simulation.nodes[name].stop()
+        if name in (SCHEDULER, STORE) or name in self._simulation.machines:
+            self._storm.step_clock(name)
+        self._clock.after(12 * self._dice.random() ** 4, self._simulation.nodes[name].start)
+
+    def _cut(self) -> None:
+        """Cutting a router's wire partitions the VLANs."""
+        self.counts["cuts"] += 1
+        name, vlans = self._dice.choice(self._wires)
+        wire = (name, self._dice.choice(vlans))
+        self._storm.cut.add(wire)
+        self._clock.after(self._dice.uniform(0, 15), self._storm.cut.discard, wire)
+
+    def _reboot(self) -> None:
+        self.counts["reboots"] += 1
+        name = self._dice.choice(list(self._simulation.machines))
+        self._crash(name)
+        self._simulation.machines[name].reboot()
+
+    def _kill_keeper(self) -> None:
+        machine = self._dice.choice(list(self._simulation.machines.values()))
+        for run in machine.running()[:1]:
+            self.counts["keepers killed"] += 1
+            machine.end(run, Outcome("fault", detail="its keeper was killed"))
+
+    def _cancel(self) -> None:
+        if jobs := [job for job in self._journal.jobs.values() if job.state not in FINAL_STATES]:
+            job = self._dice.choice(jobs)
+            self._as_the_admin(CancelJobs(Selection(((job.id, job.id),))))
+
+    def _forget(self) -> None:
+        """Refused, unless the host is out of touch just then."""
+        self._as_the_admin(ForgetHost(self._dice.choice(list(self._simulation.machines))))
+
+    def _as_the_admin(self, request: CancelJobs | ForgetHost) -> None:
+        if isinstance(scheduler := self._simulation.nodes[SCHEDULER], Node):
+            scheduler.post(Frame("admin", "admin", SCHEDULER, request, (10,)))
+
+    def _has_settled(self) -> bool:
+        scheduler = self._simulation.nodes[SCHEDULER]
+        core = scheduler.core if isinstance(scheduler, Node) else None
+        return (
+            isinstance(core, SchedulerCore)
+            and self._laptop.is_done()
+            and all(client.finished for client in self._simulation.clients.values())
+            and not any(machine.running() for machine in self._simulation.machines.values())
+            and len(core.state.hosts) == len(self._simulation.machines)
+            and all(
+                h.live and len(h.free) == len(h.inventory.gpus) for h in core.state.hosts.values()
+            )
+        )
+
+
+def _some_scenario(dice: Random, seed: int) -> Scenario:
+    vlans = (10, 20, 30)[: dice.randint(1, 3)]
+    legs = [[10, 20], [20, 30], [30, 10]][
+        : len(vlans) - 1 + (len(vlans) == 3 and dice.random() < 0.3)
+    ]
+    slots = [dice.randint(1, 4) for _ in range(dice.randint(1, 3))]
+    client = {"interarrival_mean": 2, "duration_mean": 2, "max_jobs": 6}
+    document = {
+        "seed": seed,
+        "duration": 10 * SETTLE_WITHIN_S,
+        "scheduler": {
+            "queue": dice.choice(QUEUE_ORDERS),
+            "placement": dice.choice(PLACEMENTS),
+            "silent_after": 3,
+            "lost_after": dice.choice((2, 3600)),
+            "failover_term": 3,
+            "gang_start": dice.choice((5, 600)),
+            "gang_vlans": [list(vlans)],
+        },
+        "router": [{"name": f"router{n}", "vlans": pair} for n, pair in enumerate(legs)],
+        "host": [
+            {"name": f"host{n}", "vlan": dice.choice(vlans), "slots": count}
+            for n, count in enumerate(slots)
+        ],
+        "client": [
+            {"name": f"client{n}", "vlan": dice.choice(vlans), "gpus": gpus, **client}
+            for n, gpus in enumerate((1, dice.randint(0, max(slots))))
+        ],
+    }
+    return scenario_of(document, Path(f"seed {seed}"))
+
+
+def try_seed(seed: int) -> Counter[str]:
+    try:
+        return Trial(seed).run()
+    except Exception as error:
+        raise Violation(f"seed {seed}: {error or type(error).__name__}") from error
