@@ -21,7 +21,6 @@ Operation = Generator[Condition, None, T]
 
 WINDOW = 256  # Requests in flight to one addressee. The rest wait their turn.
 RESEND_S = 1.0
-LONGEST_RESEND_S = 15.0
 LOST_CONTACT_S = 3.0
 ERRORS = {"input": InputError, "cluster": GpubusError, "link": Unreachable}
 
@@ -34,8 +33,8 @@ class Call:
         self.answer: Body | None = None
         self.first_sent_s = self.answered_s = inf
         self.resend_at_s = -inf
-        self.pause_s = RESEND_S
-        self.is_bulky = False  # Then each resend waits longer, lest it choke a slow link.
+        # For a bulky one the pause doubles, lest its resends choke a slow link.
+        self.pause_s = self.longest_pause_s = RESEND_S
 
     def is_answered(self) -> bool:
         return self.answer is not None
@@ -125,8 +124,7 @@ class Caller:
                 self._unreachable.add(dst)
                 effects.notes.append(warning("contact_lost", peer=_spoken(dst)))
             call.resend_at_s = self.now_s + min(call.pause_s, call.patience_s - waited_s)
-            if call.is_bulky:
-                call.pause_s = min(call.pause_s * 2, max(call.pause_s, LONGEST_RESEND_S))
+            call.pause_s = min(call.pause_s * 2, call.longest_pause_s)
             effects.send.append(call.send)
         self._resend_at_s = min(self._resend_at_s, call.resend_at_s)
         return effects

@@ -15,6 +15,7 @@ Request = TypeVar("Request", bound=Body)
 MAX_WINDOW = 32
 QUEUE_S = 0.012  # How long its chunks may queue on the way, and so hold up a beacon behind them.
 FIRST_RESEND_S = 4.0  # One chunk takes 2 s at 1 Mbit/s.
+LONGEST_RESEND_S = 8.0
 SLOW_TRIP_S = 0.5
 MAX_IN_A_FRAME = 1000
 
@@ -48,7 +49,10 @@ def pipeline(
         while True:
             while len(flying) < int(window.size) and (request := next(waiting, None)) is not None:
                 call = caller.ask(dst, request, patience_s)
-                call.is_bulky, call.pause_s = True, window.resend_s
+                call.pause_s, call.longest_pause_s = (
+                    window.resend_s,
+                    max(window.resend_s, LONGEST_RESEND_S),
+                )
                 flying.append((request, call))
             if not flying:
                 return

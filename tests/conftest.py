@@ -4,6 +4,7 @@ from hypothesis import settings
 import gpubus
 from support.bench import SchedulerBench
 from support.cluster import Cluster
+from support.lab import Lab
 from support.nvml import Driver, compile_stub
 from support.wire import Wire
 
@@ -52,6 +53,33 @@ def shared(module_cluster, tmp_path, monkeypatch):
 def client(shared):
     with gpubus.Client(shared.home.state) as client:
         yield client
+
+
+@pytest.fixture
+def lab(tmp_path):
+    """A lab of the test's own, whose head has not started."""
+    lab = Lab(tmp_path)
+    yield lab
+    lab.destroy()
+
+
+@pytest.fixture(scope="module")
+def module_lab(tmp_path_factory):
+    lab = Lab(tmp_path_factory.mktemp("lab")).start('[store]\nsnapshot_limit = "64M"')
+    lab.host("box")
+    lab.user("ann")
+    yield lab
+    lab.destroy()
+
+
+@pytest.fixture
+def laptop(module_lab, tmp_path, monkeypatch):
+    """Ann's, in an empty project. No host is on it, so her jobs are snapshots, run on `box`."""
+    laptop = module_lab.machines["ann"]
+    laptop.work, laptop.lab = tmp_path / "project", module_lab
+    laptop.work.mkdir()
+    monkeypatch.chdir(laptop.work)
+    return laptop
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from gpubus.services.client.operations import only, the_job
 
 FIRST_LOOK_S = 0.3  # A job that starts at once needs no word on why it waits.
 LOOK_EVERY_S = 1.0
+LONGEST_RESEND_S = 3.0
 
 
 class Follower:
@@ -99,7 +100,7 @@ class Follower:
             if not cursor.call and not cursor.finished:
                 request = cursor.request._replace(follow=True)
                 cursor.call = self._core.ask(request.host, request, inf)
-                cursor.call.is_bulky = True
+                cursor.call.longest_pause_s = LONGEST_RESEND_S
 
     def _stop_reading(self) -> None:
         for cursor in self._cursors:

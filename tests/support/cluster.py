@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import termios
+from contextlib import contextmanager
 from pathlib import Path
 
 from gpubus.cluster import control
@@ -111,6 +112,20 @@ class Cluster:
         old = self.pid(name)
         os.kill(old, signal.SIGKILL)
         until(lambda: self.pid(name) != old)
+
+    @contextmanager
+    def paused(self, name):
+        """To all others, the service is as good as cut off."""
+        pid = self.pid(name)
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(pid, signal.SIGCONT)
+
+    def stop_services(self):
+        """With no word to anyone. Jobs go on under their keepers."""
+        control.stop(self.home)
 
     def keeper_of(self, job_id):
         return until(lambda: [k.pid for _, k in control.keepers(self.home) if k.job_id == job_id])[

@@ -60,6 +60,7 @@ class Workshop:
             FileServer(pool.folder),
             Pruner(self._orders, self.running.values()),
         )
+        self._fenced: set[int] = set()
         self._tasks: dict[object, asyncio.Task[None]] = {}
         self._spawn("tidy", self._keep_tidy())
         self._spawn("expire", self._keep_expiring())
@@ -154,13 +155,9 @@ class Workshop:
             outcome = outcome._replace(work=self._orders.reported_work(lease))
         if outcome.cause == "exited" and outcome.exit_code and not outcome.detail:
             outcome = outcome._replace(detail=environments.failure_in(folder.path))
-        if (
-            outcome.cause == "fault"
-            and outcome.start
-            and lease.term_s
-            and folder.read_term() <= uptime_s()
-        ):
+        if outcome.cause == "fault" and lease.number in self._fenced:
             outcome = outcome._replace(cause="fenced", detail=TERM_OVER)
+        self._fenced.discard(lease.number)
         return outcome
 
     async def _count_outputs(self, lease: LeaseRecord, event: JobExited) -> None:
@@ -185,6 +182,7 @@ class Workshop:
         while lease.number in self.running:
             overdue = uptime_s() > folder.read_term() + lease.grace_s + 2 * FENCE_EVERY_S
             if overdue and (keeper := self._runs.keeper_of(lease)):
+                self._fenced.add(lease.number)
                 processes.send([keeper], signal.SIGKILL)
             await asyncio.sleep(FENCE_EVERY_S)
 

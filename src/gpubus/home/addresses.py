@@ -34,9 +34,9 @@ def parse_address(value: object) -> Address:
     if text.count(":") > 1 and not text.startswith("["):
         text = f"[{text}]"
     match = re.fullmatch(
-        r"(?:\[([0-9a-f:.]{2,45})\]|([\w.*-]{0,253}))(?::([0-9]{1,5}))?", text, re.A
+        r"(?:\[([0-9a-f:.]{2,45})\]|([\w.-]{0,253})|\*)(?::([0-9]{1,5}))?", text, re.A
     )
-    host = (match[1] or match[2] or "*").replace("*", WILDCARDS[0]) if match else ""
+    host = (match[1] or match[2] or WILDCARDS[0]) if match else ""
     if not text or not match or not _is_host(host) or not 0 < int(match[3] or 1) < 65535:
         raise InputError(
             f"{value!r} is not an address.\n"
