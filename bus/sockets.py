@@ -6,6 +6,9 @@ from gpubus.home.keys import KeyPair
 
 Socket = zmq.Socket[bytes]
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # Enum arithmetic is slow on the hot path.
+# Once glibc has freed a block this large, it keeps smaller ones for reuse. Otherwise each chunk
+# of a transfer is new memory from the kernel, which doubles the cost of passing it on.
+bytes(8 * 2**20)
 
 
 def new_socket(context: "zmq.Context[Socket]", kind: int) -> Socket:

@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 
 from gpubus.cluster.scenario import read_scenario
-from gpubus.home.settings import HostSettings, SchedulerSettings, parse_settings
+from gpubus.home.settings import BusSettings, HostSettings, SchedulerSettings, StoreSettings, parse_settings
 from support.cluster import ROOT
 
 
@@ -33,6 +33,7 @@ def test_the_subscriber(shared):
 def test_the_settings_shown_are_the_defaults():
     settings = parse_settings("\n".join(blocks("docs/cluster.md", "toml")), ROOT)
     assert settings.scheduler == SchedulerSettings()
+    assert (settings.store, settings.bus) == (StoreSettings(), (BusSettings(10),))
     assert settings.host[0] == replace(HostSettings("box1"), cpu_jobs=16)
 
 
