@@ -8,11 +8,13 @@ from typing import Any
 from gpubus.api.local import require_current_services
 from gpubus.bus.calls import call
 from gpubus.cli.arguments import add_emulate_gpus, add_json, checked
+from gpubus.cli.booting import add_at_boot, at_boot
 from gpubus.cli.describing import describe
 from gpubus.cli.main import Action
 from gpubus.cli.tables import print_json, print_table
 from gpubus.cli.terminal import connect, listed, say
 from gpubus.cluster import control, inviting, joining, vlans
+from gpubus.cluster.boot import starting
 from gpubus.cluster.configure import Draft
 from gpubus.cluster.tokens import MAX_CHARS, parse_token
 from gpubus.home.addresses import parse_address
@@ -66,6 +68,7 @@ def define_join(parser: argparse.ArgumentParser) -> Action:
         "token", metavar="TOKEN", help="from `gpubus invite`; - reads it from stdin"
     )
     add_emulate_gpus(parser)
+    add_at_boot(parser)
     return _join
 
 
@@ -138,8 +141,10 @@ def _join(arguments: argparse.Namespace) -> int:
         if set_aside:
             say(f"this home's earlier cluster is kept: it opens with GPUBUS_HOME={set_aside}")
         joining.arrange_runner(home)
-        if has_services := control.configure(home, Draft(home)):
-            control.restart(home)
+        has_services = control.configure(home, Draft(home))
+        with at_boot(home, arguments.at_boot, has_services=has_services):
+            if has_services:
+                starting.restart(home, say)
     if has_services:
         describe(home)
     if member.role in PEOPLE:
@@ -198,7 +203,7 @@ def _vlan(arguments: argparse.Namespace) -> int:
     make_private(home.state)
     with locked(home.run / "control.lock"):
         vlans.add_vlan(home, arguments.id, arguments.listen)
-        control.bring_up(home)
+        starting.bring_up(home, say)
     describe(home)
     say(f"invite to VLAN {arguments.id} with: gpubus invite --host NAME --vlan {arguments.id}")
     return 0

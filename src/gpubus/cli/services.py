@@ -7,10 +7,12 @@ from contextlib import closing, suppress
 from gpubus.api.session import Session
 from gpubus.bus.calls import call
 from gpubus.cli.arguments import add_emulate_gpus, checked
+from gpubus.cli.booting import add_at_boot, at_boot, set_at_boot
 from gpubus.cli.describing import describe
 from gpubus.cli.main import Action
 from gpubus.cli.terminal import listed, say
 from gpubus.cluster import control
+from gpubus.cluster.boot import starting
 from gpubus.cluster.configure import Draft, Flags
 from gpubus.cluster.joining import arrange_runner
 from gpubus.cluster.listening import check_is_local
@@ -31,7 +33,7 @@ from gpubus.model.units import counted
 def define_up(parser: argparse.ArgumentParser) -> Action:
     parser.description = (
         "Start this home's services, and return when they are ready.\n"
-        "The options, but for --foreground, are saved in the home's gpubus.toml."
+        "The options, but for --foreground and --at-boot, are saved in the home's gpubus.toml."
     )
     add = parser.add_argument
     add_emulate_gpus(parser)
@@ -52,6 +54,7 @@ def define_up(parser: argparse.ArgumentParser) -> Action:
     add("--queue", choices=QUEUE_ORDERS, help="which job goes first")
     add("--placement", choices=PLACEMENTS, help="which host gets it")
     add("--foreground", action="store_true", help="stay, and log to the terminal, until Ctrl-C")
+    add_at_boot(parser)
     return _up
 
 
@@ -94,14 +97,18 @@ def _up(arguments: argparse.Namespace) -> int:
             mark_as_shared(path)
         if not control.configure(home, draft):
             say("this home only submits jobs, so it has no service to start.")
-            control.stop(home)
+            with at_boot(home, arguments.at_boot, has_services=False):
+                starting.stop(home)
             return 0
         if arguments.foreground:
             from gpubus.cluster.supervisor import Supervisor
 
+            if arguments.at_boot is not None:
+                set_at_boot(home, arguments.at_boot)
             supervisor = Supervisor(home, console=True)
         else:
-            control.bring_up(home)
+            with at_boot(home, arguments.at_boot):
+                starting.bring_up(home, say)
     if arguments.foreground:
         supervisor.run()
     else:
@@ -116,9 +123,9 @@ def _restart(arguments: argparse.Namespace) -> int:
     with locked(home.run / "control.lock"):
         if not control.configure(home, Draft(home)):  # A mistake in the settings stops nothing.
             say("this home only submits jobs, so it has no service to restart.")
-            control.stop(home)
+            starting.stop(home)
             return 0
-        control.restart(home)
+        starting.restart(home, say)
     describe(home)
     return 0
 
@@ -129,6 +136,7 @@ def _down(arguments: argparse.Namespace) -> int:
     with closing(WindDown(home)) as winding:
         jobs = winding.ask("look").jobs
         if not all_running(home) and not jobs:
+            starting.stop_the_unit(home)
             say(f"{subject} is not running.")
             return 0
         if jobs and may_wait and not any(service.line for service in all_running(home)):
@@ -143,7 +151,7 @@ def _down(arguments: argparse.Namespace) -> int:
         winding.until_idle("cancel" if arguments.cancel else "close")
         left = _what_is_left(home)
         with locked(home.run / "control.lock"):
-            control.stop(home)
+            starting.stop(home)
     say(f"{subject} is down.{left}")
     return 0
 
@@ -156,7 +164,7 @@ def _have_a_daemon(home: Home) -> None:
     """Jobs outlived the services, or these are of an older release. One must record their ends."""
     with locked(home.run / "control.lock"), suppress(control.NotConnected):
         control.configure(home, Draft(home))
-        control.restart(home)
+        starting.restart(home, say)
 
 
 def _what_is_left(home: Home) -> str:

@@ -4,6 +4,9 @@ import getpass
 import os
 from pathlib import Path
 
+from gpubus.cluster.boot.entry import entry_of
+from gpubus.home.paths import Home
+
 
 def logout_warning(root: Path = Path("/")) -> str | None:
     if "XDG_SESSION_ID" not in os.environ:  # Not in a login session, so none can end.
@@ -25,8 +28,10 @@ def logout_warning(root: Path = Path("/")) -> str | None:
         killed = settings.get("KillUserProcesses", "").lower() in ("1", "yes", "true", "on")
     if not killed or user in settings["KillExcludeUsers"].split():
         return None
+    if (entry := entry_of(Home.locate())) and entry.way != "cron":  # A unit is in no session.
+        return None
     return (
         "this machine kills your processes when you log out, and so this cluster and its jobs.\n"
-        "To keep them, run `loginctl enable-linger` and `gpubus down`, and then start it with:\n"
-        "systemd-run --user --scope gpubus up"
+        "To keep them, have systemd run it, before you start any job: gpubus up --at-boot\n"
+        f"If that falls back on cron, first have root run: loginctl enable-linger {user}"
     )

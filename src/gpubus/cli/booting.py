@@ -1,0 +1,38 @@
+"""`--at-boot`, as `up` and `join` share it."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gpubus.cli.terminal import say
+from gpubus.cluster.boot import installing
+from gpubus.home.paths import Home
+from gpubus.model.errors import GpubusError
+
+
+def add_at_boot(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--at-boot",
+        action=argparse.BooleanOptionalAction,
+        help="also start whenever this machine boots, by systemd or cron; or no longer",
+    )
+
+
+def set_at_boot(home: Home, wanted: bool) -> None:
+    say(installing.install(home) if wanted else installing.remove(home))
+
+
+@contextmanager
+def at_boot(home: Home, wanted: bool | None, *, has_services: bool = True) -> Iterator[None]:
+    """The block starts the services. It runs even if the entry fails: a token is spent by now."""
+    failure = None
+    try:
+        if wanted and not has_services:
+            say("this home only submits jobs, so it has nothing to start at boot.")
+        elif wanted is not None:
+            set_at_boot(home, wanted)
+    except GpubusError as error:
+        failure = error
+    yield
+    if failure:
+        raise GpubusError(str(failure) + "\nThe services are running all the same." * has_services)

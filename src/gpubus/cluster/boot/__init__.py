@@ -1,0 +1,1 @@
+"""Starts a home's services when the machine boots."""
