@@ -46,6 +46,7 @@ COMMANDS = {
     "invite": Command("members", "print a token that lets one member join", "--host box2"),
     "join": Command("members", "join the cluster that a token is for", "TOKEN"),
     "members": Command("members", "list the users, hosts, routers and invitations", "--json"),
+    "deploy": Command("deploying", "install or upgrade a whole cluster over ssh", "lab.toml"),
     "revoke": Command("members", "cut a member off", "box2"),
     "vlan": Command("members", "start another VLAN's bus here", "add 20 --listen 10.0.2.1"),
     "drain": Command("upkeep", "give a host no more jobs; those that it has go on", "box2"),

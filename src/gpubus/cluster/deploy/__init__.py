@@ -1,0 +1,1 @@
+"""Installs or upgrades a whole cluster over ssh."""

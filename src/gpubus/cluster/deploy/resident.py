@@ -1,0 +1,70 @@
+"""Run on a deployed machine, by the gpubus there: tells what its home is, as JSON."""
+
+import hashlib
+import json
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from gpubus.cluster.boot import starting
+from gpubus.cluster.boot.entry import KEPT, entry_of
+from gpubus.home.files import locked, read_record
+from gpubus.home.network import Network, has_joined, own_network
+from gpubus.home.paths import Home
+from gpubus.home.presence import SUPERVISOR, all_running, running, this_build
+from gpubus.home.settings import Settings, read_settings
+from gpubus.model.errors import GpubusError, as_printed
+
+
+class Facts(NamedTuple):
+    cluster: str  # Empty in a new home.
+    joined: bool
+    names: list[str]  # The members whose keys it has.
+    listens: dict[str, str]  # By the VLANs whose buses it runs.
+    setup: str  # A digest of its settings and its boot entry.
+    stale: bool  # Its services are of another installation.
+    other_env: bool  # They were started with other values of the variables asked about.
+
+
+def facts_of(home: Home, variables: list[str]) -> Facts:
+    own = own_network(home)
+    networks = [own] if own else []
+    if has_joined(home) and home.membership.exists():
+        networks.append(read_record(home.membership, Network))
+    cluster = networks[0].cluster_id() if networks else ""
+    settings = read_settings(home.settings) if home.settings.exists() else Settings()
+    return Facts(
+        cluster,
+        has_joined(home),
+        [m.name for each in networks if each.cluster_id() == cluster for m in each.members],
+        {str(bus.vlan): str(bus.listen) for bus in settings.bus},
+        hashlib.sha256(ascii((settings, entry_of(home))).encode()).hexdigest(),
+        any(service.build != this_build() for service in all_running(home)),
+        _has_other_env(home, variables),
+    )
+
+
+def _has_other_env(home: Home, variables: list[str]) -> bool:
+    supervisor = running(home, SUPERVISOR)
+    if supervisor is None:
+        return False
+    theirs = os.fsdecode(Path(f"/proc/{supervisor.pid}/environ").read_bytes()).split("\0")
+    # Only these reach services that a unit starts, so the others would differ at every deploy.
+    return any(f"{key}={os.environ[key]}" not in theirs for key in variables if key in KEPT)
+
+
+def main(verb: str, *variables: str) -> None:
+    home = Home.locate()
+    try:
+        if verb == "stop":  # `down` would wait for the jobs, and `restart` keeps the variables.
+            with locked(home.run / "control.lock"):
+                starting.stop(home)
+        else:
+            print(json.dumps(facts_of(home, list(variables))._asdict()))
+    except GpubusError as error:
+        sys.exit(as_printed(str(error)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
