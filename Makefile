@@ -24,8 +24,8 @@ run: $(READY) ## Run a sweep of real trainings on a throwaway cluster
 test: $(READY) ## Run the tests that need no root, network or GPU
 	$(BIN)/pytest -q -n 3
 
-test-system: $(READY) ## Run the tests that install gpubus from a wheel and from git
-	$(BIN)/pytest -q -m system
+test-system: $(READY) ## Run the tests that need root, a package index or the programs in .ci/run
+	$(BIN)/pytest -q -m system -n 2 --dist loadfile
 
 test-gpu: $(READY) ## Run the tests that need an NVIDIA card
 	$(BIN)/pytest -q -m gpu
@@ -44,8 +44,9 @@ format: $(READY) ## Format the code
 	$(BIN)/ruff check --select I --fix --quiet .
 	$(BIN)/ruff format .
 
-bench: $(READY) ## Measure what gpubus adds to a job's run time
+bench: $(READY) ## Measure what gpubus adds to a job's run time, and how fast a snapshot moves
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/snapshots.py
 
 constraints: ## Pin the versions that .venv holds
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt

@@ -6,7 +6,13 @@ import sys
 from dataclasses import replace
 
 from gpubus.cluster.scenario import read_scenario
-from gpubus.home.settings import BusSettings, HostSettings, SchedulerSettings, StoreSettings, parse_settings
+from gpubus.home.settings import (
+    BusSettings,
+    HostSettings,
+    SchedulerSettings,
+    StoreSettings,
+    parse_settings,
+)
 from support.cluster import ROOT
 
 

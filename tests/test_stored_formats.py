@@ -1,13 +1,17 @@
-"""Format 1 of each database, written out in full. Later releases must open these unedited."""
+"""Each format of each database, written out in full. Later releases must open these unedited."""
 
+import json
 import sqlite3
 from contextlib import closing
 
 import msgpack
 
 from gpubus.messages.jobs import Selection
+from gpubus.messages.trees import read_tree
+from gpubus.runtime.database import FOR_BLOBS, open_database
 from gpubus.services.host.ledger import Ledger
 from gpubus.services.scheduler.journal import Journal
+from gpubus.services.store import shelf
 
 JOURNAL_1 = """
 CREATE TABLE jobs (id INTEGER PRIMARY KEY AUTOINCREMENT, user TEXT NOT NULL, key TEXT NOT NULL,
@@ -125,3 +129,109 @@ def test_a_ledger_of_format_1(tmp_path):
     ledger = Ledger(store(tmp_path / "ledger.db", LEDGER_1, **rows))
     assert holds(ledger.leases(), [LEASE])
     assert (ledger.id, ledger.spent().ranges) == ("l", ((1, 2), (4, 4)))
+
+
+JOURNAL_2 = (
+    JOURNAL_1.replace("user_version = 1", "user_version = 2")
+    + """
+ALTER TABLE hosts ADD COLUMN mark TEXT NOT NULL DEFAULT '';
+ALTER TABLE jobs ADD COLUMN unfetched INTEGER NOT NULL DEFAULT 0;
+CREATE TABLE roster (only INTEGER PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE pruned (user TEXT, key TEXT, id INTEGER, at REAL, PRIMARY KEY (user, key));
+"""
+)
+LEDGER_2 = (
+    LEDGER_1.replace("user_version = 1", "user_version = 2")
+    + """
+ALTER TABLE host ADD COLUMN place BLOB;
+"""
+)
+SHELF_1 = """
+CREATE TABLE chunks (id INTEGER PRIMARY KEY, user TEXT NOT NULL, digest BLOB NOT NULL,
+    size INTEGER NOT NULL, put_at REAL NOT NULL, UNIQUE (user, digest));
+CREATE TABLE contents (chunk INTEGER PRIMARY KEY, data BLOB NOT NULL);
+CREATE TABLE snapshots (id INTEGER PRIMARY KEY, user TEXT NOT NULL, root BLOB NOT NULL,
+    used_at REAL NOT NULL, UNIQUE (user, root));
+CREATE TABLE uses (snapshot INT, chunk INT, PRIMARY KEY (snapshot, chunk)) WITHOUT ROWID;
+CREATE TABLE logs (id INTEGER PRIMARY KEY, user TEXT NOT NULL, job INTEGER NOT NULL,
+    host TEXT NOT NULL, number INTEGER NOT NULL, stream TEXT NOT NULL, end INTEGER NOT NULL,
+    closed INTEGER NOT NULL, written_at REAL NOT NULL, UNIQUE (user, job, host, number, stream));
+CREATE TABLE log_parts (log INTEGER, start INTEGER, end INTEGER, data BLOB);
+CREATE UNIQUE INDEX log_parts_in_order ON log_parts (log, end, start);
+PRAGMA user_version = 1;
+"""
+SPEC_2 = SPEC | {
+    "origin": "m", "shared": {"path": b"/lab", "proof": "p"}, "snapshot": b"root",
+    "env_names": [b"A"], "requirements": b"r.txt", "setup": b"true", "needs": [b"/data"],
+    "host": "box", "vlan": 10, "gang": "ranks", "failover": True,
+}  # fmt: skip
+JOB_2 = JOB | {
+    "spec": SPEC_2, "done_on": [0], "earlier": [JOB["leases"]], "term_s": 30.0, "blamed": 0,
+    "meeting": {"address": "10.0.0.1", "port": 29500, "go": True}, "fetched": True,
+    "outputs": {"files": 1, "size_bytes": 2}, "start": START | {"account": "ann"},
+}  # fmt: skip
+MEMBER = {"name": "ann", "role": "user", "vlans": [20], "key": "k", "account": "a", "joined": True}
+ROSTER = {
+    "version": 3,
+    "members": [MEMBER],
+    "buses": [{"vlan": 20, "endpoint": "e", "publish_endpoint": "p", "key": "k", "router": "r"}],
+    "invitations": [{"key": "i", "member": MEMBER, "expires_at": 9.0}],
+}
+LEASE_2 = LEASE | {
+    "place": "account:ann", "attempt": 2, "has_snapshot": True, "gang": True, "term_s": 30.0,
+    "grace_s": 3.0,
+}  # fmt: skip
+TREE = {
+    "format": 1,
+    "entries": [
+        {
+            "path": b"a",
+            "kind": "file",
+            "mode": 0o751,
+            "size": 1,
+            "mtime_ns": 5,
+            "content": bytes(32),
+        }
+    ],
+}
+
+
+def test_a_journal_of_format_2(tmp_path):
+    rows = {
+        "jobs": (7, "ann", "key", "n", b"digest", 5.0, JOB_2, 0),
+        "hosts": ("box", INVENTORY | {"address": "10.0.0.1", "uid": 5}, 4, "draining"),
+        "roster": (1, ROSTER),
+        "pruned": ("ann", "old", 2, 1.0),
+    }
+    journal = Journal(store(tmp_path / "journal.db", JOURNAL_2, **rows))
+    assert holds(list(journal.finished(Selection(), 0)), [JOB_2])
+    assert holds(journal.snapshot(), {"roster": ROSTER, "draining": {"box"}})
+    assert journal.job_id_of("ann", "old") == 2
+
+
+def test_a_ledger_of_format_2(tmp_path):
+    rows = {"host": ("l", None, b"m:/home"), "leases": (4, LEASE_2)}
+    ledger = Ledger(store(tmp_path / "ledger.db", LEDGER_2, **rows))
+    assert holds(ledger.leases(), [LEASE_2]) and not ledger.settle_at("m:/home")
+
+
+def test_a_shelf_of_format_1(tmp_path):
+    rows = {
+        "chunks": (1, "ann", b"digest", 9, 1.0),
+        "contents": (1, TREE),
+        "snapshots": (1, "ann", b"root", 1.0),
+        "logs": (1, "ann", 7, "box", 4, "stdout", 3, 1, 1.0),
+        "log_parts": (1, 0, 3, b"out"),
+    }
+    with closing(
+        open_database(store(tmp_path / "shelf.db", SHELF_1, **rows), shelf.MIGRATIONS, FOR_BLOBS)
+    ) as db:
+        opened, log = shelf.SqliteShelf(db, int), ("ann", 7, "box", 4, "stdout")
+        assert holds(read_tree(opened.chunk("ann", b"digest")), TREE)
+        assert opened.is_sealed(("ann", b"root"))
+        assert (opened.log_state(log), list(opened.log_parts(log, 0))) == ((3, True), [(0, b"out")])
+
+
+def test_a_client_of_the_first_release_can_read_the_heads_members(shared):
+    roles = {member["role"] for member in json.loads(shared.home.network.read_text())["members"]}
+    assert roles <= {"admin", "user", "host", "scheduler", "router"}

@@ -151,4 +151,4 @@ def _is_another(known: Inventory, heard: Inventory) -> bool:
 
 
 def _may_be_alive(host: Host) -> bool:
-    return host.live or (bool(host.leases) and not host.is_silent())
+    return not host.is_silent() if host.leases else host.live and not host.closing

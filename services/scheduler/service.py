@@ -29,7 +29,7 @@ class _Journalled:
     def _load(self) -> SchedulerCore:
         snapshot = self.journal.snapshot()
         stored = snapshot.roster
-        roster = stored.with_founders(self._network.members, self._network.buses)
+        roster = stored.with_founders(self._network.everyone(), self._network.buses)
         self._unsaved = []
         if stored.version and roster != stored:
             roster = roster._replace(version=stored.version + 1)

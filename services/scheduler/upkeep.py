@@ -68,7 +68,7 @@ class Upkeep:
             return answer(
                 frame, HostJobs(()) if name in self._state.retired else _no_such_host(name)
             )
-        if host.live:
+        if host.live and (host.leases or not host.closing):
             message = (
                 f"{name} is still sending beacons, so it would come straight back.\n"
                 f"Stop it with `gpubus down` there, or cut it off with: gpubus revoke {name}"

@@ -43,19 +43,21 @@ def _head_network(
 ) -> Network:
     before = {bus.vlan: bus for bus in old.buses} if old else {}
     buses: list[BusAddress] = []
-    members = []
+    members, store = [], None
     for role, name, vlans in nodes:
         key = ensure_key(home.node_key(name)).public
         if role == "bus":
             listen, taken = listen_address(settings, vlans[0]), [*before.values(), *buses]
             buses.append(bus_address(vlans[0], key, listen, before.get(vlans[0]), taken))
+        elif role == "store":
+            store = Member(name, "store", vlans, key)
         else:
             members.append(Member(name, ROLES.get(role, "user"), vlans, key))
     user = old.user if old else _user_name(nodes)
     if any(node.name == user for node in nodes):
         raise InputError(f"the name {user} is this cluster's user.\nGive the node another.")
     admin = Member(user, "admin", (settings.scheduler.vlan,), ensure_key(home.user_key).public)
-    return Network(user, tuple(buses), (*members, admin))
+    return Network(user, tuple(buses), (*members, admin), store=store)
 
 
 def _check_against_joined(home: Home, network: Network, old: Network) -> None:

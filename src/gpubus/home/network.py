@@ -18,12 +18,16 @@ class Network(NamedTuple):
     buses: tuple[BusAddress, ...]
     members: tuple[Member, ...]
     cluster: str = ""  # Its scheduler's public key. Empty on the head.
+    store: Member | None = None  # Apart, since a client of release 0.1 knows no such role.
+
+    def everyone(self) -> tuple[Member, ...]:
+        return (*self.members, self.store) if self.store else self.members
 
     def bus(self, vlan: int) -> BusAddress:
         return next(bus for bus in self.buses if bus.vlan == vlan)
 
     def member(self, name: str) -> Member:
-        for member in self.members:
+        for member in self.everyone():
             if member.name == name:
                 return member
         raise GpubusError(f"{name} is not a member of this cluster.\nRun `gpubus restart`.")
@@ -78,7 +82,7 @@ def roster_of(home: Home, keeper: str) -> Roster:
     roster = read_record(path, Roster) if path.exists() else Roster()
     if network.cluster and roster.version:
         return roster
-    return roster.with_founders(network.members, network.buses)
+    return roster.with_founders(network.everyone(), network.buses)
 
 
 def keep_roster(home: Home, keeper: str, roster: Roster) -> None:
