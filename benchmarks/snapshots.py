@@ -1,8 +1,8 @@
 """Moves a large snapshot over loopback, while empty jobs measure what that costs the others.
 
 The snapshot is random bytes, so nothing in it is deduplicated. `up` is timed from before the
-folder is read until the job is durable; `down` from the grant until the job has run in its copy; `back`
-is a fetch of as many bytes. The peer is a plain TCP copy of the same file, fsynced.
+folder is read until the job is durable; `down` from the grant until the job has run in its copy;
+`back` is a fetch of as many bytes. The peer is a plain TCP copy of the same file, fsynced.
 """
 
 import argparse
@@ -111,7 +111,8 @@ def measure(folder: Path, size: int) -> None:
             plain_s = plain_s or seconds
             p99_s = statistics.quantiles(overheads_s, n=100, method="inclusive")[98]
             print(
-                f"{name:<8} {size / MB / seconds:7.0f} {plain_s / seconds:8.2f} {len(overheads_s):12}"
+                f"{name:<8} {size / MB / seconds:7.0f} {plain_s / seconds:8.2f}"
+                f" {len(overheads_s):12}"
                 f" {statistics.median(overheads_s) * 1e3:5.1f} ms {p99_s * 1e3:5.1f} ms"
                 + f" {peak:11.0f} MiB"
                 * bool(peak)

@@ -33,7 +33,7 @@ def end_lease(
 
 def _with_outcome(job: Job, lease: Lease, outcome: Outcome) -> Job:
     """A gang's first failure counts, unless a rank is fenced: that makes the others fail."""
-    if outcome.outputs:  # Ranks on one host share a folder, so this is an upper bound.
+    if outcome.outputs:
         before = job.outputs or Outputs(0, 0)
         job = job._replace(outputs=Outputs(*map(sum, zip(before, outcome.outputs, strict=True))))
     if job.outcome and not job.outcome.is_success() and outcome.cause != "fenced":

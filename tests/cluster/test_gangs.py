@@ -61,7 +61,8 @@ def test_two_gangs_on_one_host_with_the_usual_port_taken_each_get_their_own_resu
 
 
 def test_ranks_pack_onto_few_hosts_and_know_their_places(two_hosts):
-    line = 'printf "$RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GPUBUS_HOST:$GPUBUS_GPUS $MASTER_ADDR"'
+    line = 'printf "$RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE '
+    line += '$GPUBUS_HOST:$GPUBUS_GPUS $MASTER_ADDR"'
     assert lines(two_hosts.head.ok("run", "--ranks", 3, "--shell", "--", line)) == [
         "[rank 0] 0/3 0/2 a:0 127.0.0.1",
         "[rank 1] 1/3 1/2 a:1 127.0.0.1",

@@ -135,7 +135,7 @@ def test_a_hosts_clock_that_is_an_hour_off_and_then_steps_harms_no_job(lab, tmp_
     result = lab.head.wait(job)
     assert (result["state"], result["attempts"]) == ("succeeded", 1)
     assert (
-        0 <= result["wait_s"]
+        result["wait_s"] >= 0
         and 0 < result["run_s"] <= result["jct_s"] < time.monotonic() - began_s
     )
 

@@ -30,6 +30,7 @@ from gpubus.services.host.workshop.pool import Pool
 from gpubus.services.host.workshop.preparing import Preparer
 from gpubus.services.host.workshop.pruning import Pruner
 from gpubus.services.host.workshop.runs import Runs
+from gpubus.services.host.workshop.workspace import Workspace
 
 TIDY_EVERY_S = 1.0
 EXPIRE_EVERY_S = 600.0
@@ -61,6 +62,7 @@ class Workshop:
             Pruner(self._orders, self.running.values()),
         )
         self._fenced: set[int] = set()
+        self._ending: set[int] = set()
         self._tasks: dict[object, asyncio.Task[None]] = {}
         self._spawn("tidy", self._keep_tidy())
         self._spawn("expire", self._keep_expiring())
@@ -161,13 +163,15 @@ class Workshop:
         return outcome
 
     async def _count_outputs(self, lease: LeaseRecord, event: JobExited) -> None:
-        workspace = self._orders.workspace(lease)
-        entries = [each.entry for each in await asyncio.to_thread(workspace.outputs)]
-        made = [entry.size for entry in entries if entry.kind != "folder"]
+        """Ranks on one host share a workspace, and the last to end speaks for them all."""
+        workspace, found = self._orders.workspace(lease), []
+        self._ending.add(lease.number)
+        if not (shared := self._is_in_use(workspace)):
+            found = await asyncio.to_thread(workspace.outputs)
+            shared = self._is_in_use(workspace)  # A gang that never started may be back already.
         del self.running[lease.number]
-        shared = any(
-            self._orders.workspace(e).path == workspace.path for e in self.running.values()
-        )
+        self._ending.remove(lease.number)
+        made = [each.entry.size for each in found if each.entry.kind != "folder"]
         outputs = Outputs(len(made), sum(made)) if made and not shared else None
         self._upward.post(event._replace(outcome=event.outcome._replace(outputs=outputs)))
         with contextlib.suppress(OSError):
@@ -175,6 +179,10 @@ class Workshop:
                 await asyncio.to_thread(workspace.trim)
             elif not shared:
                 await asyncio.to_thread(remove_tree, str(workspace.discard()))
+
+    def _is_in_use(self, workspace: Workspace) -> bool:
+        going_on = (lease for lease in self.running.values() if lease.number not in self._ending)
+        return any(self._orders.workspace(lease).path == workspace.path for lease in going_on)
 
     async def _fence(self, lease: LeaseRecord) -> None:
         """The keeper ends the job when its term is over. This is for a keeper that is stuck."""
