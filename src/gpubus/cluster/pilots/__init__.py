@@ -1,0 +1,1 @@
+"""Pilots: hosts that are borrowed from a Slurm cluster for as long as jobs wait."""
