@@ -1,0 +1,111 @@
+"""A pilot's host on its Slurm node: a home on the local disk, and only the GPUs it was given."""
+
+import os
+import signal
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from gpubus.cluster import control, joining
+from gpubus.cluster.configure import Draft
+from gpubus.cluster.pilots.eviction import blame_slurm
+from gpubus.cluster.pilots.folder import Order
+from gpubus.cluster.tokens import parse_token
+from gpubus.home.machine import network_file_system
+from gpubus.home.paths import Home, make_private
+from gpubus.home.presence import running
+from gpubus.model.errors import GpubusError
+from gpubus.model.units import counted
+from gpubus.services.host import nvml
+from gpubus.services.host.keeper import processes
+from gpubus.services.host.keeper.registry import live_keepers
+
+KILL_WITHIN_S = 2.0
+
+
+class Node:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        # Nodes often boot from one image, and a job that is in place on one is not so on another.
+        os.environ["GPUBUS_MACHINE_ID"] = name
+        self.path = Path(tempfile.mkdtemp(prefix=f"gpubus-{name}-", dir=_local_disk()))
+        self.path.chmod(0o711)  # A root host's jobs must get through to their accounts' folders.
+        self.home = Home.locate(make_private(self.path / "home"))
+        self._accounts = self.path / "accounts"
+
+    def join(self, order: Order) -> None:
+        visible = "" if order.emulate_gpus or not order.gpus else _given_gpus(order.gpus)
+        joining.join(self.home, parse_token(order.token), order.emulate_gpus)
+        self._start(visible_gpus=visible, cpu_jobs=order.cpu_jobs, accounts_dir=str(self._accounts))
+
+    def end_jobs_and_serve_on(self, grace_s: float) -> None:
+        """Slurm sends SIGTERM to all our processes, so a new daemon must report how jobs ended."""
+        deadline_s = time.monotonic() + grace_s
+        control.stop(self.home)
+        processes.send(self._keepers(), signal.SIGTERM)  # In case it came to the pilot alone.
+        while self._keepers() and time.monotonic() < deadline_s + KILL_WITHIN_S:
+            if time.monotonic() > deadline_s:
+                self.kill_jobs()
+            time.sleep(0.05)
+        blame_slurm(self.workshops())
+        # With nothing to offer, it is given no job in the moment before it can be closed.
+        with suppress(control.NotConnected):
+            self._start(emulate_gpus=0, visible_gpus="", cpu_jobs=0)
+
+    def is_serving(self) -> bool:
+        """With no daemon, nobody knows of a job that is still being prepared."""
+        host = running(self.home, self._name)
+        return bool(host and host.line)
+
+    def kill_jobs(self) -> None:
+        """Their keepers live, to tell of it."""
+        jobs = processes.descendants(self._keepers(), processes.table())
+        processes.send([job.pid for job in jobs], signal.SIGKILL)
+
+    def stop(self) -> None:
+        self.kill_jobs()
+        control.stop(self.home)
+
+    def workshops(self) -> list[Path]:
+        return [self.home.hosts / self._name, *self._accounts.glob("*/*/")]
+
+    def _keepers(self) -> list[int]:
+        return [keeper.pid for folder in self.workshops() for keeper in live_keepers(str(folder))]
+
+    def _start(self, **settings: object) -> None:
+        draft = Draft(self.home)
+        draft.table("host", "name", self._name).update(settings)
+        control.configure(self.home, draft)
+        control.start(self.home)
+
+
+def _local_disk() -> str:
+    named = (os.environ.get(variable) for variable in ("SLURM_TMPDIR", "TMPDIR"))
+    choices = [*filter(None, named), "/tmp", "/var/tmp"]
+    for folder in choices:
+        if os.access(folder, os.W_OK | os.X_OK) and not network_file_system(Path(folder)):
+            return os.path.abspath(folder)
+    raise GpubusError(
+        f"this node has no local disk to work on: tried {', '.join(choices)}.\n"
+        "Name a folder on one with: -- --export=ALL,SLURM_TMPDIR=FOLDER"
+    )
+
+
+def _given_gpus(count: int) -> str:
+    """Checked before it joins, since a pilot with too few would be replaced for ever."""
+    if not (visible := os.environ.get("CUDA_VISIBLE_DEVICES")):
+        raise GpubusError(
+            "Slurm set no CUDA_VISIBLE_DEVICES, so there is no telling which GPUs are ours.\n"
+            "Choose a partition whose NVIDIA GPUs Slurm hands out, or use --emulate-gpus."
+        )
+    try:
+        found, why = len(nvml.discover(visible)), ""
+    except nvml.NoGpus as error:
+        found, why = 0, f": {error}"
+    if found < count:
+        raise GpubusError(
+            f"this pilot should have {counted(count, 'GPU')}, and finds {found}{why}.\n"
+            f"Slurm gave it CUDA_VISIBLE_DEVICES={visible}. Check --gpus and the partition."
+        )
+    return visible
