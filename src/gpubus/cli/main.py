@@ -51,6 +51,9 @@ COMMANDS = {
     "drain": Command("upkeep", "give a host no more jobs; those that it has go on", "box2"),
     "resume": Command("upkeep", "give a drained host jobs again", "box2"),
     "forget": Command("upkeep", "give up on a silent host and its jobs", "box2"),
+    "pilots": Command(
+        "pilots", "borrow hosts from Slurm while jobs wait", "slurm --partition gpu --max 4"
+    ),
     "emulate": Command("emulating", "play a scenario as real processes", "lab.toml --out real"),
     "simulate": Command(
         "simulating",
