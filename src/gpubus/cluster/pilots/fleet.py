@@ -7,7 +7,7 @@ that was killed at any point is taken over by the next.
 import os
 import sys
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 
 from gpubus.api.session import Session
@@ -65,7 +65,8 @@ class Fleet:
         waiting = [job for job in waiting if job.id not in granted]
         if gone := self._known() - queue.keys():
             for name in sorted(gone):
-                self._retire(name, {*queue, *gone}, waiting)
+                if why := self._retire(name, waiting):
+                    self._setbacks.on_failure(name, {*queue, *gone}, why, time.monotonic())
             return  # That may have changed what waits.
         pilots = [self._observe(name, job, hosts.get(name), waiting) for name, job in queue.items()]
         decision = decide([job.spec for job in waiting], pilots, terms.offer, terms.cap)
@@ -123,15 +124,16 @@ class Fleet:
         for name in pilots:
             self._tell(name, "is cancelled before its start.")
 
-    def _retire(self, name: str, others: Collection[str], waiting: list[Job]) -> None:
+    def _retire(self, name: str, waiting: list[Job]) -> str | None:
+        """If it failed, returns the evidence."""
         folder = self._folder(name)
         cause, has_run = folder.read_cause(), folder.output.exists()
         has_failed = cause == "fault" or (not cause and (has_run or name in self._expected))
         ran = operations.list_jobs(self._session.core, Selection())
         jobs = self._session.run(ran) if has_failed and has_run else []
         self._revoke(name)
-        if has_failed:
-            self._say(epitaphs.failure(folder))
+        if why := epitaphs.failure(folder) if has_failed else None:
+            self._say(why)
         elif cause:
             self._say(epitaphs.farewell(name, cause))
             self._setbacks.on_success(name)
@@ -143,18 +145,15 @@ class Fleet:
         self._expected.discard(name)
         self._told.pop(name, None)
         folder.clear(keep_output=has_failed and has_run)
-        if has_failed:
-            self._setbacks.on_failure(name, others, epitaphs.failure(folder), time.monotonic())
+        return why
 
     def _withdraw(self) -> None:
         """Running pilots have jobs to finish, and leave by themselves."""
         queue = slurm.queue(self._terms.prefix)
         self._cancel({name: job for name, job in queue.items() if job.state == "PENDING"})
         left = slurm.queue(self._terms.prefix)
-        for name in self._known() - left.keys():
-            if not (folder := self._folder(name)).output.exists():
-                self._revoke(name)
-                folder.clear(keep_output=False)
+        for name in sorted(self._known() - left.keys()):
+            self._retire(name, [])
         if left:
             self._say(f"these go on until idle, and the next run revokes them: {', '.join(left)}.")
 
