@@ -8,14 +8,12 @@ from hypothesis import strategies as st
 
 from gpubus.cluster.pilots import slurm
 from gpubus.cluster.pilots.demand import Decision, Offer, Pilot, decide, why_not
-from gpubus.cluster.pilots.eviction import blame_slurm
 from gpubus.cluster.pilots.folder import PilotFolder
 from gpubus.cluster.pilots.outputs import Saver, workspaces_in
 from gpubus.cluster.pilots.setbacks import Setbacks
 from gpubus.cluster.pilots.timetable import Timetable
 from gpubus.messages.jobs import JobSpec, SharedPath
 from gpubus.model.errors import GpubusError
-from gpubus.services.host.keeper.folder import LeaseFolder
 from support.cluster import Cluster
 
 OFFER = Offer(gpus=4, cpu_jobs=2, vlan=10, run_s=3600)
@@ -170,16 +168,6 @@ def test_outputs_are_saved_once_their_job_has_ended_unless_they_were_fetched(tmp
     assert saver.save(workspaces, running=[3]) == []
     assert list(folder.saved()) == [1]
     assert (folder.saved()[1] / "model").read_text() == "1.1"
-
-
-def test_only_deaths_by_sigterm_are_blamed_on_slurm(tmp_path):
-    leases = [LeaseFolder(str(tmp_path / f"jobs/user1/{n}.{n}")) for n in range(3)]
-    for n, (lease, code) in enumerate(zip(leases, (143, 143, 1), strict=True)):
-        (tmp_path / f"jobs/user1/{n}.{n}").mkdir(parents=True)
-        lease.write_outcome({"cause": "exited", "exit_code": code})
-    leases[0].write_term(1)
-    blame_slurm([tmp_path])
-    assert [lease.read_outcome()["cause"] for lease in leases] == ["fenced", "fault", "exited"]
 
 
 @pytest.mark.parametrize(

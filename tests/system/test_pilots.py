@@ -136,7 +136,7 @@ def test_scancel_ends_jobs_truthfully(lab):
 
     ended = lab.cluster.wait(plain)
     assert (ended["state"], ended["attempts"]) == ("failed", 1)
-    assert re.match("Slurm ended|its keeper was told to quit", ended["reason"])
+    assert ended["reason"].startswith("its keeper was told to quit")
     results = [lab.cluster.wait(job) for job in (failover, behind)]
     assert [(j["state"], j["attempts"]) for j in results] == [("succeeded", 2), ("succeeded", 1)]
     assert "Slurm ended it" in lab.said()

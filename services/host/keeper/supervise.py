@@ -19,6 +19,7 @@ from .order import CANCEL_SIGNAL, Order
 LINGER_S = 0.2
 LEFTOVER_GRACE_S = 1.0
 KILL_AGAIN_S = 0.05
+LATE_STOP_S = 0.5
 CHECK_TERM_S = 0.2  # Often, since a wait does not count the time that a machine sleeps.
 TERM_OVER = "its lease was not renewed in time"
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -53,7 +54,19 @@ class Supervision:
         for fd in list(self._logs):
             # A pipe holds one read's worth. Not until its end: it may have been passed on.
             self._copy(fd)
+        if self._cause == "exited" and self._outcome()["exit_code"] == 128 + signal.SIGTERM:
+            self._heed_a_late_stop()
         return self._outcome()
+
+    def _heed_a_late_stop(self) -> None:
+        """Slurm and systemd signal every process in turn, and the job's turn may come first."""
+        deadline_s = time.monotonic() + LATE_STOP_S
+        while not self.told_to_quit and (left_s := deadline_s - time.monotonic()) > 0:
+            if select.select([self._signals], [], [], left_s)[0]:
+                self._on_signals(os.read(self._signals, 256))
+        if self.told_to_quit:
+            self._cause = None
+            self._on_signals(bytes([signal.SIGTERM]))
 
     def _reap(self) -> bool:
         """False once no child is left, and so, for a subreaper, no descendant."""

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from gpubus.cluster import control, joining
 from gpubus.cluster.configure import Draft
-from gpubus.cluster.pilots.eviction import blame_slurm
 from gpubus.cluster.pilots.folder import Order
 from gpubus.cluster.tokens import parse_token
 from gpubus.home.machine import network_file_system
@@ -48,7 +47,6 @@ class Node:
             if time.monotonic() > deadline_s:
                 self.kill_jobs()
             time.sleep(0.05)
-        blame_slurm(self.workshops())
         # With nothing to offer, it is given no job in the moment before it can be closed.
         with suppress(control.NotConnected):
             self._start(emulate_gpus=0, visible_gpus="", cpu_jobs=0)
