@@ -175,3 +175,6 @@ def test_logs_outlive_their_host(lab):
     )
     partial = head.ok("logs", running)
     assert partial.stdout == b"so far\n" and "may have more" in partial.stderr
+    assert "box is silent" in head.gpubus("fetch", running).stderr
+    head.ok("forget", "box")
+    assert "which has left the cluster" in head.gpubus("fetch", running).stderr

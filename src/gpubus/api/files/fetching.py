@@ -13,12 +13,13 @@ from gpubus.bus.transfer import pipeline
 from gpubus.home.paths import Home
 from gpubus.messages import files
 from gpubus.messages.files import CHUNK_BYTES, Output, OutputChunk, ReadOutput
-from gpubus.messages.frames import Ack
+from gpubus.messages.frames import Ack, HostList, ListHosts
 from gpubus.messages.jobs import FINAL_STATES, Job
 from gpubus.messages.members import SCHEDULER
 from gpubus.model.errors import GpubusError, InputError, Unreachable
 from gpubus.model.units import counted
 
+FIRST_TRY_S = 3.0
 TRIES = 3
 NAMED = 5
 
@@ -76,12 +77,32 @@ def _outputs_on(caller: Caller, wanted: Wanted, host: str) -> Operation[list[Out
         after = outputs[-1].entry.path if outputs else b""
         request = files.ListOutputs(job.id, job.user, wanted.attempt, after)
         try:
-            page = yield from call(caller, host, request, files.OutputList)
-        except Unreachable as error:
-            raise Unreachable(f"{error}\nThe outputs of job {job.id} stay on {host}.") from None
+            page = yield from call(caller, host, request, files.OutputList, FIRST_TRY_S)
+        except Unreachable:
+            page = yield from _ask_again(caller, host, request)
         outputs += page.outputs
         if not page.more or not page.outputs:
             return outputs
+
+
+def _ask_again(
+    caller: Caller, host: str, request: files.ListOutputs
+) -> Operation[files.OutputList]:
+    hosts = (yield from call(caller, SCHEDULER, ListHosts(), HostList)).hosts
+    state = next((each.state for each in hosts if each.name == host), None)
+    if state is None:
+        raise GpubusError(
+            f"the outputs of job {request.job_id} are on {host}, which has left the cluster.\n"
+            "Look in its hosts/ folder; a pilot saves them in the --folder of `gpubus pilots`."
+        )
+    try:
+        if state == "silent":
+            raise Unreachable(f"{host} is silent.")
+        return (yield from call(caller, host, request, files.OutputList))
+    except Unreachable as error:
+        raise GpubusError(
+            f"{error}\nThe outputs of job {request.job_id} stay there for now."
+        ) from None
 
 
 def fetch(
