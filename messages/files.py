@@ -156,6 +156,7 @@ class Prune(NamedTuple):
     older_than_s: float = 0.0
     history: bool = False  # Ended jobs' records and logs too.
     unfetched: bool = False
+    spare: tuple[int, ...] = ()  # Jobs whose records a fetch still needs.
 
 
 class Pruned(NamedTuple):

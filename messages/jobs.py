@@ -100,6 +100,7 @@ class Outcome(NamedTuple):
     stderr_bytes: int = 0
     work: Work | None = None
     outputs: Outputs | None = None
+    unseen: bool = False  # Concluded from afar, so its sizes and outputs are not known.
 
     def is_success(self) -> bool:
         return self.cause == "exited" and self.exit_code == 0
@@ -144,6 +145,18 @@ class Job(NamedTuple):
 
     def leases_of(self, attempt: int) -> tuple[Lease, ...]:
         return self.earlier[attempt - 1] if 0 < attempt <= len(self.earlier) else self.leases
+
+    def knows_its_files(self) -> bool:
+        """Whether `outcome` and `outputs` tell of all that its last attempt wrote."""
+        return (
+            self.state in FINAL_STATES
+            and self.state != "lost"
+            and not (self.outcome and self.outcome.unseen)
+        )
+
+    def has_unfetched_outputs(self) -> bool:
+        may_have_some = self.outputs or self.earlier or not self.knows_its_files()
+        return bool(self.spec.snapshot and may_have_some and not self.fetched)
 
     def culprit(self) -> str:
         """Goes before a sentence about its outcome."""

@@ -157,6 +157,6 @@ def _as_unknown(job: Job) -> Job:
 
 
 def _size(job: Job, stream: Stream) -> int | None:
-    if job.outcome is None or len(job.leases) > 1:
+    if job.outcome is None or job.outcome.unseen or len(job.leases) > 1:
         return None
     return job.outcome.stdout_bytes if stream == "stdout" else job.outcome.stderr_bytes

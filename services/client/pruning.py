@@ -23,14 +23,15 @@ class Report(NamedTuple):
 def prune(core: ClientCore, request: Prune) -> Operation[Report]:
     hosts = yield from list_hosts(core)
     live = yield from _answering(core, [host.name for host in hosts if host.state != "silent"])
-    keepers = [STORE, *live, SCHEDULER]
-    answers, failed = [], []
-    for call in [core.ask(keeper, request, PATIENCE_S) for keeper in keepers]:
-        yield call.is_answered
-        try:
-            answers.append(answer_of(call, Pruned))
-        except GpubusError as error:
-            failed.append(str(error))
+    answers, failed = list[Pruned](), []
+    for keepers in ([STORE, *live], [SCHEDULER]):
+        request = request._replace(spare=tuple(n for each in answers for n in each.unfetched))
+        for call in [core.ask(keeper, request, PATIENCE_S) for keeper in keepers]:
+            yield call.is_answered
+            try:
+                answers.append(answer_of(call, Pruned))
+            except GpubusError as error:
+                failed.append(str(error))
     total = Pruned(
         sum(each.freed_bytes for each in answers),
         sum(each.jobs for each in answers),

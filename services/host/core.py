@@ -95,7 +95,11 @@ class HostCore:
                 started = JobStart(lease.job_id, lease.user, number, start)
                 notes = [note("job_started", job=lease.job_id, gpus=lease.gpus, warm=start.warm)]
                 # After a restart it is old news, which only a beacon can date.
-                return Effects(send=[] if age_s else [Send(SCHEDULER, started)], notes=notes)
+                effects = Effects(send=[] if age_s else [Send(SCHEDULER, started)], notes=notes)
+                if lease.place and lease.keeper != keeper:
+                    self.running[number] = lease._replace(keeper=keeper)
+                    effects.persist.append(self.running[number])
+                return effects
             case leases.JobExited(number, outcome, age_s):
                 self._starts.pop(number, None)
                 self.keepers.pop(number, None)

@@ -24,6 +24,7 @@ class LeaseRecord(NamedTuple):
     gang: bool = False
     term_s: float | None = None
     grace_s: float = 0.0
+    keeper: int = 0  # Its pid, kept for a runner's job: that runner may not be there to ask.
 
     @classmethod
     def of(cls, grant: LeaseGrant, boot: str, place: str) -> "LeaseRecord":

@@ -46,6 +46,7 @@ class JobsPruned(NamedTuple):
     ended_before: float
     unfetched: bool  # Even those whose outputs nobody has fetched.
     now: float
+    spare: tuple[int, ...] = ()
 
 
 Change = (JobAdded | JobChanged | JobsPruned | EnvironmentsExpired | Roster) | (

@@ -1,6 +1,7 @@
 """The scheduler's SQLite journal. One batch of changes is one fsynced commit."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -47,6 +48,7 @@ MIGRATIONS = (
 )
 _ALL_IDS = ((0, 2**62),)
 _PRUNABLE = "user = coalesce(?, user) AND finished_at <= ? AND (? OR NOT unfetched)"
+_PRUNABLE += " AND id NOT IN (SELECT value FROM json_each(?))"
 KEEP_KEYS_S = 3600.0  # A client may still be repeating the request of a job that is pruned.
 
 
@@ -88,7 +90,7 @@ class Journal:
             case JobChanged(job):
                 execute(
                     "UPDATE jobs SET finished_at = ?, unfetched = ?, record = ? WHERE id = ?",
-                    (job.finished_at, bool(job.outputs) and not job.fetched, pack(job), job.id),
+                    (job.finished_at, job.has_unfetched_outputs(), pack(job), job.id),
                 )
             case HostChanged(name, inventory):
                 execute(
@@ -116,7 +118,7 @@ class Journal:
         return False
 
     def _prune(self, pruning: JobsPruned) -> bool:
-        execute, which, since = self._db.execute, pruning[:3], pruning.now - KEEP_KEYS_S
+        execute, which, since = self._db.execute, _which(pruning), pruning.now - KEEP_KEYS_S
         execute("DELETE FROM pruned WHERE at < ?", (since,))
         execute(
             "INSERT OR REPLACE INTO pruned SELECT user, key, id, finished_at FROM jobs"
@@ -129,7 +131,7 @@ class Journal:
         return True
 
     def count(self, pruning: JobsPruned) -> int:
-        rows = self._db.execute(f"SELECT count(*) FROM jobs WHERE {_PRUNABLE}", pruning[:3])
+        rows = self._db.execute(f"SELECT count(*) FROM jobs WHERE {_PRUNABLE}", _which(pruning))
         return int(rows.fetchone()[0])
 
     def job_id_of(self, user: str, key: str) -> int | None:
@@ -160,3 +162,7 @@ class Journal:
     def _jobs(self, condition: str, values: Iterable[object] = ()) -> Iterator[Job]:
         for (record,) in self._db.execute(f"SELECT record FROM jobs WHERE {condition}", [*values]):
             yield unpack(Job, record)
+
+
+def _which(pruning: JobsPruned) -> tuple[object, ...]:
+    return pruning.user, pruning.ended_before, pruning.unfetched, json.dumps(pruning.spare)

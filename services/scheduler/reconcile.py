@@ -43,6 +43,8 @@ class Reconciler:
         return Effects()
 
     def _on_beacon(self, frame: Frame, beacon: Beacon, now_s: float) -> Effects:
+        if self._state.is_an_outsider(frame.src):  # It was on its way when its host was revoked.
+            return Effects()
         known = self._state.hosts.get(frame.src)
         if known and _is_another(known.inventory, beacon.inventory) and _may_be_alive(known):
             return answer(frame, Refused(f"another host is already serving as {frame.src}."))

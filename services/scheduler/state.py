@@ -53,7 +53,7 @@ class ClusterState:
             for lease in job.open_leases():
                 self.hosts[lease.host].hold(job.id, lease)
         for host in list(self.hosts.values()):
-            host.forgotten |= bool(self.roster.members) and not self.roster.named(host.name)
+            host.forgotten |= self.is_an_outsider(host.name)
             self.retire_if_forgotten(host)
 
     def begin_batch(self) -> None:
@@ -63,8 +63,12 @@ class ClusterState:
         self._new_envs: dict[int, bytes] = {}
 
     def set_roster(self, roster: Roster) -> None:
-        self.roster = roster
+        self.roster, self._names = roster, {each.name for each in roster.members}
         self._accounts = {each.name: each.account for each in roster.members if each.account}
+
+    def is_an_outsider(self, name: str) -> bool:
+        """A replay of a trace has no roster, and so no outsiders."""
+        return bool(self._names) and name not in self._names
 
     def open_hosts(self) -> list[Host]:
         """Those that take jobs now. Whatever opens or closes one must call `hosts_changed`."""

@@ -32,10 +32,10 @@ class Upkeep:
                 return self._forget(frame, name, now_s)
             case Fetched() as fetched:
                 return self._note_fetch(frame, fetched)
-            case Prune(user, older_than_s, history, unfetched):
+            case Prune(user, older_than_s, history, unfetched, spare):
                 if refusal := refusal_for(frame, user, "that history", "prune it"):
                     return answer(frame, refusal)
-                pruning = JobsPruned(user, now_s - older_than_s, unfetched, now_s)
+                pruning = JobsPruned(user, now_s - older_than_s, unfetched, now_s, spare)
                 if not history or not (count := self._state.archive.count(pruning)):
                     return answer(frame, Pruned())
                 effects = answer(frame, Pruned(jobs=count))

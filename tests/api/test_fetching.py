@@ -94,7 +94,7 @@ def test_an_output_never_goes_through_a_local_link(laptop, tmp_path):
 def test_no_path_that_a_host_names_lands_outside(tmp_path, path):
     (tmp_path / "in").mkdir()
     landing = Landing(
-        Home.locate(tmp_path / "home"), bytes(tmp_path / "in"), 1, over_other_jobs=False
+        Home.locate(tmp_path / "home"), bytes(tmp_path / "in"), (1, 1), over_other_jobs=False
     )
     landing.finish(Output(Entry(b"link", "link", content=b"..")))
     with pytest.raises(OSError):
@@ -178,3 +178,16 @@ def test_logs_outlive_their_host(lab):
     assert "box is silent" in head.gpubus("fetch", running).stderr
     head.ok("forget", "box")
     assert "which has left the cluster" in head.gpubus("fetch", running).stderr
+
+
+def test_an_earlier_attempts_file_goes_beside_the_later_ones(tmp_path):
+    for attempt, text in ((2, b"final"), (1, b"old")):
+        landing = Landing(
+            Home.locate(tmp_path / "home"), bytes(tmp_path), (7, attempt), over_other_jobs=False
+        )
+        entry = Entry(b"model", "file", size=len(text))
+        landing.write(entry, 0, text), landing.finish(Output(entry)), landing.close()
+    assert [(tmp_path / name).read_bytes() for name in ("model", "model.job7")] == [
+        b"final",
+        b"old",
+    ]

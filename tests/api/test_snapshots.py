@@ -59,6 +59,8 @@ def test_what_git_ignores_is_left_out_and_named_and_include_brings_it(laptop):
     assert found == kept and "left out: data/, env/, x.log" in said
     assert seen(laptop, "--include", "*.csv")[0] == kept | {"data/a.csv", "data/deep/b.csv"}
     assert seen(laptop, "--include", "./data/deep")[0] == kept | {"data/deep/b.csv"}
+    write(laptop.work, {".gpubusignore": "!data/deep/*.csv\n.gpubusignore"})
+    assert seen(laptop)[0] == kept | {"data/deep/b.csv"}
     assert "matches nothing" in laptop.gpubus("run", "--include", "dtaa", "--", "true").stderr
 
 
@@ -185,3 +187,11 @@ def test_in_place_stays_on_its_machine_unless_the_path_is_shared(lab):
     assert not head.ok("run", "--host", "far", "--shell", "--", line, env={"MINE": "1"}).stderr
     assert (lab.board / "out").read_text() == "far 1\n"
     assert (head.show(2)["files"], head.show(2)["shared_path"]) == ("in_place", str(lab.board))
+
+
+def test_a_cache_that_a_power_cut_emptied_is_filled_again(shared):
+    (shared.work / "weights").write_bytes(os.urandom(2**21))
+    first = shared.ok("run", "--snapshot", "--", "cksum", "weights").stdout
+    for chunk in shared.home.hosts.glob("box/cache/*/*"):
+        chunk.write_bytes(b"")
+    assert shared.ok("run", "--snapshot", "--", "cksum", "weights").stdout == first

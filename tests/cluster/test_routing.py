@@ -48,6 +48,10 @@ def test_a_routers_rules_say_what_may_cross(lab):
 
 def test_a_vlan_on_the_head_and_a_revocation_while_it_is_cut_off(lab):
     lab.start().head.ok("vlan", "add", 20)
+    port = lab.head.json("status")["buses"][0]["endpoint"].rpartition(":")[2]
+    assert (
+        "another port" in lab.head.gpubus("vlan", "add", 50, "--listen", f"127.0.0.2:{port}").stderr
+    )
     gateway = lab.router("gateway", "--vlan", 20)
     gateway.ok("vlan", "add", 30)
     assert "has its bus on gateway" in lab.head.gpubus("vlan", "add", 30).stderr

@@ -39,6 +39,7 @@ class Attachment:
     def _on_message(self, message: Any) -> None:
         if isinstance(message, Facts) and not self.workshop:
             self.workshop = Workshop(message, self._pool, Upward(self._post, self._send))
+            self._line.send(self._told)
         elif self.workshop:
             self.workshop.act(leases.Serve(message) if isinstance(message, Frame) else message)
 

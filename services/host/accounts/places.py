@@ -29,14 +29,14 @@ from gpubus.services.host.accounts.remote import RemoteWorkshop, new_slot
 from gpubus.services.host.accounts.spawning import spawn_runner
 from gpubus.services.host.workshop.facts import REF_BITS, Facts
 from gpubus.services.host.workshop.pool import Pool
-from gpubus.services.host.workshop.shop import Upward, Workshop
+from gpubus.services.host.workshop.shop import FileRequest, Upward, Workshop, has_files_for
 
 # A place is "" for the daemon's own account, or one of these and a name.
 ACCOUNT, RUNNER = "account:", "runner:"
 
 
 class _Remembered(NamedTuple):
-    places: dict[str, str]  # By user: where their latest job ran, unless it was here.
+    places: dict[str, tuple[str, ...]]  # By user: where else their jobs have run, the latest first.
 
 
 class _Pruning(NamedTuple):
@@ -52,6 +52,7 @@ class Places:
         self._upward, self._is_root = upward._replace(send=self._send), os.getuid() == 0
         self._send_on, self._slot = upward.send, new_slot()
         self.own = Workshop(facts._replace(slot=self._slot), pool, self._upward)
+        self._accounts = Path(settings.accounts_dir, facts.ledger)
         self._path = pool.folder / "places.json"
         self._places = read_record(self._path, _Remembered).places if self._path.exists() else {}
         self._remotes: dict[str, RemoteWorkshop] = {}
@@ -71,7 +72,7 @@ class Places:
         if grant.spec.budget_s is not None:  # A synthetic job runs none of its submitter's code.
             return ""
         if not self._is_root:
-            place = self._places.get(grant.user, "")
+            place, *_ = self._places.get(grant.user, ("",))
             return place if place.startswith(RUNNER) else ""
         if submitted_by_root(grant, self._admin):
             return ""
@@ -81,7 +82,7 @@ class Places:
         def is_away(remote: RemoteWorkshop | None) -> bool:
             return remote is None or not remote.is_attached() or remote.state.closing
 
-        runners = ((u, p) for u, p in sorted(self._places.items()) if p.startswith(RUNNER))
+        runners = ((u, p) for u, (p, *_) in sorted(self._places.items()) if p.startswith(RUNNER))
         away = (user for user, place in runners if is_away(self._remotes.get(place)))
         return leases.RunnersAway(() if self._is_root else tuple(away))
 
@@ -108,17 +109,16 @@ class Places:
 
     def tidy(self) -> None:
         for place, remote in self._remotes.items():
-            with contextlib.suppress(GpubusError, OSError):
-                if remote.running:
-                    self._attach(place)
             remote.end_the_dead()
+            if remote.running:
+                self._attached(place)
 
     def _remote(self, place: str) -> RemoteWorkshop:
         if place not in self._remotes:
             remote = RemoteWorkshop(
                 self._facts, self._upward, lambda: self._upward.post(self.away())
             )
-            remote.users = {user for user, theirs in self._places.items() if theirs == place}
+            remote.users = {user for user, theirs in self._places.items() if place in theirs}
             self._remotes[place] = remote
         return self._remotes[place]
 
@@ -126,9 +126,10 @@ class Places:
         """A user's own runner comes by itself."""
         remote = self._remote(place)
         if self._is_root and place.startswith(ACCOUNT) and not remote.is_attached():
-            top = Path(self._settings.accounts_dir, self._facts.ledger)
             log = self._pool.folder / "runners.log"
-            remote.attach(spawn_runner(place.removeprefix(ACCOUNT), top, self._pool.family, log))
+            remote.attach(
+                spawn_runner(place.removeprefix(ACCOUNT), self._accounts, self._pool.family, log)
+            )
         return remote
 
     def _attached(self, place: str) -> RemoteWorkshop | None:
@@ -138,9 +139,22 @@ class Places:
         return None
 
     def _remember(self, user: str, place: str) -> None:
-        if self._places.get(user) != place:
-            write_record(self._path, _Remembered(self._places | {user: place}))
-            self._places[user] = place
+        places = tuple(dict.fromkeys((place, *self._places.get(user, ()))))
+        if places != self._places.get(user):
+            write_record(self._path, _Remembered(self._places | {user: places}))
+            self._places[user] = places
+            self._remote(place).users.add(user)
+
+    def _place_with_files(self, request: FileRequest) -> str:
+        """A user's account can change. Root may look in each; a runner's home is closed."""
+        places = self._places.get(request.user, ())
+        folders = {"": self._pool.folder} | {
+            place: self._accounts / place.removeprefix(ACCOUNT)
+            for place in places
+            if place.startswith(ACCOUNT)
+        }
+        found = (place for place, folder in folders.items() if has_files_for(folder, request))
+        return next(found, places[0]) if places else ""
 
     def _serve(self, frame: Frame) -> None:
         match request := frame.body:
@@ -149,8 +163,7 @@ class Places:
             case files.Prune(user):
                 self._prune(frame, user)
             case ReadLog() | files.ListOutputs() | files.ReadOutput() | files.Fetched():
-                place = self._places.get(request.user)
-                if place is None or self.own.has_files_for(request):
+                if not (place := self._place_with_files(request)):
                     self.own.act(leases.Serve(frame))
                 elif remote := self._attached(place):
                     remote.act(leases.Serve(frame))
@@ -163,7 +176,9 @@ class Places:
                 slots.get(frame.ref >> REF_BITS, self.own).act(leases.Serve(frame))
 
     def _prune(self, frame: Frame, user: str | None) -> None:
-        places = {place for owner, place in self._places.items() if user in (None, owner)}
+        places = {
+            p for owner, theirs in self._places.items() if user in (None, owner) for p in theirs
+        }
         shops: list[Workshop | RemoteWorkshop] = [self.own]
         shops += [*filter(None, map(self._attached, places))]
         self._prunings.setdefault((frame.src, frame.ref), _Pruning([], len(shops)))

@@ -19,6 +19,8 @@ from gpubus.services.host.workshop.shop import Upward
 
 BACK_AFTER_A_REBOOT_S = 30.0
 GIVE_UP_AFTER_S = 600.0
+STARTS_TRIED = 3
+_STILLBORN = "its account's runner dies as it starts: see runners.log in its host's folder"
 _ANSWERS = (Ack, Refused, LogChunk, files.OutputList, files.OutputChunk, files.Pruned)
 _GONE = "its runner stopped and did not come back, so nobody saw how it ended"
 
@@ -35,6 +37,7 @@ class RemoteWorkshop:
         self._rebooted: set[int] = set()
         self._cancelled: set[int] = set()
         self._keepers: dict[int, int] = {}
+        self._stillborn = 0  # Runners in a row that have not said a word.
 
     def is_attached(self) -> bool:
         return self._line is not None
@@ -42,6 +45,7 @@ class RemoteWorkshop:
     def attach(self, connection: socket.socket) -> None:
         self.close()
         self.slot, self.state = new_slot(), RunnerState()
+        self._stillborn += 1
         line = self._line = Line(connection, self._on_message, self._on_end)
         line.send(self._facts._replace(slot=self.slot))
         for number, lease in self.running.items():
@@ -65,23 +69,25 @@ class RemoteWorkshop:
         if self._line:
             self._line.send(action.request if isinstance(action, leases.Serve) else action)
 
-    def end(self, number: int, outcome: Outcome) -> None:
-        self._on_message(JobExited(number, outcome))
-
     def end_the_dead(self) -> None:
         """Only its runner can tell how a job ended. With none, a dead job still frees its GPU."""
-        away_s = time.monotonic() - self._away_since_s
-        for number in [] if self._line else list(self.running):
-            keeper = self._keepers.get(number)
-            if number in self._rebooted:
-                if away_s > BACK_AFTER_A_REBOOT_S:
-                    self.end(number, leases.REBOOTED)
-            elif keeper and _exists(keeper):
-                continue
-            elif number in self._cancelled and away_s > BACK_AFTER_A_REBOOT_S / 3:
-                self.end(number, Outcome("cancelled"))
-            elif keeper and away_s > GIVE_UP_AFTER_S:
-                self.end(number, Outcome("fault", detail=_GONE))
+        for number, lease in [] if self._line else list(self.running.items()):
+            if outcome := self._likely_end(lease, time.monotonic() - self._away_since_s):
+                self._on_message(JobExited(number, outcome._replace(unseen=True)))
+
+    def _likely_end(self, lease: LeaseRecord, away_s: float) -> Outcome | None:
+        keeper = self._keepers.get(lease.number, lease.keeper)
+        if lease.number in self._rebooted:
+            return leases.REBOOTED if away_s > BACK_AFTER_A_REBOOT_S else None
+        if keeper and _exists(keeper):
+            return None
+        if self._stillborn >= STARTS_TRIED:
+            return Outcome("fault", detail=_STILLBORN)
+        if lease.number in self._cancelled and away_s > BACK_AFTER_A_REBOOT_S / 3:
+            return Outcome("cancelled")
+        if lease.term_s and away_s > lease.term_s + lease.grace_s:
+            return Outcome("fenced", detail="its runner stopped")
+        return Outcome("fault", detail=_GONE) if away_s > GIVE_UP_AFTER_S else None
 
     def _on_end(self) -> None:
         self._line, self._away_since_s, self.state = None, time.monotonic(), RunnerState()
@@ -99,7 +105,7 @@ class RemoteWorkshop:
                     self._keepers[number] = message.keeper
                 self._upward.post(message)
             case RunnerState():
-                self.state = message
+                self.state, self._stillborn = message, 0
                 self._on_change()
             case Frame(dst=dst, body=body, ref=ref) if self._may_send(message):
                 self._upward.send(Send(dst, body, ref))

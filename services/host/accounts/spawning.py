@@ -4,6 +4,7 @@ import os
 import pwd
 import shutil
 import socket
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -51,11 +52,16 @@ def spawn_runner(name: str, top: Path, family: Family, log: Path) -> socket.sock
 
 
 def _make_folder(top: Path, account: pwd.struct_passwd) -> Path:
-    for shared in (top.parent, top):
-        shared.mkdir(parents=True, exist_ok=True)
-        if shared.lstat().st_uid != 0:
-            raise GpubusError(f"{shared} must belong to root: set accounts_dir to one that does")
-        shared.chmod(0o711)
+    for shared in reversed([top, *top.resolve().parents]):
+        if not shared.exists():
+            shared.mkdir()
+            shared.chmod(0o711)
+        status = shared.stat()
+        if not status.st_mode & stat.S_IXOTH or (shared in (top, top.parent) and status.st_uid):
+            raise GpubusError(
+                f"its host's accounts_dir must be root's, and open to all to pass through: "
+                f"{shared} is not"
+            )
     folder = top / account.pw_name
     folder.mkdir(mode=0o700, exist_ok=True)
     os.chown(folder, account.pw_uid, account.pw_gid)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from gpubus.home.paths import make_private
 from gpubus.messages import trees
+from gpubus.messages.files import Tree
 
 
 class ChunkCache:
@@ -34,6 +35,11 @@ class ChunkCache:
     def put(self, digest: bytes, chunk: bytes) -> None:
         with open(self._path(digest), "wb") as file:
             file.write(chunk)
+
+    def check(self, tree: Tree) -> None:
+        for entry in tree.entries:
+            for digest, _, _ in trees.pieces(entry):
+                self.get(digest)
 
     def _path(self, digest: bytes) -> str:
         return f"{self._folder}/{digest.hex()}"

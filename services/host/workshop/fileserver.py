@@ -19,12 +19,9 @@ class FileServer:
         self._host_folder = host_folder
         self._listed: tuple[Path | None, list[files.Output]] = (None, [])
 
-    def workspace_for(self, request: Request) -> Workspace:
-        return Workspace(self._host_folder, request.user, request.job_id, request.attempt)
-
     def answer(self, request: Request) -> Body:
         """May block on the disk."""
-        workspace = self.workspace_for(request)
+        workspace = Workspace(self._host_folder, request.user, request.job_id, request.attempt)
         if isinstance(request, files.ListOutputs):
             return self._list(workspace, request.after)
         if isinstance(request, files.Fetched):

@@ -100,6 +100,9 @@ class Preparer:
         abandoned = threading.Event()
         try:
             await asyncio.to_thread(workspace.unpack, tree, cache, abandoned)
+        except Evicted:  # After a power cut many may be damaged, and all should go at once.
+            await asyncio.to_thread(cache.check, tree)
+            raise
         except OSError:
             if not workspace.exists():  # Else an abandoned thread got there after all.
                 raise

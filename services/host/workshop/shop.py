@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Awaitable, Callable, Coroutine
 from math import inf
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpubus.bus.calls import Caller
@@ -35,6 +36,7 @@ from gpubus.services.host.workshop.workspace import Workspace
 TIDY_EVERY_S = 1.0
 EXPIRE_EVERY_S = 600.0
 FENCE_EVERY_S = 0.25
+FileRequest = ReadLog | files.ListOutputs | files.ReadOutput | files.Fetched
 
 
 class Upward(NamedTuple):
@@ -42,6 +44,12 @@ class Upward(NamedTuple):
 
     post: Callable[[object], None]
     send: Callable[[Send], None]
+
+
+def has_files_for(folder: Path, request: FileRequest) -> bool:
+    if isinstance(request, ReadLog):
+        return os.path.isdir(logserver.folder_for(folder, request).path)
+    return os.path.isdir(Workspace(folder, request.user, request.job_id, request.attempt).path)
 
 
 class Workshop:
@@ -94,12 +102,6 @@ class Workshop:
                     self._orders.folder(lease).write_term(until_s)
             case leases.Serve(frame):
                 self._serve(frame)
-
-    def has_files_for(self, request: Body) -> bool:
-        if isinstance(request, ReadLog):
-            return os.path.isdir(logserver.folder_for(self._folder, request).path)
-        assert isinstance(request, files.ListOutputs | files.ReadOutput | files.Fetched)
-        return self._files.workspace_for(request).exists()
 
     def _serve(self, frame: Frame) -> None:
         key, request = (frame.src, frame.ref), frame.body
@@ -172,7 +174,11 @@ class Workshop:
         del self.running[lease.number]
         self._ending.remove(lease.number)
         made = [each.entry.size for each in found if each.entry.kind != "folder"]
-        outputs = Outputs(len(made), sum(made)) if made and not shared else None
+        outputs = (
+            Outputs(len(made), sum(made))
+            if (made or workspace.has_unreadable_parts) and not shared
+            else None
+        )
         self._upward.post(event._replace(outcome=event.outcome._replace(outputs=outputs)))
         with contextlib.suppress(OSError):
             if outputs:

@@ -29,6 +29,7 @@ class Workspace:
         self.path = workshop / "work" / user / f"{job_id}.{attempt}"
         self.files = bytes(self.path / "files")
         self.fetched = self.path / "fetched"
+        self.has_unreadable_parts = False  # Which may be outputs, and so must be kept.
 
     def exists(self) -> bool:
         return self.path.exists()
@@ -64,6 +65,13 @@ class Workspace:
     def _draft(self) -> Path:
         return self.path.with_name(f"{DRAFT}.{os.urandom(8).hex()}")
 
+    def _children(self, folder: bytes) -> list[tuple[Entry | None, bytes, os.stat_result]]:
+        try:
+            return folders.children(self.files, folder)
+        except OSError as error:
+            self.has_unreadable_parts |= not isinstance(error, FileNotFoundError)
+            return []
+
     def _compare(self) -> tuple[list[Output], list[bytes]]:
         """What is new or changed, in the order of its paths, and the files that are neither."""
         try:
@@ -72,17 +80,16 @@ class Workspace:
             base = {}
         outputs, unchanged, to_list = [], [], [b""]
         for folder in to_list:
-            with contextlib.suppress(OSError):
-                for entry, path, _ in folders.children(self.files, folder):
-                    if entry is None or path == b".git" or path.endswith(b"__pycache__"):
-                        continue
-                    was = base.get(path)
-                    if entry.kind == "folder":
-                        to_list.append(path)
-                    if was is None or not _is_same(entry, was):
-                        outputs.append(Output(entry, was and trees.fingerprint(was)))
-                    elif entry.kind == "file":
-                        unchanged.append(path)
+            for entry, path, _ in self._children(folder):
+                if entry is None or path == b".git" or path.endswith(b"__pycache__"):
+                    continue
+                was = base.get(path)
+                if entry.kind == "folder":
+                    to_list.append(path)
+                if was is None or not _is_same(entry, was):
+                    outputs.append(Output(entry, was and trees.fingerprint(was)))
+                elif entry.kind == "file":
+                    unchanged.append(path)
         return sorted(outputs, key=lambda output: output.entry.path), unchanged
 
 

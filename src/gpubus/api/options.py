@@ -49,6 +49,7 @@ class Batch(NamedTuple):
     given: dict[bytes, bytes]  # The variables that go with them to any machine.
     files: Literal["in_place", "snapshot", "either"]
     include: Sequence[str]
+    must_match: Sequence[str]  # Those given, and not a project's: it has other folders too.
 
     def environment(self) -> dict[bytes, bytes]:
         return {**os.environb, **self.given}
@@ -61,14 +62,14 @@ def describe_jobs(commands: Iterable[Command], options: JobOptions) -> Batch:
 
         hint = suggestion(unknown[0], JobOptions.__annotations__)
         raise InputError(f"{unknown[0]!r} is not a job option.\n{hint}")
-    if options.get("include"):
+    if must_match := _texts(options.get("include"), "include"):
         options = cast(JobOptions, {**options, "snapshot": True})
     given = given_variables(options.get("env_file"), options.get("env"))
     if project := find_project(os.fsdecode(_cwd())):
         defaults = read_project(project, JobOptions.__annotations__, _check_default)
         given = given_variables(defaults.get("env_file"), defaults.get("env")) | given
         options = _with_defaults(options, defaults)
-    batch = Batch([], given, _files(options), _texts(options.get("include"), "include"))
+    batch = Batch([], given, _files(options), _texts(options.get("include"), "include"), must_match)
     common, env = _common_spec(options), pack_env(batch.environment())
     for command in commands:
         words = _words(command, options.get("shell", False))

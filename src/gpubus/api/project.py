@@ -8,7 +8,11 @@ from gpubus.model.errors import InputError
 
 NAME = ".gpubus.toml"
 PROJECT_FORMAT = 1
-_PATHS = ("env_file", "requirements")  # Relative to the file, wherever the job is submitted.
+_PATHS = (
+    "env_file",
+    "needs",
+    "requirements",
+)  # Relative to the file, wherever the job is submitted.
 
 
 def find_project(cwd: str) -> str | None:

@@ -33,6 +33,7 @@ def send(
         require_current_services(home)
     # The same keys both times, so that a late copy of the first try cannot make second jobs.
     keys, env = [core.new_key() for _ in batch.specs], batch.environment()
+    origin = batch.specs[0].origin
     if proof := rootproof.root_proof(user):
         env[rootproof.VARIABLE] = proof
     if batch.files != "snapshot":
@@ -44,18 +45,24 @@ def send(
         try:
             watches = yield from operations.submit(core, requests)
         except operations.NoHostSeesTheFolder:
-            env = batch.given  # No host is on this machine, so none will use the rest.
+            # No host is on this machine. One that comes later is to be like any other.
+            env, origin = batch.given, None
         else:
             _tell_of_hosts_left_out(watches[0].left_out, observer)
             return watches
     from gpubus.api.files import snapshots
 
-    taking = snapshots.take(core, home, batch.specs[0], batch.include, observer)
+    taking = snapshots.take(core, home, batch, observer)
     root, requirements = yield from _unless(unless, taking)
     packed, names = pack_env(env), tuple(batch.given)
     specs = (
         spec._replace(
-            machine=None, shared=None, snapshot=root, requirements=requirements, env_names=names
+            machine=None,
+            origin=origin,
+            shared=None,
+            snapshot=root,
+            requirements=requirements,
+            env_names=names,
         )
         for spec in batch.specs
     )

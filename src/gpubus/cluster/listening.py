@@ -23,6 +23,12 @@ def bus_address(
     else:
         first = listen.port or _free_pair({port for bus in taken for port in ports_of(bus)})
         ports = (first, first + 1)
+    for other in taken:
+        if other.vlan != vlan and set(ports) & set(ports_of(other)):
+            raise InputError(
+                f"VLAN {vlan} would take ports {ports[0]} and {ports[1]}, and "
+                f"VLAN {other.vlan} has one of them on this machine.\nChoose another port, or leave it out."
+            )
     host = listen.host
     if host in WILDCARDS:  # Those who have joined must go on finding it.
         before = parse_address(old.endpoint) if old else Address(LOOPBACK)

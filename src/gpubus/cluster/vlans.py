@@ -66,7 +66,8 @@ def _on_a_router(home: Home, draft: Draft, vlan: int, listen: Address | None) ->
     listen = listen or listen_address(draft.before, vlan)
     old = next((bus for bus in network.buses if bus.vlan == vlan and bus.router == name), None)
     key = ensure_key(home.node_key(bus_name(vlan))).public
-    request = AddVlan(bus_address(vlan, key, listen, old, network.buses))
+    here = [bus for bus in network.buses if bus.router == name]
+    request = AddVlan(bus_address(vlan, key, listen, old, here))
     with closing(Session(credentials(home, name))) as session:
         roster = session.run(call(session.core, SCHEDULER, request, MemberList)).roster
     (router,) = roster.named(name)

@@ -11,7 +11,7 @@ _INCLUDES = re.compile(r"(?:-[rc]\s*|--(?:requirement|constraint)[=\s]+)(.+)")
 _LOCAL = re.compile(
     r"(-e\s*|--editable[=\s]+)?(?:[\w.\[\],-]+\s*@\s*(?=file:))?(?:file:(?://)?)?(.+)"
 )
-_ARCHIVES = (".whl", ".tar.gz", ".zip")
+ARCHIVES = (".whl", ".tar.gz", ".zip")
 MAX_FILES = 200
 
 
@@ -39,7 +39,7 @@ def _local_package(line: str, cwd: str, where: str) -> str | None:
         return None
     name = re.sub(r"\[.*", "", _unquoted(match[2].partition(";")[0]))
     path = os.path.normpath(os.path.join(cwd, name))
-    if name.endswith(_ARCHIVES) and os.path.isfile(path):
+    if name.endswith(ARCHIVES) and os.path.isfile(path):
         return path
     if (match[1] or name.startswith(".") or "/" in name) and os.path.isdir(path):
         raise InputError(

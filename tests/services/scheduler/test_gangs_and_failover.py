@@ -109,3 +109,11 @@ def test_a_request_repeated_after_its_job_was_pruned_makes_no_second_job(pair):
     pair.step(request), pair.done(1)
     assert pair.answer(request._replace(body=files.Prune("ann", history=True))).jobs == 1
     assert (pair.answer(request).job_id, pair.core.state.jobs) == (1, {})
+
+
+def test_a_job_whose_outputs_nobody_has_seen_keeps_its_record(pair):
+    pair.core.state.pins[files.SnapshotId("ann", b"root")] = 1
+    pair.done(pair.submit(snapshot=b"root"), Outcome("fault", unseen=True))
+    prune = pair.request()._replace(body=files.Prune("ann", history=True))
+    assert pair.answer(prune).jobs == 0
+    assert pair.answer(prune._replace(body=prune.body._replace(unfetched=True))).jobs == 1

@@ -31,6 +31,7 @@ class _Rules(NamedTuple):
     by_git: frozenset[bytes] | None = None  # None outside a repository.
     ignored: bool = False  # The folder itself is, and only what is included counts.
     included: bool = False
+    kept: tuple[str, ...] = ()  # The ! patterns of .gpubusignore files, as from the top.
 
 
 class Choice:
@@ -39,9 +40,8 @@ class Choice:
         self.left_out: list[bytes] = []
         self.size_bytes = 0
         self._top, self._secrets = top, secrets
-        patterns = [pattern.removeprefix("./") for pattern in include]
-        self._includes = {pattern: _spec([pattern], f"--include {pattern}") for pattern in patterns}
-        self.unmatched = set(patterns)
+        self._includes = {p: _spec([p.removeprefix("./")], f"--include {p}") for p in include}
+        self.unmatched = set(include)
         self._unlisted: dict[
             bytes, Found
         ] = {}  # Ignored folders, in case something in them counts.
@@ -77,12 +77,14 @@ class Choice:
         if built_in and rules.included:  # Only its own name brings it, not its folder's.
             matches = set()
         included = bool(matches) or (rules.included and not built_in)
-        if included or not (built_in or rules.ignored or _is_ignored(path, is_folder, rules)):
+        if included or not (built_in or _is_ignored(path, is_folder, rules)):
             self._take(found)
             return rules._replace(ignored=False, included=included) if is_folder else None
         if not rules.ignored and not clutter:
             self.left_out.append(path + b"/" * is_folder)
-        if is_folder and any(_may_match_in(p, name, anywhere=not built_in) for p in self._includes):
+        if is_folder and any(
+            _may_match_in(p, name, anywhere=not built_in) for p in (*self._includes, *rules.kept)
+        ):
             self._unlisted[path] = found
             return rules._replace(ignored=True, included=False)
         return None
@@ -103,6 +105,12 @@ class Choice:
                 text = read_text(os.fsdecode(os.path.join(self._top, path)))
                 spec = _spec(text.split("\n"), os.fsdecode(path))
                 rules = rules._replace(files=(*rules.files, (folder, spec)))
+                kept = [line[1:].strip() for line in text.split("\n") if line.startswith("!")]
+                for pattern in kept if name == IGNORE_FILE else ():
+                    anchor = os.fsdecode(folder) if "/" in pattern.rstrip("/") else ""
+                    rules = rules._replace(
+                        kept=(*rules.kept, os.path.join(anchor, pattern.lstrip("/")))
+                    )
         return rules
 
 
@@ -125,7 +133,7 @@ def _is_ignored(path: bytes, is_folder: bool, rules: _Rules) -> bool:
         name = os.fsdecode(path[len(folder) :].lstrip(b"/")) + "/" * is_folder
         if (verdict := spec.check_file(name).include) is not None:
             return verdict
-    return path in (rules.by_git or ())
+    return rules.ignored or path in (rules.by_git or ())
 
 
 def _is_an_environment(folder: bytes) -> bool:
@@ -137,7 +145,7 @@ def _may_match_in(pattern: str, folder: str, *, anywhere: bool) -> bool:
     if "/" not in pattern.rstrip("/"):
         return anywhere
     for part, name in zip(
-        pattern.strip("/").split("/"), folder.strip("/").split("/"), strict=False
+        pattern.removeprefix("./").strip("/").split("/"), folder.strip("/").split("/"), strict=False
     ):
         if part == "**":
             return anywhere

@@ -56,8 +56,8 @@ def list_outputs(caller: Caller, wanted: Wanted) -> Operation[list[Remote]]:
             f"job {job.id} ran in place, so there is nothing to fetch.\n"
             f"Its files are in {os.fsdecode(job.spec.cwd)}."
         )
-    is_settled = job.outcome and job.state in FINAL_STATES and wanted.attempt == job.attempts
-    if is_settled and not job.outputs and job.state != "lost":
+    is_settled = job.knows_its_files() and wanted.attempt == job.attempts
+    if is_settled and not job.outputs:
         return []
     for host, rank in wanted.hosts().items():
         for output in (yield from _outputs_on(caller, wanted, host)):
@@ -66,7 +66,7 @@ def list_outputs(caller: Caller, wanted: Wanted) -> Operation[list[Remote]]:
                 output = Output(output.entry._replace(path=b"%s.rank%d" % (path, rank)))
             taken.add(path)
             found.append(Remote(host, path, output))
-    if is_settled and job.outputs and not found:
+    if is_settled and job.outputs and job.outputs.files and not found:
         raise GpubusError(f"the outputs of job {job.id} have been pruned from its host.")
     return [remote for remote in found if wanted.matches(remote.path)]
 
@@ -116,7 +116,9 @@ def fetch(
 ) -> Operation[list[bytes]]:
     """Returns the paths written. If it raises, running it again goes on from where it was."""
     job, failed = wanted.job, dict[bytes, str]()
-    with closing(Landing(home, folder, job.id, over_other_jobs=over_other_jobs)) as landing:
+    with closing(
+        Landing(home, folder, (job.id, wanted.attempt), over_other_jobs=over_other_jobs)
+    ) as landing:
         for _ in range(TRIES):  # A running job may change a file while it is being read.
             listed = yield from list_outputs(caller, wanted)
             if listed:

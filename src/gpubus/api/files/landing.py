@@ -12,10 +12,12 @@ from gpubus.messages.files import CHUNK_BYTES, Entry, Output
 
 
 class Landing:
-    def __init__(self, home: Home, top: bytes, job_id: int, *, over_other_jobs: bool) -> None:
+    def __init__(
+        self, home: Home, top: bytes, attempt: tuple[int, int], *, over_other_jobs: bool
+    ) -> None:
         self.written: list[bytes] = []
         self.set_aside: list[tuple[bytes, bytes]] = []  # Each path, and where it went instead.
-        self._top, self._job_id, self._over_other_jobs = top, job_id, over_other_jobs
+        self._top, self._attempt, self._over_other_jobs = top, attempt, over_other_jobs
         self._deliveries = Deliveries(home, top)
 
     def close(self) -> None:
@@ -61,7 +63,7 @@ class Landing:
             path = self._place_for(output, folder, partial)
             os.replace(partial, os.path.basename(path), src_dir_fd=folder, dst_dir_fd=folder)
             here = _entry_at(folder, os.path.basename(path)) or entry
-        self._deliveries.now[path] = Delivered(self._job_id, here.size, here.mtime_ns)
+        self._deliveries.now[path] = Delivered(self._attempt, here.size, here.mtime_ns)
         self.written.append(path)
         if path != entry.path:
             self.set_aside.append((entry.path, path))
@@ -86,11 +88,11 @@ class Landing:
         earlier = self._deliveries.earlier.get(path)
         is_untouched = here.kind == "file" and earlier and earlier[1:] == (here.size, here.mtime_ns)
         return bool(
-            earlier and is_untouched and (self._over_other_jobs or earlier.job_id == self._job_id)
+            earlier and is_untouched and (self._over_other_jobs or earlier.attempt == self._attempt)
         )
 
     def _aside(self, path: bytes, tries: int) -> bytes:
-        return b"%s.job%d" % (path, self._job_id) + b".%d" % tries * bool(tries)
+        return b"%s.job%d" % (path, self._attempt[0]) + b".%d" % tries * bool(tries)
 
 
 def _partial(entry: Entry) -> bytes:

@@ -23,7 +23,7 @@ class _Digests(NamedTuple):
 
 
 class Delivered(NamedTuple):
-    job_id: int
+    attempt: tuple[int, int]  # The job's id, and which of its attempts.
     size: int
     mtime_ns: int
 

@@ -2,19 +2,19 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 
 from gpubus.api.files.choosing import IGNORE_FILE, Choice, Found, unreadable
 from gpubus.api.files.memory import Digests
 from gpubus.api.observer import Observer
+from gpubus.api.options import Batch
 from gpubus.bus.calls import Caller, Operation, call
 from gpubus.home import folders
 from gpubus.home.paths import Home
-from gpubus.home.requirements import files_behind
+from gpubus.home.requirements import ARCHIVES, files_behind
 from gpubus.messages import trees
 from gpubus.messages.files import CHUNK_BYTES, AskRoom, Entry, Room, Tree
-from gpubus.messages.jobs import JobSpec
 from gpubus.messages.limits import MAX_SNAPSHOT_FILES
 from gpubus.messages.members import STORE
 from gpubus.model.errors import GpubusError, InputError
@@ -32,18 +32,21 @@ class _Changed(Exception):
 
 
 def take(
-    caller: Caller, home: Home, spec: JobSpec, include: Sequence[str], observer: Observer
+    caller: Caller, home: Home, batch: Batch, observer: Observer
 ) -> Operation[tuple[bytes, bytes | None]]:
     """Returns the snapshot's root, and where in it the job's requirements file is."""
+    spec = batch.specs[0]
     room = yield from call(caller, STORE, AskRoom(), Room)
     for _ in range(TRIES):
         secrets = {os.fsencode(os.path.realpath(folder)) for folder in home}
         if spec.cwd in secrets:
             raise InputError("this folder holds gpubus's own keys.\nSubmit from your project's.")
-        choice = Choice(spec.cwd, include, secrets)
+        choice = Choice(spec.cwd, batch.include, secrets)
         choice.walk(MAX_SNAPSHOT_FILES)
         requirements = spec.requirements and _add_requirements(choice, spec.requirements, spec.cwd)
         _check_size(choice, room.snapshot_bytes)
+        if unmatched := choice.unmatched.intersection(batch.must_match):
+            raise InputError(f"--include {min(unmatched)} matches nothing in this folder.")
         digests = Digests(home, spec.cwd)
         try:
             packed = yield from _pack(choice, digests, observer)
@@ -63,10 +66,15 @@ def take(
 
 def _add_requirements(choice: Choice, requirements: bytes, cwd: bytes) -> bytes:
     """They go along even if they are ignored, or are outside the folder."""
-    sources = [*map(os.fsencode, files_behind(os.fsdecode(requirements), os.fsdecode(cwd)))]
+    found = files_behind(os.fsdecode(requirements), os.fsdecode(cwd))
+    sources = [os.fsencode(path) for path in found if not path.endswith(ARCHIVES)]
     top = os.path.commonpath([cwd, *sources])
     prefix = b"" if top == cwd else REQUIREMENTS_FOLDER
     paths = [os.path.join(prefix, os.path.relpath(source, top)) for source in sources]
+    for package in (os.fsencode(path) for path in found if path.endswith(ARCHIVES)):
+        if os.path.commonpath([cwd, package]) == cwd:  # pip looks for it from the job's folder.
+            paths.append(os.path.relpath(package, cwd))
+            sources.append(package)
     kinds = {each.entry.path: each.entry.kind for each in choice.found}
     for path, source in zip(paths, sources, strict=True):
         parts = path.split(b"/")
@@ -93,8 +101,6 @@ def _check_size(choice: Choice, limit_bytes: int) -> None:
             f"{name} ({format_size(n)})" for name, n in _largest((e.path, e.size) for e in entries)
         ]
     else:
-        if choice.unmatched:
-            raise InputError(f"--include {min(choice.unmatched)} matches nothing in this folder.")
         return
     raise InputError(
         f"the snapshot of this folder {fact}. Nothing was sent.\n"
