@@ -168,12 +168,19 @@ def _failure_to_start(order: Order, error: OSError) -> dict[str, Any]:
     program = _shown(order.argv[0])
     if error.filename == order.cwd:
         code, detail = 126, f"cannot enter {_shown(order.cwd)}: {error.strerror}"
-    elif error.errno == errno.ENOENT:
+    elif error.errno == errno.ENOENT or (error.errno == errno.EACCES and _is_on_no_path(order)):
         code, detail = 127, f"command not found: {program}{_why_not_found(order)}"
     else:
         hint = " (a script needs a #! line)" if error.errno == errno.ENOEXEC else ""
         code, detail = 126, f"cannot run {program}: {error.strerror}{hint}"
     return {"cause": "exited", "exit_code": code, "detail": detail}
+
+
+def _is_on_no_path(order: Order) -> bool:
+    """A search that passed a folder closed to this account blames that, whatever it sought."""
+    program, path = order.argv[0], order.env.get(b"PATH", os.fsencode(os.defpath))
+    places = (os.path.join(order.cwd, folder, program) for folder in path.split(b":"))
+    return b"/" not in program and not any(map(os.path.exists, places))
 
 
 def _why_not_found(order: Order) -> str:
