@@ -16,11 +16,10 @@ ROOM_BYTES = 2**20
 _DISK_FAULTS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
 # Small commits, each a single fsync; and nothing that was erased lingers on the disk.
 FOR_RECORDS = ("journal_mode = WAL", "secure_delete = ON")
+# The file keeps these. Saying them again is a write, which would keep it shut on a full disk.
+_LAYOUT = ("page_size = 65536", "auto_vacuum = INCREMENTAL")
 # Large blobs are written once, and a file that loses them can shrink in place.
-FOR_BLOBS = (
-    *("page_size = 65536", "auto_vacuum = INCREMENTAL"),
-    *("journal_mode = TRUNCATE", "secure_delete = OFF"),
-)
+FOR_BLOBS = (*_LAYOUT, "journal_mode = TRUNCATE", "secure_delete = OFF")
 
 
 class CannotWrite(GpubusError):
@@ -41,8 +40,10 @@ def open_database(
     try:
         db = sqlite3.connect(path)
         db.execute("PRAGMA locking_mode = EXCLUSIVE")  # A second writer could corrupt the WAL.
+        is_new = not path.stat().st_size
         for pragma in (*pragmas, "synchronous = FULL"):
-            db.execute(f"PRAGMA {pragma}")
+            if is_new or pragma not in _LAYOUT:
+                db.execute(f"PRAGMA {pragma}")
         _migrate(db, path, migrations)
     except sqlite3.Error as error:
         raise GpubusError(
