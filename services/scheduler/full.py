@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from gpubus.messages.frames import Frame, Refused
-from gpubus.model.effects import Effects, answer
+from gpubus.messages.frames import Ack, Beacon, Frame, Refused, Renewal
+from gpubus.model.effects import Effects, Send, answer
 from gpubus.services.scheduler.core import QUESTIONS, SchedulerCore
 
 
@@ -22,6 +22,20 @@ class FullDiskCore:
         for frame in (event for event in events if isinstance(event, Frame)):
             if isinstance(frame.body, QUESTIONS):
                 effects += self._core.on_question(frame)
+            elif isinstance(frame.body, Beacon):
+                effects += self._on_beacon(frame, frame.body)
             elif frame.ref and frame.role not in ("host", "store"):
                 effects += answer(frame, self._refusal)
+        return effects
+
+    def _on_beacon(self, frame: Frame, beacon: Beacon) -> Effects:
+        """Renewing needs no record, since the core that follows this one waits a term afresh."""
+        host, theirs = self._core.state.hosts.get(frame.src), beacon.inventory
+        ours = host and (host.inventory.machine, host.inventory.ledger)
+        if not host or ours != (theirs.machine, theirs.ledger):
+            return answer(frame, self._refusal) if frame.ref else Effects()
+        effects = answer(frame, Ack()) if frame.ref else Effects()
+        if beacon.renewal:
+            held = tuple(each.number for each in beacon.leases if each.number in host.leases)
+            effects.send.append(Send(host.name, Renewal(beacon.renewal, held)))
         return effects
