@@ -289,14 +289,17 @@ def live_through_a_cut(one, other):
 
         with lab.site.cut(getattr(lab, one), getattr(lab, other)) as dropped:
             mend_at_s = time.monotonic() + CUT_S
-            for name in ("ends", "starts", "late"):
+            for name in ("ends", "starts", "late", "hopeful"):
                 gpu1.release(name)
             until(lambda: gpu1.record("ends.ends"))
             # From the head, which can take a job whichever link is cut.
             options = ("--host", "gpu1", "--gpus", 0)
             late = lab.admin.submit_recording("late", *options, exit_code=exit_codes["late"])
+            hopeful = ada.start("submit", *options, "--", "sh", "job.sh", "hopeful", 0)
             time.sleep(mend_at_s - time.monotonic())
             assert dropped()
+            if one in ("laptop", "gpu1"):  # The scheduler still reaches the hosts.
+                assert gpu1.record("starts.ends") and gpu1.record("late.ends")
             assert not gpu1.record("lasts.ends") and not gpu2.record("followed.ends")
 
         for host in lab.hosts:
@@ -311,6 +314,11 @@ def live_through_a_cut(one, other):
         assert followed.stdout.splitlines() == gpu2.record("followed.said")
         (job,) = ada.wait(rally)
         assert (job["state"], job["attempts"]) == ("succeeded", 1), job
+
+        promised = finish(hopeful).stdout.split()  # A submit that got no id must not have run.
+        assert promised or one == "laptop"
+        assert all(ada.wait(job_id)[0]["state"] == "succeeded" for job_id in promised)
+        assert not ada.json("jobs") and len(gpu1.record("hopeful.starts")) == len(promised)
 
         def everywhere(record):
             return sorted(gpu1.record(record) + gpu2.record(record))
