@@ -192,9 +192,10 @@ class Switch:
         # A router is trusted with the frames that it carries: their own bus checked them.
         carried = sender.role == "router" and len(frame.path) > 1
         source = self._directory.member(name) if carried else sender
+        if source is None:
+            raise BadFrame("stranger", "its source is not a member, or was revoked")
         if (
-            source is None
-            or (name, frame.role) != (source.name, source.role)
+            (name, frame.role) != (source.name, source.role)
             or (slash and (source.role not in MANY_PORTS or not is_name(suffix)))
             or frame.path[-1 if carried else 0 :] != (self.vlan,)
         ):

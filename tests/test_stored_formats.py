@@ -12,6 +12,7 @@ from gpubus.runtime.database import FOR_BLOBS, open_database
 from gpubus.services.host.ledger import Ledger
 from gpubus.services.scheduler.journal import Journal
 from gpubus.services.store import shelf
+from gpubus.services.store.packs import Packs
 
 JOURNAL_1 = """
 CREATE TABLE jobs (id INTEGER PRIMARY KEY AUTOINCREMENT, user TEXT NOT NULL, key TEXT NOT NULL,
@@ -149,7 +150,7 @@ ALTER TABLE host ADD COLUMN place BLOB;
 SHELF_1 = """
 CREATE TABLE chunks (id INTEGER PRIMARY KEY, user TEXT NOT NULL, digest BLOB NOT NULL,
     size INTEGER NOT NULL, put_at REAL NOT NULL, UNIQUE (user, digest));
-CREATE TABLE contents (chunk INTEGER PRIMARY KEY, data BLOB NOT NULL);
+CREATE TABLE contents (chunk INTEGER PRIMARY KEY, data BLOB, pack TEXT, start INTEGER);
 CREATE TABLE snapshots (id INTEGER PRIMARY KEY, user TEXT NOT NULL, root BLOB NOT NULL,
     used_at REAL NOT NULL, UNIQUE (user, root));
 CREATE TABLE uses (snapshot INT, chunk INT, PRIMARY KEY (snapshot, chunk)) WITHOUT ROWID;
@@ -216,9 +217,11 @@ def test_a_ledger_of_format_2(tmp_path):
 
 
 def test_a_shelf_of_format_1(tmp_path):
+    tree, packs = msgpack.packb(TREE), Packs(tmp_path / "packs")
+    (tmp_path / "packs/pack").write_bytes(b"..%s.." % tree)
     rows = {
-        "chunks": (1, "ann", b"digest", 9, 1.0),
-        "contents": (1, TREE),
+        "chunks": (1, "ann", b"digest", len(tree), 1.0),
+        "contents": (1, None, "pack", 2),
         "snapshots": (1, "ann", b"root", 1.0),
         "logs": (1, "ann", 7, "box", 4, "stdout", 3, 1, 1.0),
         "log_parts": (1, 0, 3, b"out"),
@@ -226,7 +229,7 @@ def test_a_shelf_of_format_1(tmp_path):
     with closing(
         open_database(store(tmp_path / "shelf.db", SHELF_1, **rows), shelf.MIGRATIONS, FOR_BLOBS)
     ) as db:
-        opened, log = shelf.SqliteShelf(db, int), ("ann", 7, "box", 4, "stdout")
+        opened, log = shelf.SqliteShelf(db, int, packs), ("ann", 7, "box", 4, "stdout")
         assert holds(read_tree(opened.chunk("ann", b"digest")), TREE)
         assert opened.is_sealed(("ann", b"root"))
         assert (opened.log_state(log), list(opened.log_parts(log, 0))) == ((3, True), [(0, b"out")])

@@ -41,6 +41,14 @@ def upload(caller: Caller, packed: Packed, progress: Progress) -> Operation[int]
     )
 
 
+def send_missing(caller: Caller, packed: Packed, progress: Progress) -> Operation[int]:
+    """For part of a snapshot, ahead of its `upload`. Returns the bytes sent."""
+    missing = yield from _missing(caller, list(packed.sizes))
+    total = sum(packed.sizes[digest] for digest in missing)
+    yield from _send(caller, packed, missing, total, progress)
+    return total
+
+
 def _missing(caller: Caller, digests: list[bytes]) -> Operation[list[bytes]]:
     missing: list[bytes] = []
     requests = (

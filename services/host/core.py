@@ -42,7 +42,7 @@ class HostCore:
         self._settled: list[int] = []
         self._use: tuple[GpuUse, ...] = ()
         self._away: tuple[str, ...] = ()
-        self._closing = False
+        self._closing = self._disk_full = False
         self._beacon_at_s = self._resend_at_s = -inf
         self._beacon_now = False
 
@@ -115,6 +115,8 @@ class HostCore:
             case leases.RunnersAway(users):
                 self._beacon_now |= users != self._away
                 self._away = users
+            case leases.DiskSampled(full):
+                self._disk_full = full
             case leases.Located(address):
                 self._inventory = self._inventory._replace(address=address)
             case leases.Closing(closing, cancel):
@@ -210,7 +212,7 @@ class HostCore:
             self._use,
             tuple(held),
             self.spent.highest,
-            self._closing,
+            self._closing or self._disk_full,
             self._away,
             self._gates.ask(now_s),
         )

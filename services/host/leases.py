@@ -115,6 +115,10 @@ class Closing(NamedTuple):
     cancel: bool = False
 
 
+class DiskSampled(NamedTuple):
+    full: bool  # Then it could not record a lease, so it asks for none.
+
+
 class RunnersAway(NamedTuple):
     users: tuple[str, ...]
 

@@ -19,6 +19,7 @@ from gpubus.messages.hosts import Inventory
 from gpubus.model.effects import Send
 from gpubus.model.errors import GpubusError
 from gpubus.model.timing import WORK_SHARE
+from gpubus.runtime.database import has_room
 from gpubus.runtime.process import Process
 from gpubus.runtime.shell import Shell
 from gpubus.services.host import leases
@@ -86,6 +87,7 @@ class HostDaemon:
             locating = asyncio.create_task(self._keep_locating())
             while not await process.stops_within(SAMPLE_EVERY_S):
                 self._places.tidy()
+                self._look_at_the_disk()
                 if self._devices.real:
                     self._shell.post(await self._sample())
             locating.cancel()
@@ -144,6 +146,8 @@ class HostDaemon:
             Sightings(self._send),
             ClosingServer(self._on_wish, self._workload),
         )
+        self._disk_full = False
+        self._look_at_the_disk()
         self._shell.post(first_sample)
         self._shell.post(self._places.away())
         process.presence.offer(await closing.start(), self._devices.in_words())
@@ -178,6 +182,11 @@ class HostDaemon:
         jobs = sorted({lease.job_id for lease in self._core.running.values()})
         unsent = len(self._core.unreported) + self._places.uncopied()
         return Workload(tuple(jobs), unsent, self._core.spent.highest)
+
+    def _look_at_the_disk(self) -> None:
+        if self._disk_full == has_room(self._pool.folder):
+            self._disk_full = not self._disk_full
+            self._shell.post(leases.DiskSampled(self._disk_full))
 
     def _locate(self) -> str:
         return self._settings.address or addresses.towards(self._bus) or addresses.LOOPBACK

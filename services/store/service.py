@@ -17,6 +17,7 @@ from gpubus.runtime.process import Process
 from gpubus.runtime.shell import Shell
 from gpubus.services.store.changes import Quotas
 from gpubus.services.store.core import StoreCore
+from gpubus.services.store.packs import Packs
 from gpubus.services.store.shelf import MIGRATIONS, SqliteShelf
 
 LEAVE_FREE_BYTES = 256 * 2**20  # For the journal, which shares its disk.
@@ -54,7 +55,9 @@ async def serve(process: Process, settings: StoreSettings) -> None:
         settings.keep_logs,
     )
     with closing(open_database(path, MIGRATIONS, FOR_BLOBS)) as db:
-        core = _Shelved(quotas, SqliteShelf(db, partial(_room_bytes, path)))
+        core = _Shelved(
+            quotas, SqliteShelf(db, partial(_room_bytes, path), Packs(path.with_name("packs")))
+        )
         port = Port(credentials(process.home, process.name))
         shell = Shell(core, [port], note=process.note, after_step=lambda: process.announce(port))
         await process.stopping.wait()

@@ -1,14 +1,16 @@
-"""The Store's SQLite file. One batch of changes is one fsynced commit."""
+"""The Store's disk: a SQLite file, and packs. One batch of changes is one fsynced commit."""
 
 import sqlite3
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 from gpubus.messages.files import SnapshotId
-from gpubus.runtime.database import transaction
+from gpubus.runtime.database import CannotWrite, transaction
 from gpubus.services.store import changes
 from gpubus.services.store.changes import LogId, LogState
+from gpubus.services.store.packs import Packs
 
 MIGRATIONS = (
     """
@@ -20,7 +22,7 @@ MIGRATIONS = (
         put_at REAL NOT NULL,
         UNIQUE (user, digest)
     );
-    CREATE TABLE contents (chunk INTEGER PRIMARY KEY, data BLOB NOT NULL);
+    CREATE TABLE contents (chunk INTEGER PRIMARY KEY, data BLOB, pack TEXT, start INTEGER);
     CREATE TABLE snapshots (
         id INTEGER PRIMARY KEY,
         user TEXT NOT NULL,
@@ -48,30 +50,61 @@ MIGRATIONS = (
 _THE_LOG = "user = ? AND job = ? AND host = ? AND number = ? AND stream = ?"
 _PARTS = f"SELECT start, data FROM log_parts WHERE log = (SELECT id FROM logs WHERE {_THE_LOG})"
 _UNUSED = "user = coalesce(?, user) AND put_at <= ? AND id NOT IN (SELECT chunk FROM uses)"
-VACUUM_PAGES = 128  # At a time, since moving a page needs room for its old self.
+PACK_FROM_BYTES = 2**17
+VACUUM_PAGES = 512  # At a time, since moving a page needs room for its old self.
 
 
 class SqliteShelf:
-    def __init__(self, db: sqlite3.Connection, room_bytes: Callable[[], int]) -> None:
-        self._db, self.room_bytes = db, room_bytes
+    def __init__(
+        self, db: sqlite3.Connection, room_bytes: Callable[[], int], packs: Packs | None = None
+    ) -> None:
+        self._db, self.room_bytes, self._packs = db, room_bytes, packs
 
     def commit(self, batch: list[changes.Change]) -> None:
         with transaction(self._db):
+            self._add_chunks([each for each in batch if isinstance(each, changes.ChunkAdded)])
             for change in batch:
                 self._write(change)
         if any(isinstance(c, changes.SnapshotsDropped | changes.LogsDropped) for c in batch):
-            with suppress(sqlite3.OperationalError):  # The pages stay free for later use.
-                for _ in range(0, self._one("PRAGMA freelist_count"), VACUUM_PAGES):
-                    self._db.executescript(f"PRAGMA incremental_vacuum({VACUUM_PAGES})")
+            with suppress(sqlite3.OperationalError, CannotWrite):  # It can wait for more room.
+                self._give_back_space()
+
+    def _add_chunks(self, added: list[changes.ChunkAdded]) -> None:
+        new = {}
+        for user, digest, data, at in added:
+            row = (user, digest, len(data), at)
+            cursor = self._db.execute("INSERT OR IGNORE INTO chunks VALUES (NULL, ?, ?, ?, ?)", row)
+            if cursor.rowcount and cursor.lastrowid:
+                new[cursor.lastrowid] = data
+        self._place(new)
+
+    def _place(self, chunks: dict[int, bytes]) -> None:
+        rows: list[tuple[object, ...]] = [(n, data, None, None) for n, data in chunks.items()]
+        starts = list(accumulate(map(len, chunks.values()), initial=0))
+        if self._packs and starts[-1] >= PACK_FROM_BYTES:
+            pack = self._packs.write(list(chunks.values()))
+            rows = [(n, None, pack, start) for n, start in zip(chunks, starts, strict=False)]
+        self._db.executemany("INSERT OR REPLACE INTO contents VALUES (?, ?, ?, ?)", rows)
+
+    def _give_back_space(self) -> None:
+        """A pack that is mostly gone has the rest of its chunks moved."""
+        execute, packed = self._db.execute, "FROM contents JOIN chunks ON id = chunk WHERE pack"
+        live = dict(
+            execute(f"SELECT pack, sum(size) {packed} IS NOT NULL GROUP BY pack").fetchall()
+        )
+        if packs := self._packs:
+            for name in [n for n, size in packs.keep_only(live).items() if live[n] < size / 2]:
+                rows = execute(f"SELECT chunk, start, size {packed} = ?", (name,)).fetchall()
+                with transaction(self._db):
+                    self._place({n: packs.read(name, at, size) or b"" for n, at, size in rows})
+            packs.keep_only({name for (name,) in execute("SELECT DISTINCT pack FROM contents")})
+        for _ in range(0, self._one("PRAGMA freelist_count"), VACUUM_PAGES):
+            self._db.executescript(f"PRAGMA incremental_vacuum({VACUUM_PAGES})")
+        execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
     def _write(self, change: changes.Change) -> None:
         execute = self._db.execute
         match change:
-            case changes.ChunkAdded(user, digest, data, at):
-                row = (user, digest, len(data), at)
-                added = execute("INSERT OR IGNORE INTO chunks VALUES (NULL, ?, ?, ?, ?)", row)
-                if added.rowcount:
-                    execute("INSERT INTO contents VALUES (?, ?)", (added.lastrowid, data))
             case changes.Sealed(snapshot, digests, at):
                 execute(
                     "INSERT INTO snapshots VALUES (NULL, ?, ?, ?)"
@@ -147,12 +180,10 @@ class SqliteShelf:
         return size
 
     def chunk(self, user: str, digest: bytes) -> bytes | None:
-        data: bytes | None = self._one(
-            "SELECT data FROM chunks JOIN contents ON chunk = id WHERE user = ? AND digest = ?",
-            user,
-            digest,
-        )
-        return data
+        query = "SELECT data, pack, start, size FROM chunks JOIN contents ON chunk = id"
+        row = self._db.execute(f"{query} WHERE user = ? AND digest = ?", (user, digest)).fetchone()
+        data: bytes | None = row and row[0]
+        return self._packs.read(*row[1:]) if row and row[1] and self._packs else data
 
     def is_sealed(self, snapshot: SnapshotId) -> bool:
         return self._id_of(snapshot) is not None

@@ -134,7 +134,7 @@ def test_only_the_owner_or_the_admin_reads_logs_or_files_or_cancels(laptop):
 
 def test_prune_frees_the_disk_and_spares_what_is_unfetched_or_queued(lab):
     lab.start('[store]\nquota = "6M"').host("box", gpus=1)
-    ann, shelf = lab.user("ann"), lab.head.home.shelf
+    ann = lab.user("ann")
     (ann.work / "data").write_bytes(os.urandom(4 * 2**20))
     fetched, unfetched = finished(ann, "echo 1 | tee a"), finished(ann, "echo 2 | tee b")
     ann.ok("fetch", fetched, "../results")
@@ -144,7 +144,7 @@ def test_prune_frees_the_disk_and_spares_what_is_unfetched_or_queued(lab):
     pruned = ann.json("prune", "--history")
 
     assert (pruned["jobs"], pruned["unfetched"]) == (1, [unfetched])
-    assert pruned["freed_bytes"] > 8 * 2**20 and shelf.stat().st_size < 2 * 2**20
+    assert pruned["freed_bytes"] > 8 * 2**20 and lab.head.store_bytes() < 2 * 2**20
     assert "pruned" in ann.gpubus("show", fetched).stderr
     assert "pruned from the Store" in ann.gpubus("rerun", unfetched).stderr
     assert ann.json("fetch", unfetched, "../results") == ["../results/b"]
@@ -160,7 +160,7 @@ def test_logs_outlive_their_host(lab):
     box, head = lab.start(settings).host("box"), lab.head
     short, flood = finished(head, "echo out; echo err >&2"), finished(head, "seq 1000000")
     running = head.shell(f"echo so far; {lab.held('job')}")
-    until(lambda: b"so far" in head.home.shelf.read_bytes())
+    until(lambda: any(b"so far" in path.read_bytes() for path in head.store_files()))
 
     box.stop_services()
 

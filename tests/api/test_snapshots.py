@@ -138,11 +138,11 @@ def test_on_its_own_machine_a_snapshot_keeps_the_submitters_environment(shared):
 
 def test_a_transfer_shows_progress_on_a_terminal_and_resumes(laptop):
     (laptop.work / "weights").write_bytes(os.urandom(60 * 2**20))
-    shelf = laptop.lab.head.home.shelf
+    head = laptop.lab.head
     laptop.ok("prune")
-    before = shelf.stat().st_size
+    before = head.store_bytes()
     with laptop.spawn("submit", "--", "true") as first:
-        while shelf.stat().st_size < before + 8 * 2**20:
+        while head.store_bytes() < before + 8 * 2**20:
             assert first.poll() is None
         first.kill()
     assert 0 < sent_bytes(laptop.ok("submit", "--", "true")) < 58 * 2**20

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gpubus.cluster import control
+from gpubus.home.folders import size_of_tree
 from gpubus.home.paths import Home
 from gpubus.home.presence import all_running, running
 from gpubus.services.host.keeper import processes
@@ -131,6 +132,12 @@ class Cluster:
         return until(lambda: [k.pid for _, k in control.keepers(self.home) if k.job_id == job_id])[
             0
         ]
+
+    def store_files(self):
+        return [path for path in self.home.shelf.parent.rglob("*") if path.is_file()]
+
+    def store_bytes(self):
+        return size_of_tree(self.home.shelf.parent)
 
     def log_text(self):
         return "".join(path.read_text() for path in self.home.logs.iterdir())

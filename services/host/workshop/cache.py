@@ -15,6 +15,7 @@ from gpubus.messages.files import Tree
 class ChunkCache:
     def __init__(self, folder: Path) -> None:
         self._folder = str(make_private(folder))
+        self._fresh: set[bytes] = set()  # Checked as they came, a moment ago.
 
     def has(self, digest: bytes) -> bool:
         try:
@@ -27,7 +28,7 @@ class ChunkCache:
         with contextlib.suppress(FileNotFoundError):
             with open(self._path(digest), "rb") as file:
                 chunk = file.read()
-            if trees.digest(chunk) == digest:
+            if digest in self._fresh or trees.digest(chunk) == digest:
                 return chunk
             os.unlink(self._path(digest))
         return None
@@ -35,6 +36,7 @@ class ChunkCache:
     def put(self, digest: bytes, chunk: bytes) -> None:
         with open(self._path(digest), "wb") as file:
             file.write(chunk)
+        self._fresh.add(digest)
 
     def check(self, tree: Tree) -> None:
         for entry in tree.entries:

@@ -10,6 +10,7 @@ import hashlib
 import os
 import pwd
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -65,8 +66,8 @@ def account_name() -> str:
 
 
 class LoginEnvironment:
-    def __init__(self, family: Family) -> None:
-        self._family, self._lock = family, asyncio.Lock()
+    def __init__(self, family: Family, folder: Path) -> None:
+        self._family, self._folder, self._lock = family, folder, asyncio.Lock()
         self._env: dict[bytes, bytes] = {}
         self._until_s = 0.0
 
@@ -75,10 +76,19 @@ class LoginEnvironment:
             if time.monotonic() >= self._until_s:
                 env = await self._log_in(_bare_environment())
                 # Last, so that there is a `python` even where the system has only python3.
-                env[b"PATH"] += b":" + os.fsencode(os.path.dirname(sys.executable))
+                env[b"PATH"] += b":" + self._folder_with_python(env[b"PATH"])
                 self._env = {key: value for key, value in env.items() if key not in _SHELLS_OWN}
                 self._until_s = time.monotonic() + LOGIN_FRESH_S
         return dict(self._env)
+
+    def _folder_with_python(self, path: bytes) -> bytes:
+        if _python() == sys.executable:
+            return os.fsencode(os.path.dirname(sys.executable))
+        folder = make_private(self._folder / "bin")
+        with contextlib.suppress(FileExistsError):
+            if python3 := shutil.which("python3", path=os.fsdecode(path)):
+                (folder / "python").symlink_to(python3)
+        return bytes(folder)
 
     async def _log_in(self, bare: dict[bytes, bytes]) -> dict[bytes, bytes]:
         """To a file, since a profile may start an agent that would hold a pipe open."""

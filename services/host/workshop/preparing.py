@@ -42,7 +42,7 @@ class Preparer:
     ) -> None:
         self._orders, self._post = orders, post
         self._caller, self._driver = store
-        self._login = environments.LoginEnvironment(family)
+        self._login = environments.LoginEnvironment(family, orders.host_folder)
         self._gates: dict[int, _Gate] = {}
         self._turns = WeakValueDictionary[SnapshotId, asyncio.Lock]()
 

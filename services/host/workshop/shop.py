@@ -159,6 +159,11 @@ class Workshop:
             outcome = outcome._replace(work=self._orders.reported_work(lease))
         if outcome.cause == "exited" and outcome.exit_code and not outcome.detail:
             outcome = outcome._replace(detail=environments.failure_in(folder.path))
+        if outcome.detail and outcome.detail.startswith("cannot enter"):
+            advice = f", as the account {self._account}; with --snapshot it would not need to"
+            outcome = outcome._replace(
+                detail=outcome.detail + advice * ("denied" in outcome.detail)
+            )
         if outcome.cause == "fault" and lease.number in self._fenced:
             outcome = outcome._replace(cause="fenced", detail=TERM_OVER)
         self._fenced.discard(lease.number)

@@ -140,6 +140,9 @@ def _await_ready(home: Home, alive: Callable[[], bool], old: set[int] | None = N
         if time.monotonic() > deadline_s:
             raise GpubusError(
                 f"not ready after {READY_WITHIN_S:.0f} s: {', '.join(waiting)}.\n"
-                f"The logs are in {home.logs}."
+                + "".join(
+                    f"{s.name}: {s.notice}\n" for s in services if s.notice and s.name in waiting
+                )
+                + f"The logs are in {home.logs}."
             )
         time.sleep(0.01)

@@ -27,7 +27,8 @@ def bus_address(
         if other.vlan != vlan and set(ports) & set(ports_of(other)):
             raise InputError(
                 f"VLAN {vlan} would take ports {ports[0]} and {ports[1]}, and "
-                f"VLAN {other.vlan} has one of them on this machine.\nChoose another port, or leave it out."
+                f"VLAN {other.vlan} has one of them on this machine.\n"
+                "Choose another port, or leave it out."
             )
     host = listen.host
     if host in WILDCARDS:  # Those who have joined must go on finding it.

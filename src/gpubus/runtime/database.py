@@ -17,9 +17,9 @@ _DISK_FAULTS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOP
 # Small commits, each a single fsync; and nothing that was erased lingers on the disk.
 FOR_RECORDS = ("journal_mode = WAL", "secure_delete = ON")
 # The file keeps these. Saying them again is a write, which would keep it shut on a full disk.
-_LAYOUT = ("page_size = 65536", "auto_vacuum = INCREMENTAL")
-# Large blobs are written once, and a file that loses them can shrink in place.
-FOR_BLOBS = (*_LAYOUT, "journal_mode = TRUNCATE", "secure_delete = OFF")
+_LAYOUT = ("page_size = 4096", "auto_vacuum = INCREMENTAL")
+# A file that loses its blobs can shrink in place.
+FOR_BLOBS = (*_LAYOUT, "journal_mode = WAL", "secure_delete = OFF")
 
 
 class CannotWrite(GpubusError):

@@ -12,8 +12,9 @@ from gpubus.messages.frames import Frame
 from gpubus.messages.members import STORE
 from gpubus.messages.records import Malformed, pack
 from gpubus.runtime.database import FOR_BLOBS, open_database
-from gpubus.services.store.changes import Quotas
+from gpubus.services.store.changes import ChunkAdded, Quotas, Sealed, SnapshotsDropped
 from gpubus.services.store.core import StoreCore
+from gpubus.services.store.packs import Packs
 from gpubus.services.store.shelf import MIGRATIONS, SqliteShelf
 
 QUOTAS = Quotas(2000, 100, 1000.0, 80, 200, 5000.0)
@@ -153,3 +154,15 @@ def test_a_path_through_a_link_is_refused():
     entries = (Entry(b"out", "link", content=b"/etc"), Entry(b"out/passwd", "file"))
     with pytest.raises(Malformed, match="outside its folder"):
         trees.read_tree(pack(Tree(entries)))
+
+
+def test_a_pack_that_is_mostly_dropped_gives_its_room_back_and_keeps_the_rest(tmp_path):
+    chunks = {bytes([n]): bytes([n]) * 100_000 for n in range(5)}
+    with closing(open_database(tmp_path / "shelf.db", MIGRATIONS, FOR_BLOBS)) as db:
+        shelf = SqliteShelf(db, int, Packs(tmp_path / "packs"))
+        shelf.commit([ChunkAdded("ann", digest, data, 0) for digest, data in chunks.items()])
+        shelf.commit(
+            [Sealed(SnapshotId("ann", b"root"), [b"\1", b"\3"], 0), SnapshotsDropped((), None, 1)]
+        )
+        assert [path.stat().st_size for path in (tmp_path / "packs").iterdir()] == [200_000]
+        assert [shelf.chunk("ann", d) == data for d, data in chunks.items()] == [0, 1, 0, 1, 0]

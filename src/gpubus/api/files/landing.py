@@ -8,7 +8,7 @@ from gpubus.api.files.memory import Delivered, Deliveries
 from gpubus.home import folders
 from gpubus.home.paths import Home
 from gpubus.messages import trees
-from gpubus.messages.files import CHUNK_BYTES, Entry, Output
+from gpubus.messages.files import CHUNK_BYTES, SYNC_EVERY_BYTES, Entry, Output
 
 
 class Landing:
@@ -44,6 +44,8 @@ class Landing:
             with open(os.open(_partial(entry), flags, 0o600, dir_fd=folder), "wb") as file:
                 file.seek(offset)
                 file.write(data)
+                if offset and offset % SYNC_EVERY_BYTES == 0:
+                    os.fsync(file.fileno())
 
     def abandon(self, entry: Entry) -> None:
         with suppress(OSError), folders.parent_of(self._top, entry.path) as (folder, _):

@@ -3,32 +3,25 @@
 import os
 from collections import Counter
 from collections.abc import Iterable
-from functools import partial
 
-from gpubus.api.files.choosing import IGNORE_FILE, Choice, Found, unreadable
+from gpubus.api.files.choosing import IGNORE_FILE, Choice, Found
 from gpubus.api.files.memory import Digests
+from gpubus.api.files.packing import Changed, Packer
 from gpubus.api.observer import Observer
 from gpubus.api.options import Batch
 from gpubus.bus.calls import Caller, Operation, call
 from gpubus.home import folders
 from gpubus.home.paths import Home
 from gpubus.home.requirements import ARCHIVES, files_behind
-from gpubus.messages import trees
-from gpubus.messages.files import CHUNK_BYTES, AskRoom, Entry, Room, Tree
+from gpubus.messages.files import AskRoom, Entry, Room
 from gpubus.messages.limits import MAX_SNAPSHOT_FILES
 from gpubus.messages.members import STORE
 from gpubus.model.errors import GpubusError, InputError
 from gpubus.model.units import counted, format_size
-from gpubus.services.client.uploads import Packed, upload
 
 REQUIREMENTS_FOLDER = b".gpubus-requirements"  # For those that are outside the working directory.
-BREATHE_EVERY_BYTES = 16 * 2**20
 NAMED = 5
 TRIES = 3
-
-
-class _Changed(Exception):
-    """A file changed between being read and being sent."""
 
 
 def take(
@@ -48,16 +41,16 @@ def take(
         if unmatched := choice.unmatched.intersection(batch.must_match):
             raise InputError(f"--include {min(unmatched)} matches nothing in this folder.")
         digests = Digests(home, spec.cwd)
+        packer = Packer(caller, choice, digests, observer)
         try:
-            packed = yield from _pack(choice, digests, observer)
-            digests.save()
-            sent = yield from upload(caller, packed, partial(observer.progress, "sending"))
-        except _Changed as changed:
+            surely_fits = room.used_bytes + choice.size_bytes < room.quota_bytes
+            root = yield from packer.send(surely_fits=surely_fits)
+        except Changed as changed:
             digests.forget()
             last = changed
             continue
-        _tell(choice, sent, observer)
-        return packed.root, requirements
+        _tell(choice, packer.sent_bytes, observer)
+        return root, requirements
     raise GpubusError(
         f"{os.fsdecode(last.args[0])} keeps changing while the snapshot is taken.\n"
         "Wait until it is written, or name it in .gpubusignore."
@@ -116,58 +109,6 @@ def _largest(weights: Iterable[tuple[bytes, int]]) -> list[tuple[str, int]]:
         name, slash, _ = path.partition(b"/")
         totals[os.fsdecode(name + slash)] += weight
     return [(name, total) for name, total in totals.most_common(NAMED) if total > 1]
-
-
-def _pack(choice: Choice, digests: Digests, observer: Observer) -> Operation[Packed]:
-    entries, done, breathed = [], 0, 0
-    places: dict[bytes, tuple[Found, int, int]] = {}
-    for found in choice.found:
-        entry = found.entry
-        if entry.kind == "file":
-            if (content := digests.of(found)) is None:
-                parts = []
-                for offset in range(0, entry.size, CHUNK_BYTES):
-                    parts.append(
-                        trees.digest(_read(found, offset, min(CHUNK_BYTES, entry.size - offset)))
-                    )
-                    if done + offset > breathed + BREATHE_EVERY_BYTES:
-                        breathed = done + offset
-                        observer.progress("reading", breathed, choice.size_bytes)
-                        yield lambda: True
-                content = digests.remember(found, b"".join(parts))
-            entry, done = entry._replace(content=content), done + entry.size
-            places.update({d: (found, offset, size) for d, offset, size in trees.pieces(entry)})
-        entries.append(entry)
-    if breathed:
-        observer.progress("reading", choice.size_bytes, choice.size_bytes)
-    chunks = trees.as_chunks(Tree(tuple(entries)))
-    listing = {trees.digest(chunk): chunk for chunk in chunks}
-
-    def read(digest: bytes) -> bytes:
-        return listing.get(digest) or _read(*places[digest])
-
-    sizes = {d: size for d, (_, _, size) in places.items()} | {
-        d: len(c) for d, c in listing.items()
-    }
-    return Packed(trees.digest(chunks[-1]), sizes, read)
-
-
-def _read(found: Found, offset: int, length: int) -> bytes:
-    """A file that has only grown, such as a log, still has the part that was listed."""
-    try:
-        fd = folders.open_file(found.source)
-    except FileNotFoundError:
-        raise _Changed(found.entry.path) from None
-    except OSError as error:
-        raise unreadable(found.entry.path, error) from None
-    try:
-        data, status = os.pread(fd, length, offset), os.fstat(fd)
-    finally:
-        os.close(fd)
-    untouched = (status.st_ino, status.st_ctime_ns) == found.stamp
-    if len(data) != length or not (untouched or status.st_size > found.entry.size):
-        raise _Changed(found.entry.path)
-    return data
 
 
 def _tell(choice: Choice, sent_bytes: int, observer: Observer) -> None:
