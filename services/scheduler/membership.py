@@ -71,7 +71,12 @@ class Membership:
             if why := self._why_not_join(invitation, join, now_s):
                 return answer(frame, Refused(why))
             used = invitation._replace(member=member)
-            invitations = tuple(used if i is invitation else i for i in roster.invitations)
+            # A person may await several tokens. A machine's others can never be used now.
+            invitations = tuple(
+                used if each is invitation else each
+                for each in roster.invitations
+                if each is invitation or each.member.name != member.name or member.role in PEOPLE
+            )
             roster = roster._replace(members=(*roster.members, member), invitations=invitations)
             effects.notes.append(note("member_joined", name=member.name, role=member.role))
         (scheduler,) = roster.named(SCHEDULER)

@@ -59,10 +59,12 @@ def test_bad_addresses(text):
 def test_a_token_works_once_and_the_secret_key_stays_at_home(lab):
     token = lab.start().invite("host", "box")
     box, late = lab.machine("box"), lab.machine("late")
+    lab.invite("host", "box")
     joined = box.ok("join", token)
     assert "takes only jobs with --gpus 0" in joined.stderr
     assert [(h["name"], h["slots"]) for h in lab.head.json("hosts")] == [("box", 0)]
 
+    assert "invited" not in {member["state"] for member in lab.head.json("members")}
     second = late.gpubus("join", token)
     assert (second.returncode, "used already" in second.stderr) == (1, True)
     assert not late.home.settings.exists()

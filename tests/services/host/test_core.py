@@ -118,3 +118,19 @@ def test_spent_numbers_are_a_set(numbers):
         spent = spent.plus(number)
     assert {n for n in range(32) if spent.has(n)} == set(numbers)
     assert len(spent.ranges) == sum(n - 1 not in numbers for n in set(numbers))
+
+
+def test_a_host_whose_disk_is_full_asks_for_no_job(host):
+    for full in (True, False):
+        (beacon,) = bodies(host.step(leases.DiskSampled(full), after_s=2), frames.Beacon)
+        assert beacon.closing is full
+
+
+def test_a_job_with_failover_starts_only_with_a_term_that_runs_from_its_asking(host):
+    frame = grant(1)
+    effects = host.step(frame._replace(body=frame.body._replace(term_s=30.0)))
+    (beacon,), asked_s = bodies(effects, frames.Beacon), host.now_s
+    assert not effects.act[-1].go
+    assert not host.step(order(frames.Renewal(beacon.renewal + 1, (1,)))).act
+    renew, steer = host.step(order(frames.Renewal(beacon.renewal, (1,))), after_s=20).act
+    assert (renew.until_s, steer.go) == (asked_s + 30, True)
