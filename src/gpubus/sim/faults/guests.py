@@ -85,8 +85,8 @@ class Laptop:
 
     def _some_spec(self, slots: list[int]) -> JobSpec:
         dice = self._dice
-        spec = JobSpec((b"train",), wait_for_host=True, grace_s=dice.choice((0, 4)))
-        spec = spec._replace(failover=dice.random() < 0.5, estimate_s=dice.uniform(0, 15))
+        spec = JobSpec((b"train",), wait_for_host=True, grace_s=dice.choice((0, 6, 6)))
+        spec = spec._replace(failover=dice.random() < 0.5, estimate_s=dice.uniform(0, 25))
         by_nodes = spec._replace(gang="nodes", nodes=dice.randint(1, len(slots)))
         by_ranks = spec._replace(gang="ranks", nodes=dice.randint(1, sum(slots)))
         return dice.choice((spec, spec, by_nodes, by_ranks))
