@@ -55,7 +55,6 @@ def plain_copy(source: Path, target: Path) -> float:
             shutil.copyfileobj(line.makefile("rb"), file, 2**20)
             file.flush()
             os.fsync(file.fileno())
-    target.unlink()
     return 0.0
 
 

@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 from gpubus.messages.jobs import Stream
 
 CHUNK_BYTES = 256 * 2**10
-SYNC_EVERY_BYTES = 4 * 2**20  # Writing a large file out at once would stall all else on its disk.
 DIGEST_BYTES = 32
 FILES_FORMAT = 1
 

@@ -33,6 +33,8 @@ class Packs:
     def read(self, name: str, start: int, size: int) -> bytes | None:
         try:
             with open(self._folder / name, "rb", buffering=0) as file:
+                if start == 0:  # The rest of it is likely to be asked for next.
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
                 return os.pread(file.fileno(), size, start)
         except OSError:
             return None

@@ -13,7 +13,7 @@ from pathlib import Path
 from gpubus.home import folders
 from gpubus.home.paths import make_private
 from gpubus.messages import trees
-from gpubus.messages.files import SYNC_EVERY_BYTES, Entry, Output, Tree
+from gpubus.messages.files import Entry, Output, Tree
 from gpubus.messages.records import Malformed, pack, unpack
 from gpubus.services.host.workshop.downloads import Cache
 
@@ -106,12 +106,10 @@ def _create(path: bytes, entry: Entry, cache: Cache, abandoned: threading.Event)
         os.symlink(entry.content, path)
     else:
         with open(path, "xb") as file:
-            for digest, offset, _ in trees.pieces(entry):
+            for digest, _, _ in trees.pieces(entry):
                 if abandoned.is_set() or (chunk := cache.get(digest)) is None:
                     raise Evicted
                 file.write(chunk)
-                if offset and offset % SYNC_EVERY_BYTES == 0:
-                    os.fsync(file.fileno())
             file.flush()
             os.fchmod(file.fileno(), entry.mode)
             os.utime(file.fileno(), ns=(entry.mtime_ns, entry.mtime_ns))

@@ -8,7 +8,9 @@ from gpubus.api.files.memory import Delivered, Deliveries
 from gpubus.home import folders
 from gpubus.home.paths import Home
 from gpubus.messages import trees
-from gpubus.messages.files import CHUNK_BYTES, SYNC_EVERY_BYTES, Entry, Output
+from gpubus.messages.files import CHUNK_BYTES, Entry, Output
+
+SYNC_EVERY_BYTES = 4 * 2**20  # One large fsync at the end would stall all else on the disk.
 
 
 class Landing:
