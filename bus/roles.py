@@ -7,7 +7,7 @@ _ANYONE = (frames.Hello, frames.BusQuery)
 _SERVER = (*_ANYONE, frames.Ack, frames.Refused)
 _USER = (
     *_ANYONE,
-    *(frames.JobRequest, frames.WatchJobs, frames.ListJobs, frames.CancelJobs),
+    *(frames.JobRequest, frames.WatchJobs, frames.ListJobs, frames.CancelJobs, frames.UpdateJobs),
     *(frames.ListHosts, joining.ListMembers, frames.ReadLog, frames.OfferRunner),
     *(files.AskRoom, files.FindMissing, files.PutChunks, files.Seal),
     *(files.ListOutputs, files.ReadOutput, files.Fetched, files.Prune),
@@ -28,6 +28,7 @@ MAY_SEND: dict[Role, tuple[type, ...]] = {
         *(frames.LeaseGrant, frames.StopLease, frames.DoneAck, frames.Renewal),
         *(frames.RollCall, frames.CheckPaths, frames.Accepted, frames.SnapshotNeeded),
         *(frames.JobEnded, frames.JobList, frames.Cancelled, frames.HostList, frames.HostJobs),
+        frames.Updated,
         *(Roster, joining.Welcome, joining.MemberList, files.Pin, files.Released, files.Pruned),
     ),
     "store": (

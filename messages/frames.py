@@ -7,6 +7,7 @@ from gpubus.messages.hosts import GpuUse, HeldLease, HostView, Inventory, PathSe
 from gpubus.messages.jobs import Job, JobSpec, Lease, Meeting, Outcome, Selection, Start, Stream
 from gpubus.messages.joining import Joining
 from gpubus.messages.members import BUS, EVERYONE, Role
+from gpubus.messages.records import Signed
 
 # The five lifecycle frames. A bus publishes these, less `env`, as well as switching them.
 
@@ -29,6 +30,7 @@ class JobRequest(NamedTuple):
     env_of: int | None = None  # Take the environment of this earlier job instead.
     follows: str | None = None  # The key of a request that must be accepted before this one.
     or_snapshot: bool = False  # If no host sees its folder, answer SnapshotNeeded.
+    sweep: str | None = None  # The key of its sweep's first request. A rerun stays in its own.
 
 
 class Rank(NamedTuple):
@@ -53,6 +55,7 @@ class LeaseGrant(NamedTuple):
     term_s: float | None = None
     rank: Rank | None = None
     peers: tuple[Lease, ...] = ()  # In a client's copy: all the job's leases.
+    folder: int | None = None  # The earlier attempt in whose copy of the snapshot it goes on.
 
 
 class JobStart(NamedTuple):
@@ -139,11 +142,13 @@ class JobEnded(NamedTuple):
 class ListJobs(NamedTuple):
     selection: Selection
     after_id: int = 0
+    foresee: bool = False  # Give waiting jobs their expected starts, which takes a moment.
 
 
 class JobList(NamedTuple):
     jobs: tuple[Job, ...]
     more: bool = False
+    level: int = 0  # The scheduler's, as limits.LEVEL.
 
 
 class CancelJobs(NamedTuple):
@@ -153,6 +158,21 @@ class CancelJobs(NamedTuple):
 class Cancelled(NamedTuple):
     total: int
     stopping: tuple[int, ...]  # Those that were running, and end after their grace time.
+
+
+class UpdateJobs(NamedTuple):
+    """Changes those that have not ended, all or none. None leaves a field as it is."""
+
+    selection: Selection
+    held: bool | None = None  # Passes over a job that is running.
+    priority: Signed | None = None
+    time_s: float | None = None
+    max_parallel: int | None = None  # Of the whole of each sweep that the selection touches.
+
+
+class Updated(NamedTuple):
+    queued: int
+    running: int
 
 
 class ListHosts(NamedTuple):
@@ -236,6 +256,7 @@ Body = (
     | (Ack | Refused | RollCall | StopLease | DoneAck | Renewal | CheckPaths | PathsSeen)
     | (Accepted | SnapshotNeeded | WatchJobs | JobEnded | ListJobs | JobList)
     | (CancelJobs | Cancelled | ListHosts | HostList | DrainHost | ForgetHost | HostJobs)
+    | (UpdateJobs | Updated)
     | (ReadLog | LogChunk | OfferRunner | RunnerLine | Hello | BusQuery | BusReport)
     | Files
     | Joining

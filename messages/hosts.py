@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from gpubus.messages.jobs import Start
+from gpubus.messages.jobs import Start, Usage
 
 
 class Gpu(NamedTuple):
@@ -26,7 +26,15 @@ class GpuUse(NamedTuple):
     gpu: int
     used_bytes: int | None = None
     utilization: float | None = None  # From 0 to 1.
-    blocked: str | None = None  # Why it cannot be handed out, such as an outsider on it.
+    blocked: str | None = None  # Why it cannot be handed out whole, such as an outsider on it.
+    outside_bytes: int | None = None  # Held by others than its jobs. Shares fit in the rest.
+    intruders: tuple[int, ...] = ()  # The ids of jobs that use it without a lease on it.
+
+    def shareable_bytes(self, gpu: Gpu) -> int:
+        """What its jobs may reserve between them."""
+        if self.blocked and self.outside_bytes is None:
+            return 0
+        return max((gpu.memory_bytes or 0) - (self.outside_bytes or 0), 0)
 
 
 class Inventory(NamedTuple):
@@ -41,6 +49,9 @@ class Inventory(NamedTuple):
     beacon_s: float = 1.0
     address: str = ""  # Numeric: where a gang's other ranks reach it.
     uid: int = 0  # Whose process it is.
+    level: int = 0  # As limits.LEVEL.
+    cpus: int = 0
+    memory_bytes: int = 0
 
 
 class HeldLease(NamedTuple):
@@ -53,6 +64,11 @@ class HeldLease(NamedTuple):
     start: Start | None = None
     running_s: float = 0.0
     port: int = 0  # Of its gang's meeting, once this rank is ready to start.
+    gpu_memory_bytes: int = 0  # These three as in its Lease.
+    cpus: float = 0.0
+    memory_bytes: int = 0
+    time_s: float | None = None  # The limit that its keeper holds it to.
+    usage: Usage | None = None
 
 
 class PathSeen(NamedTuple):
@@ -64,6 +80,7 @@ class GpuView(NamedTuple):
     gpu: Gpu
     use: GpuUse
     jobs: tuple[int, ...]
+    reserved_bytes: int = 0  # By the jobs that share it.
 
 
 class HostView(NamedTuple):
@@ -77,3 +94,7 @@ class HostView(NamedTuple):
     jobs: tuple[int, ...]
     machine: str = ""
     uid: int = 0
+    cpus: int = 0
+    reserved_cpus: float = 0.0
+    memory_bytes: int = 0
+    reserved_memory_bytes: int = 0

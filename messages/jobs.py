@@ -6,10 +6,13 @@ dataclass costs several times as much to define. A field added later must have a
 
 from typing import Literal, NamedTuple
 
+from gpubus.messages.records import Signed
+
 State = Literal["queued", "running", "unknown", "succeeded", "failed", "cancelled", "lost"]
 FINAL_STATES: frozenset[State] = frozenset({"succeeded", "failed", "cancelled", "lost"})
 
 Stream = Literal["stdout", "stderr"]
+Ranges = tuple[tuple[int, int], ...]  # Of job ids, inclusive.
 
 
 class SharedPath(NamedTuple):
@@ -46,6 +49,20 @@ class JobSpec(NamedTuple):
     vlan: int | None = None
     gang: Literal["nodes", "ranks"] | None = None  # With `ranks`, several may share a host.
     failover: bool = False
+    gpu_memory_bytes: int = (
+        0  # Of each of its GPUs, which it then shares. With 0 it has them whole.
+    )
+    cpus: float = 0.0  # Reserved for each of its ranks, as is the memory.
+    memory_bytes: int = 0
+    min_gpu_memory_bytes: int = 0
+    gpu_model: str = ""  # A part of the card's name, in any letter case.
+    priority: Signed = 0
+    preemptible: bool = False
+    retries: int = 0
+    after: Ranges = ()  # These must succeed first.
+    after_any: Ranges = ()
+    array_index: int | None = None
+    max_parallel: int = 0  # Of its sweep's jobs. 0 is no limit.
 
     def keeps_environment_on(self, machine: str) -> bool:
         return self.snapshot is None or machine == self.origin
@@ -58,6 +75,9 @@ class Lease(NamedTuple):
     vlan: int
     number: int  # Counted per host, and never reused.
     gpus: tuple[int, ...]
+    gpu_memory_bytes: int = 0  # These three as in its job's spec.
+    cpus: float = 0.0
+    memory_bytes: int = 0
 
 
 class Start(NamedTuple):
@@ -83,6 +103,21 @@ class Outputs(NamedTuple):
     size_bytes: int
 
 
+class Usage(NamedTuple):
+    """What a job has been seen to do on its GPUs. None is unknown."""
+
+    peak_gpu_memory_bytes: int | None = None  # On any one of them.
+    mean_utilization: float | None = None  # From 0 to 1.
+    warning: str | None = None  # It went over its reservation, or used a GPU that is not its own.
+
+    def merged(self, other: "Usage | None") -> "Usage":
+        """A gang is described by its fullest rank."""
+        if other is None:
+            return self
+        fuller = max(self, other, key=lambda usage: usage.peak_gpu_memory_bytes or 0)
+        return fuller._replace(warning=self.warning or other.warning)
+
+
 class Outcome(NamedTuple):
     """How a lease ended.
 
@@ -101,6 +136,7 @@ class Outcome(NamedTuple):
     work: Work | None = None
     outputs: Outputs | None = None
     unseen: bool = False  # Concluded from afar, so its sizes and outputs are not known.
+    usage: Usage | None = None
 
     def is_success(self) -> bool:
         return self.cause == "exited" and self.exit_code == 0
@@ -139,12 +175,30 @@ class Job(NamedTuple):
     blamed: int = 0  # The rank whose `outcome` that is.
     outputs: Outputs | None = None
     fetched: bool = False
+    sweep: int | None = None  # The id of the first of the jobs that it was submitted with.
+    own_vlan: int | None = None  # The one that it was submitted on.
+    held: bool = False
+    gpu_count: float | None = None  # Once granted: its GPUs, a shared one counting as a fraction.
+    usage: Usage | None = None
+    preempted_for: int | None = None  # It is being stopped to make room for that job.
+    preemptions: int = 0
+    failures: int = 0  # Of the attempts before this one.
+    earlier_s: float = 0.0  # How long those ran.
+    setback: str | None = None  # How the last of them ended.
+    resumed: tuple[int, ...] = ()  # The attempts that went on in the folder of the one before.
+    expected_start_at: float | None = None  # Never stored. Given to a listing that asks for it.
 
     def open_leases(self) -> list[Lease]:
         return [lease for rank, lease in enumerate(self.leases) if rank not in self.done_on]
 
     def leases_of(self, attempt: int) -> tuple[Lease, ...]:
         return self.earlier[attempt - 1] if 0 < attempt <= len(self.earlier) else self.leases
+
+    def folder_of(self, attempt: int) -> int:
+        """The attempt that made the snapshot's copy in which that one works."""
+        while attempt in self.resumed:
+            attempt -= 1
+        return attempt
 
     def knows_its_files(self) -> bool:
         """Whether `outcome` and `outputs` tell of all that its last attempt wrote."""
@@ -167,22 +221,25 @@ class Job(NamedTuple):
         return self.meeting is not None and not self.meeting.go
 
     def must_stop(self) -> bool:
-        """It was cancelled, or has failed on one of its ranks."""
-        return bool(self.cancelled_by or (self.outcome and not self.outcome.is_success()))
+        """It was cancelled or preempted, or has failed on one of its ranks."""
+        has_failed = self.outcome and not self.outcome.is_success()
+        return bool(self.cancelled_by or self.preempted_for or has_failed)
 
 
 class Selection(NamedTuple):
     """Which jobs a request means. Every condition that is set must hold."""
 
-    ranges: tuple[tuple[int, int], ...] = ()  # Of ids, inclusive.
+    ranges: Ranges = ()
     name: str | None = None
     user: str | None = None
     unfinished: bool = False
+    sweep: int | None = None
 
     def matches(self, job: Job) -> bool:
         return (
             self.name in (None, job.spec.name)
             and self.user in (None, job.user)
+            and self.sweep in (None, job.sweep)
             and not (self.unfinished and job.state in FINAL_STATES)
             and (not self.ranges or any(low <= job.id <= high for low, high in self.ranges))
         )

@@ -2,6 +2,10 @@
 
 from gpubus.messages.jobs import JobSpec
 
+# A node ignores the fields that it does not know, so schedulers and hosts say how much they know.
+# 1, from release 0.3, is JobSpec from `gpu_memory_bytes` on, sweeps, and UpdateJobs.
+LEVEL = 1
+
 MAX_FRAME_BYTES = 2 * 2**20
 MAX_JOB_BYTES = 2**20  # Arguments, working directory and environment together.
 MAX_ARGUMENT_BYTES = 2**17 - 1  # Linux's own limit on one argument.
@@ -15,6 +19,10 @@ MAX_NEEDS = 32
 MAX_SETUP_BYTES = 2**16
 MAX_PATH_BYTES = 4096
 MAX_SNAPSHOT_FILES = 100_000
+MAX_PRIORITY = 1_000_000
+MAX_RETRIES = 1000
+MAX_EARLIER_LEASES = 5000  # Of retries, and again of preemptions: a job's record lists them all.
+MAX_SWEEP_JOBS = 1_000_000
 
 
 def fault_in(spec: JobSpec, env: bytes) -> str | None:
@@ -40,14 +48,35 @@ def fault_in(spec: JobSpec, env: bytes) -> str | None:
         return "a job's durations must be between 0 and 10 years."
     if not 0 <= spec.umask <= 0o777:
         return f"{spec.umask:o} is not a umask."
-    return _fault_in_size(spec, env)
+    return _fault_in_room(spec) or _fault_in_turn(spec) or _fault_in_size(spec, env)
 
 
 def text_bytes(spec: JobSpec) -> int:
     """The size of all that its submitter can make large."""
     texts = (spec.cwd, spec.machine, spec.origin, spec.snapshot, spec.requirements, spec.setup)
     size = sum(len(text) for text in (*texts, spec.host, *(spec.shared or ())) if text)
+    size += len(spec.gpu_model) + 20 * (len(spec.after) + len(spec.after_any))
     return size + sum(map(len, spec.argv)) + sum(len(n) + 1 for n in spec.env_names + spec.needs)
+
+
+def _fault_in_room(spec: JobSpec) -> str | None:
+    if not spec.gpus and (spec.gpu_memory_bytes or spec.min_gpu_memory_bytes or spec.gpu_model):
+        return "--gpu-memory, --min-gpu-memory and --gpu-model need a GPU, and --gpus is 0."
+    if len(spec.gpu_model) > MAX_NAME_CHARS:
+        return f"a GPU's model has {MAX_NAME_CHARS} characters at most."
+    if not 0 <= spec.cpus <= 1_000_000:
+        return f"a job reserves 0 to 1,000,000 CPUs, not {spec.cpus:g}."
+    return None
+
+
+def _fault_in_turn(spec: JobSpec) -> str | None:
+    if abs(spec.priority) > MAX_PRIORITY:
+        return f"a priority is from -{MAX_PRIORITY:,} to {MAX_PRIORITY:,}, not {spec.priority:,}."
+    if spec.retries and spec.retries > (most := min(MAX_RETRIES, MAX_EARLIER_LEASES // spec.nodes)):
+        return f"this job may have {most:,} retries at most, not {spec.retries:,}."
+    if len(spec.after) + len(spec.after_any) > MAX_RANGES:
+        return f"a job may wait for {MAX_RANGES:,} separate ids or ranges at most."
+    return None
 
 
 def _fault_in_size(spec: JobSpec, env: bytes) -> str | None:

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from functools import cache
 from math import isfinite
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import msgpack
 
 R = TypeVar("R")
 Reader = Callable[[Any], Any]
+Signed = Annotated[int, "signed"]
 
 
 class Malformed(ValueError):
@@ -57,6 +58,10 @@ def _one_level(value: Any) -> Any:
 @cache
 def _reader(kind: Any) -> Reader:
     origin, args = get_origin(kind), get_args(kind)
+    if kind == Signed:
+        return lambda value: (
+            -_read_int(-value) if type(value) is int and value < 0 else _read_int(value)
+        )
     if origin in (Union, UnionType):
         (inner,) = (_reader(arg) for arg in args if arg is not NoneType)
         return lambda value: None if value is None else inner(value)
@@ -106,7 +111,7 @@ def _tuple_reader(read_item: Reader, length: int | None) -> Reader:
 
 
 def _read_int(value: Any) -> Any:
-    # No field is negative, and the bound leaves room to count on within SQLite's integers.
+    # Only a Signed is negative. The bound leaves room to count on within SQLite's integers.
     return value if type(value) is int and 0 <= value < 2**62 else _fail("a whole number")
 
 

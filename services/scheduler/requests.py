@@ -81,7 +81,7 @@ class Requests:
         return None
 
     def _list(self, query: ListJobs) -> JobList:
-        selection, after_id = query
+        selection, after_id, _ = query
         state = self._state
         ended = sorted(state.just_ended.values())
         sources = [self._unfinished(selection, after_id)]

@@ -170,7 +170,7 @@ def _host_fields(host: HostView) -> dict[str, Any]:
                 "utilization": use.utilization,
                 "blocked": use.blocked and f"GPU {gpu.index} {use.blocked}",
             }
-            for gpu, use, jobs in host.gpus
+            for gpu, use, jobs, _ in host.gpus
         ],
     }
 
@@ -181,7 +181,7 @@ def _rows(host: HostView) -> list[tuple[object, ...]]:
 
 
 def _gpu_row(host: HostView, view: GpuView) -> tuple[object, ...]:
-    gpu, use, jobs = view
+    gpu, use, jobs, _ = view
     sizes = [format_size(size) for size in (use.used_bytes, gpu.memory_bytes) if size is not None]
     memory = " / ".join(sizes) if gpu.memory_bytes else None
     utilization = None if use.utilization is None else f"{use.utilization:.0%}"

@@ -18,6 +18,7 @@ from gpubus.home.settings import (
     Interval,
     Name,
     NodeSettings,
+    SchedulerSettings,
     Seconds,
     VlanId,
     parse_document,
@@ -28,11 +29,13 @@ from gpubus.home.tables import (
     fraction,
     interval,
     node_name,
+    one_of,
     read_table,
     suggestion,
     whole,
 )
 from gpubus.messages.limits import MAX_GPUS
+from gpubus.model.choices import QUEUE_ORDERS
 from gpubus.model.errors import InputError
 from gpubus.model.events import Event, Mode, run_started
 from gpubus.model.timing import WORK_SHARE
@@ -59,6 +62,14 @@ class Vlan:
     jitter: Seconds = 0.0
     loss: Annotated[float, fraction] = 0.0
     flood: Annotated[bool, boolean] = False
+
+
+@dataclass(frozen=True)
+class Scheduler(SchedulerSettings):
+    """A scenario's results must not move when a cluster's defaults do."""
+
+    queue: Annotated[str, one_of(QUEUE_ORDERS)] = "fifo"
+    prefer_own_vlan: Annotated[bool, boolean] = False
 
 
 @dataclass(frozen=True)
@@ -111,6 +122,7 @@ class Work:
 class Scenario(NodeSettings):
     duration: Annotated[float | None, interval] = None
     seed: Annotated[int, whole(0, 2**63)] = 1
+    scheduler: Scheduler = Scheduler()
     work: Work = Work()
     vlan: tuple[Vlan, ...] = ()
     host: tuple[Host, ...] = ()

@@ -21,7 +21,7 @@ from gpubus.home.tables import (
     read_table,
     whole,
 )
-from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS, Policy
+from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS, Allowance, Policy
 from gpubus.model.errors import InputError
 from gpubus.model.rules import Rule, parse_rule
 from gpubus.model.units import parse_duration, parse_gpu_shape, parse_size
@@ -89,8 +89,27 @@ def _log_limit(value: object) -> int:
     return limit_bytes
 
 
+def _weight(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0.001 <= value <= 1000:
+        raise InputError(f"{value!r} is not a number from 0.001 to 1000.")
+    return float(value)
+
+
+def _user(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise InputError(f"{value!r} is not a user's name.")
+    return value
+
+
 Retention = Annotated[float, _retention]
 Size = Annotated[int, parse_size]
+
+
+@dataclass(frozen=True)
+class UserSettings:
+    name: Annotated[str, _user]
+    weight: Annotated[float, _weight] = 1.0
+    max_gpus: Annotated[int | None, whole(0)] = None
 
 
 @dataclass(frozen=True)
@@ -107,6 +126,11 @@ class SchedulerSettings:
     gang_start: Interval = 600.0
     gang_vlans: Annotated[tuple[tuple[int, ...], ...], list_of(_vlan_list)] = ()
     shared_paths: Annotated[tuple[str, ...], list_of(_folder)] = ()
+    max_gpus_per_user: Annotated[int | None, whole(0)] = None
+    half_life: Interval = 7 * 86400.0
+    prefer_own_vlan: Annotated[bool, boolean] = True
+    owned_vlans: Annotated[tuple[int, ...], list_of(whole(1, 4094))] = ()
+    user: tuple[UserSettings, ...] = ()
 
     def policy(self) -> Policy:
         return Policy(
@@ -121,7 +145,16 @@ class SchedulerSettings:
             self.gang_start,
             self.gang_vlans,
             tuple(map(os.fsencode, self.shared_paths)),
+            tuple((user.name, self._allowance(user)) for user in self.user),
+            self._allowance(UserSettings("")),
+            self.half_life,
+            self.prefer_own_vlan,
+            self.owned_vlans,
         )
+
+    def _allowance(self, user: UserSettings) -> Allowance:
+        limits = (user.max_gpus, self.max_gpus_per_user, inf)
+        return Allowance(user.weight, next(limit for limit in limits if limit is not None))
 
 
 @dataclass(frozen=True)

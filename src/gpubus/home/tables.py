@@ -35,12 +35,16 @@ class Place(NamedTuple):
         for line, text in enumerate(
             read_text(self.path).split("\n") if self.path.is_file() else (), 1
         ):
-            name = re.match(r"\s*(\[*)\s*([\w-]*)", text.lower())
+            name = re.match(r"\s*(\[*)\s*([\w.-]*)", text.lower())
             if name and name[1]:
                 table = name[2]
                 seen[table] += 1
             here = table == self.table and self.number in (0, seen[table])
-            if name and (name[2] == key and (here or not self.table) if key else here and name[1]):
+            if name and (
+                name[2].partition(".")[0] == key and (here or not self.table)
+                if key
+                else here and name[1]
+            ):
                 return f"line {line}"
         return ""
 
@@ -87,12 +91,13 @@ def _read_value(kind: Any, value: object, place: Place, key: str) -> object:
     if isinstance(kind, type):
         return read_table(kind, value, Place(place.path, key))
     if get_origin(kind) is tuple:
+        title = f"{place.table}.{key}".lstrip(".")
         if not isinstance(value, list):
             raise InputError(
-                f"{place.of(key)}: write each {key} as [[{key}]], with double brackets."
+                f"{place.of(key)}: write each {key} as [[{title}]], with double brackets."
             )
         return tuple(
-            read_table(get_args(kind)[0], item, Place(place.path, key, number))
+            read_table(get_args(kind)[0], item, Place(place.path, title, number))
             for number, item in enumerate(value, 1)
         )
     try:

@@ -7,6 +7,13 @@ QUEUE_ORDERS = ("fifo", "sjf")
 PLACEMENTS = ("least-loaded", "round-robin", "first-fit", "best-fit")
 
 
+class Allowance(NamedTuple):
+    """What one user is entitled to."""
+
+    weight: float = 1.0
+    max_gpus: float = inf
+
+
 class Policy(NamedTuple):
     queue: str
     placement: str
@@ -19,3 +26,8 @@ class Policy(NamedTuple):
     gang_start_s: float = inf
     gang_vlans: tuple[tuple[int, ...], ...] = ()
     shared_paths: tuple[bytes, ...] = ()
+    allowances: tuple[tuple[str, Allowance], ...] = ()
+    allowance: Allowance = Allowance()  # Of everyone else.
+    half_life_s: float = 7 * 86400.0
+    prefer_own_vlan: bool = False
+    owned_vlans: tuple[int, ...] = ()
