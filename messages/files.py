@@ -157,6 +157,7 @@ class Prune(NamedTuple):
     history: bool = False  # Ended jobs' records and logs too.
     unfetched: bool = False
     spare: tuple[int, ...] = ()  # Jobs whose records a fetch still needs.
+    resumable: tuple[int, ...] | None = None  # Jobs that may go on in their folders, if known.
 
 
 class Pruned(NamedTuple):
