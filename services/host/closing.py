@@ -28,9 +28,15 @@ def new_address() -> str:
     return f"gpubus-{os.urandom(12).hex()}"
 
 
-def peer_uid(connection: socket.socket) -> int:
+def peer_of(connection: socket.socket) -> tuple[int, int]:
+    """The pid and the uid at its other end."""
     peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-    return int(struct.unpack("iII", peer)[1])
+    pid, uid, _ = struct.unpack("iII", peer)
+    return pid, uid
+
+
+def peer_uid(connection: socket.socket) -> int:
+    return peer_of(connection)[1]
 
 
 def listen(address: str) -> socket.socket:

@@ -1,19 +1,21 @@
 """The GPUHost's core: announces its slots, runs each lease at most once, and reports its end."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from math import inf
 
-from gpubus.messages import files, frames
+from gpubus.messages import frames
 from gpubus.messages.frames import Beacon, Frame, JobDone, JobStart, LeaseGrant, StopLease
-from gpubus.messages.hosts import GpuUse, HeldLease, Inventory
+from gpubus.messages.hosts import HeldLease, Inventory
 from gpubus.messages.jobs import Outcome, Start
 from gpubus.messages.members import SCHEDULER
-from gpubus.model.effects import Effects, LinkUp, Send, answer, note, warning
+from gpubus.model.effects import Effects, LinkUp, Send, note, warning
 from gpubus.model.overruns import overrun_warnings
-from gpubus.model.ownership import refusal_for
-from gpubus.services.host import leases
+from gpubus.services.host import leases, verdicts
 from gpubus.services.host.gates import Gates
-from gpubus.services.host.leases import AdoptJob, LeaseRecord, Serve, Settled, Spent, StopJob
+from gpubus.services.host.leases import AdoptJob, LeaseRecord, Settled, Spent, StopJob
+from gpubus.services.host.requests import for_a_workshop
+from gpubus.services.host.room import Room
+from gpubus.services.host.watch import Tolerance, Watch
 
 RESEND_S = 1.0
 FIRST_BEACONS_S = 0.25  # Until the scheduler has answered one.
@@ -28,6 +30,7 @@ class HostCore:
         spent: Spent,
         records: Sequence[LeaseRecord],
         place_of: Callable[[LeaseGrant], str] = lambda grant: "",
+        tolerance: Tolerance | None = None,
     ) -> None:
         self.unregistered: str | None = "the scheduler has not answered."  # None once it has.
         self.spent = spent
@@ -38,9 +41,10 @@ class HostCore:
         self._name, self._inventory, self._place_of = name, inventory, place_of
         self._to_adopt = list(self.running.values())
         self._gates = Gates(self.running)
+        self._room = Room(inventory.gpus, self.running)
+        self._watch = Watch(self.running, self._room, tolerance or Tolerance())
         self._starts: dict[int, tuple[Start, float]] = {}
         self._settled: list[int] = []
-        self._use: tuple[GpuUse, ...] = ()
         self._away: tuple[str, ...] = ()
         self._closing = self._disk_full = False
         self._beacon_at_s = self._resend_at_s = -inf
@@ -82,7 +86,7 @@ class HostCore:
                 is_news, self.unregistered = self.unregistered != message, message
                 return Effects(notes=[warning("refused", reason=message)] * is_news)
             case _:
-                return _for_a_workshop(frame)
+                return for_a_workshop(frame)
         return Effects()
 
     def _on_local_event(self, event: object, now_s: float) -> Effects:
@@ -100,18 +104,15 @@ class HostCore:
                     self.running[number] = lease._replace(keeper=keeper)
                     effects.persist.append(self.running[number])
                 return effects
-            case leases.JobExited(number, outcome, age_s):
-                self._starts.pop(number, None)
-                self.keepers.pop(number, None)
-                self._gates.forget(number)
-                lease = self.running.pop(number)
-                self.last_held_s.update(dict.fromkeys(lease.gpus, now_s))
-                return self._end(lease, self._for_failover(lease, outcome), now_s - age_s, now_s)
+            case leases.JobExited():
+                return self._on_exit(event, now_s)
             case leases.RankReady(number, port):
                 self._gates.ports[number], self._beacon_now = port, True
-            case leases.GpusSampled(use):
-                self._beacon_now |= _blocked(use) != _blocked(self._use)
-                self._use = use
+            case leases.GpusSampled(use, footprints):
+                self._beacon_now |= self._room.update(use)
+                effects = self._watch.on_sample(footprints, now_s, may_save=not self._disk_full)
+                self._beacon_now |= bool(effects.notes)
+                return effects
             case leases.RunnersAway(users):
                 self._beacon_now |= users != self._away
                 self._away = users
@@ -125,27 +126,28 @@ class HostCore:
                 return Effects(act=[StopJob(lease) for lease in self.running.values() if cancel])
         return Effects()
 
-    def _for_failover(self, lease: LeaseRecord, outcome: Outcome) -> Outcome:
-        """Its host went down under it, which is what failover is for."""
-        if lease.term_s and outcome.cause == "fault" and lease.boot != self._inventory.boot:
-            return outcome._replace(cause="fenced")
-        if lease.term_s and outcome.cause == "cancelled" and self._closing:
-            return outcome._replace(cause="fenced", detail="its host shut down")
-        return outcome
+    def _on_exit(self, exited: leases.JobExited, now_s: float) -> Effects:
+        number, outcome, age_s = exited
+        lease = self.running.pop(number)
+        if usage := self._watch.usage_of(lease):
+            outcome = outcome._replace(usage=usage)
+        self._starts.pop(number, None)
+        self.keepers.pop(number, None)
+        self._gates.forget(number)
+        self._watch.forget(number)
+        self.last_held_s.update(dict.fromkeys(lease.gpus, now_s))
+        outcome = verdicts.judged(lease, outcome, self._inventory.boot, self._closing)
+        return self._end(lease, outcome, now_s - age_s, now_s)
 
     def _on_grant(self, grant: LeaseGrant, now_s: float) -> Effects:
         number = grant.lease.number
         if number in self.running:
-            return Effects(act=self._gates.on_news(self.running[number], grant.rank))
+            return self._on_news(self.running[number], grant)
         if self.spent.has(number):
             return Effects()
         lease = LeaseRecord.of(grant, self._inventory.boot, self._place_of(grant))
         effects = self._spend(number)
-        if (
-            self._free().issuperset(lease.gpus)
-            and not self._closing
-            and lease.user not in self._away
-        ):
+        if self._room.fits(lease) and not self._closing and lease.user not in self._away:
             self.running[number] = lease
             self._beacon_now |= bool(lease.term_s)
             actions = [leases.StartJob(lease, grant), *self._gates.shut(lease, grant.rank)]
@@ -157,8 +159,17 @@ class HostCore:
             effects += self._end(lease, returned, now_s, now_s)
         return effects
 
+    def _on_news(self, lease: LeaseRecord, grant: LeaseGrant) -> Effects:
+        effects = Effects(act=self._gates.on_news(lease, grant.rank))
+        if grant.spec.time_s != lease.time_s:
+            lease = lease._replace(time_s=grant.spec.time_s, amended=True)
+            self.running[lease.number], self._beacon_now = lease, True
+            effects += Effects(persist=[lease], act=[leases.Amend(lease)])
+        return effects
+
     def _on_stop(self, stop: StopLease, now_s: float) -> Effects:
         if stop.number in self.running:
+            self._watch.stopping.add(stop.number)
             return Effects(act=[StopJob(self.running[stop.number])])
         if self.spent.has(stop.number):
             return Effects()
@@ -192,25 +203,39 @@ class HostCore:
                 (self._gates.shortest_term_s() or inf) / RENEWALS_IN_A_TERM,
             )
             self._beacon_now = False
+            effects += self._enforce(now_s)
             effects.send.append(self._beacon(now_s))
         effects.wake_at_s = min(self._beacon_at_s, self._resend_at_s if self.unreported else inf)
         return effects
 
-    def _free(self) -> set[int]:
-        held = {gpu for lease in self.running.values() for gpu in lease.gpus}
-        return {gpu.index for gpu in self._inventory.gpus} - held - _blocked(self._use)
+    def _enforce(self, now_s: float) -> Effects:
+        """With each beacon, since a stop can miss a runner that is away."""
+        effects = Effects()
+        for number, (_, started_s) in self._starts.items():
+            lease = self.running[number]
+            is_left_alone = not lease.verdict and number not in self._watch.stopping
+            if is_left_alone and verdicts.is_overdue(lease, now_s - started_s):
+                lease = self.running[number] = lease._replace(verdict=verdicts.OUT_OF_TIME)
+                effects.persist.append(lease)
+            if lease.verdict:
+                effects.act.append(StopJob(lease))
+        return effects
+
+    def _held(self, lease: LeaseRecord, now_s: float) -> HeldLease:
+        start, started_s = self._starts.get(lease.number, (None, now_s))
+        return HeldLease(
+            *(lease.number, lease.job_id, lease.user, lease.gpus),
+            *(start, now_s - started_s, self._gates.ports.get(lease.number, 0)),
+            *(lease.gpu_memory_bytes, lease.cpus, lease.memory_bytes),
+            *(lease.time_s, self._watch.usage_of(lease)),
+        )
 
     def _beacon(self, now_s: float) -> Send:
-        held = []
-        for number, job_id, user, gpus, *_ in self.running.values():
-            start, started_s = self._starts.get(number, (None, now_s))
-            port = self._gates.ports.get(number, 0)
-            held.append(HeldLease(number, job_id, user, gpus, start, now_s - started_s, port))
         beacon = Beacon(
             self._inventory,
-            len(self._free()),
-            self._use,
-            tuple(held),
+            len(self._room.free()),
+            self._room.use,
+            tuple(self._held(lease, now_s) for lease in self.running.values()),
             self.spent.highest,
             self._closing or self._disk_full,
             self._away,
@@ -219,28 +244,7 @@ class HostCore:
         return Send(SCHEDULER, beacon, ref=1 if self.unregistered else 0)
 
 
-def _for_a_workshop(frame: Frame) -> Effects:
-    match body := frame.body:
-        case frames.ReadLog():
-            refusal = refusal_for(frame, body.user, f"job {body.job_id}", "read its log")
-        case files.ListOutputs() | files.ReadOutput() | files.Fetched():
-            refusal = refusal_for(frame, body.user, f"job {body.job_id}", "fetch its files")
-        case files.Prune():
-            refusal = refusal_for(frame, body.user, "that history", "prune it")
-        case frames.OfferRunner():
-            refusal = None
-        case files.Chunks() | files.LogKept() | frames.Refused() if frame.role != "host":
-            refusal = None
-        case _:
-            return Effects()
-    return answer(frame, refusal) if refusal else Effects(act=[Serve(frame)])
-
-
 def _report(lease: LeaseRecord, now_s: float) -> Send:
     assert lease.outcome is not None
     age_s = max(now_s - lease.ended_s, 0)
     return Send(SCHEDULER, JobDone(lease.job_id, lease.user, lease.number, lease.outcome, age_s))
-
-
-def _blocked(use: Iterable[GpuUse]) -> set[int]:
-    return {sample.gpu for sample in use if sample.blocked}

@@ -3,9 +3,7 @@
 import contextlib
 import errno
 import os
-import pwd
 import socket
-import struct
 from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -17,7 +15,11 @@ from gpubus.messages.hosts import Gpu, GpuUse
 from gpubus.model.errors import GpubusError
 from gpubus.model.units import counted, format_size
 from gpubus.services.host import nvml
-from gpubus.services.host.outsiders import Bounds, why_blocked
+from gpubus.services.host.closing import peer_of
+from gpubus.services.host.leases import GpusSampled
+from gpubus.services.host.outsiders import Bounds
+from gpubus.services.host.survey import Survey, Tenants
+from gpubus.services.host.workshop.environments import account_name
 
 FALLBACK_GPUS = 2
 
@@ -37,7 +39,6 @@ class Devices:
         self._fallback = FALLBACK_GPUS if may_emulate else 0
         self.notice: str | None = None
         self.gpus: tuple[Gpu, ...] = ()
-        self._bounds = Bounds(settings.outsider_memory, settings.outsider_utilization)
         self._cards: list[nvml.Card] = []
         self._locks: list[socket.socket] = []
         self._out_of_order: tuple[GpuUse, ...] = ()
@@ -45,6 +46,8 @@ class Devices:
         if not count:
             self._find_real_ones(settings, folder / "gpus.json", has_jobs)
         self.real = bool(self._cards)
+        bounds = Bounds(settings.outsider_memory, settings.outsider_utilization)
+        self._surveys = {card.gpu.index: Survey(card.gpu.index, bounds) for card in self._cards}
         self.gpus = self.gpus or tuple(
             Gpu.emulated_as(settings.name, index, memory_bytes)
             for index in range(count or self._fallback)
@@ -97,25 +100,21 @@ class Devices:
             f"with {counted(len(self.gpus), 'GPU')}: {', '.join(parts)}" if parts else "with no GPU"
         )
 
-    def sample(self) -> dict[int, nvml.Sample]:
+    def sample(self, shared: Collection[int]) -> dict[int, nvml.Sample]:
         """May block for as long as the driver likes."""
         for lock in self._locks:  # Those who asked who holds it have their answer.
             with contextlib.suppress(BlockingIOError):
                 lock.accept()[0].close()
-        return {card.gpu.index: nvml.sample(card.handle) for card in self._cards}
+        return {
+            gpu.index: nvml.sample(handle, by_process=gpu.index in shared)
+            for gpu, handle, _ in self._cards
+        }
 
-    def judge(
-        self, samples: Mapping[int, nvml.Sample], keepers: Mapping[int, Collection[int]]
-    ) -> tuple[GpuUse, ...]:
-        """`keepers` has an entry for each GPU that a job holds or lately held."""
-        return self._out_of_order or tuple(
-            GpuUse(
-                index,
-                sample.used_bytes,
-                sample.utilization,
-                why_blocked(sample, self._bounds, keepers.get(index)),
-            )
-            for index, sample in samples.items()
+    def judge(self, samples: Mapping[int, nvml.Sample], tenants: Tenants) -> GpusSampled:
+        judged = [self._surveys[index].judge(sample, tenants) for index, sample in samples.items()]
+        return GpusSampled(
+            self._out_of_order or tuple(use for use, _ in judged),
+            tuple(footprint for _, footprints in judged for footprint in footprints),
         )
 
 
@@ -141,10 +140,5 @@ def _holder(address: str) -> str:
     with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
         if probe.connect_ex(address):
             return ""
-        peer = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-    pid, uid, _ = struct.unpack("iII", peer)
-    try:
-        user = pwd.getpwuid(uid).pw_name
-    except KeyError:
-        user = str(uid)
-    return f", run by {user} (its host is pid {pid})"
+        pid, uid = peer_of(probe)
+    return f", run by {account_name(uid)} (its host is pid {pid})"

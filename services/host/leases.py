@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gpubus.messages.frames import CheckPaths, Frame, LeaseGrant
 from gpubus.messages.hosts import GpuUse
-from gpubus.messages.jobs import Outcome, Start
+from gpubus.messages.jobs import Outcome, Start, Usage
 
 
 class LeaseRecord(NamedTuple):
@@ -25,6 +25,16 @@ class LeaseRecord(NamedTuple):
     term_s: float | None = None
     grace_s: float = 0.0
     keeper: int = 0  # Its pid, kept for a runner's job: that runner may not be there to ask.
+    gpu_memory_bytes: int = 0  # These three as in its Lease.
+    cpus: float = 0.0
+    memory_bytes: int = 0
+    time_s: float | None = None
+    amended: bool = False  # Its time or its grace is no longer what its keeper was given.
+    verdict: Outcome | None = None  # Why the host itself is stopping it.
+    usage: Usage | None = None  # As last saved, for the next daemon.
+    samples: int = 0  # Behind that mean utilization.
+    folder: int | None = None  # As in its LeaseGrant.
+    resumable: bool = False  # A later attempt may go on in its copy of the snapshot.
 
     @classmethod
     def of(cls, grant: LeaseGrant, boot: str, place: str) -> "LeaseRecord":
@@ -42,6 +52,12 @@ class LeaseRecord(NamedTuple):
             gang=grant.rank is not None,
             term_s=grant.term_s,
             grace_s=spec.grace_s,
+            gpu_memory_bytes=grant.lease.gpu_memory_bytes,
+            cpus=grant.lease.cpus,
+            memory_bytes=grant.lease.memory_bytes,
+            time_s=spec.time_s,
+            folder=grant.folder,
+            resumable=spec.preemptible or grant.folder is not None,
         )
 
     def is_gated(self) -> bool:
@@ -106,8 +122,19 @@ class JobExited(NamedTuple):
     age_s: float = 0.0
 
 
+class Footprint(NamedTuple):
+    """What one lease is doing on one GPU, which may not be its own. None is unknown."""
+
+    number: int
+    gpu: int
+    used_bytes: int | None = None
+    utilization: float | None = None
+    sizes: tuple[int, ...] = ()  # Of the processes that are provably its own.
+
+
 class GpusSampled(NamedTuple):
     use: tuple[GpuUse, ...]
+    footprints: tuple[Footprint, ...] = ()
 
 
 class Closing(NamedTuple):
@@ -146,6 +173,13 @@ class AdoptJob(NamedTuple):
     rebooted: bool
 
 
+class Amend(NamedTuple):
+    """Hold the job to the time and the grace that its record now has."""
+
+    lease: LeaseRecord
+    notice: str = ""  # For the job's stderr.
+
+
 class Steer(NamedTuple):
     lease: LeaseRecord
     port: int  # Of its gang's meeting, once that is known.
@@ -163,5 +197,5 @@ class Serve(NamedTuple):
     request: Frame
 
 
-Work = StartJob | StopJob | AdoptJob | Steer | Renew | Serve
+Work = StartJob | StopJob | AdoptJob | Amend | Steer | Renew | Serve
 Action = Work | CheckPaths

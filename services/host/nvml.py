@@ -1,5 +1,6 @@
 """Finds and samples real GPUs through NVML. Any query may be unsupported, and is then unknown."""
 
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from gpubus.model.errors import GpubusError
 
 _FAULTS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+_ALL_IDLE = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS)  # The binding raises either.
+LOADS_OVER_S = 1.0
 
 
 class NoGpus(Exception):
@@ -28,6 +31,7 @@ class Sample(NamedTuple):
     compute: tuple[tuple[int, int | None], ...] = ()  # Each a pid and its memory.
     graphics: tuple[tuple[int, int | None], ...] = ()
     lost: bool = False
+    loads: tuple[tuple[int, float], ...] | None = None  # Each a pid and its utilization.
 
 
 def discover(visible: str | None) -> list[Card]:
@@ -85,7 +89,7 @@ def _describe(index: int, handle: Any) -> Gpu:
     return Gpu(index, uuid, model, (memory.total or None) if memory else None)
 
 
-def sample(handle: Any) -> Sample:
+def sample(handle: Any, *, by_process: bool = False) -> Sample:
     try:
         utilization = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
     except _FAULTS as error:
@@ -98,7 +102,21 @@ def sample(handle: Any) -> Sample:
         utilization,
         _processes(pynvml.nvmlDeviceGetComputeRunningProcesses, handle),
         _processes(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle),
+        loads=_loads(handle) if by_process else None,
     )
+
+
+def _loads(handle: Any) -> tuple[tuple[int, float], ...] | None:
+    since_us = int((time.time() - LOADS_OVER_S) * 1e6)
+    try:
+        readings = pynvml.nvmlDeviceGetProcessUtilization(handle, since_us)
+    except _FAULTS as error:
+        return () if getattr(error, "value", None) in _ALL_IDLE else None
+    by_pid: dict[int, list[int]] = {}
+    for reading in readings:
+        if reading.smUtil <= 100:  # Some drivers leave rubbish in the entries that they do not use.
+            by_pid.setdefault(reading.pid, []).append(reading.smUtil)
+    return tuple((pid, sum(percents) / len(percents) / 100) for pid, percents in by_pid.items())
 
 
 def _memory(handle: Any) -> Any:

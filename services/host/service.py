@@ -16,20 +16,24 @@ from gpubus.home.paths import Home, make_private
 from gpubus.home.settings import HostSettings
 from gpubus.messages.frames import CheckPaths, LeaseGrant
 from gpubus.messages.hosts import Inventory
+from gpubus.messages.limits import LEVEL
 from gpubus.model.effects import Send
 from gpubus.model.errors import GpubusError
 from gpubus.model.timing import WORK_SHARE
 from gpubus.runtime.database import has_room
 from gpubus.runtime.process import Process
 from gpubus.runtime.shell import Shell
-from gpubus.services.host import leases
+from gpubus.services.host import capacity, leases
 from gpubus.services.host.accounts.places import Places
 from gpubus.services.host.closing import ClosingServer, Wish, Workload
 from gpubus.services.host.core import HostCore
 from gpubus.services.host.devices import Devices
 from gpubus.services.host.keeper import processes
+from gpubus.services.host.keeper.registry import live_keepers
 from gpubus.services.host.ledger import Ledger
 from gpubus.services.host.sightings import Sightings
+from gpubus.services.host.survey import Tenants
+from gpubus.services.host.watch import Tolerance
 from gpubus.services.host.workshop import warmth
 from gpubus.services.host.workshop.facts import Facts
 from gpubus.services.host.workshop.family import Family
@@ -67,6 +71,8 @@ class HostDaemon:
             settings.cache_limit,
             None if settings.keep_fetched == inf else settings.keep_fetched,
             None if settings.keep_logs == inf else settings.keep_logs,
+            cpus=settings.cpus or capacity.usable_cpus(),
+            cpu_jobs=settings.cpu_jobs,
         )
         self._pool = Pool(folder, Family())
         self._preloaded = False
@@ -123,9 +129,13 @@ class HostDaemon:
             settings.beacon,
             await asyncio.to_thread(self._locate),
             os.getuid(),
+            LEVEL,
+            self._facts.cpus,
+            settings.memory or capacity.usable_memory_bytes(),
         )
+        tolerance = Tolerance(settings.cuda_context, settings.stop_overuse_after)
         self._core = HostCore(
-            settings.name, inventory, ledger.spent(), ledger.leases(), self._place_of
+            settings.name, inventory, ledger.spent(), ledger.leases(), self._place_of, tolerance
         )
         if self._devices.notice:
             process.log.warning("no_gpu", notice=self._devices.notice)
@@ -198,15 +208,28 @@ class HostDaemon:
 
     async def _sample(self) -> leases.GpusSampled:
         core, since_s = self._core, now_s() - METERS_SETTLE_S
-        samples = await asyncio.to_thread(self._devices.sample) if self._devices.real else {}
-        keepers: dict[int, list[int]] = {
-            gpu: [] for gpu, held_s in core.last_held_s.items() if held_s > since_s
+        started = set(core.keepers)  # The sample of a later one may show its forerunner.
+        shared = {
+            gpu for each in core.running.values() if each.gpu_memory_bytes for gpu in each.gpus
         }
-        for lease in core.running.values():  # A gang's ranks may touch each other's GPUs.
-            ranks = [each.number for each in core.running.values() if each.job_id == lease.job_id]
-            pids = [core.keepers[number] for number in ranks if number in core.keepers]
-            keepers.update(dict.fromkeys(lease.gpus, pids))
-        return leases.GpusSampled(self._devices.judge(samples, keepers))
+        samples = (
+            await asyncio.to_thread(self._devices.sample, shared) if self._devices.real else {}
+        )
+        just_left = {gpu for gpu, held_s in core.last_held_s.items() if held_s > since_s}
+        tenants = Tenants(core.running.values(), self._keepers(), just_left)
+        use, footprints = self._devices.judge(samples, tenants)
+        return leases.GpusSampled(use, tuple(e for e in footprints if e.number in started))
+
+    def _keepers(self) -> dict[int, leases.LeaseRecord]:
+        """With those that the core has yet to hear of, as after a restart."""
+        running, known = self._core.running, self._core.keepers
+        unheard = {lease.job_id: lease for lease in running.values() if lease.number not in known}
+        ours = live_keepers(str(self._pool.folder)) if unheard else []
+        return (
+            {pid: unheard[job_id] for pid, job_id in ours if job_id and job_id in unheard}
+            | {lease.keeper: lease for lease in running.values() if lease.keeper}
+            | {pid: running[number] for number, pid in known.items()}
+        )
 
     async def _all_ended(self) -> bool:
         with contextlib.suppress(TimeoutError):

@@ -38,6 +38,10 @@ class Device:
         self.set(compute=listed, graphics="", memory=memory, memory_v2=memory)
         self.set(utilization=utilization)
 
+    def load(self, *loads):
+        """Each a pid and its utilization in percent. Until this is called, that is unsupported."""
+        self.set(loads="\n".join(f"{pid} {percent}" for pid, percent in loads))
+
 
 class Driver:
     def __init__(self, folder, library_folder):

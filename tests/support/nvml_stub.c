@@ -13,6 +13,7 @@ typedef size_t device;
 typedef struct { u64 total, free, used; } memory_v1;
 typedef struct { unsigned version; u64 total, reserved, free, used; } memory_v2;
 typedef struct { unsigned pid; u64 used; unsigned gpu_instance, compute_instance; } process;
+typedef struct { unsigned pid; u64 at_us; unsigned sm, memory, encoder, decoder; } load;
 
 static FILE *open_field(device handle, const char *field) {
     char path[4096];
@@ -96,4 +97,14 @@ int nvmlDeviceGetComputeRunningProcesses_v3(device handle, unsigned *count, proc
 }
 int nvmlDeviceGetGraphicsRunningProcesses_v3(device handle, unsigned *count, process *out) {
     return processes(handle, "graphics", count, out);
+}
+int nvmlDeviceGetProcessUtilization(device handle, load *out, unsigned *count, u64 since_us) {
+    process listed[32];
+    unsigned room = out ? *count : 0;
+    *count = 32;
+    int status = processes(handle, "loads", count, listed);
+    if (status != SUCCESS || !*count) return status ? status : NOT_FOUND;
+    for (unsigned at = 0; at < *count && at < room; at++)
+        out[at] = (load){listed[at].pid, since_us + 1, listed[at].used};
+    return *count > room ? INSUFFICIENT_SIZE : SUCCESS;
 }

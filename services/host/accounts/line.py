@@ -31,6 +31,7 @@ _KINDS: dict[str, Any] = {
     for kind in (
         *(Facts, leases.StartJob, leases.AdoptJob, leases.StopJob, leases.Steer, leases.Renew),
         *(leases.JobStarted, leases.JobExited, leases.RankReady, RunnerState, Carried),
+        leases.Amend,
     )
 }
 

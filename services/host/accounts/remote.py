@@ -64,6 +64,8 @@ class RemoteWorkshop:
                 self.running[lease.number] = lease
                 if isinstance(action, leases.AdoptJob) and action.rebooted:
                     self._rebooted.add(lease.number)
+            case leases.Amend(lease) if lease.number in self.running:
+                self.running[lease.number] = lease  # For the next runner, if this one is away.
             case leases.StopJob(lease) if lease.number in self.running:
                 self._cancelled.add(lease.number)
         if self._line:

@@ -29,10 +29,11 @@ def spawn_runner(name: str, top: Path, family: Family, log: Path) -> socket.sock
         raise GpubusError(f"the account {name} is root by another name")
     folder = _make_folder(top, account)
     # Warm jobs' interpreters read the keeper's code, and gpubus may be in root's private home.
-    code = top / f"keeper-{os.stat(keeper.__file__).st_mtime_ns}"
+    sources = sorted(Path(keeper.__file__).parent.glob("*.py"), reverse=True)
+    code = top / f"keeper-{max(source.stat().st_mtime_ns for source in sources)}"
     if not (code / "boot.py").exists():
         code.mkdir(exist_ok=True)
-        for source in sorted(Path(keeper.__file__).parent.glob("*.py"), reverse=True):
+        for source in sources:
             shutil.copyfile(source, code / source.name).chmod(0o644)
         code.chmod(0o755)
     wanted = ("LD_LIBRARY_PATH", "PYTHONPATH", "LANG", "LC_ALL", "LC_CTYPE")

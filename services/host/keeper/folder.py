@@ -4,6 +4,8 @@ claim      made once, by whoever gets there first: the keeper that runs the job,
            daemon, which thereby proves that the job never started and never will
 outcome    how the job ended, written once all its processes are gone
 term       with failover: the uptime at which its lease is over, unless renewed
+limits     its time and its grace, if they have changed since its order
+notices    lines from the host, for the keeper to put in the job's stderr
 stdout.N   the output from byte N on, and so for stderr
 """
 
@@ -57,6 +59,21 @@ class LeaseFolder:
         """Twice if need be, in case the first reading met a write."""
         fields = self._read("term") or self._read("term") or {}
         return float(fields.get("until_s", 0))
+
+    def write_limits(self, time_s: float | None, grace_s: float) -> None:
+        draft = self._draft({"time_s": time_s, "grace_s": grace_s})
+        os.rename(draft, os.path.join(self.path, "limits"))
+
+    def read_limits(self) -> dict[str, Any] | None:
+        return self._read("limits")
+
+    def add_notice(self, text: str) -> None:
+        with open(os.path.join(self.path, "notices"), "ab") as file:
+            file.write(f"gpubus: {text}\n".encode())
+
+    def read_notices(self, offset: int) -> bytes:
+        with open(os.path.join(self.path, "notices"), "rb") as file:
+            return file.read()[offset:]
 
     def sync(self) -> None:
         """Makes the outcome survive a power cut."""

@@ -15,12 +15,17 @@ SEGMENTS = 8
 class LogWriter:
     def __init__(self, folder: str, stream: str, limit_bytes: int) -> None:
         self.size = 0
+        self._ends_a_line = True
         self._prefix = os.path.join(folder, stream)
         self._segment_bytes = limit_bytes // SEGMENTS
         self._starts: list[int] = []
         self._fd: int | None = None
 
+    def write_lines(self, lines: bytes) -> None:
+        self.write(lines if self._ends_a_line else b"\n" + lines)
+
     def write(self, data: bytes) -> None:
+        self._ends_a_line = data.endswith(b"\n")
         while data:
             try:
                 written = os.write(self._segment(), data[: self._room()])

@@ -15,6 +15,8 @@ TOKEN_VARIABLE = "GPUBUS_LEASE"
 TOKEN_LENGTH = 32
 # A signal needs no line to the keeper and no free disk. An idle keeper ignores it.
 CANCEL_SIGNAL = signal.SIGUSR1
+# Has it read its folder's limits and notices. A keeper of release 0.2 ignores it.
+AMEND_SIGNAL = signal.SIGHUP
 
 
 class Order(NamedTuple):
@@ -29,6 +31,7 @@ class Order(NamedTuple):
     log_limit_bytes: int
     why_cold: str | None = None
     has_term: bool = False
+    threads: int = 0  # Set when every thread variable is gpubus's own default.
 
     def encode(self) -> bytes:
         # Latin-1 maps every byte to a character and back, whatever the two locales are.

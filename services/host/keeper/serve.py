@@ -17,11 +17,11 @@ from typing import Any, Protocol
 from . import processes
 from .folder import LeaseFolder, uptime_s
 from .logfiles import LogWriter
-from .order import CANCEL_SIGNAL, Order, line
+from .order import AMEND_SIGNAL, CANCEL_SIGNAL, Order, line
 from .registry import Registration
 from .supervise import STOP_SIGNALS, TERM_OVER, Supervision
 
-HANDLED_SIGNALS = (*STOP_SIGNALS, CANCEL_SIGNAL, signal.SIGCHLD, signal.SIGHUP)
+HANDLED_SIGNALS = (*STOP_SIGNALS, CANCEL_SIGNAL, AMEND_SIGNAL, signal.SIGCHLD)
 FULL_DISK_RETRY_S = 0.5
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)  # Popen restores these for a job.
 
@@ -116,7 +116,7 @@ class Keeper:
         if pid is not None:
             for fd in logs:
                 os.set_blocking(fd, False)
-            supervision = Supervision(order, pid, logs, self._signals)
+            supervision = Supervision(order, pid, logs, self._signals, logs[err])
             outcome = supervision.run()
             self._serving = self._serving and not supervision.told_to_quit
         for fd, log in logs.items():

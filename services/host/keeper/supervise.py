@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import select
@@ -12,7 +13,7 @@ from typing import Any
 from . import processes
 from .folder import LeaseFolder, uptime_s
 from .logfiles import LogWriter
-from .order import CANCEL_SIGNAL, Order
+from .order import AMEND_SIGNAL, CANCEL_SIGNAL, Order
 
 # Once the main process is gone, helpers such as `tee` get a moment to finish by themselves,
 # and then a short grace.
@@ -26,13 +27,17 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class Supervision:
-    def __init__(self, order: Order, pid: int, logs: dict[int, LogWriter], signals: int) -> None:
+    def __init__(
+        self, order: Order, pid: int, logs: dict[int, LogWriter], signals: int, stderr: LogWriter
+    ) -> None:
         """`logs` is keyed by the pipes' read ends. `signals` gives one byte for each signal."""
         self._order, self._pid, self._logs, self._signals = order, pid, dict(logs), signals
         self._status: int | None = None
         self._cause: str | None = None
         self._detail: str | None = None
-        self._term_at_s = time.monotonic() + (order.time_s or math.inf)
+        self._stderr, self._noticed_bytes = stderr, 0
+        self._started_s, self._grace_s = time.monotonic(), order.grace_s
+        self._term_at_s = self._started_s + (order.time_s or math.inf)
         self._kill_at_s = math.inf
         self._poller = select.poll()
         for fd in (*logs, signals):
@@ -42,6 +47,7 @@ class Supervision:
 
     def run(self) -> dict[str, Any]:
         """Returns the outcome, once every descendant is dead."""
+        self._read_limits()  # They may have changed while the job was being prepared.
         while self._reap():
             longest_s = self._check_lease() if self._order.has_term else 3600
             self._escalate()
@@ -83,12 +89,30 @@ class Supervision:
                     self._cause, self._term_at_s = "exited", time.monotonic() + LINGER_S
 
     def _on_signals(self, numbers: bytes) -> None:
+        if AMEND_SIGNAL in numbers:
+            self._read_limits()
+            self._pass_on_notices()
         if any(number in numbers for number in STOP_SIGNALS):
             self.told_to_quit = True
             cause = "fenced" if self._order.has_term else "fault"
             self._stop(cause, "its keeper was told to quit, as when the machine shuts down")
         elif CANCEL_SIGNAL in numbers:
             self._stop("cancelled")
+
+    def _read_limits(self) -> None:
+        with contextlib.suppress(OSError):
+            if limits := LeaseFolder(self._order.folder).read_limits():
+                self._grace_s = limits["grace_s"]
+                if self._cause is None:
+                    self._term_at_s = self._started_s + (limits["time_s"] or math.inf)
+                elif self._kill_at_s < math.inf:
+                    self._kill_at_s = min(self._kill_at_s, time.monotonic() + self._grace_s)
+
+    def _pass_on_notices(self) -> None:
+        with contextlib.suppress(OSError):
+            if lines := LeaseFolder(self._order.folder).read_notices(self._noticed_bytes):
+                self._noticed_bytes += len(lines)
+                self._stderr.write_lines(lines)
 
     def _check_lease(self) -> float:
         """The job must be dead by the end of its term and its grace. Returns when to look again."""
@@ -111,7 +135,7 @@ class Supervision:
         now_s = time.monotonic()
         if now_s >= self._term_at_s:
             self._cause = self._cause or "time_limit"
-            grace_s = self._order.grace_s
+            grace_s = self._grace_s
             if self._cause == "exited":
                 grace_s = min(grace_s, LEFTOVER_GRACE_S)
             self._term_at_s, self._kill_at_s = math.inf, now_s + grace_s

@@ -15,6 +15,7 @@ import sys
 from typing import NoReturn
 
 from .serve import Keeper, Launcher
+from .threads import blas_setters
 from .warm import Forker, Preloaded, path_stamps
 
 # torch._dynamo too, or the first optimizer step spends seconds importing it.
@@ -71,6 +72,7 @@ def _preload() -> Preloaded:
         fault=fault,
         fds=_open_fds() - fds_before,
         path_stamps=path_stamps(),
+        blas_setters=blas_setters(),
     )
 
 

@@ -12,10 +12,11 @@ import runpy
 import signal
 import sys
 import types
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from .order import TOKEN_LENGTH, TOKEN_VARIABLE, Order
 from .serve import HANDLED_SIGNALS
+from .threads import set_threads
 
 
 class Preloaded(NamedTuple):
@@ -24,6 +25,7 @@ class Preloaded(NamedTuple):
     fault: str | None
     fds: set[int]
     path_stamps: list[int | None]
+    blas_setters: list[Any]
 
 
 def path_stamps() -> list[int | None]:
@@ -87,6 +89,8 @@ class Forker:
         os.umask(order.umask)
         _stamp_token(order.env[TOKEN_VARIABLE.encode()])
         os.environb.update(order.env)  # The rest is the template's, as starting Python left it.
+        if order.threads > 1:  # Its template has one.
+            set_threads(order.threads, self._preloaded.blas_setters)
         if not getattr(sys.flags, "safe_path", False):
             sys.path.insert(0, "" if order.argv[1] == b"-c" else _first_path(order))
         importlib.invalidate_caches()

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
 from math import inf
 from pathlib import Path
 from typing import NamedTuple
@@ -33,10 +32,8 @@ class Log(NamedTuple):
 
 
 class LogCopier:
-    def __init__(
-        self, folder: Path, store: tuple[Caller, Driver], on_backlog: Callable[[int], None]
-    ) -> None:
-        self._folder, self._on_backlog = folder, on_backlog
+    def __init__(self, folder: Path, store: tuple[Caller, Driver]) -> None:
+        self._folder = folder
         self._caller, self._driver = store
         self._spool = make_private(folder / "uncopied")  # Names the ended ones, across restarts.
         self._offsets: dict[Log, dict[Stream, int]] = {}  # Of the streams that are not yet whole.
@@ -47,6 +44,11 @@ class LogCopier:
                 user, job_id, number = path.name.split(".")
                 self.finish(Log(user, int(job_id), int(number)), has_output=True)
         self._task = asyncio.create_task(self._run())
+
+    @property
+    def backlog(self) -> int:
+        """How many ended jobs' logs the Store has yet to get."""
+        return len(self._ended)
 
     def close(self) -> None:
         self._task.cancel()
@@ -65,7 +67,6 @@ class LogCopier:
         with contextlib.suppress(OSError):
             self._marker(log).touch()
         self._ended.add(log)
-        self._on_backlog(len(self._ended))
         self._due_s = min(self._due_s, time.monotonic() + AFTER_AN_END_S)
         self._wake.set()
 
@@ -101,7 +102,6 @@ class LogCopier:
             self._offsets.pop(log, None)
             self._ended.discard(log)
             self._marker(log).unlink(missing_ok=True)
-            self._on_backlog(len(self._ended))
 
     def _send(
         self, log: Log, stream: Stream, offsets: dict[Stream, int], has_ended: bool

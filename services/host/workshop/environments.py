@@ -58,11 +58,12 @@ gpubus_setup || exit
 """
 
 
-def account_name() -> str:
+def account_name(uid: int | None = None) -> str:
+    uid = os.getuid() if uid is None else uid
     try:
-        return pwd.getpwuid(os.getuid()).pw_name
+        return pwd.getpwuid(uid).pw_name
     except KeyError:
-        return str(os.getuid())
+        return str(uid)
 
 
 class LoginEnvironment:

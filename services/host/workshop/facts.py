@@ -19,3 +19,5 @@ class Facts(NamedTuple):
     keep_fetched_s: float | None  # None is for ever.
     keep_logs_s: float | None
     slot: int = 1  # Its refs' upper bits.
+    cpus: int = 0
+    cpu_jobs: int = 0

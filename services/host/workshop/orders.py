@@ -13,11 +13,13 @@ from gpubus.messages.records import from_plain
 from gpubus.services.host.keeper.folder import LeaseFolder, uptime_s
 from gpubus.services.host.keeper.order import TOKEN_LENGTH, TOKEN_VARIABLE, Order
 from gpubus.services.host.leases import LeaseRecord
+from gpubus.services.host.workshop import threads
 from gpubus.services.host.workshop.facts import Facts
 from gpubus.services.host.workshop.workspace import Workspace
 
 SYNTHETIC_ARGV = (os.fsencode(sys.executable), b"-m", b"gpubus.train.synthetic")
 _SYNTHETIC_INHERITS = (b"PATH", b"HOME", b"LD_LIBRARY_PATH", b"PYTHONPATH", b"TMPDIR")
+_ARRAY_INDEX = b"GPUBUS_ARRAY_INDEX"
 
 
 def lease_folder(host_folder: Path, user: str, job_id: int, number: int) -> LeaseFolder:
@@ -36,7 +38,7 @@ class Orders:
         self._gpus = {gpu.index: gpu for gpu in facts.gpus}
 
     def workspace(self, lease: LeaseRecord) -> Workspace:
-        return Workspace(self.host_folder, lease.user, lease.job_id, lease.attempt)
+        return Workspace(self.host_folder, lease.user, lease.job_id, lease.folder or lease.attempt)
 
     def folder(self, lease: LeaseRecord) -> LeaseFolder:
         return lease_folder(self.host_folder, lease.user, lease.job_id, lease.number)
@@ -58,6 +60,14 @@ class Orders:
     ) -> Order:
         spec, env = grant.spec, base | unpack_env(grant.env)
         env.pop(rootproof.VARIABLE, None)
+        # A job that submits another passes these on.
+        env.pop(b"GPUBUS_GPU_MEMORY", None)
+        if spec.array_index is None and _ARRAY_INDEX not in spec.env_names:
+            env.pop(_ARRAY_INDEX, None)
+        count = threads.count_for(lease, spec, self.facts)
+        # A host of release 0.2 does not tell its runners of its cores.
+        defaults = threads.defaults(count, spec, env) if self.facts.cpus else {}
+        env |= defaults
         if lease.has_snapshot:
             env[b"PWD"] = cwd
         # Output is a pipe, where Python would otherwise hold a training's lines for hours.
@@ -74,6 +84,7 @@ class Orders:
             grace_s=spec.grace_s,
             log_limit_bytes=self.facts.log_limit_bytes,
             has_term=bool(lease.term_s),
+            threads=count if len(defaults) == len(threads.VARIABLES) else 0,
         )
 
     def reported_work(self, lease: LeaseRecord) -> Work | None:
@@ -88,7 +99,9 @@ class Orders:
         # A rank picks its own from those of its gang on this host, by LOCAL_RANK.
         visible = grant.rank.local_gpus if grant.rank else lease.gpus
         real = [gpu for index in visible if not (gpu := self._gpus[index]).emulated]
+        share = {"GPUBUS_GPU_MEMORY": str(lease.gpu_memory_bytes)} if lease.gpu_memory_bytes else {}
         return {
+            **share,
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # So that CUDA counts cards as NVML does.
             "CUDA_VISIBLE_DEVICES": ",".join(str(g.uuid if g.mig else g.index) for g in real),
             "GPUBUS_GPUS": ",".join(map(str, lease.gpus)),

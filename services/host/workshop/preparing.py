@@ -89,11 +89,13 @@ class Preparer:
             for _ in range(UNPACK_TRIES):
                 with suppress(Evicted):
                     await self._unpack(workspace, snapshot)
+                    if lease.resumable:
+                        workspace.keep_for_resuming()
                     return workspace.files
         raise GpubusError("its snapshot does not stay in its host's cache")
 
     async def _unpack(self, workspace: Workspace, snapshot: SnapshotId) -> None:
-        if workspace.exists():  # Another rank has made it.
+        if workspace.exists():  # Another rank has made it, or an earlier attempt.
             return
         cache = ChunkCache(self._orders.host_folder / "cache" / snapshot.user)
         tree = await self._driver.run(download(self._caller, snapshot, cache))

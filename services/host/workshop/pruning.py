@@ -27,7 +27,9 @@ class Pruner:
 
     async def prune(self, request: Prune) -> Pruned:
         user, before = request.user or "*", time.time() - request.older_than_s
-        workspaces, unfetched = await self._workspaces(user, before, request.unfetched)
+        workspaces, unfetched = await self._workspaces(
+            user, before, request.unfetched, request.resumable
+        )
         doomed = workspaces + self._idle_environments(user, before)
         if request.history:
             doomed += await self._old_logs(user, before)
@@ -57,20 +59,27 @@ class Pruner:
         return await asyncio.to_thread(remove)
 
     async def _workspaces(
-        self, user: str, before: float, even_unfetched: bool = False
+        self,
+        user: str,
+        before: float,
+        even_unfetched: bool = False,
+        resumable: Collection[int] | None = None,
     ) -> tuple[list[Path], tuple[int, ...]]:
         found = await self._dated(f"work/{user}/*")
         busy = {self._orders.workspace(lease).path for lease in self._running}
         doomed, kept = [], set()
         for path, changed_at in found:
+            job = int(stem) if (stem := path.name.partition(".")[0]).isdigit() else None
             if path.name.startswith(DRAFT):
                 doomed += [path] * (changed_at < time.time() - STALE_DRAFT_S)
             elif path in busy or changed_at > before:
                 continue
-            elif even_unfetched or (path / "fetched").exists():
+            elif not _may_resume(path, job, resumable) and (
+                even_unfetched or (path / "fetched").exists()
+            ):
                 doomed.append(path)
-            elif (job := path.name.partition(".")[0]).isdigit():
-                kept.add(int(job))
+            elif job is not None:
+                kept.add(job)
         return doomed, tuple(sorted(kept)[:UNFETCHED_NAMED])
 
     async def _old_logs(self, user: str, before: float) -> list[Path]:
@@ -102,3 +111,9 @@ class Pruner:
             return found
 
         return await asyncio.to_thread(look)
+
+
+def _may_resume(workspace: Path, job: int | None, resumable: Collection[int] | None) -> bool:
+    """With no list to go by, only its owner's last fetch shows that the job is over."""
+    is_wanted = not (workspace / "fetched").exists() if resumable is None else job in resumable
+    return is_wanted and (workspace / "resumable").exists()

@@ -13,7 +13,7 @@ from gpubus.model.errors import GpubusError
 from gpubus.services.host.keeper import processes
 from gpubus.services.host.keeper.folder import uptime_s
 from gpubus.services.host.keeper.logfiles import size_of
-from gpubus.services.host.keeper.order import CANCEL_SIGNAL, Order
+from gpubus.services.host.keeper.order import AMEND_SIGNAL, CANCEL_SIGNAL, Order
 from gpubus.services.host.leases import (
     REBOOTED,
     UNCLAIMED,
@@ -53,6 +53,8 @@ class Runs:
         lease = action.lease
         if isinstance(action, AdoptJob):
             self._track(lease, self._recover(*action))
+            if lease.amended and not action.rebooted:  # The last daemon may not have got to it.
+                self.amend(lease)
             return
         with contextlib.suppress(OSError):  # The keeper will say so, when it cannot claim it.
             os.makedirs(self._orders.folder(lease).path, mode=0o700, exist_ok=True)
@@ -68,6 +70,17 @@ class Runs:
                 task.cancel()
         if keeper := self.keeper_of(lease):
             processes.send([keeper], CANCEL_SIGNAL)
+
+    def amend(self, lease: LeaseRecord, notice: str = "") -> None:
+        """A keeper that has yet to claim the job reads its limits when it does."""
+        folder = self._orders.folder(lease)
+        with contextlib.suppress(OSError):
+            if lease.amended:
+                folder.write_limits(lease.time_s, lease.grace_s)
+            if notice:
+                folder.add_notice(notice)
+            if keeper := self.keeper_of(lease):
+                processes.send([keeper], AMEND_SIGNAL)
 
     def keeper_of(self, lease: LeaseRecord) -> int | None:
         claim = self._claim_of(lease)
@@ -113,7 +126,7 @@ class Runs:
 
     async def _run_warm(self, lease: LeaseRecord, order: Order) -> Ending:
         order = warmth.warm_order(order)
-        recipe = warmth.recipe(order.argv[0], order.env, order.cwd)
+        recipe = warmth.recipe_for(order)
         return await self._hand_over(lease, recipe.rest_of(order), recipe)
 
     async def _hand_over(

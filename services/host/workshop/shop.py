@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from gpubus.bus.calls import Caller
 from gpubus.home.folders import remove_tree
 from gpubus.messages import files
-from gpubus.messages.frames import Body, Frame, ReadLog
+from gpubus.messages.frames import Ack, Body, Frame, ReadLog
 from gpubus.messages.jobs import Outcome, Outputs
 from gpubus.model.effects import Send
 from gpubus.runtime.driver import Driver
@@ -49,13 +49,18 @@ class Upward(NamedTuple):
 def has_files_for(folder: Path, request: FileRequest) -> bool:
     if isinstance(request, ReadLog):
         return os.path.isdir(logserver.folder_for(folder, request).path)
-    return os.path.isdir(Workspace(folder, request.user, request.job_id, request.attempt).path)
+    return os.path.isdir(_meant(folder, request).path)
+
+
+def _meant(
+    folder: Path, request: files.ListOutputs | files.ReadOutput | files.Fetched
+) -> Workspace:
+    return Workspace(folder, request.user, request.job_id, request.attempt)
 
 
 class Workshop:
     def __init__(self, facts: Facts, pool: Pool, upward: Upward) -> None:
         self.running: dict[int, LeaseRecord] = {}
-        self.uncopied = 0
         self._folder, self._pool, self._upward = pool.folder, pool, upward
         self._orders, self._account = Orders(pool.folder, facts), environments.account_name()
         caller, driver = Caller(inf, facts.slot << REF_BITS), Driver(lambda: self._shell.wake())
@@ -64,7 +69,7 @@ class Workshop:
         )
         self._preparer = Preparer(self._orders, pool.family, (caller, driver), upward.post)
         self._runs = Runs(pool, self._orders, self._preparer.order, self._on_event)
-        self._copier = LogCopier(pool.folder, (caller, driver), self._on_backlog)
+        self._copier = LogCopier(pool.folder, (caller, driver))
         self._files, self._pruner = (
             FileServer(pool.folder),
             Pruner(self._orders, self.running.values()),
@@ -74,6 +79,10 @@ class Workshop:
         self._tasks: dict[object, asyncio.Task[None]] = {}
         self._spawn("tidy", self._keep_tidy())
         self._spawn("expire", self._keep_expiring())
+
+    @property
+    def uncopied(self) -> int:
+        return self._copier.backlog
 
     def close(self) -> None:
         """The jobs go on, and the next workshop in this folder adopts them."""
@@ -95,6 +104,9 @@ class Workshop:
                     self._spawn(("fence", lease.number), self._fence(lease))
             case leases.StopJob(lease):
                 self._runs.stop(lease)
+            case leases.Amend(lease, notice) if lease.number in self.running:
+                self.running[lease.number] = lease
+                self._runs.amend(lease, notice)
             case leases.Steer():
                 self._preparer.steer(action)
             case leases.Renew(lease, until_s):
@@ -109,6 +121,8 @@ class Workshop:
             return
         if isinstance(request, ReadLog):
             self._spawn(key, self._answer(frame, logserver.answer(self._folder, request)))
+        elif isinstance(request, files.Fetched) and self._is_in_use(_meant(self._folder, request)):
+            self._upward.send(Send(frame.src, Ack(), frame.ref))  # There is more to come.
         elif isinstance(request, files.ListOutputs | files.ReadOutput | files.Fetched):
             self._spawn(key, self._answer(frame, asyncio.to_thread(self._files.answer, request)))
         elif isinstance(request, files.Prune):
@@ -127,9 +141,6 @@ class Workshop:
 
         self._tasks[key] = asyncio.create_task(work)
         self._tasks[key].add_done_callback(on_done)
-
-    def _on_backlog(self, count: int) -> None:
-        self.uncopied = count
 
     def _on_event(self, event: JobStarted | JobExited) -> None:
         lease = self.running[event.number]
@@ -172,7 +183,12 @@ class Workshop:
     async def _count_outputs(self, lease: LeaseRecord, event: JobExited) -> None:
         """Ranks on one host share a workspace, and the last to end speaks for them all."""
         workspace, found = self._orders.workspace(lease), []
+        # Only the scheduler knows whether it will. A gang may, although this rank has succeeded.
+        may_resume = lease.resumable and bool(
+            lease.gang or lease.verdict or not event.outcome.is_success()
+        )
         self._ending.add(lease.number)
+        has_lost_files = may_resume and await asyncio.to_thread(workspace.has_lost_files)
         if not (shared := self._is_in_use(workspace)):
             found = await asyncio.to_thread(workspace.outputs)
             shared = self._is_in_use(workspace)  # A gang that never started may be back already.
@@ -185,6 +201,8 @@ class Workshop:
             else None
         )
         self._upward.post(event._replace(outcome=event.outcome._replace(outputs=outputs)))
+        if may_resume and (found or outputs or has_lost_files):  # Else unpacking gives the same.
+            return
         with contextlib.suppress(OSError):
             if outputs:
                 await asyncio.to_thread(workspace.trim)

@@ -6,6 +6,7 @@ import shutil
 from typing import NamedTuple
 
 from gpubus.services.host.keeper.order import Order
+from gpubus.services.host.workshop import threads
 
 # Read once, while Python starts or torch is imported. Jobs that differ in one of these need
 # separate templates. A template is given no other variable.
@@ -26,7 +27,7 @@ class Recipe(NamedTuple):
 
     def rest_of(self, order: Order) -> Order:
         """Less the variables that the template has, and that a wrapper may have changed."""
-        given = dict(self.env)
+        given = dict(self.env).keys() - (threads.VARIABLES if order.threads else ())
         return order._replace(env={k: v for k, v in order.env.items() if k not in given})
 
 
@@ -46,6 +47,12 @@ def warm_order(order: Order) -> Order:
     if not runs_code and (not arguments or arguments[0].startswith(b"-")):
         raise Cold("a warm start takes a script, -m or -c, and no interpreter option but -u")
     return order._replace(argv=[program, *arguments], env=env)
+
+
+def recipe_for(order: Order) -> Recipe:
+    """Default thread counts are set after the fork, so that jobs of any size share a template."""
+    one_thread = dict.fromkeys(threads.VARIABLES if order.threads else (), b"1")
+    return recipe(order.argv[0], order.env | one_thread, order.cwd)
 
 
 def recipe(program: bytes, env: dict[bytes, bytes], cwd: bytes) -> Recipe:

@@ -1,8 +1,11 @@
-"""The folder in which one attempt at a snapshot job runs, and in which its outputs then stay.
+"""The folder in which a snapshot job runs, and in which its outputs then stay.
+
+It is named for the attempt that made it. One that follows a preemption goes on in the same.
 
 files/     the job's working directory
 base       the tree as it was unpacked, by which outputs are told from the rest
 fetched    there once its owner has all the outputs
+resumable  there while a later attempt may want it as it is
 """
 
 import contextlib
@@ -29,6 +32,7 @@ class Workspace:
         self.path = workshop / "work" / user / f"{job_id}.{attempt}"
         self.files = bytes(self.path / "files")
         self.fetched = self.path / "fetched"
+        self.resumable = self.path / "resumable"
         self.has_unreadable_parts = False  # Which may be outputs, and so must be kept.
 
     def exists(self) -> bool:
@@ -49,6 +53,16 @@ class Workspace:
         finally:
             folders.remove_tree(str(draft))
 
+    def keep_for_resuming(self) -> None:
+        """Whatever was fetched, it is not the last word."""
+        with contextlib.suppress(OSError):
+            self.fetched.unlink(missing_ok=True)
+            self.resumable.touch()
+
+    def has_lost_files(self) -> bool:
+        """Whether the job removed any of its snapshot, which its outputs do not show."""
+        return not all(os.path.lexists(os.path.join(self.files, path)) for path in self._base())
+
     def outputs(self) -> list[Output]:
         return self._compare()[0]
 
@@ -58,6 +72,7 @@ class Workspace:
 
     def trim(self) -> None:
         """Once the job has ended, only its outputs are worth their room."""
+        self.resumable.unlink(missing_ok=True)
         for path in self._compare()[1]:
             with contextlib.suppress(OSError), folders.parent_of(self.files, path) as (fd, name):
                 os.unlink(name, dir_fd=fd)
@@ -72,12 +87,15 @@ class Workspace:
             self.has_unreadable_parts |= not isinstance(error, FileNotFoundError)
             return []
 
+    def _base(self) -> dict[bytes, Entry]:
+        try:
+            return {e.path: e for e in unpack(Tree, (self.path / "base").read_bytes()).entries}
+        except (OSError, Malformed):  # After a power cut, everything counts as an output.
+            return {}
+
     def _compare(self) -> tuple[list[Output], list[bytes]]:
         """What is new or changed, in the order of its paths, and the files that are neither."""
-        try:
-            base = {e.path: e for e in unpack(Tree, (self.path / "base").read_bytes()).entries}
-        except (OSError, Malformed):  # After a power cut, everything counts as an output.
-            base = {}
+        base = self._base()
         outputs, unchanged, to_list = [], [], [b""]
         for folder in to_list:
             for entry, path, _ in self._children(folder):

@@ -166,9 +166,13 @@ class HostSettings:
     visible_gpus: Annotated[str | None, _gpu_list] = None
     beacon: Interval = 1.0
     cpu_jobs: Annotated[int, whole(0)] = max(16, os.cpu_count() or 1)
+    cpus: Annotated[int | None, whole(1)] = None  # Left out, as many as it may use.
+    memory: Annotated[int | None, parse_size] = None
     log_limit: Annotated[int, _log_limit] = 256 * 2**20
     outsider_memory: Annotated[int, parse_size] = 2**30
     outsider_utilization: Annotated[float, fraction] = 0.1
+    cuda_context: Size = 2**29
+    stop_overuse_after: Interval = 5.0
     address: Annotated[str | None, _host_address] = None
     gang_ports: Annotated[range, _port_range] = range(29500, 30000)
     account: Annotated[str, account_name] = "nobody"

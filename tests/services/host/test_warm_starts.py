@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from gpubus.services.host.capacity import usable_cpus
 from support.cluster import ROOT
 from support.waiting import alive, until
 
@@ -52,6 +53,17 @@ def test_warm_jobs_have_torch_loaded_and_seeds_of_their_own(shared):
     runs = [shared.ok("run", "--warm", "--", "python", "-c", draw).stdout.split() for _ in range(2)]
     assert [words[0] for words in runs] == [b"True", b"True"]
     assert len({number for words in runs for number in words[1:]}) == 6
+
+
+def test_a_warm_job_has_its_own_number_of_threads(shared):
+    counts = (
+        "import os, threadpoolctl, torch;"
+        "pools = [pool['num_threads'] for pool in threadpoolctl.threadpool_info()];"
+        "print(*{torch.get_num_threads(), int(os.environ['MKL_NUM_THREADS']), *pools})"
+    )
+    for cpus in range(min(usable_cpus(), 2), 0, -1):
+        result = shared.ok("run", "--warm", "--cpus", cpus, "--", "python", "-c", counts)
+        assert (result.stdout, result.stderr) == (b"%d\n" % cpus, "")
 
 
 def test_a_variable_that_torch_reads_at_import_gets_a_template_of_its_own(shared):

@@ -29,6 +29,15 @@ class Wanted(NamedTuple):
     attempt: int
     only: Sequence[str] = ()
 
+    @property
+    def folder(self) -> int:
+        """The attempt under which its hosts keep its files."""
+        return self.job.folder_of(self.attempt)
+
+    def is_in_last_folder(self) -> bool:
+        last = Wanted(self.job, self.job.attempts)
+        return (self.folder, self.hosts().keys()) == (last.folder, last.hosts().keys())
+
     def hosts(self) -> dict[str, int]:
         """Each with the first rank on it."""
         leases = self.job.leases_of(self.attempt)
@@ -57,7 +66,9 @@ def list_outputs(caller: Caller, wanted: Wanted) -> Operation[list[Remote]]:
             f"Its files are in {os.fsdecode(job.spec.cwd)}."
         )
     is_settled = job.knows_its_files() and wanted.attempt == job.attempts
-    if is_settled and not job.outputs:
+    # One that ended in the queue, or before it could resume, has an earlier attempt's files.
+    may_inherit = wanted.folder <= len(job.earlier)
+    if is_settled and not job.outputs and not may_inherit:
         return []
     for host, rank in wanted.hosts().items():
         for output in (yield from _outputs_on(caller, wanted, host)):
@@ -75,7 +86,7 @@ def _outputs_on(caller: Caller, wanted: Wanted, host: str) -> Operation[list[Out
     job, outputs = wanted.job, list[Output]()
     while True:
         after = outputs[-1].entry.path if outputs else b""
-        request = files.ListOutputs(job.id, job.user, wanted.attempt, after)
+        request = files.ListOutputs(job.id, job.user, wanted.folder, after)
         try:
             page = yield from call(caller, host, request, files.OutputList, FIRST_TRY_S)
         except Unreachable:
@@ -117,7 +128,7 @@ def fetch(
     """Returns the paths written. If it raises, running it again goes on from where it was."""
     job, failed = wanted.job, dict[bytes, str]()
     with closing(
-        Landing(home, folder, (job.id, wanted.attempt), over_other_jobs=over_other_jobs)
+        Landing(home, folder, (job.id, wanted.folder), over_other_jobs=over_other_jobs)
     ) as landing:
         for _ in range(TRIES):  # A running job may change a file while it is being read.
             listed = yield from list_outputs(caller, wanted)
@@ -144,13 +155,21 @@ def fetch(
             )
             + f"\nThey stay on its host. Try an empty folder: gpubus fetch {job.id} DIR"
         )
-    if not wanted.only and (job.state in FINAL_STATES or wanted.attempt < job.attempts):
-        for keeper in (*wanted.hosts(), SCHEDULER) if listed else ():
-            with suppress(GpubusError):  # Then they are only kept for longer.
-                yield from call(
-                    caller, keeper, files.Fetched(job.id, job.user, wanted.attempt), Ack, 5
-                )
+    if listed and not wanted.only:
+        yield from _say_fetched(caller, wanted)
     return landing.written
+
+
+def _say_fetched(caller: Caller, wanted: Wanted) -> Operation[None]:
+    """Unless an attempt works in that folder, or may yet."""
+    job = wanted.job
+    if job.state not in FINAL_STATES and wanted.folder == job.folder_of(job.attempts):
+        return
+    attempts = dict.fromkeys(wanted.hosts(), wanted.folder)
+    attempts[SCHEDULER] = job.attempts if wanted.is_in_last_folder() else wanted.attempt
+    for keeper, attempt in attempts.items():
+        with suppress(GpubusError):  # Then they are only kept for longer.
+            yield from call(caller, keeper, files.Fetched(job.id, job.user, attempt), Ack, 5)
 
 
 class _Transfer:
@@ -174,7 +193,7 @@ class _Transfer:
             self._observer.progress("fetching", self._total, self._total)
 
     def _requests(self, remotes: list[Remote]) -> Iterator[ReadOutput]:
-        job, attempt = self._wanted.job, self._wanted.attempt
+        job, attempt = self._wanted.job, self._wanted.folder
         for _, path, output in remotes:
             entry = output.entry
             try:

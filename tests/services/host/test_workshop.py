@@ -1,0 +1,144 @@
+"""A real workshop and its keepers, with no cluster: new limits, and folders that are resumed."""
+
+import asyncio
+import os
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+
+from gpubus.messages import files
+from gpubus.messages.files import Entry, Tree
+from gpubus.messages.frames import Frame, LeaseGrant
+from gpubus.messages.jobs import JobSpec, Lease
+from gpubus.services.host import leases
+from gpubus.services.host.leases import Amend, JobExited, LeaseRecord
+from gpubus.services.host.workshop.facts import Facts
+from gpubus.services.host.workshop.pool import Pool
+from gpubus.services.host.workshop.shop import Upward, Workshop
+from gpubus.services.host.workshop.workspace import Workspace
+from support.waiting import eventually
+
+FACTS = Facts("box", "ledger", "", (), 2**20, 0.1, (1, 1), 2**30, None, None)
+HOLD = "echo >ready; while :; do sleep 0.02; done"
+
+
+class Children:
+    """A Family that leaves the test process's other children alone."""
+
+    def __init__(self):
+        self.folders, self.children = set(), list[subprocess.Popen]()
+
+    def add(self, child):
+        self.children.append(child)
+        return child
+
+    def reap(self):
+        for child in self.children:
+            child.poll()
+
+
+class Shop:
+    def __init__(self, folder):
+        self.folder, self.pool, self.heard = folder, Pool(folder, Children()), []
+        self.open()
+
+    def open(self):
+        self.workshop = Workshop(FACTS, self.pool, Upward(self.heard.append, self.heard.append))
+        self.act = self.workshop.act
+
+    def start(self, line, number=1, folder=None, **spec):
+        spec = JobSpec((b"/bin/sh", b"-c", line.encode()), bytes(self.folder), **spec)
+        grant = LeaseGrant(7, "ann", Lease("box", 10, number, ()), spec, folder=folder)
+        grant = grant._replace(attempt=number)
+        lease = LeaseRecord.of(grant, "boot", "")
+        self.act(leases.StartJob(lease, grant))
+        return lease
+
+    async def ending(self):
+        (exited,) = await eventually(lambda: [e for e in self.heard if isinstance(e, JobExited)])
+        self.heard.clear()
+        return exited.outcome
+
+    async def ask(self, request):
+        self.act(leases.Serve(Frame("ann/1", "user", "box", request, (10,), id(request))))
+        await eventually(lambda: self.heard)
+        self.heard.clear()
+
+    def unpack(self, *names):
+        workspace = Workspace(self.folder, "ann", 7, 1)
+        workspace.unpack(Tree(tuple(Entry(name, "file") for name in names)), {}, threading.Event())
+        return workspace, Path(os.fsdecode(workspace.files))
+
+
+@pytest.fixture
+async def shop(tmp_path):
+    shop = Shop(tmp_path)
+    yield shop
+    for lease in list(shop.workshop.running.values()):
+        shop.act(leases.StopJob(lease))
+        await shop.ending()
+    shop.workshop.close()
+    await shop.pool.close()
+
+
+def retimed(lease, time_s):
+    return lease._replace(time_s=time_s, amended=True)
+
+
+async def test_a_limit_raised_while_the_job_is_prepared_holds(shop):
+    shop.act(Amend(retimed(shop.start(HOLD, time_s=0.01), 0.3)))
+    outcome = await shop.ending()
+    assert outcome.cause == "time_limit" and outcome.run_s >= 0.3
+
+
+async def test_a_limit_that_was_recorded_just_before_a_restart_holds(shop):
+    lease = shop.start(HOLD, time_s=600.0)
+    await eventually((shop.folder / "ready").exists)
+    shop.workshop.close()
+    await asyncio.sleep(0)
+    shop.open()
+    shop.act(leases.AdoptJob(retimed(lease, 0.01), rebooted=False))
+    assert (await shop.ending()).cause == "time_limit"
+
+
+async def test_a_notice_is_a_line_of_its_own_and_a_stop_may_shorten_the_grace(shop):
+    lease = shop.start(f"trap '' TERM; printf 50%% >&2; {HOLD}", grace_s=600.0)
+    stderr = shop.folder / "jobs/ann/7.1/stderr.0"
+    await eventually(lambda: stderr.exists() and stderr.read_bytes())
+    shop.act(Amend(lease._replace(grace_s=0.01, amended=True), "too much"))
+    shop.act(leases.StopJob(lease))
+    assert (await shop.ending()).signal == "SIGKILL"
+    assert stderr.read_bytes() == b"50%\ngpubus: too much\n"
+
+
+async def test_a_preempted_jobs_folder_is_kept_as_it_was_left_until_the_job_is_over(shop):
+    workspace, top = shop.unpack(b"code", b"todo")
+    job = {"snapshot": b"root", "preemptible": True}
+    lease = shop.start(f"rm todo; trap 'echo 1 >saved; exit 0' TERM; {HOLD}", **job)
+    await eventually((top / "ready").exists)
+    await shop.ask(files.Fetched(7, "ann", 1))
+    shop.act(leases.StopJob(lease))
+    outcome = await shop.ending()
+    assert (outcome.cause, outcome.exit_code, outcome.outputs.files) == ("cancelled", 0, 2)
+
+    for resumable in (None, (7,)):
+        await shop.ask(files.Prune("ann", unfetched=True, resumable=resumable))
+    shop.start("test -e code && test ! -e todo && echo 2 >>saved", number=2, folder=1, **job)
+    assert (await shop.ending()).is_success()
+    assert (top / "saved").read_text() == "1\n2\n"
+
+    await eventually(lambda: not (top / "code").exists())
+    await shop.ask(files.Prune("ann", unfetched=True))
+    assert not workspace.exists()
+
+
+async def test_a_job_that_only_removed_files_keeps_its_folder_unless_it_was_cancelled(shop):
+    workspace, _ = shop.unpack(b"todo")
+    shop.start("rm todo; exit 1", snapshot=b"root", preemptible=True)
+    await shop.ending()
+    await shop.ask(files.Prune("ann", unfetched=True, resumable=(7,)))
+    assert workspace.exists()
+    await shop.ask(files.Prune("ann", unfetched=True, resumable=()))
+    assert not workspace.exists()
