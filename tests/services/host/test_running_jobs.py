@@ -99,7 +99,8 @@ def test_a_job_has_its_submitters_environment_and_none_of_the_daemons(shared):
     added = {key.decode() for key in seen} - shared.env.keys() - {"MINE", "LC_CTYPE"}
     assert seen[b"MINE"] == b"a\nb"
     assert {key for key in added if not key.startswith("GPUBUS_")} <= {
-        *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "PYTHONUNBUFFERED")
+        *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "PYTHONUNBUFFERED"),
+        *(f"{library}_NUM_THREADS" for library in ("OMP", "MKL", "OPENBLAS", "NUMEXPR")),
     }
     ours = (b"CUDA_VISIBLE_DEVICES", b"GPUBUS_GPUS", b"GPUBUS_HOST", b"GPUBUS_ATTEMPT")
     assert [seen[key] for key in ours] == [b"", b"0", b"box", b"1"]
