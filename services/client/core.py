@@ -6,7 +6,7 @@ from math import inf
 from weakref import WeakKeyDictionary
 
 from gpubus.bus.calls import RESEND_S, Call, Caller
-from gpubus.messages.frames import Accepted, Frame, JobEnded, JobRequest, LeaseGrant
+from gpubus.messages.frames import Accepted, Frame, JobEnded, JobList, JobRequest, LeaseGrant
 from gpubus.messages.jobs import FINAL_STATES, Job, Lease
 from gpubus.model.effects import Effects
 
@@ -36,6 +36,7 @@ class ClientCore(Caller):
         super().__init__(patience_s)
         self.news: list[Call | Watch] = []  # Answered, or ended, in the last step.
         self.made = WeakKeyDictionary[Call, Watch]()  # The job that each JobRequest became.
+        self.level = 0  # The scheduler's, as its last listing gave it.
         self._nonce, self._keys = nonce, count(1)
         self._watches: dict[int, Watch] = {}
 
@@ -78,6 +79,8 @@ class ClientCore(Caller):
 
     def on_answer(self, call: Call) -> None:
         self.news.append(call)
+        if isinstance(call.answer, JobList):
+            self.level = call.answer.level
         if isinstance(call.answer, Accepted) and isinstance(call.send.body, JobRequest):
             watch = self.made[call] = self.watch(call.answer.job_id)
             watch.sent_s, watch.left_out = call.first_sent_s, call.answer.left_out

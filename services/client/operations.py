@@ -1,6 +1,6 @@
 """What a client can ask of the scheduler, written once for the blocking and asyncio clients."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import inf
 
 from gpubus.bus.calls import ERRORS, WINDOW, Call, Condition, Operation, call
@@ -15,29 +15,63 @@ from gpubus.messages.frames import (
     ListJobs,
     Refused,
     SnapshotNeeded,
+    Updated,
+    UpdateJobs,
     WatchJobs,
 )
 from gpubus.messages.hosts import HostView
-from gpubus.messages.jobs import Job, Selection
+from gpubus.messages.jobs import Job, JobSpec, Selection
+from gpubus.messages.limits import LEVEL
 from gpubus.messages.members import SCHEDULER
 from gpubus.model.errors import GpubusError, InputError, SubmitError, pruned_message
 from gpubus.services.client.core import ClientCore, Watch
 
 WATCH_BATCH = 500
+LAST_ID = 2**62 - 1
+_FIRST_OF_LEVEL_1 = JobSpec._fields.index("gpu_memory_bytes")
 
 
 class NoHostSeesTheFolder(Exception):
     """The answer to a request with `or_snapshot`. Nothing was queued."""
 
 
-def submit(core: ClientCore, requests: Sequence[JobRequest]) -> Operation[list[Watch]]:
-    """Sends ahead by a window, so that jobs share commits. Their ids are in the order given."""
+def require_level(core: ClientCore) -> Operation[None]:
+    """An older scheduler, bus or router would drop what it does not know, and do the rest."""
+    if core.level < LEVEL:
+        yield from call(core, SCHEDULER, ListJobs(Selection(unfinished=True), LAST_ID), JobList)
+    if core.level < LEVEL:
+        raise GpubusError(
+            "the cluster's services are older than gpubus 0.3, and cannot do that.\n"
+            "Upgrade gpubus on the head and on any router, and run `gpubus restart` there; "
+            "jobs keep running."
+        )
+
+
+def needs_level(spec: JobSpec) -> bool:
+    return spec[_FIRST_OF_LEVEL_1:] != JobSpec(())[_FIRST_OF_LEVEL_1:]
+
+
+def submit(
+    core: ClientCore,
+    requests: Sequence[JobRequest],
+    on_accepted: Callable[[Watch], None] = lambda _: None,
+    unless: Callable[[], bool] = lambda: False,
+) -> Operation[list[Watch]]:
+    """Sends ahead by a window, so that jobs share commits. Their ids are in the order given.
+
+    Once `unless` holds it sends no more, and returns those that were on their way.
+    """
     calls: list[Call] = []
     try:
         for position in range(len(requests)):
-            for n in range(len(calls), min(position + WINDOW, len(requests))):
-                request = requests[n]._replace(follows=requests[n - 1].key) if n else requests[n]
-                calls.append(core.ask(SCHEDULER, request))
+            if not (calls and unless()):
+                for n in range(len(calls), min(position + WINDOW, len(requests))):
+                    request = (
+                        requests[n]._replace(follows=requests[n - 1].key) if n else requests[n]
+                    )
+                    calls.append(core.ask(SCHEDULER, request))
+            elif position == len(calls):
+                break
             if not calls[position].is_answered():
                 yield calls[position].is_answered
             if isinstance(calls[position].answer, SnapshotNeeded):
@@ -45,6 +79,7 @@ def submit(core: ClientCore, requests: Sequence[JobRequest]) -> Operation[list[W
             if calls[position] not in core.made:
                 accepted = [core.made[each] for each in calls[:position]]
                 raise _submit_error(calls[position], accepted, len(requests))
+            on_accepted(core.made[calls[position]])
     finally:
         for each in calls:
             core.give_up(each)
@@ -86,11 +121,15 @@ def _renew(core: ClientCore, watches: Iterable[Watch]) -> Operation[None]:
 
 
 def list_jobs(
-    core: ClientCore, selection: Selection, patience_s: float | None = None
+    core: ClientCore,
+    selection: Selection,
+    patience_s: float | None = None,
+    *,
+    foresee: bool = False,
 ) -> Operation[list[Job]]:
     jobs: list[Job] = []
     while True:
-        query = ListJobs(selection, jobs[-1].id if jobs else 0)
+        query = ListJobs(selection, jobs[-1].id if jobs else 0, foresee)
         page = yield from call(core, SCHEDULER, query, JobList, patience_s)
         jobs += page.jobs
         if not page.more:
@@ -98,13 +137,21 @@ def list_jobs(
 
 
 def only(job_id: int) -> Selection:
-    if not isinstance(job_id, int) or not 0 < job_id < 2**62:
+    if not isinstance(job_id, int) or not 0 < job_id <= LAST_ID:
         raise InputError(f"{job_id!r} is not a job id.")
     return Selection(((job_id, job_id),))
 
 
-def show(core: ClientCore, job_id: int) -> Operation[Job]:
-    return the_job((yield from list_jobs(core, only(job_id))), job_id)
+def show(core: ClientCore, job_id: int, *, foresee: bool = False) -> Operation[Job]:
+    return the_job((yield from list_jobs(core, only(job_id), foresee=foresee)), job_id)
+
+
+def sweep_of(core: ClientCore, job_id: int) -> Operation[int]:
+    job = yield from show(core, job_id)
+    yield from require_level(core)
+    if job.sweep is None:
+        raise InputError(f"job {job_id} is not part of a sweep.\nName it by its id alone.")
+    return job.sweep
 
 
 def the_job(listed: Sequence[Job], job_id: int) -> Job:
@@ -117,6 +164,11 @@ def cancel(
     core: ClientCore, selection: Selection, patience_s: float | None = None
 ) -> Operation[Cancelled]:
     return (yield from call(core, SCHEDULER, CancelJobs(selection), Cancelled, patience_s))
+
+
+def update(core: ClientCore, change: UpdateJobs) -> Operation[Updated]:
+    yield from require_level(core)
+    return (yield from call(core, SCHEDULER, change, Updated))
 
 
 def list_hosts(core: ClientCore) -> Operation[tuple[HostView, ...]]:

@@ -3,14 +3,15 @@
 import asyncio
 import os
 from collections.abc import Iterable, Sequence
-from typing import Self, TypeVar, Unpack
+from typing import Self, TypeVar, Unpack, overload
 
 from gpubus.api import calls
 from gpubus.api.environment import File
 from gpubus.api.local import find_cluster
-from gpubus.api.options import Command, JobOptions, describe_jobs
+from gpubus.api.options import Array, Batch, JobOptions, describe_job, describe_jobs
 from gpubus.api.results import JobResult
 from gpubus.api.session import explained, new_core
+from gpubus.api.specs import Command
 from gpubus.bus.calls import Operation
 from gpubus.bus.port import Port
 from gpubus.home.paths import Home
@@ -96,6 +97,22 @@ class AsyncJob:
     async def cancel(self) -> None:
         await self._session.run(calls.cancel(self._session.core, self.id))
 
+    async def hold(self) -> None:
+        await self._session.run(calls.hold(self._session.core, self.id, True))
+
+    async def release(self) -> None:
+        await self._session.run(calls.hold(self._session.core, self.id, False))
+
+    async def update(
+        self,
+        *,
+        priority: int | None = None,
+        time: float | str | None = None,
+        max_parallel: int | None = None,
+    ) -> None:
+        core = self._session.core
+        await self._session.run(calls.update(core, self.id, priority, time, max_parallel))
+
     async def logs(self, *, stderr: bool = False) -> bytes:
         return await self._session.run(calls.read_log(self._session.core, self.id, stderr))
 
@@ -123,17 +140,24 @@ class AsyncClient:
     async def close(self) -> None:
         await self._session.close()
 
-    async def submit(self, command: Command, **options: Unpack[JobOptions]) -> AsyncJob:
-        return (await self.submit_many([command], **options))[0]
+    @overload
+    async def submit(
+        self, command: Command, *, array: None = None, **options: Unpack[JobOptions]
+    ) -> AsyncJob: ...
+    @overload
+    async def submit(
+        self, command: Command, *, array: Array, **options: Unpack[JobOptions]
+    ) -> list[AsyncJob]: ...
+    async def submit(
+        self, command: Command, *, array: Array | None = None, **options: Unpack[JobOptions]
+    ) -> AsyncJob | list[AsyncJob]:
+        jobs = await self._send(describe_job(command, options, array))
+        return jobs[0] if array is None else jobs
 
     async def submit_many(
         self, commands: Iterable[Command], **options: Unpack[JobOptions]
     ) -> list[AsyncJob]:
-        session, batch = self._session, describe_jobs(commands, options)
-        await session.open()
-        return await session.run(
-            calls.submit(self._core, session.home, session.user, batch, self._handle)
-        )
+        return await self._send(describe_jobs(commands, options))
 
     async def wait(
         self, jobs: Iterable[AsyncJob], timeout: float | str | None = None
@@ -143,6 +167,13 @@ class AsyncClient:
 
     async def job(self, job_id: int) -> AsyncJob:
         return self._handle(await self._session.run(calls.find(self._core, job_id)))
+
+    async def _send(self, batch: Batch) -> list[AsyncJob]:
+        session = self._session
+        await session.open()
+        return await session.run(
+            calls.submit(self._core, session.home, session.user, batch, self._handle)
+        )
 
     def _handle(self, watch: Watch) -> AsyncJob:
         return AsyncJob(self._session, watch)

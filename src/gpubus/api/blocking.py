@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import Self, Unpack
+from typing import Self, Unpack, overload
 
 from gpubus.api import calls
 from gpubus.api.environment import File
 from gpubus.api.local import find_cluster
-from gpubus.api.options import Command, JobOptions, describe_jobs
+from gpubus.api.options import Array, Batch, JobOptions, describe_job, describe_jobs
 from gpubus.api.results import JobResult
 from gpubus.api.session import Session
+from gpubus.api.specs import Command
 from gpubus.home.paths import Home
 from gpubus.services.client.core import Watch
 
@@ -37,6 +38,23 @@ class Job:
         """Returns once the cancel is durable; `wait` then returns once nothing is left alive."""
         self._session.run(calls.cancel(self._session.core, self.id))
 
+    def hold(self) -> None:
+        """Keeps a waiting job from starting until `release`."""
+        self._session.run(calls.hold(self._session.core, self.id, True))
+
+    def release(self) -> None:
+        self._session.run(calls.hold(self._session.core, self.id, False))
+
+    def update(
+        self,
+        *,
+        priority: int | None = None,
+        time: float | str | None = None,
+        max_parallel: int | None = None,
+    ) -> None:
+        """Changes a job that has not ended. `max_parallel` is of its whole sweep; 0 lifts it."""
+        self._session.run(calls.update(self._session.core, self.id, priority, time, max_parallel))
+
     def logs(self, *, stderr: bool = False) -> bytes:
         """What the job has written so far."""
         return self._session.run(calls.read_log(self._session.core, self.id, stderr))
@@ -63,14 +81,24 @@ class Client:
     def close(self) -> None:
         self._session.close()
 
-    def submit(self, command: Command, **options: Unpack[JobOptions]) -> Job:
-        """Returns once the job is durable."""
-        return self.submit_many([command], **options)[0]
+    @overload
+    def submit(
+        self, command: Command, *, array: None = None, **options: Unpack[JobOptions]
+    ) -> Job: ...
+    @overload
+    def submit(
+        self, command: Command, *, array: Array, **options: Unpack[JobOptions]
+    ) -> list[Job]: ...
+    def submit(
+        self, command: Command, *, array: Array | None = None, **options: Unpack[JobOptions]
+    ) -> Job | list[Job]:
+        """Returns once the job is durable. With an `array`, returns a job for each index."""
+        jobs = self._send(describe_job(command, options, array))
+        return jobs[0] if array is None else jobs
 
     def submit_many(self, commands: Iterable[Command], **options: Unpack[JobOptions]) -> list[Job]:
         """Like `submit` for each command, and far quicker: the jobs share commits."""
-        user, batch = self._session.user, describe_jobs(commands, options)
-        return self._session.run(calls.submit(self._core, self._home, user, batch, self._handle))
+        return self._send(describe_jobs(commands, options))
 
     def wait(self, jobs: Iterable[Job], timeout: float | str | None = None) -> list[JobResult]:
         watches = calls.watches_of(self._core, jobs)
@@ -79,6 +107,10 @@ class Client:
     def job(self, job_id: int) -> Job:
         """A job that was submitted earlier, or elsewhere."""
         return self._handle(self._session.run(calls.find(self._core, job_id)))
+
+    def _send(self, batch: Batch) -> list[Job]:
+        user = self._session.user
+        return self._session.run(calls.submit(self._core, self._home, user, batch, self._handle))
 
     def _handle(self, watch: Watch) -> Job:
         return Job(self._session, self._home, watch)

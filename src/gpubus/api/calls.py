@@ -4,14 +4,16 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from gpubus.api import sending
+from gpubus.api import sending, values
 from gpubus.api.environment import File
 from gpubus.api.observer import Observer
 from gpubus.api.options import Batch
 from gpubus.api.results import JobResult, result_of
 from gpubus.bus.calls import Operation
 from gpubus.home.paths import Home
-from gpubus.model.errors import InputError, SubmitError
+from gpubus.messages.frames import UpdateJobs
+from gpubus.messages.jobs import Selection
+from gpubus.model.errors import GpubusError, InputError, SubmitError
 from gpubus.model.units import parse_duration
 from gpubus.services.client import logs, operations
 from gpubus.services.client.core import ClientCore, Watch
@@ -53,11 +55,41 @@ def seconds(timeout: float | str | None) -> float | None:
 
 
 def show(core: ClientCore, job_id: int) -> Operation[JobResult]:
-    return result_of((yield from operations.show(core, job_id)))
+    return result_of((yield from operations.show(core, job_id, foresee=True)))
 
 
 def cancel(core: ClientCore, job_id: int) -> Operation[None]:
     yield from operations.cancel(core, operations.only(job_id))
+
+
+def hold(core: ClientCore, job_id: int, held: bool) -> Operation[None]:
+    updated = yield from operations.update(core, UpdateJobs(operations.only(job_id), held))
+    if held and not updated.queued:
+        fact = "is running" if updated.running else "has ended"
+        raise GpubusError(f"job {job_id} {fact}, and only a waiting job can be held.")
+
+
+def update(
+    core: ClientCore, job_id: int, priority: object, time: object, max_parallel: object
+) -> Operation[None]:
+    change = change_of(operations.only(job_id), priority, time, max_parallel)
+    if not any((yield from operations.update(core, change))):
+        raise GpubusError(f"job {job_id} has ended, so nothing was changed.")
+
+
+def change_of(
+    selection: Selection, priority: object, time: object, max_parallel: object
+) -> UpdateJobs:
+    if priority is None and time is None and max_parallel is None:
+        raise InputError("there is nothing to change.\nGive --priority, --time or --max-parallel.")
+    if (time_s := None if time is None else parse_duration(time)) == 0:
+        raise InputError("the time limit must be more than 0.\nTo stop a job now, cancel it.")
+    return UpdateJobs(
+        selection,
+        priority=values.priority(priority),
+        time_s=time_s,
+        max_parallel=values.count(max_parallel, "max_parallel", least=0),
+    )
 
 
 def read_log(core: ClientCore, job_id: int, stderr: bool) -> Operation[bytes]:

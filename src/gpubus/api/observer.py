@@ -1,7 +1,12 @@
 """How an operation tells a person what it is doing. The Python API says nothing."""
 
+from gpubus.services.client.core import Watch
+
 
 class Observer:
+    def accepted(self, watch: Watch) -> None:
+        """Called for each job in turn, once it is durable."""
+
     def notice(self, text: str) -> None:
         """Something worth knowing, as a sentence."""
 

@@ -4,10 +4,13 @@ import os
 from types import SimpleNamespace
 from typing import Any, TypedDict
 
-from gpubus.messages.jobs import Job, State
+from gpubus.api.ids import merged
+from gpubus.messages.jobs import Job, Ranges, State, Usage
 
 TIME_LIMIT_CODE = 124
 CANCELLED_CODE = 143  # 128 + SIGTERM.
+SIZE_MARGIN = 1.1
+SIZE_STEP_BYTES = 2**28
 
 
 class Placement(TypedDict):
@@ -57,10 +60,32 @@ class JobResult(SimpleNamespace):
     wait_s: float | None
     run_s: float | None
     jct_s: float | None
+    priority: int
+    preemptible: bool
+    preemptions: int
+    retries: int
+    held: bool
+    sweep: int | None
+    array_index: int | None
+    max_parallel: int | None
+    rerun_of: int | None
+    after: list[list[int]] | None
+    after_any: list[list[int]] | None
+    gpu_memory_bytes: int | None
+    cpus: float | None
+    memory_bytes: int | None
+    min_gpu_memory_bytes: int | None
+    gpu_model: str | None
+    time_s: float | None
+    expected_start_at: float | None
+    peak_gpu_memory_bytes: int | None
+    mean_utilization: float | None
+    suggested_gpu_memory_bytes: int | None
+    warning: str | None
 
 
 def fields_of(job: Job) -> dict[str, Any]:
-    spec, outcome = job.spec, job.outcome
+    spec, outcome, usage = job.spec, job.outcome, job.usage or Usage()
     return {
         "id": job.id,
         "name": spec.name,
@@ -98,6 +123,28 @@ def fields_of(job: Job) -> dict[str, Any]:
         "wait_s": _between(job.submitted_at, job.started_at),
         "run_s": outcome and outcome.run_s,
         "jct_s": _between(job.submitted_at, job.finished_at),
+        "priority": spec.priority,
+        "preemptible": spec.preemptible,
+        "preemptions": job.preemptions,
+        "retries": spec.retries,
+        "held": job.held,
+        "sweep": job.sweep,
+        "array_index": spec.array_index,
+        "max_parallel": spec.max_parallel or None,
+        "rerun_of": job.rerun_of,
+        "after": _pairs(spec.after),
+        "after_any": _pairs(spec.after_any),
+        "gpu_memory_bytes": spec.gpu_memory_bytes or None,
+        "cpus": spec.cpus or None,
+        "memory_bytes": spec.memory_bytes or None,
+        "min_gpu_memory_bytes": spec.min_gpu_memory_bytes or None,
+        "gpu_model": spec.gpu_model or None,
+        "time_s": spec.time_s,
+        "expected_start_at": job.expected_start_at,
+        "peak_gpu_memory_bytes": usage.peak_gpu_memory_bytes,
+        "mean_utilization": usage.mean_utilization,
+        "suggested_gpu_memory_bytes": _suggested_bytes(usage.peak_gpu_memory_bytes),
+        "warning": usage.warning,
     }
 
 
@@ -112,6 +159,19 @@ def _exit_code(job: Job) -> int | None:
     if job.outcome.cause == "time_limit":
         return TIME_LIMIT_CODE
     return job.outcome.exit_code or (0 if job.state == "succeeded" else CANCELLED_CODE)
+
+
+def _pairs(ranges: Ranges) -> list[list[int]] | None:
+    return [list(pair) for pair in merged(ranges)] if ranges else None
+
+
+def _suggested_bytes(peak_bytes: int | None) -> int | None:
+    """With a margin, since the peak is that of samples. Whole GiB from 4 up."""
+    if not peak_bytes:
+        return None
+    wanted = peak_bytes * SIZE_MARGIN
+    step = SIZE_STEP_BYTES * (4 if wanted > 2**32 else 1)
+    return int(-(-wanted // step)) * step
 
 
 def _between(start_s: float, end_s: float | None) -> float | None:

@@ -26,24 +26,27 @@ def send(
     observer: Observer,
     unless: Callable[[], bool] = lambda: False,
 ) -> Operation[list[Watch]]:
-    """Raises KeyboardInterrupt if `unless` holds during an upload, when no job exists yet."""
+    """Once `unless` holds no more jobs are sent. During an upload that is a KeyboardInterrupt."""
     if not batch.specs:
         return []
     if batch.files == "snapshot" or _has_new_options(batch.specs[0]):
         require_current_services(home)
+    if batch.is_sweep or operations.needs_level(batch.specs[0]):
+        yield from _unless(unless, operations.require_level(core))
     # The same keys both times, so that a late copy of the first try cannot make second jobs.
     keys, env = [core.new_key() for _ in batch.specs], batch.environment()
-    origin = batch.specs[0].origin
+    origin, sweep = batch.specs[0].origin, keys[0] if batch.is_sweep else None
     if proof := rootproof.root_proof(user):
         env[rootproof.VARIABLE] = proof
     if batch.files != "snapshot":
         packed = pack_env(env)
         requests = [
-            JobRequest(key, spec, packed) for key, spec in zip(keys, batch.specs, strict=True)
+            JobRequest(key, spec, packed, sweep=sweep)
+            for key, spec in zip(keys, batch.specs, strict=True)
         ]
         requests[0] = requests[0]._replace(or_snapshot=batch.files == "either")
         try:
-            watches = yield from operations.submit(core, requests)
+            watches = yield from operations.submit(core, requests, observer.accepted, unless)
         except operations.NoHostSeesTheFolder:
             # No host is on this machine. One that comes later is to be like any other.
             env, origin = batch.given, None
@@ -66,8 +69,10 @@ def send(
         )
         for spec in batch.specs
     )
-    requests = [JobRequest(key, spec, packed) for key, spec in zip(keys, specs, strict=True)]
-    return (yield from operations.submit(core, requests))
+    requests = [
+        JobRequest(key, spec, packed, sweep=sweep) for key, spec in zip(keys, specs, strict=True)
+    ]
+    return (yield from operations.submit(core, requests, observer.accepted, unless))
 
 
 def _unless(stop: Callable[[], bool], operation: Operation[T]) -> Operation[T]:

@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
-from gpubus.api.options import as_name
+from gpubus.api.ids import parse_ids
+from gpubus.api.values import as_name
 from gpubus.messages.jobs import Job, Selection
-from gpubus.messages.limits import MAX_NAME_CHARS, MAX_RANGES
+from gpubus.messages.limits import MAX_NAME_CHARS
 from gpubus.model.errors import InputError
 from gpubus.model.units import counted, parse_duration, parse_gpu_shape
 
@@ -33,6 +34,18 @@ def count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,15}", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of up to 15 digits")
     return int(text)
+
+
+def signed(text: str) -> int:
+    if not re.fullmatch(r"[+-]?[0-9]{1,15}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, such as 5 or -5")
+    return int(text)
+
+
+def number(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,15}(\.[0-9]*)?|\.[0-9]+", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number, such as 4 or 0.5")
+    return float(text)
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -76,29 +89,9 @@ def selection_of(arguments: argparse.Namespace) -> Selection:
         raise InputError(f"no job was named.\nGive {choices}.")
     if arguments.name is not None and not 0 < len(arguments.name) <= MAX_NAME_CHARS:
         raise InputError(f"a job's name has 1 to {MAX_NAME_CHARS} characters.")
-    return Selection(_ranges(arguments.ids), arguments.name and as_name(arguments.name))
+    return Selection(parse_ids(arguments.ids), arguments.name and as_name(arguments.name))
 
 
 def for_user(selection: Selection, user: str) -> Selection:
     """An id means that job, whoever owns it; a name or --all means the caller's own."""
     return selection if selection.ranges else selection._replace(user=user)
-
-
-def _ranges(words: list[str]) -> tuple[tuple[int, int], ...]:
-    ranges = []
-    for word in (part for each in words for part in re.split(r"[,\s]+", each.strip())):
-        match = re.fullmatch(r"([0-9]{1,15})(?:-([0-9]{1,15}))?", word)
-        if not match or not 0 < int(match[1]) <= int(match[2] or match[1]):
-            raise InputError(f"{word!r} is not a job id or a range.\nWrite 7, or 7-66.")
-        ranges.append((int(match[1]), int(match[2] or match[1])))
-    ranges = sorted(set(ranges))
-    # Neighbours merge, as in `gpubus wait $(cat ids)`. The last stays apart: it must exist.
-    merged: list[tuple[int, int]] = []
-    for low, high in ranges[:-1]:
-        if merged and low <= merged[-1][1] + 1:
-            merged[-1] = (merged[-1][0], max(merged[-1][1], high))
-        else:
-            merged.append((low, high))
-    if len(merged) >= MAX_RANGES:
-        raise InputError(f"that is over {MAX_RANGES:,} separate ids or ranges.\nUse --name.")
-    return (*merged, *ranges[-1:])

@@ -5,8 +5,8 @@ import os
 import re
 from typing import cast
 
-from gpubus.api.options import Batch, JobOptions, describe_jobs
-from gpubus.cli.arguments import count, duration
+from gpubus.api.options import Batch, JobOptions, describe_job, describe_lines
+from gpubus.cli.arguments import count, duration, number, signed
 from gpubus.model.errors import InputError
 
 _SWITCH = argparse.BooleanOptionalAction  # So that --no-warm overrides a project's default.
@@ -20,11 +20,28 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     add("--warm", action=_SWITCH, help="fork a python command from a process with torch loaded")
     add("--time", type=duration, metavar="T", help="stop it after this long, such as 90s or 1h30m")
     add("--grace", type=duration, metavar="T", help="from SIGTERM to SIGKILL (default 10s)")
-    add("--estimate", type=duration, metavar="T", help="its likely run time, for the sjf order")
+    add("--estimate", type=duration, metavar="T", help="its likely run time, a hint for the queue")
+
+    add = parser.add_argument_group("many jobs: a sweep").add_argument
+    add("--array", metavar="1-100", help="a job for each index, with {index} replaced in COMMAND")
+    add("--each-line", metavar="FILE", help="a job for each shell command in FILE; - is stdin")
+    add("--max-parallel", type=count, metavar="N", help="run only this many of them at once")
+
+    add = parser.add_argument_group("when it runs").add_argument
+    add("--priority", type=signed, metavar="N", help="higher goes first (default 0)")
+    add("--after", action="append", metavar="ID", help="once these have succeeded; repeatable")
+    add("--after-any", action="append", metavar="ID", help="once these have ended; repeatable")
+    add("--retries", type=count, metavar="N", help="run it again after a failure, up to N times")
+    add("--preemptible", action=_SWITCH, help="it may be stopped to make room, and run again")
     add("--failover", action=_SWITCH, help="start it again elsewhere if its host goes silent")
 
     add = parser.add_argument_group("where it runs").add_argument
     add("--gpus", type=count, metavar="N", help="whole GPUs on one host (default 1)")
+    add("--gpu-memory", metavar="SIZE", help="share a GPU, reserving this much of it, such as 10G")
+    add("--cpus", type=number, metavar="N", help="cores to reserve on its host, such as 4 or 0.5")
+    add("--memory", metavar="SIZE", help="memory to reserve on its host")
+    add("--min-gpu-memory", metavar="SIZE", help="only on a card with at least this much")
+    add("--gpu-model", metavar="TEXT", help="only on a card whose name has this in it")
     add(
         "--nodes", type=count, metavar="N", help="a gang: once on each of N hosts, with --gpus each"
     )
@@ -76,4 +93,13 @@ def batch_of(arguments: argparse.Namespace) -> Batch:
         )
     chosen = {key: getattr(arguments, key) for key in JobOptions.__annotations__} | {"env": env}
     options = {key: value for key, value in chosen.items() if value is not None}
-    return describe_jobs([command], cast(JobOptions, options))
+    if arguments.each_line is None:
+        return describe_job(command, cast(JobOptions, options), arguments.array)
+    if arguments.array is not None:
+        raise InputError("--array and --each-line are two ways to write a sweep.\nGive one.")
+    if command or arguments.shell is False:
+        raise InputError(
+            "--each-line runs each line of its file with the shell.\n"
+            f"Leave out {'the command after --' if command else '--no-shell'}."
+        )
+    return describe_lines(arguments.each_line, cast(JobOptions, options))

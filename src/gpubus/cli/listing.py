@@ -36,7 +36,9 @@ def define_hosts(parser: argparse.ArgumentParser) -> Action:
 def _jobs(arguments: argparse.Namespace) -> int:
     with connect() as session:
         jobs = session.run(
-            operations.list_jobs(session.core, Selection(unfinished=not arguments.all))
+            operations.list_jobs(
+                session.core, Selection(unfinished=not arguments.all), foresee=True
+            )
         )
     if arguments.json:
         print_json([fields_of(job) for job in jobs])
@@ -69,7 +71,7 @@ def _wait_and_run(job: JobResult) -> tuple[str, str | None]:
 
 def _show(arguments: argparse.Namespace) -> int:
     with connect() as session:
-        job = result_of(session.run(operations.show(session.core, arguments.id)))
+        job = result_of(session.run(operations.show(session.core, arguments.id, foresee=True)))
     if arguments.json:
         print_json(vars(job))
         return 0
@@ -158,6 +160,10 @@ def _host_fields(host: HostView) -> dict[str, Any]:
         "state": host.state,
         "slots": len(host.gpus),
         "free_slots": host.free_slots,
+        "cpus": host.cpus or None,
+        "reserved_cpus": host.reserved_cpus,
+        "memory_bytes": host.memory_bytes or None,
+        "reserved_memory_bytes": host.reserved_memory_bytes,
         "gpus": [
             {
                 "index": gpu.index,
@@ -169,8 +175,10 @@ def _host_fields(host: HostView) -> dict[str, Any]:
                 "used_bytes": use.used_bytes,
                 "utilization": use.utilization,
                 "blocked": use.blocked and f"GPU {gpu.index} {use.blocked}",
+                "reserved_bytes": reserved_bytes,
+                "intruders": list(use.intruders),
             }
-            for gpu, use, jobs, _ in host.gpus
+            for gpu, use, jobs, reserved_bytes in host.gpus
         ],
     }
 

@@ -53,7 +53,8 @@ def _send(session: Session, batch: Batch, unless: Callable[[], bool] = lambda: F
 def _submit(arguments: argparse.Namespace) -> int:
     batch = batch_of(arguments)
     with connect(start=True) as session:
-        print(_send(session, batch).job_id)
+        operation = sending.send(session.core, Home.locate(), session.user, batch, Narrator())
+        _print_ids(session.run(operation))
     return 0
 
 

@@ -1,0 +1,56 @@
+"""Sets of job ids, as people write them and as the scheduler takes them."""
+
+import re
+from collections.abc import Iterable
+
+from gpubus.messages.jobs import Ranges
+from gpubus.messages.limits import MAX_RANGES
+from gpubus.model.errors import InputError
+
+
+def parse_ids(words: Iterable[str]) -> Ranges:
+    """Each word holds ids and ranges, with commas or white space between them."""
+    ranges = set()
+    for word in (part for each in words for part in re.split(r"[,\s]+", each.strip())):
+        match = re.fullmatch(r"([0-9]{1,15})(?:-([0-9]{1,15}))?", word)
+        if not match or not 0 < int(match[1]) <= int(match[2] or match[1]):
+            raise InputError(f"{word[:80]!r} is not a job id or a range.\nWrite 7, or 7-66.")
+        ranges.add((int(match[1]), int(match[2] or match[1])))
+    ordered = sorted(ranges)
+    # Neighbours merge, as in `gpubus wait $(cat ids)`. The last stays apart: it must exist.
+    if len(others := merged(ordered[:-1])) >= MAX_RANGES:
+        raise InputError(f"that is over {MAX_RANGES:,} separate ids or ranges.\nName fewer.")
+    return (*others, *ordered[-1:])
+
+
+def ids_in(value: object, option: str) -> Ranges:
+    """From a job, an id, text for `parse_ids`, or any number of those."""
+    if value is None:
+        return ()
+    words = []
+    for item in value if isinstance(value, Iterable) and not isinstance(value, str) else [value]:
+        item = getattr(item, "id", item)
+        if type(item) not in (int, str):
+            raise InputError(f"{option} takes jobs or their ids, not {item!r}.")
+        if not str(item).strip():
+            raise InputError(
+                f"--{option.replace('_', '-')} names no job.\n"
+                "Did the command that was to print its id fail?"
+            )
+        words.append(str(item))
+    return parse_ids(words)
+
+
+def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    result: list[tuple[int, int]] = []
+    for low, high in sorted(ranges):
+        if result and low <= result[-1][1] + 1:
+            result[-1] = (result[-1][0], max(result[-1][1], high))
+        else:
+            result.append((low, high))
+    return tuple(result)
+
+
+def format_ids(ranges: Iterable[tuple[int, int]]) -> str:
+    """As `parse_ids` reads them."""
+    return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in merged(ranges))
