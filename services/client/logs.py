@@ -99,7 +99,7 @@ def read(
     """What the job has written so far. Returns a sentence if some of it is out of reach."""
     cursors = reader.cursors(job.leases_of(attempt or job.attempts))
     is_last = (attempt or job.attempts) > len(job.earlier)
-    return (yield from catch_up(caller, job if is_last else _as_unknown(job), cursors, patience_s))
+    return (yield from catch_up(caller, job if is_last else as_unknown(job), cursors, patience_s))
 
 
 def catch_up(
@@ -151,7 +151,7 @@ def _next_chunk(
     return copy
 
 
-def _as_unknown(job: Job) -> Job:
+def as_unknown(job: Job) -> Job:
     """Nothing that it says of its last attempt holds for an earlier one."""
     return job._replace(state="unknown", outcome=None, meeting=None)
 

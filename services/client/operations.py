@@ -103,7 +103,7 @@ def wait(core: ClientCore, watches: Sequence[Watch]) -> Operation[list[Job]]:
     for position, watch in enumerate(watches):
         while watch.ended is None:
             if core.is_stale(watch):
-                yield from _renew(core, watches[position : position + WATCH_BATCH])
+                yield from renew(core, watches[position : position + WATCH_BATCH])
             yield _ended_or_stale(core, watch)
     return [watch.ended for watch in watches if watch.ended]
 
@@ -112,7 +112,7 @@ def _ended_or_stale(core: ClientCore, watch: Watch) -> Condition:
     return lambda: watch.ended is not None or core.is_stale(watch)
 
 
-def _renew(core: ClientCore, watches: Iterable[Watch]) -> Operation[None]:
+def renew(core: ClientCore, watches: Iterable[Watch]) -> Operation[None]:
     watches = [watch for watch in watches if watch.ended is None]
     request = WatchJobs(tuple(watch.job_id for watch in watches))
     yield from call(core, SCHEDULER, request, Ack, patience_s=inf)

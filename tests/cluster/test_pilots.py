@@ -1,18 +1,23 @@
 """How many pilots the queue calls for, and bad input. tests/system has them on a real Slurm."""
 
 from math import inf
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gpubus.cluster.pilots import slurm
+from gpubus.cluster.pilots.backlog import Backlog
 from gpubus.cluster.pilots.demand import Decision, Offer, Pilot, decide, why_not
 from gpubus.cluster.pilots.folder import PilotFolder
+from gpubus.cluster.pilots.hardware import Hardware
 from gpubus.cluster.pilots.outputs import Saver, workspaces_in
 from gpubus.cluster.pilots.setbacks import Setbacks
 from gpubus.cluster.pilots.timetable import Timetable
-from gpubus.messages.jobs import JobSpec, SharedPath
+from gpubus.messages.frames import JobList
+from gpubus.messages.hosts import Gpu, GpuUse, GpuView
+from gpubus.messages.jobs import Job, JobSpec, SharedPath
 from gpubus.model.errors import GpubusError
 from support.cluster import Cluster
 
@@ -45,6 +50,28 @@ def pilot(name, stage, free_gpus=4):
 )
 def test_as_many_pilots_as_the_work_needs_up_to_the_cap(waiting, submitted):
     assert decide(waiting, [], OFFER, cap=3) == Decision(submitted)
+
+
+def test_shares_cpus_and_memory_are_packed_once_a_pilots_size_is_known():
+    known = OFFER._replace(kinds=(Hardware((("A10", 24),) * 4, cpus=8, memory_bytes=100),))
+    assert decide([job(gpu_memory_bytes=8)] * 12, [], known, cap=9) == Decision(1)
+    assert decide([job(gpu_memory_bytes=8)] * 13, [], known, cap=9) == Decision(2)
+    assert decide([job(gpu_memory_bytes=8)] * 12, [], OFFER, cap=9) == Decision(3)
+    assert decide([job(cpus=4)] * 4, [], known, cap=9) == Decision(2)
+    assert decide([job(memory_bytes=60)] * 3, [], known, cap=9) == Decision(3)
+
+
+def test_blocked_jobs_call_for_no_pilot_and_particular_ones_for_one_until_it_has_joined():
+    specs = [job(gpu_model="h100"), job(gpu_model="a10"), job(cpus=9), job(), job()]
+    jobs = [Job(n, "ann", spec, 0, blocked=n == 5) for n, spec in enumerate(specs, 1)]
+    session, said = SimpleNamespace(core=None, run=lambda _: JobList(tuple(jobs))), []
+    backlog = Backlog(session, SimpleNamespace(offer=OFFER, cap=9), said.append)
+    assert [each.id for each in backlog.read()] == [1, 4]
+    card = GpuView(Gpu(0, model="NVIDIA A10", memory_bytes=24 * 2**30), GpuUse(0), ())
+    backlog.learn_from(SimpleNamespace(gpus=[card] * 4, cpus=8, memory_bytes=2**36))
+    assert [each.id for each in backlog.read()] == [2, 4]
+    assert "NVIDIA A10, 24 GiB" in said[1]
+    assert "more CPUs" in said[2]
 
 
 def test_room_that_is_there_or_on_its_way_counts_first():

@@ -4,8 +4,8 @@ import os
 from types import SimpleNamespace
 from typing import Any, TypedDict
 
-from gpubus.api.ids import merged
 from gpubus.messages.jobs import Job, Ranges, State, Usage
+from gpubus.services.client.ids import merged
 
 TIME_LIMIT_CODE = 124
 CANCELLED_CODE = 143  # 128 + SIGTERM.

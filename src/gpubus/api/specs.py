@@ -6,7 +6,6 @@ from typing import Any
 
 from gpubus.api import values
 from gpubus.api.environment import Text, encoded
-from gpubus.api.ids import ids_in
 from gpubus.home.machine import machine_id
 from gpubus.home.sharing import shared_path_of
 from gpubus.messages.jobs import JobSpec
@@ -14,6 +13,7 @@ from gpubus.messages.limits import MAX_NAME_CHARS
 from gpubus.messages.members import is_name
 from gpubus.model.errors import InputError
 from gpubus.model.units import parse_duration
+from gpubus.services.client.ids import ids_in
 
 Command = str | Sequence[Text]
 WHOLE = "whole"  # As a GPU's memory, it overrides a project's share.

@@ -5,10 +5,7 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
-from gpubus.api.ids import parse_ids
-from gpubus.api.values import as_name
-from gpubus.messages.jobs import Job, Selection
-from gpubus.messages.limits import MAX_NAME_CHARS
+from gpubus.messages.jobs import Job
 from gpubus.model.errors import InputError
 from gpubus.model.units import counted, parse_duration, parse_gpu_shape
 
@@ -70,28 +67,3 @@ def attempt_of(job: Job, asked: int | None) -> int:
         had = counted(job.attempts, "attempt")
         raise InputError(f"job {job.id} has had {had}, so there is no attempt {asked}.")
     return asked or job.attempts
-
-
-def add_selection(parser: argparse.ArgumentParser, all_help: str | None = None) -> None:
-    parser.add_argument("ids", nargs="*", metavar="ID", help="a job's id, or a range such as 7-66")
-    parser.add_argument("--name", help="your jobs with this name")
-    if all_help:
-        parser.add_argument("--all", action="store_true", help=all_help)
-
-
-def selection_of(arguments: argparse.Namespace) -> Selection:
-    """Its user is left for `for_user` to fill in, so that bad usage needs no cluster."""
-    everything = getattr(arguments, "all", None)
-    if everything and arguments.ids:
-        raise InputError("give either ids or --all, not both.")
-    if not (everything or arguments.ids or arguments.name):
-        choices = "ids or --name" if everything is None else "ids, --name or --all"
-        raise InputError(f"no job was named.\nGive {choices}.")
-    if arguments.name is not None and not 0 < len(arguments.name) <= MAX_NAME_CHARS:
-        raise InputError(f"a job's name has 1 to {MAX_NAME_CHARS} characters.")
-    return Selection(parse_ids(arguments.ids), arguments.name and as_name(arguments.name))
-
-
-def for_user(selection: Selection, user: str) -> Selection:
-    """An id means that job, whoever owns it; a name or --all means the caller's own."""
-    return selection if selection.ranges else selection._replace(user=user)

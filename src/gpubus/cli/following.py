@@ -2,29 +2,24 @@
 
 import argparse
 import json
-from collections import Counter
 from contextlib import closing, suppress
 
 from gpubus.api.results import TIME_LIMIT_CODE, fields_of
-from gpubus.cli.arguments import (
-    add_json,
-    add_selection,
-    attempt_of,
-    count,
-    duration,
-    for_user,
-    selection_of,
-)
+from gpubus.api.session import Session
+from gpubus.bus.calls import Operation
+from gpubus.cli.arguments import add_json, attempt_of, count, duration
 from gpubus.cli.main import Action
-from gpubus.cli.terminal import JobOutput, connect, say
+from gpubus.cli.selecting import add_selection, require_the_name, selection_of
+from gpubus.cli.terminal import JobOutput, by_state, connect, say
 from gpubus.home.machine import now_s
-from gpubus.messages.jobs import FINAL_STATES, Job, Stream
+from gpubus.messages.jobs import FINAL_STATES, Job, Selection, Stream
 from gpubus.model.errors import InputError
 from gpubus.model.units import counted, format_duration
-from gpubus.services.client import logs, operations
+from gpubus.services.client import logs, operations, reruns
 from gpubus.services.client.following import Follower
 
 CANCEL_WAIT_S = 2.0
+ASK_S = 2.0  # Even --timeout 0 leaves time to ask.
 FAILURES_SHOWN = 10
 
 
@@ -67,7 +62,7 @@ def _logs(arguments: argparse.Namespace) -> int:
         )
         is_over = job.state in FINAL_STATES or (arguments.attempt and attempt <= len(job.earlier))
         if arguments.follow and not is_over:
-            follower = Follower(core, core.watch_from(job), reader, output.tell_status)
+            follower = Follower(core, core.watch_from(job), reader, output, job)
             if job.state == "unknown":
                 session.run(follower.read_the_copy(job))
             session.run(follower.follow())
@@ -85,19 +80,25 @@ def _stderr_may_tell(job: Job) -> bool:
 
 
 def _wait(arguments: argparse.Namespace) -> int:
-    selection, timeout_s = selection_of(arguments), arguments.timeout
+    named, timeout_s = selection_of(arguments), arguments.timeout
     began_s = now_s()
+
+    def left_s(at_least_s: float) -> float | None:
+        return None if timeout_s is None else max(began_s + timeout_s - now_s(), at_least_s)
+
     with connect() as session:
-        core, selection = session.core, for_user(selection, session.user)
+        core = session.core
         try:
-            # Even --timeout 0 leaves time to ask.
-            listing = operations.list_jobs(core, selection, patience_s=float("inf"))
-            jobs = session.run(listing, None if timeout_s is None else max(timeout_s, 2))
+            selection = session.run(named.resolve(session), left_s(ASK_S))
+            jobs = session.run(_standing(session, selection), left_s(ASK_S))
             if not jobs and arguments.name:
                 raise InputError(f"you have no job named {arguments.name}.")
-            watches = [core.watch_from(job) for job in jobs]
-            left_s = None if timeout_s is None else max(began_s + timeout_s - now_s(), 0)
-            jobs = session.run(operations.wait(core, watches), left_s)
+            while any(job.state not in FINAL_STATES for job in jobs):
+                watches = [core.watch_from(job) for job in jobs]
+                jobs = session.run(operations.wait(core, watches), left_s(0))
+                if selection.sweep and any(job.state != "succeeded" for job in jobs):
+                    # They may have been rerun in the meantime.
+                    jobs = session.run(_standing(session, selection), left_s(ASK_S))
         except TimeoutError:
             say(f"still waiting after {format_duration(timeout_s)}; the jobs go on.")
             return TIME_LIMIT_CODE
@@ -107,24 +108,28 @@ def _wait(arguments: argparse.Namespace) -> int:
     return 0 if all(job.state == "succeeded" for job in jobs) else 1
 
 
+def _standing(session: Session, selection: Selection) -> Operation[list[Job]]:
+    """In a sweep a rerun speaks for the job that it redoes, unless the jobs were named by id."""
+    jobs = yield from operations.list_jobs(session.core, selection, patience_s=float("inf"))
+    return jobs if selection.ranges else reruns.as_sweeps_stand(jobs)
+
+
 def _summarize(jobs: list[Job]) -> None:
     failures = [job for job in jobs if job.state != "succeeded"]
     for job in failures[-FAILURES_SHOWN:]:
         more = f"; see gpubus logs {job.id} --stderr" if _stderr_may_tell(job) else ""
         say(f"job {job.id} {job.state}: {job.reason}{more}")
     if len(jobs) > 1:
-        states = Counter(job.state for job in jobs)
-        say(", ".join(f"{number:,} {state}" for state, number in states.most_common()) + ".")
+        say(f"{by_state(jobs)}.")
 
 
 def _cancel(arguments: argparse.Namespace) -> int:
-    selection = selection_of(arguments)
+    named = selection_of(arguments)
     with connect() as session:
-        core, selection = session.core, for_user(selection, session.user)
+        core, selection = session.core, session.run(named.resolve(session))
         cancelled = session.run(operations.cancel(core, selection))
         if not cancelled.total:
-            if arguments.name and not session.run(operations.list_jobs(core, selection)):
-                raise InputError(f"you have no job named {arguments.name}.")
+            require_the_name(session, selection)
             say("nothing to cancel: no such job is queued or running.")
             return 0
         watches = [core.watch(job_id) for job_id in cancelled.stopping]

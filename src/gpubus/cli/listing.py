@@ -1,50 +1,72 @@
-"""`jobs`, `show` and `hosts`: the commands that report."""
+"""`jobs`: a row for each job, and one for each sweep."""
 
 import argparse
-import shlex
 import time
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import pairwise, takewhile
+from typing import NamedTuple
 
-from gpubus.api.results import JobResult, fields_of, result_of
-from gpubus.cli.arguments import add_json, count
+from gpubus.api.results import fields_of
+from gpubus.bus.calls import Operation
+from gpubus.cli.arguments import add_json
 from gpubus.cli.main import Action
-from gpubus.cli.tables import print_fields, print_json, print_table
-from gpubus.cli.terminal import connect, say
-from gpubus.messages.hosts import GpuView, HostView
-from gpubus.messages.jobs import Selection
-from gpubus.model.units import counted, format_duration, format_size
-from gpubus.services.client import operations
+from gpubus.cli.selecting import add_selection, named_by
+from gpubus.cli.tables import print_json, print_table
+from gpubus.cli.terminal import by_state, connect, say
+from gpubus.messages.jobs import FINAL_STATES, Job, Selection
+from gpubus.messages.limits import MAX_RANGES
+from gpubus.model.units import format_duration, format_size
+from gpubus.services.client import operations, reruns
+from gpubus.services.client.core import ClientCore
+from gpubus.services.client.ids import format_ids, merged
+
+_MOST_TELLING = ("running", "unknown", "queued", "lost", "failed", "cancelled", "succeeded")
+ID_CELLS = 15
+
+
+class Row(NamedTuple):
+    """Its fields are the table's headings."""
+
+    id: object
+    name: str
+    user: str
+    state: str
+    gpus: object
+    wait: str
+    run: str | None
+    starts: str | None
+    reason: str
 
 
 def define_jobs(parser: argparse.ArgumentParser) -> Action:
-    parser.add_argument("--all", action="store_true", help="those that have ended too")
+    parser.description = (
+        "List the jobs that are queued or running, with one row for a sweep.\n"
+        "Jobs that you name are listed even if they have ended; by id or --sweep, a row each."
+    )
+    add_selection(parser, all_help="those that have ended too")
     add_json(parser)
     return _jobs
 
 
-def define_show(parser: argparse.ArgumentParser) -> Action:
-    parser.add_argument("id", type=count, metavar="ID", help="the job's id")
-    add_json(parser)
-    return _show
-
-
-def define_hosts(parser: argparse.ArgumentParser) -> Action:
-    add_json(parser)
-    return _hosts
-
-
 def _jobs(arguments: argparse.Namespace) -> int:
+    named = named_by(arguments)
+    unfolded = bool(arguments.ids) or named.in_sweep is not None
     with connect() as session:
-        jobs = session.run(
-            operations.list_jobs(
-                session.core, Selection(unfinished=not arguments.all), foresee=True
-            )
-        )
-    if arguments.json:
-        print_json([fields_of(job) for job in jobs])
-    elif jobs:
-        header = ("ID", "NAME", "USER", "STATE", "GPUS", "WAIT", "RUN", "REASON")
-        print_table(header, [_job_row(result_of(job)) for job in jobs])
+        selection = Selection(unfinished=not arguments.all)
+        if unfolded or arguments.name:
+            selection = session.run(named.resolve(session))
+        jobs = session.run(operations.list_jobs(session.core, selection, foresee=True))
+        if arguments.json:
+            print_json([fields_of(job) for job in jobs])
+            return 0
+        groups = [[job] for job in jobs] if unfolded else _by_sweep(jobs)
+        if selection.unfinished:
+            groups = [session.run(_whole(session.core, g)) if g[0].sweep else g for g in groups]
+    if groups:
+        _print(groups, with_index=unfolded)
+    elif unfolded or arguments.name:
+        say("no job matches. `gpubus jobs --all` lists them.")
     elif arguments.all:
         say("no job was submitted yet. Try: gpubus run -- python train.py")
     else:
@@ -52,150 +74,100 @@ def _jobs(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _job_row(job: JobResult) -> tuple[object, ...]:
+def _by_sweep(jobs: list[Job]) -> list[list[Job]]:
+    groups = defaultdict(list)
+    for job in jobs:
+        groups[job.sweep or job.id].append(job)
+    return list(groups.values())
+
+
+def _whole(core: ClientCore, known: list[Job]) -> Operation[list[Job]]:
+    """With the sweep's jobs that have ended. It asks only for the ids between those known."""
+    sweep, last = known[0].sweep or 0, known[-1].id
+    spans = ((sweep - 1, sweep - 1), *merged((job.id, job.id) for job in known))
+    gaps = [(high + 1, low - 1) for (_, high), (low, _) in pairwise(spans) if high + 1 < low]
+    gaps = [*gaps, (last, operations.LAST_ID)]
+    ranges = tuple(gaps) if len(gaps) <= MAX_RANGES else ((sweep, operations.LAST_ID),)
+    others = yield from operations.list_jobs(core, Selection(ranges, sweep=sweep))
+    return sorted({job.id: job for job in (*others, *known)}.values())
+
+
+def _print(groups: list[list[Job]], *, with_index: bool) -> None:
+    rows = [_sweep_row(group) if len(group) > 1 else _job_row(group[0]) for group in groups]
+    columns = dict(zip(map(str.upper, Row._fields), zip(*rows, strict=True), strict=True))
+    if not any(columns["STARTS"]):
+        del columns["STARTS"]
+    if with_index and any(job.spec.array_index is not None for (job,) in groups):
+        index = tuple(job.spec.array_index for (job,) in groups)
+        columns = {"ID": columns["ID"], "INDEX": index, **columns}
+    print_table(list(columns), list(zip(*columns.values(), strict=True)))
+    if folded := next((group[0] for group in groups if len(group) > 1), None):
+        say(f"for a sweep's jobs one by one: gpubus jobs --sweep {folded.id}")
+
+
+def _job_row(job: Job) -> Row:
     gpus: dict[str, list[int]] = {}
-    for place in job.placement:
-        gpus.setdefault(place["host"], []).extend(place["gpus"])
-    places = [f"{host}:{_indexes(indexes)}".removesuffix(":") for host, indexes in gpus.items()]
-    where = " ".join(places) or job.gpus * (job.nodes or job.ranks or 1)
-    return job.id, job.name, job.user, job.state, where, *_wait_and_run(job), job.reason or ""
+    for lease in job.leases:
+        gpus.setdefault(lease.host, []).extend(lease.gpus)
+    places = [f"{host}:{indexes(numbers)}".removesuffix(":") for host, numbers in gpus.items()]
+    where = " ".join(places) or str(job.spec.gpus * job.spec.nodes)
+    if share_bytes := job.spec.gpu_memory_bytes:
+        where += f" ({format_size(share_bytes)})"
+    warning = job.usage and job.usage.warning and f"warning: {job.usage.warning}"
+    starts = None if job.expected_start_at is None else starts_in(job.expected_start_at)
+    reason = job.reason or warning or ""
+    return Row(
+        job.id, job.spec.name, job.user, job.state, where, *wait_and_run(job), starts, reason
+    )
 
 
-def _wait_and_run(job: JobResult) -> tuple[str, str | None]:
-    """So far, for a job that has not ended."""
+def _sweep_row(every: list[Job]) -> Row:
+    """It waits until its first job starts, and runs until its last one ends."""
+    first, jobs = every[0], reruns.newest(every)
+    states, names = {job.state for job in jobs}, {job.spec.name for job in jobs}
+    ends = [job.finished_at for job in every if job.finished_at]
+    span = first._replace(
+        started_at=min((job.started_at for job in every if job.started_at), default=None),
+        finished_at=max(ends) if states <= FINAL_STATES and ends else None,
+        outcome=None,
+        earlier_s=0.0,
+    )
+    ids = format_ids((job.id, job.id) for job in every)
+    in_use = sum(job.gpu_count or 0 for job in jobs if job.state in ("running", "unknown"))
+    expected = [job.expected_start_at for job in jobs if job.expected_start_at is not None]
+    why = next((job.reason for job in jobs if job.state == "queued" and not job.held), None)
+    warned = sum(bool(job.usage and job.usage.warning) for job in jobs)
+    notes = [by_state(jobs), f"{warned:,} with a warning" * bool(warned), why]
+    return Row(
+        ids if len(ids) <= ID_CELLS else f"{first.id},...",
+        first.spec.name if len(names) == 1 else _stem(min(names), max(names)) + "*",
+        first.user,
+        next(state for state in _MOST_TELLING if state in states),
+        f"{round(in_use, 2):g} in use" if in_use else None,
+        *wait_and_run(span),
+        starts_in(min(expected)) if expected else None,
+        "; ".join(filter(None, notes)),
+    )
+
+
+def _stem(one: str, other: str) -> str:
+    pairs = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
+    return "".join(letter for letter, _ in pairs)
+
+
+def wait_and_run(job: Job) -> tuple[str, str | None]:
+    """So far, for a job that has not ended. The run includes its earlier attempts."""
     end_s = job.finished_at or time.time()
-    wait_s = max((job.started_at or end_s) - job.submitted_at, 0)
-    run_s = job.run_s or (job.started_at and max(end_s - job.started_at, 0))
-    return format_duration(wait_s), None if run_s is None else format_duration(run_s)
+    wait_s = max((job.started_at or end_s) - job.submitted_at - job.earlier_s, 0)
+    run_s = (job.outcome and job.outcome.run_s) or max(end_s - (job.started_at or end_s), 0)
+    has_run = job.started_at or job.earlier_s
+    return format_duration(wait_s), format_duration(run_s + job.earlier_s) if has_run else None
 
 
-def _show(arguments: argparse.Namespace) -> int:
-    with connect() as session:
-        job = result_of(session.run(operations.show(session.core, arguments.id, foresee=True)))
-    if arguments.json:
-        print_json(vars(job))
-        return 0
-    wait, run = _wait_and_run(job)
-    places = [
-        f"{p['host']} (VLAN {p['vlan']})" + f", GPU {_indexes(p['gpus'])}" * bool(p["gpus"])
-        for p in job.placement
-    ]
-    print_fields(
-        {
-            "job": job.id,
-            "name": job.name,
-            "user": job.user,
-            "state": job.state,
-            "reason": job.reason,
-            "exit code": job.exit_code,
-            "signal": job.signal,
-            "command": shlex.join(job.argv),
-            "files": _files(job),
-            "requirements": job.requirements,
-            "setup": job.setup,
-            "asks for": _wish(job),
-            "attempts": job.attempts if job.failover else None,
-            "placed on": "; ".join(places) or None,
-            "account": job.account,
-            "start": f"{job.start}, as {job.start_reason}" if job.start_reason else job.start,
-            "submitted": _instant(job.submitted_at),
-            "started": _instant(job.started_at),
-            "finished": _instant(job.finished_at),
-            "wait": wait,
-            "run": run,
-            "JCT": None if job.jct_s is None else format_duration(job.jct_s),
-            "output": f"gpubus logs {job.id} [--stderr]" if job.started_at else None,
-            "wrote": _outputs(job),
-        }
-    )
-    return 0
+def starts_in(at_s: float) -> str:
+    left_s = at_s - time.time()
+    return "soon" if left_s < 1 else f"in {format_duration(round(left_s))}"
 
 
-def _files(job: JobResult) -> str:
-    if job.snapshot:
-        return f"snapshot {job.snapshot[:12]} of {job.cwd}"
-    return f"in place, in {job.cwd}" + f", under the shared {job.shared_path}" * bool(
-        job.shared_path
-    )
-
-
-def _wish(job: JobResult) -> str:
-    each = f" on each of {counted(job.nodes, 'host')}" if job.nodes else ""
-    each += f" for each of {counted(job.ranks, 'rank')}" if job.ranks else ""
-    return ", ".join([counted(job.gpus, "GPU") + each, *job.needs, *["failover"] * job.failover])
-
-
-def _outputs(job: JobResult) -> str | None:
-    if not job.outputs:
-        return None
-    size = f"{counted(job.outputs['files'], 'file')} ({format_size(job.outputs['bytes'])})"
-    return f"{size}, fetched" if job.outputs["fetched"] else f"{size}: gpubus fetch {job.id}"
-
-
-def _instant(unix_s: float | None) -> str | None:
-    return None if unix_s is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(unix_s))
-
-
-def _indexes(numbers: list[int] | tuple[int, ...]) -> str:
+def indexes(numbers: Iterable[int]) -> str:
     return ",".join(map(str, numbers))
-
-
-def _hosts(arguments: argparse.Namespace) -> int:
-    with connect() as session:
-        hosts = session.run(operations.list_hosts(session.core))
-    if arguments.json:
-        print_json([_host_fields(host) for host in hosts])
-    elif hosts:
-        header = ("HOST", "VLAN", "STATE", "GPU", "MODEL", "MEMORY", "UTIL", "USE")
-        print_table(header, [row for host in hosts for row in _rows(host)])
-    else:
-        say("this cluster has no host. Add one with: gpubus up --host")
-    return 0
-
-
-def _host_fields(host: HostView) -> dict[str, Any]:
-    return {
-        "name": host.name,
-        "vlan": host.vlan,
-        "state": host.state,
-        "slots": len(host.gpus),
-        "free_slots": host.free_slots,
-        "cpus": host.cpus or None,
-        "reserved_cpus": host.reserved_cpus,
-        "memory_bytes": host.memory_bytes or None,
-        "reserved_memory_bytes": host.reserved_memory_bytes,
-        "gpus": [
-            {
-                "index": gpu.index,
-                "uuid": gpu.uuid,
-                "model": gpu.model,
-                "memory_bytes": gpu.memory_bytes,
-                "emulated": gpu.emulated,
-                "jobs": list(jobs),
-                "used_bytes": use.used_bytes,
-                "utilization": use.utilization,
-                "blocked": use.blocked and f"GPU {gpu.index} {use.blocked}",
-                "reserved_bytes": reserved_bytes,
-                "intruders": list(use.intruders),
-            }
-            for gpu, use, jobs, reserved_bytes in host.gpus
-        ],
-    }
-
-
-def _rows(host: HostView) -> list[tuple[object, ...]]:
-    without_a_gpu = (host.name, host.vlan, host.state, *[None] * 4, "no GPU")
-    return [_gpu_row(host, gpu) for gpu in host.gpus] or [without_a_gpu]
-
-
-def _gpu_row(host: HostView, view: GpuView) -> tuple[object, ...]:
-    gpu, use, jobs, _ = view
-    sizes = [format_size(size) for size in (use.used_bytes, gpu.memory_bytes) if size is not None]
-    memory = " / ".join(sizes) if gpu.memory_bytes else None
-    utilization = None if use.utilization is None else f"{use.utilization:.0%}"
-    uses = [f"job {job_id}" for job_id in jobs]
-    if use.blocked:
-        uses.append(use.blocked.removeprefix("is "))
-    idle = "free" if host.state == "up" else None
-    cells = (gpu.index, gpu.model, memory, utilization, "; ".join(uses) or idle)
-    return host.name, host.vlan, host.state, *cells

@@ -24,19 +24,23 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "run": Command("submitting", "run a job and stream its output", "-- python train.py"),
+    "run": Command("running", "run a job and stream its output", "-- python train.py"),
     "submit": Command("submitting", "queue a job and print its id", "--gpus 2 -- python train.py"),
     "jobs": Command("listing", "list the jobs that are queued or running", "--all"),
-    "show": Command("listing", "tell all about one job", "7"),
+    "show": Command("showing", "tell all about one job", "7"),
     "logs": Command("following", "print a job's output", "7 --follow --tail 20"),
     "wait": Command("following", "wait for jobs; exit 0 if all succeeded", "7-12 --timeout 2h"),
     "cancel": Command("following", "stop jobs, or take them off the queue", "--name sweep"),
     "rerun": Command("submitting", "submit ended jobs again", "7-12 --failed"),
+    "hold": Command("steering", "keep waiting jobs from starting", "7-12"),
+    "release": Command("steering", "let held jobs start", "--sweep 7"),
+    "update": Command("steering", "change the priority or limits of jobs", "7 --time 12h"),
     "fetch": Command(
         "fetching", "bring back the files that a job wrote", "7 results --only '*.pt'"
     ),
     "prune": Command("upkeep", "free the disk that ended jobs hold", "--older-than 30d --history"),
-    "hosts": Command("listing", "list the hosts and what their GPUs are doing", "--json"),
+    "hosts": Command("hosts", "list the hosts and what their GPUs are doing", "--json"),
+    "usage": Command("usage", "give GPU-hours and waits by user", "--since 7d"),
     "up": Command("services", "start this home's services", "--emulate-gpus 4x24G"),
     "down": Command("services", "stop this home's services", "--drain"),
     "restart": Command(

@@ -6,7 +6,8 @@ import re
 import select
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
 from gpubus.api.local import find_cluster
@@ -19,6 +20,7 @@ from gpubus.messages.jobs import FINAL_STATES, Job, Stream
 from gpubus.model.effects import Note
 from gpubus.model.text import printable
 from gpubus.model.units import counted, format_size
+from gpubus.services.client.core import Watch
 
 REDRAW_S = 0.1
 # Kept: colours, and the moves that progress bars need. Dropped: hiding the cursor, and the
@@ -39,11 +41,20 @@ def listed(job_ids: Sequence[int]) -> str:
     return f"{counted(len(job_ids), 'job')} ({shown})"
 
 
+def by_state(jobs: Iterable[Job]) -> str:
+    states = Counter("held" if job.held and job.state == "queued" else job.state for job in jobs)
+    return ", ".join(f"{number:,} {state}" for state, number in states.most_common())
+
+
 class Narrator(Observer):
     """Progress shows only on a terminal, and only for what takes a noticeable time."""
 
     def __init__(self) -> None:
         self._doing, self._began_s, self._first_bytes, self._drawn_s = "", 0.0, 0, 0.0
+        self.watches: list[Watch] = []
+
+    def accepted(self, watch: Watch) -> None:
+        self.watches.append(watch)
 
     def notice(self, text: str) -> None:
         say(text)
@@ -91,8 +102,7 @@ class JobOutput:
     def __init__(self, fds: dict[Stream, int]) -> None:
         self._fds = fds
         self._filters = {name: TerminalFilter() for name, fd in fds.items() if os.isatty(fd)}
-        self._told: str | None = None
-        self._attempt = 0
+        self._told: tuple[int, str] | None = None
 
     def write(self, stream: Stream, data: bytes, *, last: bool = False) -> None:
         if stream in self._filters:
@@ -111,14 +121,22 @@ class JobOutput:
 
     def tell_status(self, job: Job) -> None:
         """Says why there is no output, and again only when the state changes."""
-        if 0 < self._attempt < job.attempts and job.leases:
-            say(f"job {job.id} starts again, on {job.leases[0].host}: attempt {job.attempts}.")
-        elif job.reason and job.state not in (self._told, "running") and not job.cancelled_by:
+        news = self._told != (job.id, job.state)
+        if news and job.reason and job.state != "running" and not job.cancelled_by:
             verb = "" if job.state in FINAL_STATES else "is "
             say(f"job {job.id} {verb}{job.state}: {job.reason}")
-        elif self._told == "queued" and job.leases:
+        elif self._told == (job.id, "queued") and job.leases:
             say(f"job {job.id} is running on {job.leases[0].host}.")
-        self._told, self._attempt = job.state, job.attempts
+        self._told = (job.id, job.state)
+
+    def tell_setback(self, job: Job, attempt: int) -> None:
+        """A record keeps only the last setback, so an attempt that was soon over may have none."""
+        how = f": {job.setback}" if job.setback and attempt == len(job.earlier) else "."
+        say(f"attempt {attempt} of job {job.id} is over{how}")
+
+    def tell_restart(self, job_id: int, attempt: int, host: str) -> None:
+        say(f"job {job_id} starts again, on {host}: attempt {attempt}.")
+        self._told = (job_id, "running")
 
 
 class TerminalFilter:

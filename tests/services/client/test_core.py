@@ -6,8 +6,10 @@ import pytest
 from gpubus.bus.calls import WINDOW
 from gpubus.messages import frames
 from gpubus.messages.frames import Frame
-from gpubus.messages.jobs import Job, JobSpec
+from gpubus.messages.jobs import Job, JobSpec, Selection
+from gpubus.messages.limits import LEVEL
 from gpubus.model.effects import LinkUp
+from gpubus.model.errors import GpubusError
 from gpubus.services.client import operations
 from gpubus.services.client.core import ClientCore
 from gpubus.services.client.generator import Arrival, GeneratorCore, Workload, poisson_arrivals
@@ -104,3 +106,25 @@ def test_a_batch_keeps_its_order_when_its_first_requests_are_lost(core, bench):
         sent = core.step([], now_s).send[lost:]
         bench.step(*(from_user(send.body) for send in sent))
     assert [bench.show(job_id).spec.name for job_id in range(1, 6)] == list("abcde")
+
+
+@pytest.mark.parametrize("level", [0, LEVEL])
+def test_nothing_new_is_sent_to_an_older_scheduler(core, level):
+    update = operations.update(core, frames.UpdateJobs(Selection(sweep=7), held=True))
+    next(update)
+    (probe,) = core.step([], 0).send
+    core.step([reply(frames.JobList((), level=level), probe.ref)], 0)
+    if level < LEVEL:
+        with pytest.raises(GpubusError, match="gpubus restart"):
+            next(update)
+        assert core.step([], 0).send == []
+    else:
+        next(update)
+        assert [type(send.body) for send in core.step([], 0).send] == [frames.UpdateJobs]
+        assert list(operations.require_level(core)) == []
+
+
+def test_only_a_new_option_needs_the_schedulers_level():
+    assert not operations.needs_level(SPEC._replace(failover=True, time_s=5))
+    assert operations.needs_level(SPEC._replace(gpu_memory_bytes=1))
+    assert operations.needs_level(SPEC._replace(array_index=0))

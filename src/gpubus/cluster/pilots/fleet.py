@@ -69,7 +69,7 @@ class Fleet:
                     self._setbacks.on_failure(name, {*queue, *gone}, why, time.monotonic())
             return  # That may have changed what waits.
         pilots = [self._observe(name, job, hosts.get(name), waiting) for name, job in queue.items()]
-        decision = decide([job.spec for job in waiting], pilots, terms.offer, terms.cap)
+        decision = decide([job.spec for job in waiting], pilots, self._backlog.offer, terms.cap)
         self._cancel({name: queue[name] for name in decision.cancel})
         on_their_way = sum(pilot.stage in ("pending", "starting") for pilot in pilots)
         for sent in range(self._setbacks.allow(decision.submit, on_their_way, time.monotonic())):
@@ -98,13 +98,15 @@ class Fleet:
         if stage != "starting" or host.state != "up":
             return Pilot(name, "leaving", 0, 0)
         self._tell(name, "has joined.")
+        self._backlog.learn_from(host)
         if host.jobs:
             self._setbacks.on_success(name)
             self._passed_over.pop(name, None)
         else:
             self._passed_over.setdefault(name, {each.id for each in waiting})
         on_cpus = set(host.jobs).difference(*(gpu.jobs for gpu in host.gpus))
-        return Pilot(name, "up", host.free_slots, max(size.cpu_jobs - len(on_cpus), 0))
+        free = (host.free_slots, max(size.cpu_jobs - len(on_cpus), 0))
+        return Pilot(name, "up", *free, host.reserved_cpus, host.reserved_memory_bytes)
 
     def _submit(self) -> None:
         terms, offer = self._terms, self._terms.offer

@@ -13,8 +13,10 @@ from gpubus.api.session import Session
 from gpubus.bus.calls import call
 from gpubus.cluster.pilots import slurm
 from gpubus.cluster.pilots.demand import Offer
+from gpubus.cluster.pilots.hardware import Hardware
 from gpubus.cluster.pilots.timetable import Timetable
 from gpubus.home.addresses import parse_address
+from gpubus.messages.hosts import Gpu
 from gpubus.messages.joining import ListMembers, MemberList
 from gpubus.messages.members import SCHEDULER, BusAddress, Roster
 from gpubus.model.errors import GpubusError, InputError
@@ -59,11 +61,13 @@ def settle(session: Session, wishes: Wishes) -> Terms:
             f"and the nodes of {partition} are other machines.\n"
             f"Give it an address that they reach: gpubus {listen} --listen ADDRESS"
         )
-    emulated = parse_gpu_shape(wishes.emulate_gpus or 0)[0]
+    emulated, card_bytes = parse_gpu_shape(wishes.emulate_gpus or 0)
     gpus = int(not emulated) if wishes.gpus is None else wishes.gpus
     request = slurm.Request(partition, gpus, time_s, wishes.options)
     run_s = Timetable.of(time_s).cancel_s
     offer = Offer(emulated or gpus, slurm.try_out(request), bus.vlan, run_s, not is_loopback)
+    if cards := [Gpu.emulated_as("", index, card_bytes) for index in range(emulated)]:
+        offer = offer._replace(kinds=(Hardware.with_cards(cards),))
     # Whatever squeue would not show must have other names, or it would be revoked as gone.
     whose = (session.network.cluster_id(), slurm.cluster_name(), os.getuid(), partition)
     prefix = f"pilot-{hashlib.sha256(repr(whose).encode()).hexdigest()[:6]}-"

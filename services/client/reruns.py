@@ -1,0 +1,105 @@
+"""Submits ended jobs again, and tells which of a job and its reruns speaks for them all."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+
+from gpubus.bus.calls import Operation
+from gpubus.messages.frames import JobRequest
+from gpubus.messages.jobs import Job, Ranges, Selection
+from gpubus.services.client import operations
+from gpubus.services.client.core import ClientCore, Watch
+from gpubus.services.client.ids import merged
+
+
+def newest(jobs: Sequence[Job]) -> list[Job]:
+    """Less those that a later one among them has redone. `jobs` is in the order of ids."""
+    families = _Families(jobs)
+    return [job for job in jobs if families.newest_of(job.id) == job.id]
+
+
+def as_sweeps_stand(jobs: Sequence[Job]) -> list[Job]:
+    """The same, but a job that is in no sweep always speaks for itself."""
+    families = _Families(jobs)
+    return [job for job in jobs if job.sweep is None or families.newest_of(job.id) == job.id]
+
+
+def rerun(
+    core: ClientCore,
+    jobs: Sequence[Job],
+    on_accepted: Callable[[Watch], None],
+    unless: Callable[[], bool] = lambda: False,
+) -> Operation[None]:
+    """Each waits for the newest run of the jobs that it waited for, so those are sent first."""
+    families = _Families(())
+    if awaited := [low for job in jobs for low, _ in _awaited(job)]:
+        later = Selection(((min(awaited), operations.LAST_ID),))
+        families = _Families((yield from operations.list_jobs(core, later)))
+    while jobs and not unless():
+        ready, jobs = _split(jobs, families)
+        moved = cache(families.moved)
+        requests = [
+            JobRequest(
+                core.new_key(),
+                job.spec._replace(after=moved(job.spec.after), after_any=moved(job.spec.after_any)),
+                env_of=job.id,
+            )
+            for job in ready
+        ]
+        watches = yield from operations.submit(core, requests, on_accepted, unless)
+        for job, watch in zip(ready, watches, strict=False):
+            families.add(watch.job_id, job.id)
+
+
+class _Families:
+    """A family is a job and all its reruns, and is known by that job's id."""
+
+    def __init__(self, jobs: Iterable[Job]) -> None:
+        self._family: dict[int, int] = {}
+        self._newest: dict[int, int] = {}
+        for job in jobs:
+            if job.rerun_of:
+                self.add(job.id, job.rerun_of)
+
+    def add(self, job_id: int, rerun_of: int) -> None:
+        family = self._family[job_id] = self._family.setdefault(rerun_of, rerun_of)
+        self._newest[family] = job_id
+
+    def of(self, job_id: int) -> int:
+        return self._family.get(job_id, job_id)
+
+    def newest_of(self, job_id: int) -> int:
+        return self._newest.get(self.of(job_id), job_id)
+
+    def members(self, families: set[int]) -> list[int]:
+        return sorted(families | {n for n, family in self._family.items() if family in families})
+
+    def moved(self, ranges: Ranges) -> Ranges:
+        """With each id that was rerun replaced by its newest run's."""
+        redone, result = sorted(self._family) if ranges else [], []
+        for low, high in ranges:
+            for job_id in _within(redone, low, high):
+                result += [(low, job_id - 1), (self.newest_of(job_id),) * 2]
+                low = job_id + 1
+            result.append((low, high))
+        return merged((low, high) for low, high in result if low <= high)
+
+
+def _split(jobs: Sequence[Job], families: _Families) -> tuple[list[Job], list[Job]]:
+    """Those that wait for none of the others, and the rest."""
+    unsent = families.members({families.of(job.id) for job in jobs})
+
+    @cache
+    def must_wait(awaited: Ranges) -> bool:
+        return any(bisect_left(unsent, low) < bisect_right(unsent, high) for low, high in awaited)
+
+    ready = [job for job in jobs if not must_wait(_awaited(job))]
+    return (ready, [job for job in jobs if must_wait(_awaited(job))]) if ready else ([*jobs], [])
+
+
+def _awaited(job: Job) -> Ranges:
+    return job.spec.after + job.spec.after_any
+
+
+def _within(ordered: list[int], low: int, high: int) -> list[int]:
+    return ordered[bisect_left(ordered, low) : bisect_right(ordered, high)]

@@ -1,0 +1,94 @@
+"""`hosts`: the hosts, and what their GPUs are doing."""
+
+import argparse
+from typing import Any
+
+from gpubus.cli.arguments import add_json
+from gpubus.cli.main import Action
+from gpubus.cli.tables import print_json, print_table
+from gpubus.cli.terminal import connect, say
+from gpubus.messages.hosts import GpuView, HostView
+from gpubus.model.units import format_size
+from gpubus.services.client import operations
+
+
+def define_hosts(parser: argparse.ArgumentParser) -> Action:
+    add_json(parser)
+    return _hosts
+
+
+def _hosts(arguments: argparse.Namespace) -> int:
+    with connect() as session:
+        hosts = session.run(operations.list_hosts(session.core))
+    if arguments.json:
+        print_json([_host_fields(host) for host in hosts])
+    elif hosts:
+        header = ("HOST", "VLAN", "STATE", "GPU", "MODEL", "MEMORY", "UTIL", "USE")
+        print_table(header, [row for host in hosts for row in _rows(host)])
+    else:
+        say("this cluster has no host. Add one with: gpubus up --host")
+    return 0
+
+
+def _host_fields(host: HostView) -> dict[str, Any]:
+    return {
+        "name": host.name,
+        "vlan": host.vlan,
+        "state": host.state,
+        "slots": len(host.gpus),
+        "free_slots": host.free_slots,
+        "cpus": host.cpus or None,
+        "reserved_cpus": host.reserved_cpus,
+        "memory_bytes": host.memory_bytes or None,
+        "reserved_memory_bytes": host.reserved_memory_bytes,
+        "gpus": [
+            {
+                "index": gpu.index,
+                "uuid": gpu.uuid,
+                "model": gpu.model,
+                "memory_bytes": gpu.memory_bytes,
+                "emulated": gpu.emulated,
+                "jobs": list(jobs),
+                "used_bytes": use.used_bytes,
+                "utilization": use.utilization,
+                "blocked": use.blocked and f"GPU {gpu.index} {use.blocked}",
+                "reserved_bytes": reserved_bytes,
+                "intruders": list(use.intruders),
+            }
+            for gpu, use, jobs, reserved_bytes in host.gpus
+        ],
+    }
+
+
+def _rows(host: HostView) -> list[tuple[object, ...]]:
+    without_a_gpu = (host.name, host.vlan, host.state, *[None] * 4, "no GPU")
+    rows = [_gpu_row(host, gpu) for gpu in host.gpus] or [without_a_gpu]
+    if reserved := _reserved(host):
+        rows.append((host.name, host.vlan, host.state, *[None] * 4, f"{reserved} reserved"))
+    return rows
+
+
+def _reserved(host: HostView) -> str:
+    cpus = f"{round(host.reserved_cpus, 3):g} of {host.cpus} CPUs"
+    memory = (
+        f"{format_size(host.reserved_memory_bytes)} of {format_size(host.memory_bytes)} of memory"
+    )
+    return " and ".join(
+        [cpus] * bool(host.reserved_cpus) + [memory] * bool(host.reserved_memory_bytes)
+    )
+
+
+def _gpu_row(host: HostView, view: GpuView) -> tuple[object, ...]:
+    gpu, use, jobs, reserved_bytes = view
+    sizes = [format_size(size) for size in (use.used_bytes, gpu.memory_bytes) if size is not None]
+    memory = " / ".join(sizes) if gpu.memory_bytes else None
+    utilization = None if use.utilization is None else f"{use.utilization:.0%}"
+    uses = [f"job {job_id}" for job_id in jobs]
+    if reserved_bytes:
+        uses = [f"{format_size(reserved_bytes)} reserved: {', '.join(uses)}"]
+    uses += [f"job {job_id} intrudes" for job_id in use.intruders]
+    if use.blocked:
+        uses.append(use.blocked.removeprefix("is "))
+    idle = "free" if host.state == "up" else None
+    cells = (gpu.index, gpu.model, memory, utilization, "; ".join(uses) or idle)
+    return host.name, host.vlan, host.state, *cells
