@@ -186,13 +186,18 @@ class Job(NamedTuple):
     earlier_s: float = 0.0  # How long those ran.
     setback: str | None = None  # How the last of them ended.
     resumed: tuple[int, ...] = ()  # The attempts that went on in the folder of the one before.
-    expected_start_at: float | None = None  # Never stored. Given to a listing that asks for it.
+    # These two are never stored, and are given in listings.
+    expected_start_at: float | None = None
+    blocked: bool = False  # One more host would not start it.
 
     def open_leases(self) -> list[Lease]:
         return [lease for rank, lease in enumerate(self.leases) if rank not in self.done_on]
 
     def leases_of(self, attempt: int) -> tuple[Lease, ...]:
         return self.earlier[attempt - 1] if 0 < attempt <= len(self.earlier) else self.leases
+
+    def gpus_held(self) -> float:
+        return self.spec.gpus * self.spec.nodes if self.gpu_count is None else self.gpu_count
 
     def folder_of(self, attempt: int) -> int:
         """The attempt that made the snapshot's copy in which that one works."""

@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 from gpubus.messages.files import SnapshotId
 from gpubus.messages.frames import Accepted, Frame, JobRequest, Refused, SnapshotNeeded
-from gpubus.messages.jobs import JobSpec
+from gpubus.messages.jobs import Job, JobSpec
 from gpubus.messages.limits import fault_in
 from gpubus.messages.members import member_of
 from gpubus.model.effects import Effects, Send, answer
 from gpubus.model.shared_paths import as_shared
 from gpubus.services.scheduler.paths import PathChecks
 from gpubus.services.scheduler.pins import Pins
-from gpubus.services.scheduler.refusals import why_never
+from gpubus.services.scheduler.refusals import why_never, why_not_allowed
+from gpubus.services.scheduler.relations import related
 from gpubus.services.scheduler.shapes import Shape
 from gpubus.services.scheduler.state import ClusterState
 
@@ -81,17 +82,20 @@ class Admission:
             if request.spec.shared:
                 shared = as_shared(request.spec.shared, state.policy.shared_paths)
                 request = request._replace(spec=request.spec._replace(shared=shared))
-            shape = Shape.of(request.spec, user)
+            shape = Shape.asked_by(request.spec, user)
             questions = self._questions(frame, shape, since_s, now_s)
             if isinstance(questions, Refused):
                 return answer(frame, questions)
             if questions:
                 self._asked.update(dict.fromkeys(questions))
                 return None
-            if (verdict := self._no_place(request, shape)) is not None:
+            if (verdict := self._no_place(request, shape, user)) is not None:
                 return answer(frame, verdict)
-            effects += state.accept(user, request, env, now_s)
-            job_id, left_out = state.last_job_id, self._left_out(request, shape)
+            job = Job(state.last_job_id + 1, user, request.spec, now_s, own_vlan=frame.path[0])
+            if isinstance(placed := related(job, request, state), Refused):
+                return answer(frame, placed)
+            effects += state.accept(placed, request.key, env)
+            job_id, left_out = job.id, self._left_out(request, shape)
         effects += answer(frame, Accepted(job_id, left_out))
         effects += state.notify(frame.src, job_id)
         return effects
@@ -109,7 +113,7 @@ class Admission:
             return Refused(fault, "input")
         if len(request.key) > MAX_KEY_CHARS:
             return Refused(f"a request's key has {MAX_KEY_CHARS} characters at most.", "input")
-        if len(self._state.queue) >= (limit := self._state.policy.max_queued):
+        if len(self._state.backlog) >= (limit := self._state.policy.max_queued):
             return Refused(
                 f"the queue is full: its limit is {limit:,} waiting jobs.\n"
                 "Wait, cancel some, or raise max_queued under [scheduler] in gpubus.toml."
@@ -131,7 +135,11 @@ class Admission:
                 questions.append(verdict)
         return questions
 
-    def _no_place(self, request: JobRequest, shape: Shape) -> Refused | SnapshotNeeded | None:
+    def _no_place(
+        self, request: JobRequest, shape: Shape, user: str
+    ) -> Refused | SnapshotNeeded | None:
+        if beyond := why_not_allowed(shape, user, self._state):
+            return Refused(beyond, "input")
         needs_snapshot = request.or_snapshot and self._is_out_of_sight(shape)
         shape = shape.anywhere() if needs_snapshot else shape
         if not request.spec.wait_for_host and (never := why_never(shape, self._state)):

@@ -41,6 +41,14 @@ class EnvironmentsExpired(NamedTuple):
     ended_before: float
 
 
+class UsageChanged(NamedTuple):
+    """A user's decayed GPU time, for the `fair` order."""
+
+    user: str
+    gpu_s: float
+    at_s: float
+
+
 class JobsPruned(NamedTuple):
     user: str | None
     ended_before: float
@@ -50,7 +58,7 @@ class JobsPruned(NamedTuple):
 
 
 Change = (JobAdded | JobChanged | JobsPruned | EnvironmentsExpired | Roster) | (
-    HostChanged | HostMarked | HostRemoved | LeaseCounted
+    HostChanged | HostMarked | HostRemoved | LeaseCounted | UsageChanged
 )
 
 
@@ -63,6 +71,8 @@ class Snapshot(NamedTuple):
     draining: Collection[str] = ()
     forgotten: Collection[str] = ()
     roster: Roster = Roster()
+    recent: Iterable[Job] = ()  # The last to have ended, to learn run times from.
+    usage: Iterable[UsageChanged] = ()
 
 
 class Archive(Protocol):

@@ -7,14 +7,14 @@ from gpubus.messages.frames import Frame
 from gpubus.messages.members import EVERYONE
 from gpubus.model.choices import Policy
 from gpubus.model.effects import Effects, LinkUp, Send, answer
+from gpubus.services.scheduler import commands
 from gpubus.services.scheduler.admission import Admission
 from gpubus.services.scheduler.changes import Archive, Snapshot
 from gpubus.services.scheduler.gangs import Gangs
-from gpubus.services.scheduler.granting import grant_what_fits
+from gpubus.services.scheduler.granting import Granter
 from gpubus.services.scheduler.membership import Membership
 from gpubus.services.scheduler.paths import PathChecks
 from gpubus.services.scheduler.pins import Pins
-from gpubus.services.scheduler.policies import PLACEMENTS
 from gpubus.services.scheduler.pushing import RosterPush
 from gpubus.services.scheduler.reconcile import Reconciler
 from gpubus.services.scheduler.requests import Requests
@@ -28,20 +28,20 @@ QUESTIONS = (frames.WatchJobs, frames.ListJobs, frames.ListHosts, joining.ListMe
 class SchedulerCore:
     def __init__(self, policy: Policy, snapshot: Snapshot, archive: Archive, now_s: float) -> None:
         state = self.state = ClusterState(policy, snapshot, archive, now_s)
-        self._placement = PLACEMENTS[policy.placement]()
+        self._granter = Granter(state)
         self._gangs, self._silence = Gangs(state), Silence(state)
         self._hosts = Reconciler(state, self._gangs)
         self._paths, self._pins = PathChecks(state), Pins(state, now_s)
         self._admission = Admission(state, self._paths, self._pins)
         self._push = RosterPush(state)
         self._members = Membership(state, self._push)
-        self._clients, self._upkeep = Requests(state), Upkeep(state, now_s)
+        self._clients, self._upkeep = Requests(state, self._granter), Upkeep(state, now_s)
         self._has_news = False
 
     def step(self, events: Sequence[object], now_s: float) -> Effects:
         self.state.begin_batch()
         effects = Effects()
-        commands, questions, self._has_news = [], [], False
+        orders, questions, self._has_news = [], [], False
         for event in events:
             if isinstance(event, LinkUp):
                 effects.send.append(Send(EVERYONE, frames.RollCall()))
@@ -53,13 +53,15 @@ class SchedulerCore:
             elif event.role in ("host", "store"):
                 effects += self._on_report(event, now_s)
             else:
-                commands.append(event)
-        for frame in commands:
+                orders.append(event)
+        for frame in orders:
             effects += self._on_command(frame, now_s)
         effects += self._admission.end_batch(now_s, has_news=self._has_news)
         effects += self._keep_time(now_s)
         for frame in questions:
-            effects += self.on_question(frame)
+            if not self._clients.must_wait(frame, now_s):
+                effects += self.on_question(frame)
+        effects += self._clients.keep_time(now_s)
         return effects
 
     def on_question(self, frame: Frame) -> Effects:
@@ -84,8 +86,10 @@ class SchedulerCore:
         match frame.body:
             case frames.JobRequest() as request:
                 return self._admission.submit(frame, request, now_s)
-            case frames.CancelJobs(selection):
-                return self._clients.cancel(frame, selection, now_s)
+            case frames.CancelJobs() as cancel:
+                return commands.cancel(self.state, frame, cancel, now_s)
+            case frames.UpdateJobs() as update:
+                return commands.update(self.state, frame, update)
             case joining.RosterHeld() as held:
                 return self._push.on_held(frame.src, held)
             case joining.Invite() | joining.Join() | joining.Revoke() | joining.AddVlan():
@@ -98,9 +102,11 @@ class SchedulerCore:
         effects += self._push.keep_time(now_s)
         if self.state.gathering:
             effects += self._gangs.keep_time(now_s)
+        effects += self.state.settle(now_s)
         if now_s < self._hosts.settling_until_s:
             effects.wake_at_s = min(effects.wake_at_s, self._hosts.settling_until_s)
         elif self.state.queue:
-            effects += grant_what_fits(self.state, self._placement, now_s)
+            effects += self._granter.grant_what_fits(now_s)
+        self.state.queue.rank(now_s)
         effects += self._paths.keep_fresh(now_s)
         return effects

@@ -3,6 +3,7 @@
 from gpubus.messages.jobs import Job, Lease, Outcome, Outputs, State
 from gpubus.model.effects import Effects
 from gpubus.model.units import format_duration
+from gpubus.services.scheduler.attempts import after_an_attempt, unstarted
 from gpubus.services.scheduler.state import ClusterState
 
 MAX_ATTEMPTS = 10  # A job that takes its machine down must not go round the lab for ever.
@@ -13,22 +14,39 @@ _LIKELY_CAUSE = {
 
 
 def end_lease(
-    state: ClusterState, job: Job, lease: Lease, outcome: Outcome, at_s: float
+    state: ClusterState, job: Job, lease: Lease, outcome: Outcome, at_s: float, now_s: float
 ) -> Effects:
     job = state.close_lease(job, lease)
-    unstarted = (job.is_gathering() or len(job.leases) == 1) and job.started_at is None
-    if outcome.cause == "returned" and unstarted and not job.cancelled_by:
-        return state.requeue(job, outcome.detail)
+    has_not_run = (job.is_gathering() or len(job.leases) == 1) and job.started_at is None
+    if outcome.cause == "returned" and has_not_run and not job.cancelled_by:
+        return state.requeue(job, unstarted(job), outcome.detail, now_s)
     if job.is_gathering() and outcome.cause == "fenced":
-        return state.requeue(job, outcome.detail)
+        return state.requeue(job, unstarted(job), outcome.detail, now_s)
     stopping = job.must_stop()
     job = _with_outcome(job, lease, outcome)
     assert job.outcome is not None
     if job.open_leases() and not job.is_gathering():
         return state.change(job) if stopping == job.must_stop() else state.change_and_tell(job)
-    if job.outcome.cause == "fenced" and not job.cancelled_by and job.attempts < MAX_ATTEMPTS:
-        return state.requeue(job, job.outcome.detail, it_ran=True)
-    return state.finish(job, *_ending(job, job.outcome), at_s)
+    ending, why = _ending(job, job.outcome)
+    if why and not job.cancelled_by and (again := _next_attempt(job, job.outcome, why, at_s)):
+        return state.requeue(job, again, again.setback, now_s)
+    return state.finish(job, ending, why, at_s, now_s)
+
+
+def _next_attempt(job: Job, outcome: Outcome, why: str, at_s: float) -> Job | None:
+    if outcome.cause == "fenced":
+        has_more = job.attempts - job.failures - job.preemptions < MAX_ATTEMPTS
+        return after_an_attempt(job, outcome.detail or why, at_s) if has_more else None
+    # A rank may fail for want of a peer that was told to stop a moment sooner.
+    was_stopped = outcome.cause == "cancelled" or (job.spec.gang and outcome.cause != "time_limit")
+    if job.preempted_for and was_stopped:
+        setback = f"preempted for job {job.preempted_for}"
+        again = after_an_attempt(job, setback, at_s, same_folder=True)
+        return again._replace(preemptions=job.preemptions + 1)
+    if outcome.cause != "cancelled" and job.failures < job.spec.retries:
+        again = after_an_attempt(job, why, at_s, same_folder=job.attempts in job.resumed)
+        return again._replace(failures=job.failures + 1)
+    return None
 
 
 def _with_outcome(job: Job, lease: Lease, outcome: Outcome) -> Job:
@@ -36,6 +54,8 @@ def _with_outcome(job: Job, lease: Lease, outcome: Outcome) -> Job:
     if outcome.outputs:
         before = job.outputs or Outputs(0, 0)
         job = job._replace(outputs=Outputs(*map(sum, zip(before, outcome.outputs, strict=True))))
+    if outcome.usage:
+        job = job._replace(usage=outcome.usage.merged(job.usage))
     if job.outcome and not job.outcome.is_success() and outcome.cause != "fenced":
         return job
     return job._replace(outcome=outcome, blamed=job.leases.index(lease))

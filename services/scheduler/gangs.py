@@ -9,6 +9,7 @@ from math import inf
 from gpubus.messages.jobs import Job, Lease
 from gpubus.model.effects import Effects
 from gpubus.model.units import format_duration
+from gpubus.services.scheduler.attempts import unstarted
 from gpubus.services.scheduler.state import ClusterState
 
 
@@ -36,7 +37,8 @@ class Gangs:
         for job_id, since_s in list(state.gathering.items()):
             job = state.jobs[job_id]
             if silent := [e.host for e in job.leases if state.hosts[e.host].is_silent()]:
-                effects += state.requeue(job, f"{silent[0]} went silent before the gang started")
+                why = f"{silent[0]} went silent before the gang started"
+                effects += state.requeue(job, unstarted(job), why, now_s)
             elif now_s >= since_s + within_s:
                 ready = self._ready.get(job_id, ())
                 late = next(lease for lease in job.leases if lease not in ready)
@@ -44,6 +46,6 @@ class Gangs:
                     f"no rank was started: rank {job.leases.index(late)} on {late.host} "
                     f"was not ready within {format_duration(within_s)}"
                 )
-                effects += state.finish(job, "failed", reason, now_s)
+                effects += state.finish(job, "failed", reason, now_s, now_s)
         effects.wake_at_s = min(state.gathering.values(), default=inf) + within_s
         return effects

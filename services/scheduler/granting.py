@@ -1,50 +1,193 @@
-"""Picks the next job that may start, and its hosts. A gang gets all its leases in one move."""
+"""Walks the queue in order, and starts the first job that fits in room not kept for another."""
 
 from collections.abc import Collection
+from math import inf
 
+from gpubus.messages.jobs import Job
 from gpubus.model.effects import Effects
-from gpubus.services.scheduler.hosts import Host, with_room
-from gpubus.services.scheduler.policies import PlacementRule
+from gpubus.services.scheduler.holds import Hold, reserve, reserve_in_time
+from gpubus.services.scheduler.hosts import Host
+from gpubus.services.scheduler.lanes import Lane
+from gpubus.services.scheduler.placing import place
+from gpubus.services.scheduler.policies.placements import Offer
+from gpubus.services.scheduler.preemption import is_still_leaving, plan_eviction
+from gpubus.services.scheduler.queue import Walk
+from gpubus.services.scheduler.rooms import Claim
 from gpubus.services.scheduler.shapes import Shape
 from gpubus.services.scheduler.state import ClusterState
 
-
-def grant_what_fits(state: ClusterState, rule: PlacementRule, now_s: float) -> Effects:
-    effects = Effects()
-    while choice := _next_grant(state, rule):
-        job_id, hosts = choice
-        effects += state.grant(state.jobs[job_id], hosts, now_s)
-    return effects
+MAX_EVICTIONS = 64  # Under way at once.
+_FOR_EVER_S = 1e300  # Longer than any time that a job states, and shorter than stating none.
 
 
-def _next_grant(state: ClusterState, rule: PlacementRule) -> tuple[int, list[Host]] | None:
-    hosts = unpromised = state.open_hosts()
-    for job_id, shape in state.queue.heads():
-        among = unpromised if shape.gpus else hosts
-        if not among:
-            continue
-        if candidates := with_room(among, shape):
-            for island in state.islands.split(candidates, shape):
-                if chosen := _place(island, shape, rule):
-                    return job_id, chosen
-        # It keeps its hosts from the GPU jobs behind it only if waiting can ever get it a place.
-        if shape.gpus and state.islands.enough(hosts, Host.would_fit_if_idle, shape):
-            unpromised = [host for host in among if not host.suits(shape)] if shape.limits else []
-    return None
+class Granter:
+    def __init__(self, state: ClusterState) -> None:
+        self.holds: list[Hold] = []  # As the last decision left them, for explaining it.
+        self._evictions: dict[int, Hold] = {}  # By the job that they are for, which is set aside.
+        self._state = state
+        self._decided = (-1, -1)
+
+    def grant_what_fits(self, now_s: float) -> Effects:
+        effects = Effects()
+        while move := self.next_move(now_s):
+            effects += move
+        return effects
+
+    def next_move(self, now_s: float) -> Effects | None:
+        state, queue = self._state, self._state.queue
+        if self._decided == (queue.version, state.pool.version):
+            return None
+        for job_id in [each for each in self._evictions if each not in queue.aside]:
+            del self._evictions[job_id]
+        self.holds = []
+        # Jobs that need no GPU are a queue of their own, which the others never hold up.
+        for on_gpus in (True, False) if queue else ():
+            decision = _Decision(state, self._evictions, on_gpus, now_s)
+            if move := decision.next_move():
+                return move
+            self.holds += decision.holds
+        state.pool.tidy(queue.shapes)
+        self._decided = (queue.version, state.pool.version)
+        return None
 
 
-def _place(island: Collection[Host], shape: Shape, rule: PlacementRule) -> list[Host]:
-    """A host for each rank, or none at all. Every host of the island has room for one."""
-    candidates, packed = list(island), shape.gang == "ranks"
-    if (sum(host.has_room(shape) for host in island) if packed else len(island)) < shape.nodes:
-        return []
-    chosen: list[Host] = []
-    while (left := shape.nodes - len(chosen)) > 0:
-        if packed:  # On as few hosts as can be, since links between them are slow.
-            enough = min(left, max(host.has_room(shape) for host in candidates))
-            host = rule.choose([host for host in candidates if host.has_room(shape) >= enough])
-        else:
-            host, enough = rule.choose(candidates), 1
-        chosen += [host] * enough
-        candidates.remove(host)
-    return chosen
+class _Decision:
+    """One look at the queue, as far as its first move. Only an eviction's hold outlives it."""
+
+    def __init__(
+        self, state: ClusterState, evictions: dict[int, Hold], on_gpus: bool, now_s: float
+    ) -> None:
+        self.holds = [hold for hold in evictions.values() if (hold.shape.gpus > 0) == on_gpus]
+        self._state, self._pool, self._order = state, state.pool, state.queue.order
+        self._evictions, self._on_gpus, self._now_s = evictions, on_gpus, now_s
+
+    def next_move(self) -> Effects | None:
+        state = self._state
+        for hold in self.holds:
+            job = state.jobs[hold.job_id]
+            if move := self._start(job, hold.shape, self._offers(job, hold.shape, None)[0]):
+                return move
+            if not is_still_leaving(state, hold):
+                state.queue.put_back(job.id)
+                return Effects()
+        if self._is_full():
+            return None
+        state.queue.rank(self._now_s)
+        shapes = [
+            each for each in state.queue.shapes.items() if (each[0].gpus > 0) == self._on_gpus
+        ]
+        for vlan in state.policy.owned_vlans:  # Its owners choose before anyone borrows.
+            if move := self._walk([lanes for s, lanes in shapes if s.own_vlan == vlan], vlan):
+                return move
+        return self._walk([lanes for _, lanes in shapes], None) if shapes else None
+
+    def _walk(self, shapes: list[list[Lane]], vlan: int | None) -> Effects | None:
+        walk = Walk(self._state.queue, shapes, self._now_s)
+        reserved: list[Hold] = []
+        passed: list[Lane] = []  # Their equals may go ahead of these, but nobody lower.
+        at_limit: dict[str, float] = {}  # By user: up to which priority their jobs must wait.
+        while lane := walk.next_lane():
+            job, (_, shape, priority) = lane.head, lane.line
+            if passed and priority < passed[0].line.priority:
+                self._reserve(passed, reserved, vlan)
+            if self._is_over_its_limit(lane, at_limit):
+                walk.go_on()
+                continue
+            offers, loan_s = self._offers(job, shape, vlan)
+            if move := self._start(job, shape, offers) or self._evict(job, shape, vlan):
+                return move
+            if loan_s >= 0:
+                walk.go_on(loan_s)
+            if self._order.is_strict:
+                if self._pool.is_worth_waiting_for(shape, vlan):
+                    self.holds.append(Hold(job.id, shape, self._pool.prospects(shape), vlan))
+            elif self._order.reserves_for(lane):
+                self._reserve([lane], reserved, vlan)
+            else:
+                passed.append(lane)
+                continue
+            if self._is_full():
+                return None
+        if vlan is not None:
+            self._reserve(passed, reserved, vlan)
+        return None
+
+    def _is_full(self) -> bool:
+        """Whether nothing more can be done, whatever waits."""
+        if not self._on_gpus or self._state.preemptible:
+            return False
+        holds = self.holds
+        return all(any(each.takes_all_of(h) for each in holds) for h in self._pool.with_a_card)
+
+    def _is_over_its_limit(self, lane: Lane, at_limit: dict[str, float]) -> bool:
+        accounts, (user, shape, priority) = self._state.accounts, lane.line
+        if not self._on_gpus or (limit := accounts.allowance(user).max_gpus) == inf:
+            return False
+        if priority <= at_limit.get(user, -inf):
+            return True
+        promised = sum(
+            self._pool.gpu_count(hold.shape)
+            for hold in self._evictions.values()
+            if self._state.jobs[hold.job_id].user == user
+        )
+        if accounts.may_have(user, (gpus := self._pool.gpu_count(shape)) + promised):
+            return False
+        if gpus <= limit and self._pool.is_worth_waiting_for(shape):
+            # Or the user's own small jobs would starve it.
+            at_limit[user] = priority - (not self._order.reserves_for(lane))
+        return True
+
+    def _offers(self, job: Job, shape: Shape, vlan: int | None) -> tuple[Collection[Offer], float]:
+        """Those that it may take; and how short a job could borrow one of the rest, or -1."""
+        offers: Collection[Offer] = self._pool.offers(shape).values()
+        if vlan is not None:
+            offers = [offer for offer in offers if offer.host.inventory.vlan == vlan]
+        loan_s, run_s = -1.0, self._order.run_s(job)
+        for hold in self.holds if offers else ():
+            spare_s = min(hold.start_s - self._now_s, _FOR_EVER_S)
+            if hold.job_id != job.id and run_s > spare_s:
+                harmless = [offer for offer in offers if not hold.is_hurt_by(offer, shape)]
+                if len(harmless) < len(offers):
+                    offers, loan_s = harmless, max(loan_s, spare_s)
+        return offers, loan_s
+
+    def _start(self, job: Job, shape: Shape, offers: Collection[Offer]) -> Effects | None:
+        places = place(offers, shape, self._pool)
+        return self._state.grant(job, shape, places, self._now_s) if places else None
+
+    def _evict(self, job: Job, shape: Shape, vlan: int | None) -> Effects | None:
+        state = self._state
+        if not state.preemptible or len(self._evictions) >= MAX_EVICTIONS:
+            return None
+        if vlan is not None and place(self._offers(job, shape, None)[0], shape, self._pool):
+            return None  # It can borrow in its turn, which wastes nobody's work.
+        if not (eviction := plan_eviction(state, job, shape, self.holds, vlan)):
+            return None
+        state.queue.set_aside(job)
+        self._evictions[job.id] = eviction.hold
+        effects = Effects()
+        for victim in eviction.victims:
+            effects += state.preempt(state.jobs[victim], job.id, self._now_s)
+        return effects
+
+    def _reserve(self, lanes: list[Lane], reserved: list[Hold], vlan: int | None) -> None:
+        """For each that does not want a host which is reserved already. Empties `lanes`."""
+        for lane in lanes:
+            job, shape, pool = lane.head, lane.line.shape, self._pool
+            wanted = pool.prospects(shape)
+            if any(h in wanted and wanted[h].ranks for hold in reserved for h in hold.hosts):
+                continue
+            if pool.is_worth_waiting_for(shape, vlan):
+                reserved.append(
+                    reserve_in_time(job.id, shape, pool, vlan, self._due_s, self._now_s)
+                    if self._order.backfills
+                    else reserve(job.id, shape, pool, vlan)
+                )
+                self.holds.append(reserved[-1])
+        lanes.clear()
+
+    def _due_s(self, host: Host, claim: Claim) -> float:
+        if claim.number not in host.leases:
+            return -inf
+        job = self._state.jobs[host.leases[claim.number][0]]
+        return (job.granted_at or 0) + self._order.run_s(job)

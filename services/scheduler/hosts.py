@@ -1,11 +1,11 @@
 """One host in the scheduler's eyes. Its own leases, not the host's word, say what is free."""
 
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from gpubus.messages.hosts import Gpu, GpuUse, GpuView, HeldLease, HostView, Inventory
-from gpubus.messages.jobs import Lease
+from gpubus.messages.hosts import GpuUse, GpuView, HeldLease, HostView, Inventory
+from gpubus.messages.jobs import Lease, Usage
+from gpubus.services.scheduler.rooms import Claim, Room
 from gpubus.services.scheduler.shapes import Limits, Shape
 
 
@@ -17,6 +17,7 @@ class Sighting(NamedTuple):
 class Host:
     def __init__(self, name: str, inventory: Inventory, last_lease: int, now_s: float) -> None:
         self.name = name
+        self.inventory = inventory
         self.last_lease = last_lease
         self.heard_s = now_s
         self.live = False  # Until its first beacon to this run of the scheduler.
@@ -30,18 +31,35 @@ class Host:
         self.strays: dict[int, HeldLease] = {}  # Held there, yet ended here: they must die first.
         self.starts_journalled: set[int] = set()  # Ids of jobs here whose start is on disk.
         self.use: dict[int, GpuUse] = {}
-        self.update(inventory, (), ())
+        self.usage: dict[int, Usage] = {}  # By lease.
+        self.on_leases_changed: Callable[[Host], None] = lambda host: None
+        self._measure()
 
     def update(
         self, inventory: Inventory, use: Iterable[GpuUse], held: Iterable[HeldLease]
-    ) -> None:
-        self.inventory = inventory
-        self.use = {sample.gpu: sample for sample in use}
+    ) -> bool:
+        """Takes in a beacon. True if that changed what could run here."""
+        before = self._what_counts()
+        self.inventory, self.use = inventory, {sample.gpu: sample for sample in use}
+        self.usage = {lease.number: lease.usage for lease in held if lease.usage}
         self.strays = {lease.number: lease for lease in held if lease.number not in self.leases}
-        blocked = {sample.gpu for sample in self.use.values() if sample.blocked}
-        self.healthy = [gpu for gpu in inventory.gpus if gpu.index not in blocked]
-        self._has_mig = any(gpu.mig for gpu in inventory.gpus)
-        self._recount()
+        if has_changed := before != self._what_counts():
+            self._measure()
+        return has_changed
+
+    def _what_counts(self) -> object:
+        cards = [(use.gpu, not use.blocked, use.outside_bytes) for use in self.use.values()]
+        return self.inventory, cards, list(self.strays)
+
+    def _measure(self) -> None:
+        self.bare = Room(self.inventory, {})  # As it would be with nobody on it.
+        self.idle = Room(self.inventory, self.use)  # With only outsiders.
+        self.room = self.idle.copy()
+        for claim in self.claims():
+            self.room.take(claim)
+
+    def claims(self) -> list[Claim]:
+        return [*(lease for _, lease in self.leases.values()), *self.strays.values()]
 
     def is_open(self) -> bool:
         return self.live and not self.draining and not self.closing
@@ -50,7 +68,11 @@ class Host:
         return self.silent_since_s is not None
 
     def is_named_by(self, limits: Limits) -> bool:
-        return limits.host in (None, self.name) and limits.vlan in (None, self.inventory.vlan)
+        return (
+            limits.host in (None, self.name)
+            and limits.vlan in (None, self.inventory.vlan)
+            and (not limits.resumes_on or self.name in limits.resumes_on)
+        )
 
     def sees_folder(self, limits: Limits, *, if_unknown: bool) -> bool:
         if limits.machine in (None, self.inventory.machine):
@@ -77,41 +99,39 @@ class Host:
     # These three count the ranks of the shape that it could take.
 
     def could_ever_fit(self, shape: Shape) -> int:
-        return self.suits(shape, perhaps=True) and self.ranks_on(shape, self.inventory.gpus, 0)
+        return self.suits(shape, perhaps=True) and self.bare.ranks(shape)
 
     def would_fit_if_idle(self, shape: Shape) -> int:
-        return self.suits(shape) and self.ranks_on(shape, self.healthy, 0)
+        return self.suits(shape) and self.idle.ranks(shape)
 
     def has_room(self, shape: Shape) -> int:
-        return self.suits(shape) and self.ranks_on(shape, self.free, self.cpu_jobs)
+        ranks = self.room.ranks(shape)
+        return ranks and self.suits(shape) and ranks
 
-    def ranks_on(self, shape: Shape, gpus: Iterable[Gpu], cpu_jobs: int) -> int:
-        if shape.gpus == 0:
-            room = max(self.inventory.cpu_jobs - cpu_jobs, 0)
-        else:
-            room = len(usable_by(shape, gpus)) // shape.gpus
-        return room if shape.gang == "ranks" else min(room, 1)
-
-    def new_lease(self, job_id: int, shape: Shape) -> Lease:
-        self.last_lease += 1
-        gpus = tuple(gpu.index for gpu in usable_by(shape, self.free)[: shape.gpus])
-        lease = Lease(self.name, self.inventory.vlan, self.last_lease, gpus)
-        self.hold(job_id, lease)
-        return lease
+    def lease_on(self, cards: tuple[int, ...], shape: Shape) -> Lease:
+        """The next one, which is not held yet."""
+        return Lease(self.name, self.inventory.vlan, self.last_lease + 1, cards, *shape.size[:3])
 
     def hold(self, job_id: int, lease: Lease) -> None:
         self.leases[lease.number] = (job_id, lease)
-        self._recount()
+        self.last_lease = max(self.last_lease, lease.number)
+        self.room.take(lease)
+        self.on_leases_changed(self)
 
     def release(self, number: int) -> None:
-        self.leases.pop(number, None)
-        self.strays.pop(number, None)
-        self._recount()
+        claim = self.leases.pop(number)[1] if number in self.leases else self.strays.pop(number)
+        self.room.give_back(claim)
+        self.on_leases_changed(self)
 
     def disown(self, job_id: int, user: str, lease: Lease) -> None:
         """Its job has no more use for the lease, and yet the host may hold it still."""
         del self.leases[lease.number]
-        self.strays[lease.number] = HeldLease(lease.number, job_id, user, lease.gpus)
+        self.strays[lease.number] = HeldLease(lease.number, job_id, user, lease.gpus)._replace(
+            gpu_memory_bytes=lease.gpu_memory_bytes,
+            cpus=lease.cpus,
+            memory_bytes=lease.memory_bytes,
+        )
+        self.on_leases_changed(self)
 
     def job_ids(self) -> list[int]:
         return list(dict.fromkeys(job_id for job_id, _ in self.leases.values()))
@@ -124,49 +144,27 @@ class Host:
         ]
 
     def view(self) -> HostView:
+        inventory, claims = self.inventory, self.claims()
         gpus = tuple(
             GpuView(
                 gpu,
                 self.use.get(gpu.index, GpuUse(gpu.index)),
                 tuple(job_id for job_id, lease in self.leases.values() if gpu.index in lease.gpus),
+                sum(claim.gpu_memory_bytes for claim in claims if gpu.index in claim.gpus),
             )
-            for gpu in self.inventory.gpus
+            for gpu in inventory.gpus
         )
         return HostView(
             self.name,
-            self.inventory.vlan,
+            inventory.vlan,
             "up" if self.is_open() else "draining" if self.live else "silent",
-            len(self.free) if self.is_open() else 0,
+            len(self.room.free) if self.is_open() else 0,
             gpus,
             tuple(self.job_ids()),
-            self.inventory.machine,
-            self.inventory.uid,
+            inventory.machine,
+            inventory.uid,
+            inventory.cpus,
+            inventory.cpus - self.room.millicpus / 1000,
+            inventory.memory_bytes,
+            inventory.memory_bytes - self.room.memory_bytes,
         )
-
-    def _recount(self) -> None:
-        held = [lease.gpus for _, lease in self.leases.values()]
-        if self.strays:
-            held += [stray.gpus for stray in self.strays.values()]
-        taken = set(chain(*held))
-        self.free = [gpu for gpu in self.healthy if gpu.index not in taken]
-        self.free_count = len(self.free)
-        self.free_whole = len(whole(self.free)) if self._has_mig else self.free_count
-        self.cpu_jobs = held.count(())
-
-
-def with_room(hosts: Iterable[Host], shape: Shape) -> list[Host]:
-    if shape.gpus == 0 or shape.limits or shape.gang:
-        return [host for host in hosts if host.has_room(shape)]
-    # The same test, spelled out: this is the scheduler's inner loop.
-    if shape.gpus == 1:
-        return [host for host in hosts if host.free_count]
-    return [host for host in hosts if host.free_whole >= shape.gpus]
-
-
-def usable_by(shape: Shape, gpus: Iterable[Gpu]) -> list[Gpu]:
-    """CUDA shows a process one MIG slice at most, and NCCL takes none."""
-    return list(gpus) if shape.gpus == 1 and not shape.gang else whole(gpus)
-
-
-def whole(gpus: Iterable[Gpu]) -> list[Gpu]:
-    return [gpu for gpu in gpus if not gpu.mig]

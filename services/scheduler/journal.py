@@ -21,6 +21,7 @@ from gpubus.services.scheduler.changes import (
     JobsPruned,
     LeaseCounted,
     Snapshot,
+    UsageChanged,
 )
 
 MIGRATIONS = (
@@ -45,10 +46,12 @@ MIGRATIONS = (
     CREATE TABLE roster (only INTEGER PRIMARY KEY, record BLOB NOT NULL);
     CREATE TABLE pruned (user TEXT, key TEXT, id INTEGER, at REAL, PRIMARY KEY (user, key))
     """,
+    "CREATE TABLE usage (user TEXT PRIMARY KEY, gpu_s REAL NOT NULL, at REAL NOT NULL)",
 )
 _ALL_IDS = ((0, 2**62),)
 _PRUNABLE = "user = coalesce(?, user) AND finished_at <= ? AND (? OR NOT unfetched)"
 _PRUNABLE += " AND id NOT IN (SELECT value FROM json_each(?))"
+RECENT_JOBS = 3000
 KEEP_KEYS_S = 3600.0  # A client may still be repeating the request of a job that is pruned.
 
 
@@ -70,6 +73,12 @@ class Journal:
             draining={name for name, *_, mark in hosts if mark == "draining"},
             forgotten={name for name, *_, mark in hosts if mark == "forgotten"},
             roster=unpack(Roster, roster[0]) if roster else Roster(),
+            recent=self._jobs(
+                "id IN (SELECT id FROM jobs WHERE finished_at IS NOT NULL"
+                " ORDER BY finished_at DESC LIMIT ?) ORDER BY finished_at",
+                (RECENT_JOBS,),
+            ),
+            usage=[UsageChanged(*row) for row in self._db.execute("SELECT * FROM usage")],
         )
 
     def commit(self, changes: list[Change]) -> None:
@@ -108,6 +117,8 @@ class Journal:
                 return self._prune(change)
             case LeaseCounted(host, number):
                 execute("UPDATE hosts SET last_lease = ? WHERE name = ?", (number, host))
+            case UsageChanged():
+                execute("INSERT OR REPLACE INTO usage VALUES (?, ?, ?)", change)
             case EnvironmentsExpired(ended_before):
                 erasure = execute(
                     "DELETE FROM environments WHERE digest NOT IN"

@@ -14,6 +14,8 @@ def grant_order(job: Job, lease: Lease, host: Inventory, env: bytes, account: st
     if not job.spec.keeps_environment_on(host.machine):
         names = set(job.spec.env_names)
         env = pack_env({name: value for name, value in unpack_env(env).items() if name in names})
+    if (index := job.spec.array_index) is not None:
+        env = pack_env(unpack_env(env) | {b"GPUBUS_ARRAY_INDEX": b"%d" % index})
     grant = LeaseGrant(
         job.id,
         job.user,
@@ -25,6 +27,7 @@ def grant_order(job: Job, lease: Lease, host: Inventory, env: bytes, account: st
         account,
         job.term_s,
         _rank(job, lease),
+        folder=job.folder_of(job.attempts) if job.attempts in job.resumed else None,
     )
     return Send(lease.host, grant)
 

@@ -19,7 +19,14 @@ class PathChecks:
 
     def on_answer(self, host_name: str, seen: PathsSeen, now_s: float) -> None:
         if host := self._state.hosts.get(host_name):
-            host.paths.update({path: Sighting(proof, now_s) for path, proof in seen.paths})
+            self._set(
+                host, host.paths | {path: Sighting(proof, now_s) for path, proof in seen.paths}
+            )
+
+    def _set(self, host: Host, paths: dict[bytes, Sighting]) -> None:
+        before, host.paths = host.paths, paths
+        if before.keys() != paths.keys() or any(before[p].proof != paths[p].proof for p in paths):
+            self._state.pool.reconsider(host)
 
     def ask_for(self, paths: tuple[bytes, ...], since_s: float) -> list[Send]:
         """The questions for the live hosts that have not shown these paths, or said so lately."""
@@ -39,11 +46,13 @@ class PathChecks:
             self._ask_at_s = min(self._ask_at_s, now_s + ASK_EVERY_S)
         if now_s < self._ask_at_s:
             return Effects(wake_at_s=self._ask_at_s)
-        limits = [shape.limits for _, shape in self._state.queue.heads() if shape.limits]
+        limits = [shape.limits for shape in self._state.queue.shapes if shape.limits]
         wanted = {path for each in limits for path in each.paths()}
         hosts = self._state.hosts.values()
         for host in hosts:
-            host.paths = {p: s for p, s in host.paths.items() if p in wanted or _is_new(s, now_s)}
+            self._set(
+                host, {p: s for p, s in host.paths.items() if p in wanted or _is_new(s, now_s)}
+            )
         busy = wanted or any(host.paths for host in hosts)
         self._ask_at_s = now_s + ASK_EVERY_S if busy else inf
         questions = _questions([host for host in hosts if host.live], tuple(sorted(wanted)))

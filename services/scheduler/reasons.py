@@ -1,90 +1,150 @@
 """Sentences that say why a job waits."""
 
+from collections.abc import Mapping
+
 from gpubus.messages.jobs import Job
-from gpubus.model.text import path_text
-from gpubus.model.units import counted, format_duration
+from gpubus.model.units import counted, format_duration, format_size
+from gpubus.services.scheduler.granting import Granter
 from gpubus.services.scheduler.hosts import Host
-from gpubus.services.scheduler.refusals import wish
 from gpubus.services.scheduler.shapes import Shape
 from gpubus.services.scheduler.silence import fence_s
 from gpubus.services.scheduler.state import ClusterState
+from gpubus.services.scheduler.wishes import wanted_of_a_host, wish
 
 
 class Explainer:
     """Describes jobs as they stand at one instant. Reasons are worked out only when asked."""
 
-    def __init__(self, state: ClusterState) -> None:
-        self._hosts, self._open, self._islands = state.hosts, state.open_hosts(), state.islands
+    def __init__(
+        self, state: ClusterState, granter: Granter, starts_at: Mapping[int, float]
+    ) -> None:
+        self._state, self._pool, self._holds = state, state.pool, granter.holds
+        self._starts_at = starts_at
         self._reasons: dict[Shape, tuple[int | None, str]] = {}  # With the job that it is behind.
-        first_on: dict[tuple[str, bool], tuple[int, str]] = {}  # For GPU jobs, and for the rest.
-        for job_id, shape in state.queue.heads():
-            if obstacle := self._obstacle(shape):
-                self._reasons[shape] = (None, obstacle)
-                continue
-            places = [(host.name, shape.gpus > 0) for host in self._open if host.suits(shape)]
-            ahead = [first_on[place] for place in places if place in first_on]
-            if len(ahead) == len(places) or (ahead and self._has_room(shape)):
-                self._reasons[shape] = ahead[0]
-            else:
-                self._reasons[shape] = (job_id, self._shortage(shape))
-            for place in places:
-                first_on.setdefault(place, self._reasons[shape])  # type: ignore[arg-type]
 
     def describe(self, job: Job) -> Job:
         if job.state == "queued":
-            first_id, why = self._reasons[Shape.of(job.spec, job.user)]
-            mine = first_id in (None, job.id)
-            return job._replace(reason=why if mine else f"behind job {first_id}, which is {why}")
+            return self._describe_waiting(job)
         if job.state != "running":
             return job
+        hosts = self._state.hosts
         for lease in job.open_leases():
-            if self._hosts[lease.host].is_silent():
+            if usage := hosts[lease.host].usage.get(lease.number):
+                job = job._replace(usage=usage.merged(job.usage))
+        for lease in job.open_leases():
+            if hosts[lease.host].is_silent():
                 reason = f"its host {lease.host} is silent, and it may still be running"
                 return job._replace(state="unknown", reason=reason + _when_silent(job))
         if job.cancelled_by:
             return job._replace(reason=f"stopping: cancelled by {job.cancelled_by}")
+        if job.preempted_for:
+            return job._replace(reason=f"stopping: preempted for job {job.preempted_for}")
         if job.must_stop():
             return job._replace(reason=f"stopping: {job.culprit()}it failed")
         return job._replace(reason="gathering its ranks" if job.is_gathering() else None)
 
+    def _describe_waiting(self, job: Job) -> Job:
+        shape = Shape.of(job)
+        why = self._state.backlog.why_not_queued(job) or self._why_not_allowed(job, shape)
+        blocked = bool(why) or job.attempts + 1 in job.resumed
+        if not why:
+            if shape not in self._reasons:
+                self._reasons[shape] = self._explain(shape)
+            first_id, why = self._reasons[shape]
+            why = why if first_id in (None, job.id) else f"behind job {first_id}, which is {why}"
+        if job.setback:
+            why += f" (attempt {job.attempts}: {job.setback})"
+        start_at = None if job.held else self._starts_at.get(job.id)
+        return job._replace(reason=why, blocked=blocked, expected_start_at=start_at)
+
+    def _why_not_allowed(self, job: Job, shape: Shape) -> str | None:
+        accounts = self._state.accounts
+        if job.id in self._state.queue.aside:
+            return "waiting for the jobs that it preempts to stop"
+        if not shape.gpus or accounts.may_have(job.user, self._pool.gpu_count(shape)):
+            return None
+        limit, held = accounts.allowance(job.user).max_gpus, accounts.held(job.user)
+        return (
+            f"waiting within its owner's limit of {counted(int(limit), 'GPU')}: {held:.3g} in use"
+        )
+
+    def _explain(self, shape: Shape) -> tuple[int | None, str]:
+        if obstacle := self._obstacle(shape):
+            return None, obstacle
+        job_id, its_shape = self._first_in_the_way(shape)
+        return job_id, self._shortage(its_shape)
+
+    def _first_in_the_way(self, shape: Shape) -> tuple[int | None, Shape]:
+        queue, pool = self._state.queue, self._pool
+
+        def competes(other: Shape) -> bool:
+            return (other.gpus > 0) == (shape.gpus > 0) and pool.is_worth_waiting_for(other)
+
+        if self._has_room(shape):
+            holds = (hold for hold in self._holds if any(map(hold.covers, pool.offers(shape))))
+            found = (hold for hold in holds if hold.shape != shape and competes(hold.shape))
+            return next(((hold.job_id, hold.shape) for hold in found), (None, shape))
+        for other in queue.shapes_in_turn() if queue.order.is_strict else (shape,):
+            if competes(other) and pool.prospects(other).keys() >= pool.prospects(shape).keys():
+                return queue.shapes[other][0].head.id, other
+        return None, shape
+
     def _has_room(self, shape: Shape) -> bool:
-        return self._islands.enough(self._open, Host.has_room, shape)
+        return self._pool.islands.enough(self._pool.offers(shape), Host.has_room, shape)
 
     def _obstacle(self, shape: Shape) -> str | None:
         """Why this shape could not start even if every other job were gone."""
-        if self._islands.enough(self._open, Host.would_fit_if_idle, shape):
+        if self._pool.is_worth_waiting_for(shape):
             return None
+        if shape.limits and (names := shape.limits.resumes_on):
+            gone = [n for n in names if n not in self._state.hosts or not self._state.hosts[n].live]
+            if gone:
+                return (
+                    f"waiting for {gone[0]}, which has its working directory; "
+                    f"`gpubus forget {gone[0]}` starts it afresh"
+                )
         if shape.nodes > 1:
             return f"waiting for {wish(shape)}: too few such hosts are serving"
-        able = [host for host in self._hosts.values() if host.could_ever_fit(shape)]
+        able = [host for host in self._state.hosts.values() if host.could_ever_fit(shape)]
         if not able:
-            return "waiting for a host" + _wanted_of_a_host(shape)
+            return "waiting for a host" + wanted_of_a_host(shape)
         serving = [host for host in able if host.is_open()]
         if not serving:
             host = able[0]
             return f"waiting for {host.name}, which is {'draining' if host.live else 'silent'}"
         if shape.limits and (away := [h.name for h in serving if shape.limits.user in h.away]):
             return f"waiting for its owner's runner on {away[0]}: `gpubus up` there starts it"
-        if blockages := _blockages(serving):
-            return f"waiting for {counted(shape.gpus, 'GPU')}: {blockages}"
+        if held := _blockages(serving) or _outside_memory(serving, shape):
+            return f"waiting for {wish(shape)}: {held}"
         return f"waiting for {serving[0].name} to say whether it has the job's paths"
 
     def _shortage(self, shape: Shape) -> str:
         if self._has_room(shape):
             return "about to start"
-        hosts = [host for host in self._open if host.would_fit_if_idle(shape)]
-        best = max(hosts, key=lambda host: len(host.free))
-        if shape.nodes > 1:
-            ready = self._islands.most(hosts, Host.has_room, shape)
+        prospects = self._pool.prospects(shape)
+        hosts = sorted((h for h in prospects if prospects[h].ranks), key=lambda host: host.name)
+        if shape.nodes > 1 or not hosts:
+            ready = self._pool.islands.most(hosts, Host.has_room, shape)
             return f"waiting for {wish(shape)}: {ready} of them free"
-        if shape.gpus == 0:
-            limit = counted(best.inventory.cpu_jobs, "job")
-            return f"waiting for room: {best.name} runs {limit} without a GPU at most"
-        free = f"{len(best.free)} of {len(best.inventory.gpus)} free on {best.name}"
-        blockages = _blockages(hosts)
-        return f"waiting for {counted(shape.gpus, 'GPU')}: {free}" + (
-            blockages and f"; {blockages}"
-        )
+        best = min(hosts, key=lambda host: host.room.shortfall(shape, 1, prospects[host].cards))
+        blockages = _blockages(hosts) if shape.gpus else ""
+        return f"waiting for {_lack(best, shape)}" + (blockages and f"; {blockages}")
+
+
+def _lack(host: Host, shape: Shape) -> str:
+    room, size, cards = host.room, shape.size, host.bare.cards_for(shape)
+    if not shape.gpus and room.cpu_jobs < 1:
+        limit = counted(host.inventory.cpu_jobs, "job")
+        return f"room: {host.name} runs {limit} without a GPU at most"
+    if (free := len(room.cards_for(shape))) < shape.gpus:
+        if size.gpu_memory_bytes and shape.gpus == 1:
+            most = format_size(max(0, *(room.left_bytes[card] for card in cards)))
+            return f"{wish(shape)}: {most} free on {host.name}"
+        return f"{wish(shape)}: {free} of {len(cards)} free on {host.name}"
+    if room.memory_bytes < size.memory_bytes:
+        left = format_size(max(room.memory_bytes, 0))
+        return f"{format_size(size.memory_bytes)} of memory: {left} unreserved on {host.name}"
+    return f"{size.cpus:g} CPUs: {max(room.millicpus, 0) / 1000:g} unreserved on {host.name}"
 
 
 def _when_silent(job: Job) -> str:
@@ -93,14 +153,15 @@ def _when_silent(job: Job) -> str:
     return "; it is cancelled when the host returns" if job.cancelled_by else ""
 
 
-def _wanted_of_a_host(shape: Shape) -> str:
-    wanted = f" with {counted(shape.gpus, 'GPU')}" * (shape.gpus > 0)
-    if limits := shape.limits:
-        wanted += f", named {limits.host}" * bool(limits.host)
-        wanted += f", on VLAN {limits.vlan}" * bool(limits.vlan)
-        wanted += "".join(f", that has {path_text(path)}" for path in limits.needs[:1])
-    return wanted
-
-
 def _blockages(hosts: list[Host]) -> str:
     return "; ".join([blockage for host in hosts for blockage in host.blockages()][:4])
+
+
+def _outside_memory(hosts: list[Host], shape: Shape) -> str | None:
+    """Too little to block a whole card, and yet in a large share's way."""
+    for host in hosts if shape.size.gpu_memory_bytes else ():
+        for card in host.bare.cards_for(shape):
+            if (use := host.use.get(card)) and use.outside_bytes:
+                size = format_size(use.outside_bytes)
+                return f"on {host.name}, {size} of GPU {card} is in use outside gpubus"
+    return None

@@ -55,12 +55,12 @@ class Reconciler:
             effects.notes.append(note("host_up", host=host.name, gpus=gpus))
             if now_s >= self.settling_until_s:
                 self.settling_until_s = now_s + SETTLE_S
-        if not host.live or host.closing != beacon.closing:
-            self._state.hosts_changed()
+        is_news = (host.live, host.closing, host.away) != (True, beacon.closing, beacon.away)
         host.live, host.silent_since_s, host.heard_s = True, None, now_s
         host.closing, host.away = beacon.closing, beacon.away
         host.last_lease = max(host.last_lease, beacon.highest_lease)
-        host.update(beacon.inventory, beacon.use, beacon.leases)
+        if host.update(beacon.inventory, beacon.use, beacon.leases) or is_news:
+            self._state.pool.reconsider(host)
         effects += self._compare_leases(host, beacon, now_s)
         if frame.ref:
             effects += answer(frame, Ack())
@@ -104,7 +104,8 @@ class Reconciler:
     ) -> Effects:
         if held and held.port and job.is_gathering():
             return self._gangs.on_ready(job, lease, held.port)
-        if held is None or job.must_stop() or (job.meeting and not held.start):
+        is_retimed = held and host.inventory.level and held.time_s != job.spec.time_s
+        if held is None or job.must_stop() or (job.meeting and not held.start) or is_retimed:
             return Effects(send=[self._state.order_for(job, lease)])
         if held.start and job.id not in host.starts_journalled:
             host.starts_journalled.add(job.id)
@@ -137,7 +138,8 @@ class Reconciler:
             # The keeper's measure is exact, and a JobStart may have come late or never.
             job = job._replace(started_at=None)
             job = self._started(job, outcome.start, ended_s - max(outcome.run_s, 0))
-        effects += end_lease(self._state, job, host.leases[done.number][1], outcome, ended_s)
+        lease = host.leases[done.number][1]
+        effects += end_lease(self._state, job, lease, outcome, ended_s, now_s)
         return effects
 
     def _holder(self, host_name: str, number: int, job_id: int) -> Job | None:

@@ -2,26 +2,31 @@
 
 from collections.abc import Collection
 
+from gpubus.messages.hosts import Gpu
 from gpubus.model.text import path_text
-from gpubus.model.units import counted
-from gpubus.services.scheduler.hosts import Host, usable_by
-from gpubus.services.scheduler.shapes import Limits, Shape
+from gpubus.model.units import counted, format_size
+from gpubus.services.scheduler.hosts import Host
+from gpubus.services.scheduler.rooms import is_wanted
+from gpubus.services.scheduler.shapes import PLAIN, Limits, Shape, Size
 from gpubus.services.scheduler.state import ClusterState
+from gpubus.services.scheduler.wishes import gpus_wished, wish
 
 _LATER = "queue it for a future host with --wait-for-host."
 
 
 def why_never(shape: Shape, state: ClusterState) -> str | None:
     hosts = state.hosts.values()
-    if state.islands.enough(hosts, Host.could_ever_fit, shape):
+    if state.pool.islands.enough(hosts, Host.could_ever_fit, shape):
         return None
     if not hosts:
         return f"this cluster has no host.\nAdd one with `gpubus up --host`, or {_LATER}"
     suited = [host for host in hosts if host.suits(shape, perhaps=True)]
-    if state.islands.enough(hosts, Host.could_ever_fit, shape.anywhere()):
+    if state.pool.islands.enough(hosts, Host.could_ever_fit, shape.anywhere()):
         return _why_not_in_place(suited)
     if shape.limits and not suited:
         return _why_none_suits(shape.limits, hosts)
+    if shape.size != PLAIN and (why := _why_no_size(shape, suited)):
+        return why
     if shape.nodes > 1:
         return _why_no_gang(shape, state)
     if shape.gpus == 0:
@@ -29,10 +34,60 @@ def why_never(shape: Shape, state: ClusterState) -> str | None:
     return _why_too_large(shape, suited)
 
 
-def wish(shape: Shape) -> str:
-    if shape.gang == "ranks":
-        return counted(shape.nodes, "rank") + " with a GPU each" * shape.gpus
-    return f"{counted(shape.nodes, 'host')} with {counted(shape.gpus, 'GPU')} each"
+def why_not_allowed(shape: Shape, user: str, state: ClusterState) -> str | None:
+    limit = state.accounts.allowance(user).max_gpus
+    if shape.gpus * shape.nodes <= limit or state.pool.gpu_count(shape) <= limit:
+        return None
+    return (
+        f"{user} may hold {counted(int(limit), 'GPU')} at once, and this job asks for "
+        f"{shape.gpus * shape.nodes}.\nAsk for fewer, or have the admin raise that in gpubus.toml."
+    )
+
+
+def _why_no_size(shape: Shape, hosts: list[Host]) -> str | None:
+    """None if it is only the number of GPUs or hosts that is too large."""
+    size, never = shape.size, "no host can ever run this job: it asks for"
+    cards = [(gpu, host) for host in hosts for gpu in host.inventory.gpus]
+    named = [(gpu, host) for gpu, host in cards if is_wanted(gpu, Size(gpu_model=size.gpu_model))]
+    if cards and not named:
+        models = ", ".join(list(dict.fromkeys(gpu.model or "unknown" for gpu, _ in cards))[:8])
+        return (
+            f"{never} a GPU with {size.gpu_model!r} in its name.\nThe models are: {models}.\n"
+            f"Give --gpu-model a part of one of those, or {_LATER}"
+        )
+    if named and not any(host.bare.cards_for(shape._replace(gpus=1, gang=None)) for host in hosts):
+        return _why_no_card(size, *max(named, key=lambda card: card[0].memory_bytes or 0))
+    able = [host for host in hosts if len(host.bare.cards_for(shape)) >= shape.gpus]
+    if not able or any(host.bare.ranks(shape) for host in able):
+        return None
+    best = max(able, key=lambda h: (min(h.inventory.cpus, size.cpus), h.inventory.memory_bytes))
+    if not best.inventory.level:
+        return f"{best.name} is too old to count --cpus and --memory.\nUpgrade gpubus there."
+    if best.inventory.cpus < size.cpus:
+        most = f"{size.cpus:g} CPUs.\nThe most is {best.inventory.cpus} ({best.name})"
+        return f"{never} {most}.\nAsk for fewer with --cpus, or {_LATER}"
+    if best.inventory.memory_bytes < size.memory_bytes:
+        asked, has = format_size(size.memory_bytes), format_size(best.inventory.memory_bytes)
+        most = f"{asked} of memory.\nThe most is {has} ({best.name})"
+        return f"{never} {most}.\nAsk for less with --memory, or {_LATER}"
+    return None
+
+
+def _why_no_card(size: Size, largest: Gpu, host: Host) -> str:
+    is_the_share = size.gpu_memory_bytes > (largest.memory_bytes or 0)
+    if not is_the_share and is_wanted(largest, size):
+        return f"{host.name} is too old to share a GPU.\nUpgrade gpubus there."
+    option = "--gpu-memory" if is_the_share else "--min-gpu-memory"
+    asked = format_size(size.gpu_memory_bytes if is_the_share else size.min_gpu_memory_bytes)
+    fact = f"no host can ever run this job: it asks for {asked} on one GPU."
+    if not largest.memory_bytes:
+        remedy = "Give emulated GPUs one, as in `gpubus up --emulate-gpus 2x24G`"
+        remedy = remedy if largest.emulated else f"Leave out {option}"
+        return f"{fact}\nNo GPU has a known size.\n{remedy}, or {_LATER}"
+    return (
+        f"{fact}\nThe largest is {format_size(largest.memory_bytes)} ({host.name}, "
+        f"{largest.model}).\nAsk for less with {option}, or {_LATER}"
+    )
 
 
 def _why_not_in_place(suited: list[Host]) -> str:
@@ -61,7 +116,7 @@ def _why_none_suits(limits: Limits, hosts: Collection[Host]) -> str:
 
 def _why_no_gang(shape: Shape, state: ClusterState) -> str:
     hosts = state.hosts.values()
-    able = state.islands.most(hosts, Host.could_ever_fit, shape)
+    able = state.pool.islands.most(hosts, Host.could_ever_fit, shape)
     could = f"there is room for {able}" if shape.gang == "ranks" else None
     fact = f"it asks for {wish(shape)}, and {could or counted(able, 'host') + ' could take a part'}"
     if sum(host.could_ever_fit(shape) for host in hosts) < shape.nodes:
@@ -75,13 +130,13 @@ def _why_no_gang(shape: Shape, state: ClusterState) -> str:
 
 def _why_too_large(shape: Shape, hosts: list[Host]) -> str:
     def size(host: Host) -> int:
-        return len(usable_by(shape, host.inventory.gpus))
+        return len(host.bare.cards_for(shape))
 
-    largest = max(hosts, key=size)
-    slices = len(largest.inventory.gpus) - size(largest)
+    largest, such = max(hosts, key=size), "such " * (shape.size != PLAIN)
+    slices = sum(gpu.mig for gpu in largest.inventory.gpus)
     besides = f", and {counted(slices, 'MIG slice')} for one-GPU jobs" if slices else ""
     return (
-        f"no host can ever run this job: it asks for {counted(shape.gpus, 'GPU')} on one host.\n"
-        f"The largest has {counted(size(largest), 'GPU')} ({largest.name}){besides}.\n"
+        f"no host can ever run this job: it asks for {gpus_wished(shape)} on one host.\n"
+        f"The largest has {counted(size(largest), such + 'GPU')} ({largest.name}){besides}.\n"
         f"Ask for fewer with --gpus, or {_LATER}"
     )

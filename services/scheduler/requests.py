@@ -1,11 +1,9 @@
-"""The scheduler's side of its dealings with clients: cancel, watch and list."""
+"""The scheduler's answers to clients' questions: watch and list."""
 
 import heapq
-from collections.abc import Iterable
 
 from gpubus.messages.frames import (
     Ack,
-    Cancelled,
     Frame,
     HostList,
     JobList,
@@ -14,52 +12,54 @@ from gpubus.messages.frames import (
     Refused,
     WatchJobs,
 )
-from gpubus.messages.jobs import Job, Selection
-from gpubus.messages.limits import MAX_JOB_BYTES, MAX_RANGES, text_bytes
-from gpubus.messages.members import member_of
+from gpubus.messages.jobs import Job
+from gpubus.messages.limits import LEVEL, MAX_JOB_BYTES, text_bytes
 from gpubus.model.effects import Effects, answer
 from gpubus.model.errors import pruned_message
+from gpubus.services.scheduler.foresight import Foresight
+from gpubus.services.scheduler.granting import Granter
 from gpubus.services.scheduler.reasons import Explainer
+from gpubus.services.scheduler.selecting import finished, unfinished, unknown_ids
 from gpubus.services.scheduler.state import ClusterState
 
 PAGE_JOBS = 1000
 
 
 class Requests:
-    def __init__(self, state: ClusterState) -> None:
-        self._state = state
+    def __init__(self, state: ClusterState, granter: Granter) -> None:
+        self._state, self._granter, self._foresight = state, granter, Foresight(state)
 
     def on_question(self, frame: Frame) -> Effects:
+        state = self._state
         match frame.body:
             case WatchJobs(job_ids):
                 return self._watch(frame, job_ids[:PAGE_JOBS])
             case ListJobs() as query:
-                return answer(frame, self._unknown_ids(query.selection) or self._list(query))
+                refusal = unknown_ids(state, query.selection.ranges)
+                return answer(frame, refusal or self._list(query))
             case ListHosts():
-                views = tuple(host.view() for host in self._state.hosts.values())
-                return answer(frame, HostList(views, len(self._state.queue)))
+                views = tuple(host.view() for host in state.hosts.values())
+                return answer(frame, HostList(views, len(state.backlog)))
         return Effects()
 
-    def cancel(self, frame: Frame, selection: Selection, now_s: float) -> Effects:
-        if refusal := self._unknown_ids(selection):
-            return answer(frame, refusal)
-        state, user = self._state, member_of(frame.src)
-        jobs = list(self._unfinished(selection, 0))
-        for job in jobs:
-            if job.user != user and frame.role != "admin":
-                message = (
-                    f"job {job.id} belongs to {job.user}: only they or the admin may cancel it."
-                )
-                return answer(frame, Refused(f"{message}\nNothing was cancelled."))
+    def must_wait(self, frame: Frame, now_s: float) -> bool:
+        """True if it needs a new forecast. Then `keep_time` answers it."""
+        query = frame.body
+        if not isinstance(query, ListJobs) or not query.foresee or query.after_id:
+            return False
+        lists_a_wait = any(j.state == "queued" for j in unfinished(self._state, query.selection))
+        return lists_a_wait and self._foresight.holds_back(frame, now_s)
+
+    def keep_time(self, now_s: float) -> Effects:
         effects = Effects()
-        for job in jobs:
-            effects += state.cancel(job, user, now_s)
-        stopping = tuple(job.id for job in jobs if job.id in state.jobs)
-        effects += answer(frame, Cancelled(len(jobs), stopping))
+        for frame in self._foresight.work_a_little(now_s):
+            effects += self.on_question(frame)
+        if self._foresight.is_busy():
+            effects.wake_at_s = now_s
         return effects
 
     def _watch(self, frame: Frame, job_ids: tuple[int, ...]) -> Effects:
-        if refusal := self._unknown_ids(Selection(tuple((n, n) for n in job_ids))):
+        if refusal := unknown_ids(self._state, tuple((n, n) for n in job_ids)):
             return answer(frame, refusal)
         effects = Effects()
         for job_id in job_ids:
@@ -70,45 +70,23 @@ class Requests:
         effects += answer(frame, Ack())
         return effects
 
-    def _unknown_ids(self, selection: Selection) -> Refused | None:
-        last = self._state.last_job_id
-        if len(selection.ranges) > MAX_RANGES:
-            return Refused(f"name {MAX_RANGES:,} separate ids or ranges at most.", "input")
-        for low, high in selection.ranges:
-            if low > last or high < 1:
-                newest = f"The newest is job {last}." if last else "None was submitted yet."
-                return Refused(f"there is no job {low}.\n{newest}", "input")
-        return None
-
     def _list(self, query: ListJobs) -> JobList:
-        selection, after_id, _ = query
-        state = self._state
-        ended = sorted(state.just_ended.values())
-        sources = [self._unfinished(selection, after_id)]
-        if not selection.unfinished:
-            sources.append([job for job in ended if job.id > after_id and selection.matches(job)])
-            sources.append(state.archive.finished(selection, after_id))
-        explainer = Explainer(state)
+        state, (selection, after_id, foresee) = self._state, query
+        ended = () if selection.unfinished else finished(state, selection, after_id)
+        explainer = Explainer(state, self._granter, self._foresight.starts_at if foresee else {})
         page: list[Job] = []
         room_bytes = MAX_JOB_BYTES
-        for job in heapq.merge(*sources):  # A job's first field is its id.
+        for job in heapq.merge(unfinished(state, selection, after_id), ended):
             job = explainer.describe(job)
             room_bytes -= _rough_bytes(job)
             if page and (len(page) == PAGE_JOBS or room_bytes < 0):
-                return JobList(tuple(page), more=True)
+                return JobList(tuple(page), True, LEVEL)
             page.append(job)
-        return JobList(tuple(page))
-
-    def _unfinished(self, selection: Selection, after_id: int) -> Iterable[Job]:
-        jobs = self._state.jobs
-        candidates: Iterable[Job] = jobs.values()
-        if 0 < sum(max(high - low + 1, 0) for low, high in selection.ranges) < len(jobs):
-            ids = {n for low, high in selection.ranges for n in range(low, high + 1)}
-            candidates = [jobs[job_id] for job_id in sorted(ids) if job_id in jobs]
-        return (job for job in candidates if job.id > after_id and selection.matches(job))
+        return JobList(tuple(page), False, LEVEL)
 
 
 def _rough_bytes(job: Job) -> int:
+    """A frame may hold twice MAX_JOB_BYTES, which leaves room for the fields' names."""
     spec, leases = job.spec, len(job.leases) + sum(map(len, job.earlier))
-    text = len(spec.name) + len(job.reason or "")
-    return 900 + 2 * text + text_bytes(spec) + 3 * len(spec.argv) + 150 * leases
+    text = len(spec.name) + len(job.reason or "") + len(job.setback or "")
+    return 1000 + 2 * text + text_bytes(spec) + 3 * len(spec.argv) + 200 * leases

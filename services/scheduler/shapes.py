@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpubus.messages.jobs import JobSpec, SharedPath
+from gpubus.messages.jobs import Job, JobSpec, SharedPath
 
 
 class Limits(NamedTuple):
@@ -14,24 +14,57 @@ class Limits(NamedTuple):
     needs: tuple[bytes, ...]
     host: str | None
     vlan: int | None
+    resumes_on: tuple[str, ...] = ()  # The hosts that have its working directory.
 
     def paths(self) -> tuple[bytes, ...]:
         return (*self.needs, self.shared.path) if self.shared else self.needs
 
 
+class Size(NamedTuple):
+    """What each rank asks for besides a number of GPUs. Zero and empty ask for nothing."""
+
+    gpu_memory_bytes: int = 0
+    cpus: float = 0.0
+    memory_bytes: int = 0
+    min_gpu_memory_bytes: int = 0
+    gpu_model: str = ""
+
+
+PLAIN = Size()
+
+
 class Shape(NamedTuple):
     gpus: int
-    nodes: int
-    gang: str | None
-    limits: Limits | None  # None for a scenario's or a trace's job, which any host can run.
+    nodes: int = 1
+    gang: str | None = None
+    limits: Limits | None = None  # None for a scenario's or a trace's job: any host can run it.
+    size: Size = PLAIN
+    own_vlan: int | None = None
 
     @classmethod
-    def of(cls, spec: JobSpec, user: str) -> "Shape":
+    def asked_by(cls, spec: JobSpec, user: str, own_vlan: int | None = None) -> "Shape":
         limits = None
         if spec.machine or spec.snapshot or spec.needs or spec.host or spec.vlan:
             limits = Limits(user, spec.machine, spec.shared, spec.needs, spec.host, spec.vlan)
-        return cls(spec.gpus, spec.nodes, spec.gang, limits)
+        size = (
+            *(spec.gpu_memory_bytes, spec.cpus, spec.memory_bytes),
+            *(spec.min_gpu_memory_bytes, spec.gpu_model),
+        )
+        return cls(
+            spec.gpus, spec.nodes, spec.gang, limits, Size(*size) if any(size) else PLAIN, own_vlan
+        )
+
+    @classmethod
+    def of(cls, job: Job) -> "Shape":
+        shape = cls.asked_by(job.spec, job.user, job.own_vlan)
+        if shape.limits and job.attempts + 1 in job.resumed:
+            hosts = tuple(dict.fromkeys(lease.host for lease in job.earlier[-1]))
+            return shape._replace(limits=shape.limits._replace(resumes_on=hosts))
+        return shape
 
     def anywhere(self) -> "Shape":
         """As it would be with a snapshot."""
         return self._replace(limits=self.limits and self.limits._replace(machine=None, shared=None))
+
+    def ranks_on_a_host(self) -> int:
+        return self.nodes if self.gang == "ranks" else 1

@@ -5,6 +5,7 @@ from math import inf
 from gpubus.messages.jobs import Job, Outcome
 from gpubus.model.effects import Effects, warning
 from gpubus.model.units import format_duration
+from gpubus.services.scheduler.attempts import unstarted
 from gpubus.services.scheduler.endings import end_lease
 from gpubus.services.scheduler.hosts import Host
 from gpubus.services.scheduler.state import ClusterState
@@ -56,7 +57,7 @@ class Silence:
             if self._is_due(host.heard_s + fence_s(job), now_s):
                 effects += fall_silent(self._state, host, now_s)
                 fenced = Outcome("fenced", detail=f"its host {host.name} went silent", unseen=True)
-                effects += end_lease(self._state, job, lease, fenced, now_s)
+                effects += end_lease(self._state, job, lease, fenced, now_s, now_s)
         return effects
 
 
@@ -69,7 +70,7 @@ def fall_silent(state: ClusterState, host: Host, now_s: float) -> Effects:
     if host.is_silent():
         return Effects()
     host.live, host.silent_since_s = False, now_s
-    state.hosts_changed()
+    state.pool.reconsider(host)
     return Effects(notes=[warning("host_silent", host=host.name)])
 
 
@@ -79,7 +80,7 @@ def lose_jobs(
     effects = Effects()
     for job in [state.jobs[job_id] for job_id in host.job_ids()]:
         if job.is_gathering():
-            effects += state.requeue(job, why)
+            effects += state.requeue(job, unstarted(job), why, now_s)
         elif even_with_failover or not job.term_s:
-            effects += state.finish(job, "lost", why, now_s)
+            effects += state.finish(job, "lost", why, now_s, now_s)
     return effects

@@ -6,6 +6,7 @@ from gpubus.messages.files import Fetched, Prune, Pruned
 from gpubus.messages.frames import Ack, DrainHost, ForgetHost, Frame, HostJobs, Refused
 from gpubus.model.effects import Effects, answer, note
 from gpubus.model.ownership import refusal_for
+from gpubus.services.scheduler.attempts import afresh
 from gpubus.services.scheduler.changes import (
     EnvironmentsExpired,
     HostMarked,
@@ -58,7 +59,7 @@ class Upkeep:
         if (host := self._state.hosts.get(name)) is None or host.forgotten:
             return answer(frame, _no_such_host(name))
         host.draining = draining
-        self._state.hosts_changed()
+        self._state.pool.reconsider(host)
         effects = answer(frame, HostJobs(tuple(host.job_ids())))
         effects.persist.append(HostMarked(name, "draining" if draining else ""))
         return effects
@@ -93,6 +94,9 @@ def forget_host(state: ClusterState, host: Host, why: str, now_s: float) -> Effe
     effects.notes.append(note("host_forgotten", host=host.name))
     effects += fall_silent(state, host, now_s)
     effects += lose_jobs(state, host, why, now_s)
+    for job in [job for job in state.jobs.values() if job.attempts + 1 in job.resumed]:
+        if any(lease.host == host.name for lease in job.earlier[-1]):
+            effects += state.amend(afresh(job))
     state.retire_if_forgotten(host)
     return effects
 

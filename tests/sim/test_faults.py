@@ -6,6 +6,7 @@ from gpubus.services.host.core import HostCore
 from gpubus.services.host.gates import Gates
 from gpubus.services.host.leases import Spent, Steer
 from gpubus.services.scheduler import silence
+from gpubus.services.scheduler.attempts import unstarted
 from gpubus.services.scheduler.pins import Pins
 from gpubus.services.scheduler.state import ClusterState
 from gpubus.sim.disks import MemoryJournal
@@ -43,7 +44,7 @@ def plant_host_forgets_lease_numbers(patch):
 def plant_silence_requeues(patch):
     def requeue(state, host, why, now_s):
         jobs = [state.jobs[job_id] for job_id in host.job_ids()]
-        return state.requeue(jobs[0], why) if jobs else Effects()
+        return state.requeue(jobs[0], unstarted(jobs[0]), why, now_s) if jobs else Effects()
 
     patch(silence, "lose_jobs", requeue)
 

@@ -17,7 +17,7 @@ def replayed(jobs, hosts, queue="fifo"):
     trace = (
         jobs if isinstance(jobs, Trace) else Trace.of("t", [TraceJob(*j) for j in jobs], LeftOut())
     )
-    cluster = Cluster(parse_hosts(hosts.split(",")), queue)
+    cluster = Cluster(parse_hosts(hosts.split(","))).under(queue)
     return history_of(events_of(lambda sink: replay(trace, cluster, sink)))
 
 

@@ -7,6 +7,7 @@ from gpubus.messages import frames
 from gpubus.messages.frames import Frame
 from gpubus.messages.hosts import Gpu, Inventory
 from gpubus.messages.jobs import JobSpec, Outcome, Selection, Start
+from gpubus.messages.limits import LEVEL
 from gpubus.services.scheduler.core import SchedulerCore
 from gpubus.services.scheduler.journal import Journal
 
@@ -15,7 +16,7 @@ SUCCESS = Outcome("exited", 0, start=Start(), run_s=0.0)
 
 def inventory(gpus, **fields):
     gpus = tuple(Gpu(index) for index in range(gpus)) if isinstance(gpus, int) else gpus
-    return Inventory("machine", "boot", "ledger", 10, gpus)._replace(**fields)
+    return Inventory("machine", "boot", "ledger", 10, gpus, level=LEVEL)._replace(**fields)
 
 
 def from_host(name, body):
@@ -34,6 +35,7 @@ class SchedulerBench:
     def __init__(self, path, **settings):
         self.now_s = 1000.0
         self.grants = []  # Every one sent to a host, resends included.
+        settings = {"queue": "fifo", "placement": "least-loaded"} | settings
         self._path, self._policy = path, SchedulerSettings(**settings).policy()
         self._keys, self._inventories = count(), {}
         self._start()
@@ -58,10 +60,13 @@ class SchedulerBench:
     def _check_invariants(self):
         state = self.core.state
         leases = [lease for job in state.jobs.values() for lease in job.open_leases()]
-        slots = [(lease.host, gpu) for lease in leases for gpu in lease.gpus]
-        assert len(slots) == len(set(slots)), "a GPU is double-booked"
+        for host in state.hosts.values():
+            for gpu in host.inventory.gpus:
+                size = gpu.memory_bytes or 1
+                here = [e for e in leases if e.host == host.name and gpu.index in e.gpus]
+                assert sum(e.gpu_memory_bytes or size for e in here) <= size, "it is double-booked"
         assert len(leases) == sum(len(host.leases) for host in state.hosts.values())
-        assert len(state.queue) == sum(job.state == "queued" for job in state.jobs.values())
+        assert len(state.backlog) == sum(job.state == "queued" for job in state.jobs.values())
         assert [job.id for job in self.journal.snapshot().unfinished] == list(state.jobs)
 
     def beacon(self, name, gpus=None, use=(), leases=(), **fields):

@@ -174,12 +174,12 @@ def _replay_trace(arguments: argparse.Namespace) -> None:
     if arguments.cluster is None and arguments.trace != LIVE:
         raise InputError("a trace needs a cluster to run on.\nAdd one, as in --cluster 16x8.")
     cluster = _cluster_of(arguments.cluster or LIVE)
-    cluster = cluster._replace(placement=arguments.placement or cluster.placement)
     trace = _trace_of(arguments.trace, arguments.columns)
     for notice in trace.notices:
         say(notice)
-    orders = arguments.queue or [cluster.queue]
-    _run_each(arguments, {q: partial(replay, trace, cluster._replace(queue=q)) for q in orders})
+    orders = arguments.queue or [cluster.policy.queue]
+    clusters = {order: cluster.under(order, arguments.placement) for order in orders}
+    _run_each(arguments, {order: partial(replay, trace, each) for order, each in clusters.items()})
 
 
 def _trace_of(source: str, columns: str | None) -> Trace:
@@ -201,7 +201,7 @@ def _cluster_of(spec: str) -> Cluster:
         scenario = read_scenario(Path(spec), needs_work=False)
         check_slots(scenario, Path(spec))
         slots = {host.name: host.emulated for host in scenario.host if host.enabled}
-        return Cluster(slots, scenario.scheduler.queue, scenario.scheduler.placement)
+        return Cluster(slots, scenario.scheduler.policy())
     terms = [term.strip() for term in spec.split(",")]
     if LIVE not in terms:
         return Cluster(parse_hosts(terms))
@@ -211,7 +211,7 @@ def _cluster_of(spec: str) -> Cluster:
     if not slots and not added:
         raise InputError("this cluster has no host.\nGive --cluster a shape, such as 2x4.")
     scheduler = read_settings(Home.locate().settings).scheduler
-    return Cluster(slots | added, scheduler.queue, scheduler.placement)
+    return Cluster(slots | added, scheduler.policy())
 
 
 def _run_each(arguments: argparse.Namespace, plays: dict[str, "partial[None]"]) -> None:

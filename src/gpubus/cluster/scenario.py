@@ -35,7 +35,7 @@ from gpubus.home.tables import (
     whole,
 )
 from gpubus.messages.limits import MAX_GPUS
-from gpubus.model.choices import QUEUE_ORDERS
+from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS
 from gpubus.model.errors import InputError
 from gpubus.model.events import Event, Mode, run_started
 from gpubus.model.timing import WORK_SHARE
@@ -69,6 +69,7 @@ class Scheduler(SchedulerSettings):
     """A scenario's results must not move when a cluster's defaults do."""
 
     queue: Annotated[str, one_of(QUEUE_ORDERS)] = "fifo"
+    placement: Annotated[str, one_of(PLACEMENTS)] = "least-loaded"
     prefer_own_vlan: Annotated[bool, boolean] = False
 
 

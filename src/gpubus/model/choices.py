@@ -3,8 +3,8 @@
 from math import inf
 from typing import NamedTuple
 
-QUEUE_ORDERS = ("fifo", "sjf")
-PLACEMENTS = ("least-loaded", "round-robin", "first-fit", "best-fit")
+QUEUE_ORDERS = ("auto", "fifo", "sjf", "backfill", "fair")
+PLACEMENTS = ("pack", "least-loaded", "round-robin", "first-fit", "best-fit")
 
 
 class Allowance(NamedTuple):

@@ -16,6 +16,7 @@ class MemoryJournal:
         self._inventories: dict[str, Inventory] = {}
         self._last_leases: dict[str, int] = {}
         self._marks: dict[str, str] = {}
+        self._usage: dict[str, changes.UsageChanged] = {}
 
     def snapshot(self) -> changes.Snapshot:
         return changes.Snapshot(
@@ -24,6 +25,8 @@ class MemoryJournal:
             [(n, each, self._last_leases.get(n, 0)) for n, each in self._inventories.items()],
             draining={name for name, mark in self._marks.items() if mark == "draining"},
             forgotten={name for name, mark in self._marks.items() if mark == "forgotten"},
+            recent=[job for job in self.jobs.values() if job.state in FINAL_STATES],
+            usage=list(self._usage.values()),
         )
 
     def commit(self, batch: list[changes.Change]) -> None:
@@ -41,6 +44,8 @@ class MemoryJournal:
                     self._inventories[name] = inventory
                 case changes.HostMarked(name, mark):
                     self._marks[name] = mark
+                case changes.UsageChanged(user):
+                    self._usage[user] = change
 
     def job_id_of(self, user: str, key: str) -> int | None:
         return self._ids.get((user, key))

@@ -16,18 +16,26 @@ from gpubus.messages.members import SCHEDULER
 from gpubus.model.choices import Policy
 from gpubus.model.errors import InputError
 from gpubus.model.events import Event, Sink, event_of, run_ended, run_started
+from gpubus.services.scheduler.accounts import Accounts
 from gpubus.services.scheduler.core import SchedulerCore
 from gpubus.sim.disks import MemoryJournal
 from gpubus.sim.traces.trace import Trace, TraceJob
 
 MAX_HOSTS = 10_000
 _START = Start()
+NEED_ESTIMATES = ("sjf", "backfill")  # With none in a trace, only these get its true durations.
 
 
 class Cluster(NamedTuple):
     slots: dict[str, int]  # By host.
-    queue: str = "fifo"
-    placement: str = "best-fit"
+    policy: Policy = Policy("fifo", "best-fit", 0, inf, inf, inf)
+
+    def under(self, queue: str | None = None, placement: str | None = None) -> "Cluster":
+        policy = self.policy
+        chosen = policy._replace(
+            queue=queue or policy.queue, placement=placement or policy.placement
+        )
+        return self._replace(policy=chosen)
 
 
 def parse_hosts(terms: Sequence[str], prefix: str = "host") -> dict[str, int]:
@@ -52,12 +60,18 @@ def parse_hosts(terms: Sequence[str], prefix: str = "host") -> dict[str, int]:
 def replay(trace: Trace, cluster: Cluster, sink: Sink) -> None:
     left_out = trace.left_out.copy()
     shapes = {gpus: _shape(gpus, cluster) for gpus in {job.gpus for job in trace.jobs}}
+    accounts, jobs = Accounts(cluster.policy), []
     for job in trace.jobs:
-        if shapes[job.gpus] is None:
+        if (shape := shapes[job.gpus]) is None:
             left_out.add("asks for more GPUs than this cluster can ever give one job", job.line)
-    jobs = [(job, shape) for job in trace.jobs if (shape := shapes[job.gpus])]
-    sink(run_started("simulated", trace.name, queue=cluster.queue, placement=cluster.placement))
-    end_s = _Replay(cluster, sink).run(jobs, by_estimate=trace.has_estimates)
+        elif not accounts.may_have(job.user, shape[0] * shape[1]):
+            left_out.add("asks for more GPUs than its user may hold", job.line)
+        else:
+            jobs.append((job, shape))
+    queue, placement = cluster.policy.queue, cluster.policy.placement
+    sink(run_started("simulated", trace.name, queue=queue, placement=placement))
+    by_estimate = trace.has_estimates or queue not in NEED_ESTIMATES
+    end_s = _Replay(cluster, sink).run(jobs, by_estimate=by_estimate)
     sink(run_ended(end_s, left_out=left_out.as_fields()))
 
 
@@ -74,7 +88,9 @@ def _shape(gpus: int, cluster: Cluster) -> tuple[int, int] | None:
 
 class _Replay:
     def __init__(self, cluster: Cluster, sink: Sink) -> None:
-        policy = Policy(cluster.queue, cluster.placement, 2**62, inf, inf, inf)
+        policy = cluster.policy._replace(
+            max_queued=2**62, silent_after_s=inf, lost_after_s=inf, keep_env_s=inf, keep_jobs_s=inf
+        )
         journal = MemoryJournal()  # Never written: a trace repeats no request and nothing crashes.
         self._core, self._sink = SchedulerCore(policy, journal.snapshot(), journal, -1.0), sink
         self._ends: list[tuple[float, int, Frame]] = []

@@ -1,0 +1,90 @@
+"""How long the scheduler's core takes over one batch: a job ends, one comes, and it decides.
+
+Fifty users keep the queue at its length with in-place jobs of 1 to 8 GPUs, each with its own time
+limit and one of five commands. The journal is left out.
+"""
+
+import argparse
+import heapq
+import time
+from itertools import count
+from math import inf
+from random import Random
+from statistics import median, quantiles
+
+from gpubus.messages import frames
+from gpubus.messages.frames import Frame
+from gpubus.messages.hosts import Gpu, Inventory
+from gpubus.messages.jobs import JobSpec, Outcome, Start
+from gpubus.messages.members import SCHEDULER
+from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS, Policy
+from gpubus.services.scheduler.core import SchedulerCore
+from gpubus.sim.disks import MemoryJournal
+
+USERS = 50
+SIZES = (1, 1, 1, 1, 1, 2, 2, 4, 8)
+
+
+class Load:
+    def __init__(self, order: str, hosts: int) -> None:
+        journal, policy = MemoryJournal(), Policy(order, PLACEMENTS[0], 10**9, inf, inf, inf)
+        self.core, self._now_s = SchedulerCore(policy, journal.snapshot(), journal, -1), 0.0
+        self._dice, self._keys = Random(1), count()
+        self._ends: list[tuple[float, int, Frame]] = []
+        beacon = frames.Beacon(Inventory("machine", "", "", 10, tuple(map(Gpu, range(8)))))
+        self.core.step(
+            [Frame(f"h{n:04}", "host", SCHEDULER, beacon, (10,)) for n in range(hosts)], -1
+        )
+
+    def request(self) -> Frame:
+        dice = self._dice
+        name, time_s = dice.choice("abcde"), 60 * 2 ** dice.uniform(0, 10)
+        spec = JobSpec((b"job",), name=name, gpus=dice.choice(SIZES), time_s=time_s)
+        body = frames.JobRequest(str(next(self._keys)), spec._replace(machine="machine"))
+        return Frame(f"user{dice.randrange(USERS)}/1", "user", SCHEDULER, body, (10,))
+
+    def step(self, batch: list[Frame]) -> float:
+        began_s = time.perf_counter()
+        effects = self.core.step(batch, self._now_s)
+        took_s = time.perf_counter() - began_s
+        for dst, grant, _ in effects.send:
+            if isinstance(grant, frames.LeaseGrant) and dst == grant.lease.host:
+                run_s = (grant.spec.time_s or 0) * self._dice.random()
+                outcome = Outcome("exited", 0, start=Start(), run_s=run_s)
+                done = frames.JobDone(grant.job_id, grant.user, grant.lease.number, outcome)
+                end = Frame(dst, "host", SCHEDULER, done, (10,))
+                heapq.heappush(self._ends, (self._now_s + run_s, grant.job_id, end))
+        return took_s
+
+    def fill(self, queued: int) -> None:
+        while (missing := queued - len(self.core.state.backlog)) > 0:
+            self.step([self.request() for _ in range(missing)])
+
+    def next_end(self) -> float:
+        self._now_s, _, end = heapq.heappop(self._ends)
+        return self.step([end, self.request()])
+
+
+def times_ms(order: str, hosts: int, queued: int, decisions: int) -> list[float]:
+    load, samples_ms = Load(order, hosts), []
+    for _ in range(decisions):
+        load.fill(queued)
+        samples_ms.append(1000 * load.next_end())
+    return samples_ms
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--queue", default=",".join(QUEUE_ORDERS))
+    parser.add_argument("--decisions", type=int, default=10_000)
+    arguments = parser.parse_args()
+    print("| Order | Median | 99th percentile | Median over that with 100 jobs on 10 hosts |")
+    for order in arguments.queue.split(","):
+        small_ms = median(times_ms(order, 10, 100, arguments.decisions))
+        large_ms = times_ms(order, 1000, 100_000, arguments.decisions)
+        middle_ms, p99_ms = median(large_ms), quantiles(large_ms, n=100)[-1]
+        print(f"| {order} | {middle_ms:.2f} ms | {p99_ms:.1f} ms | {middle_ms / small_ms:.1f} |")
+
+
+if __name__ == "__main__":
+    main()

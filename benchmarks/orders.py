@@ -1,0 +1,70 @@
+"""Replays public traces under every queue order, and prints the table in docs/scheduling.md."""
+
+import argparse
+import csv
+import lzma
+import tempfile
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from prediction import VENUS, gpubus
+
+ORDERS = "fifo,sjf,backfill,fair,auto"
+Replay = tuple[Path, str]  # A trace, and the cluster that it runs on.
+
+
+def philly_by_virtual_cluster(data: Path, scratch: Path) -> list[Replay]:
+    with (data / "philly_vc.csv").open() as file:
+        hosts = {row["vc"]: row["node num"] for row in csv.DictReader(file)}
+    header, *rows = lzma.decompress((data / "philly.csv.xz").read_bytes()).decode().splitlines()
+    rows_of = defaultdict(list)
+    for row in filter(None, rows):
+        rows_of[row.rpartition(",")[2]].append(row)
+    for name in hosts:
+        (scratch / f"{name}.csv").write_text("\n".join([header, *rows_of[name]]))
+    return [(scratch / f"{name}.csv", f"{count}x8") for name, count in hosts.items()]
+
+
+def print_row(title: str, runs: list[dict[str, Any]], orders: list[str]) -> None:
+    cells = []
+    for order in orders:
+        jobs = [run[order]["jobs"] for run in runs]
+        total_s = sum(each["mean_jct_s"] * each["completed"] for each in jobs)
+        longest_s = max(each["max_wait_s"] for each in jobs)
+        cells.append(f"{total_s / sum(each['completed'] for each in jobs):,.1f} ({longest_s:,.0f})")
+    print("|", " | ".join([title, *cells]), "|", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with venus/, swf/ and philly/")
+    parser.add_argument("--queue", default=ORDERS)
+    parser.add_argument("--placement", default="pack")
+    parser.add_argument("--only", choices=("Venus", "KTH", "Philly"))
+    parser.add_argument("--each", action="store_true", help="a row for each file too")
+    arguments = parser.parse_args()
+    data, orders = arguments.data, arguments.queue.split(",")
+
+    def replay(job: Replay) -> Any:
+        options = ("--queue", arguments.queue, "--placement", arguments.placement)
+        runs = gpubus("simulate", "--trace", job[0], "--cluster", job[1], *options)
+        return runs if len(orders) > 1 else {orders[0]: runs}
+
+    print("Mean JCT, and the longest wait, in seconds.\n| Trace |", " | ".join(orders), "|")
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
+        traces = {
+            "Venus": [(data / f"venus/{name}.csv.xz", f"{v[0]}x8") for name, v in VENUS.items()],
+            "KTH": [(data / "swf/KTH-SP2_filtered.swf.xz", "1x100")],
+            "Philly": philly_by_virtual_cluster(data / "philly", Path(scratch)),
+        }
+        for title in [arguments.only] if arguments.only else traces:
+            runs = list(pool.map(replay, traces[title]))
+            for (path, _), run in zip(traces[title], runs, strict=True) if arguments.each else ():
+                print_row(path.name.partition(".")[0], [run], orders)
+            print_row(title, runs, orders)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""Which jobs wait for which. Jobs that wait for the same ones, as a sweep's do, share a gate."""
+
+from collections import deque
+from collections.abc import Collection, Iterable
+
+from gpubus.messages.jobs import Job, JobSpec, Ranges
+
+KEPT_GATES = 100  # Once decided, for the rest of a sweep that is still coming in.
+_ENDINGS = {
+    "failed": "failed",
+    "cancelled": "was cancelled",
+    "lost": "was lost",
+    "unknown": "has been pruned, so how it ended is not known",
+}
+
+
+class Gate:
+    def __init__(self, spec: JobSpec, pending: set[int]) -> None:
+        self.key, self.pending = (spec.after, spec.after_any), pending
+        self.waiting: dict[int, Job] = {}
+        self.doom: str | None = None  # Why it will never open.
+
+    def is_open(self) -> bool:
+        return not self.pending and not self.doom
+
+    def hear_of(self, ended: Job) -> None:
+        self.pending.discard(ended.id)
+        must_succeed = any(low <= ended.id <= high for low, high in self.key[0])
+        # A lost job may be running still, so it releases nobody.
+        if not self.doom and ended.state in (_ENDINGS if must_succeed else ("lost",)):
+            self.doom = (
+                f"never started: job {ended.id}, which it waited for, {_ENDINGS[ended.state]}"
+            )
+
+
+class Dependencies:
+    def __init__(self, unfinished: Collection[int]) -> None:
+        self._unfinished = unfinished
+        self._gates: dict[tuple[Ranges, Ranges], Gate] = {}
+        self._gates_on: dict[int, list[Gate]] = {}
+        self._decided: deque[Gate] = deque()
+
+    def gate_of(self, spec: JobSpec, finished: Iterable[Job] = ()) -> Gate:
+        """`finished` are those of its jobs that have ended. They are read only for a new gate."""
+        if gate := self._gates.get((spec.after, spec.after_any)):
+            return gate
+        gate = Gate(spec, ids_among(spec.after + spec.after_any, self._unfinished))
+        self._gates[gate.key] = gate
+        for job in finished:
+            gate.hear_of(job)
+        for job_id in gate.pending:
+            self._gates_on.setdefault(job_id, []).append(gate)
+        if not gate.pending:
+            self._retire(gate)
+        return gate
+
+    def on_end(self, job: Job) -> list[Gate]:
+        """The gates that this end has opened or doomed."""
+        decided = []
+        for gate in self._gates_on.pop(job.id, ()):
+            was_doomed = gate.doom
+            gate.hear_of(job)
+            if not was_doomed and (gate.doom or not gate.pending):
+                decided.append(gate)
+            if not gate.pending:
+                self._retire(gate)
+        return decided
+
+    def _retire(self, gate: Gate) -> None:
+        self._decided.append(gate)
+        if len(self._decided) > KEPT_GATES:
+            del self._gates[self._decided.popleft().key]
+
+
+def ids_among(ranges: Ranges, ids: Collection[int]) -> set[int]:
+    """By whichever is fewer, the ids in the ranges or the others."""
+    if sum(max(high - low + 1, 0) for low, high in ranges) < len(ids) * len(ranges):
+        return {n for low, high in ranges for n in range(low, high + 1) if n in ids}
+    return {n for n in ids if any(low <= n <= high for low, high in ranges)}

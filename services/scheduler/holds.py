@@ -1,0 +1,110 @@
+"""Room that is kept for a job which does not fit yet, so that smaller ones cannot starve it."""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import chain
+from math import inf
+from typing import NamedTuple
+
+from gpubus.services.scheduler.hosts import Host
+from gpubus.services.scheduler.policies.placements import Offer
+from gpubus.services.scheduler.pool import Pool, Prospect
+from gpubus.services.scheduler.rooms import Claim
+from gpubus.services.scheduler.shapes import Shape
+
+Bid = tuple[float, str, Host]  # What one more rank would cost on a host, and the host's name.
+Due = Callable[[Host, Claim], float]  # When a lease is expected to end.
+
+
+class Hold(NamedTuple):
+    job_id: int
+    shape: Shape
+    hosts: Mapping[Host, Prospect]
+    vlan: int | None = None  # Of those, only the ones on this.
+    start_s: float = -inf  # With backfilling: when the job is expected to start.
+    due_s: Due | None = None
+
+    def covers(self, host: Host) -> bool:
+        return host in self.hosts and self.vlan in (None, host.inventory.vlan)
+
+    def is_hurt_by(self, offer: Offer, shape: Shape) -> bool:
+        """Whether a job that took the offer, and never ended, could delay this one."""
+        host, ours, theirs = offer.host, self.shape.size, shape.size
+        if not self.covers(host):
+            return False
+        ranks, cards = self.hosts[host]
+        if self.due_s:
+            room = host.room.copy()
+            for claim in host.claims():
+                if self.due_s(host, claim) <= self.start_s:
+                    room.give_back(claim)
+            for rank in range(offer.ranks):
+                room.take(host.lease_on(cards_of(offer, rank, shape), shape))
+            return room.ranks(self.shape) < ranks
+        for_the_host = (ours.cpus and theirs.cpus) or (ours.memory_bytes and theirs.memory_bytes)
+        return bool(for_the_host or not shape.gpus or not cards.isdisjoint(offer.cards))
+
+    def takes_all_of(self, host: Host) -> bool:
+        is_whole = self.covers(host) and len(self.hosts[host].cards) == len(host.inventory.gpus)
+        return is_whole and not self.due_s
+
+
+def cards_of(offer: Offer, rank: int, shape: Shape) -> tuple[int, ...]:
+    return tuple(sorted(offer.cards[rank * shape.gpus : (rank + 1) * shape.gpus]))
+
+
+def reserve(job_id: int, shape: Shape, pool: Pool, vlan: int | None) -> Hold:
+    """The hosts that are nearest to having room. Once held they only get nearer."""
+    bids = pool.survey("shortfalls", shape, _shortfalls)
+    return Hold(job_id, shape, _as_prospects(cheapest(bids, shape, pool, vlan), shape, pool))
+
+
+def reserve_in_time(
+    job_id: int, shape: Shape, pool: Pool, vlan: int | None, due_s: Due, now_s: float
+) -> Hold:
+    """The hosts that will have room first, if their jobs end when they said."""
+    chosen = cheapest(
+        pool.survey("vacancies", shape, partial(_vacancies, due_s)), shape, pool, vlan
+    )
+    start_s = max(now_s, *(at_s for at_s, _, _ in chosen))
+    if start_s == inf:  # Then any hosts are as soon as these, so hold the nearest.
+        return reserve(job_id, shape, pool, vlan)._replace(start_s=inf, due_s=due_s)
+    return Hold(job_id, shape, _as_prospects(chosen, shape, pool), None, start_s, due_s)
+
+
+def cheapest(
+    bids: Mapping[Host, list[Bid]], shape: Shape, pool: Pool, vlan: int | None
+) -> list[Bid]:
+    """One for each rank, from hosts that can reach each other; or none."""
+    if vlan is not None:
+        bids = {host: each for host, each in bids.items() if host.inventory.vlan == vlan}
+    if shape.nodes == 1:
+        return min(bids.values(), default=[])
+    choices = (
+        heapq.nsmallest(shape.nodes, chain.from_iterable(map(bids.__getitem__, island)))
+        for island in pool.islands.split(bids, shape)
+    )
+    whole = (choice for choice in choices if len(choice) == shape.nodes)
+    return min(whole, key=lambda choice: choice[-1], default=[])
+
+
+def _as_prospects(chosen: list[Bid], shape: Shape, pool: Pool) -> dict[Host, Prospect]:
+    prospects, ranks = pool.prospects(shape), Counter(host for _, _, host in chosen)
+    return {host: Prospect(count, prospects[host].cards) for host, count in ranks.items()}
+
+
+def _shortfalls(host: Host, shape: Shape) -> list[Bid]:
+    cards, ranks = host.idle.cards_for(shape), host.would_fit_if_idle(shape)
+    return [(host.room.shortfall(shape, n + 1, cards), host.name, host) for n in range(ranks)]
+
+
+def _vacancies(due_s: Due, host: Host, shape: Shape) -> list[Bid]:
+    if not host.would_fit_if_idle(shape):
+        return []
+    claims = sorted(host.claims(), key=partial(due_s, host))
+    return [
+        (due_s(host, claims[ended - 1]) if ended else -inf, host.name, host)
+        for ended in host.room.vacancies(shape, claims)
+    ]
