@@ -108,7 +108,7 @@ def test_mig_slices_are_slots_named_by_uuid(blank, driver):
         (2, slices[0].uuid),
         (3, slices[1].uuid),
     ]
-    blank.blocker("on-the-whole-card")
+    blank.blocker("on-the-whole-card", "--min-gpu-memory", "40G")
     assert blank.ok("run", *SHOW_DEVICES).stdout.decode() == f"PCI_BUS_ID {slices[0].uuid} 2\n"
 
 
