@@ -26,12 +26,12 @@ SIZES = (1, 1, 1, 1, 1, 2, 2, 4, 8)
 
 
 class Load:
-    def __init__(self, order: str, hosts: int) -> None:
+    def __init__(self, order: str, hosts: int, own_shapes: bool) -> None:
         journal, policy = MemoryJournal(), Policy(order, PLACEMENTS[0], 10**9, inf, inf, inf)
         self.core, self._now_s = SchedulerCore(policy, journal.snapshot(), journal, -1), 0.0
-        self._dice, self._keys = Random(1), count()
+        self._dice, self._keys, self._own_shapes = Random(1), count(), own_shapes
         self._ends: list[tuple[float, int, Frame]] = []
-        beacon = frames.Beacon(Inventory("machine", "", "", 10, tuple(map(Gpu, range(8)))))
+        beacon = frames.Beacon(Inventory("machine", "", "", 10, tuple(map(Gpu, range(8))), cpus=64))
         self.core.step(
             [Frame(f"h{n:04}", "host", SCHEDULER, beacon, (10,)) for n in range(hosts)], -1
         )
@@ -40,8 +40,10 @@ class Load:
         dice = self._dice
         name, time_s = dice.choice("abcde"), 60 * 2 ** dice.uniform(0, 10)
         spec = JobSpec((b"job",), name=name, gpus=dice.choice(SIZES), time_s=time_s)
-        body = frames.JobRequest(str(next(self._keys)), spec._replace(machine="machine"))
-        return Frame(f"user{dice.randrange(USERS)}/1", "user", SCHEDULER, body, (10,))
+        user = dice.randrange(USERS)
+        spec = spec._replace(machine="machine", cpus=self._own_shapes * (1 + user / USERS))
+        body = frames.JobRequest(str(next(self._keys)), spec)
+        return Frame(f"user{user}/1", "user", SCHEDULER, body, (10,))
 
     def step(self, batch: list[Frame]) -> float:
         began_s = time.perf_counter()
@@ -65,9 +67,9 @@ class Load:
         return self.step([end, self.request()])
 
 
-def times_ms(order: str, hosts: int, queued: int, decisions: int) -> list[float]:
-    load, samples_ms = Load(order, hosts), []
-    for _ in range(decisions):
+def times_ms(order: str, hosts: int, queued: int, arguments: argparse.Namespace) -> list[float]:
+    load, samples_ms = Load(order, hosts, arguments.own_shapes), []
+    for _ in range(arguments.decisions):
         load.fill(queued)
         samples_ms.append(1000 * load.next_end())
     return samples_ms
@@ -77,11 +79,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--queue", default=",".join(QUEUE_ORDERS))
     parser.add_argument("--decisions", type=int, default=10_000)
+    parser.add_argument("--own-shapes", action="store_true", help="each user has their own --cpus")
     arguments = parser.parse_args()
     print("| Order | Median | 99th percentile | Median over that with 100 jobs on 10 hosts |")
     for order in arguments.queue.split(","):
-        small_ms = median(times_ms(order, 10, 100, arguments.decisions))
-        large_ms = times_ms(order, 1000, 100_000, arguments.decisions)
+        small_ms = median(times_ms(order, 10, 100, arguments))
+        large_ms = times_ms(order, 1000, 100_000, arguments)
         middle_ms, p99_ms = median(large_ms), quantiles(large_ms, n=100)[-1]
         print(f"| {order} | {middle_ms:.2f} ms | {p99_ms:.1f} ms | {middle_ms / small_ms:.1f} |")
 

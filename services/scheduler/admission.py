@@ -82,7 +82,7 @@ class Admission:
             if request.spec.shared:
                 shared = as_shared(request.spec.shared, state.policy.shared_paths)
                 request = request._replace(spec=request.spec._replace(shared=shared))
-            shape = Shape.asked_by(request.spec, user)
+            shape = Shape.asked_by(request.spec)
             questions = self._questions(frame, shape, since_s, now_s)
             if isinstance(questions, Refused):
                 return answer(frame, questions)

@@ -30,6 +30,7 @@ def after_an_attempt(job: Job, setback: str, at_s: float, *, same_folder: bool =
         earlier=(*job.earlier, job.leases),
         earlier_s=job.earlier_s + max(at_s - (job.started_at or at_s), 0),
         setback=setback,
+        outputs=job.outputs if resumes else None,
         resumed=(*job.resumed, job.attempts + 1) if resumes else job.resumed,
     )
 

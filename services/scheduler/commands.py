@@ -16,7 +16,7 @@ def cancel(state: ClusterState, frame: Frame, request: CancelJobs, now_s: float)
     if refusal := _not_theirs(frame, jobs, "cancel", "cancelled"):
         return answer(frame, refusal)
     effects = Effects()
-    for job in jobs:
+    for job in reversed(jobs):  # A lane gives up its last job more cheaply than its first.
         effects += state.cancel(job, member_of(frame.src), now_s)
     stopping = tuple(job.id for job in jobs if job.id in state.jobs)
     effects += answer(frame, Cancelled(len(jobs), stopping))

@@ -76,7 +76,8 @@ class _Future:
         for host in hosts:
             twin.add_host(copy := Host(host.name, host.inventory, host.last_lease, self._now_s))
             copy.update(host.inventory, host.use.values(), ())
-            copy.live, copy.away, copy.paths = host.is_open(), host.away, dict(host.paths)
+            copy.live, copy.paths = host.is_open(), host.paths
+            twin.set_away(copy, host.away)
             twin.pool.reconsider(copy)
             yield
         chosen: set[int] = set()

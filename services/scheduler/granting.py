@@ -11,10 +11,10 @@ from gpubus.services.scheduler.lanes import Lane
 from gpubus.services.scheduler.placing import place
 from gpubus.services.scheduler.policies.placements import Offer
 from gpubus.services.scheduler.preemption import is_still_leaving, plan_eviction
-from gpubus.services.scheduler.queue import Walk
 from gpubus.services.scheduler.rooms import Claim
 from gpubus.services.scheduler.shapes import Shape
 from gpubus.services.scheduler.state import ClusterState
+from gpubus.services.scheduler.walk import Walk
 
 MAX_EVICTIONS = 64  # Under way at once.
 _FOR_EVER_S = 1e300  # Longer than any time that a job states, and shorter than stating none.
@@ -86,18 +86,22 @@ class _Decision:
         reserved: list[Hold] = []
         passed: list[Lane] = []  # Their equals may go ahead of these, but nobody lower.
         at_limit: dict[str, float] = {}  # By user: up to which priority their jobs must wait.
-        while lane := walk.next_lane():
-            job, (_, shape, priority) = lane.head, lane.line
+        while stop := walk.next_stop():
+            job, lane, (_, shape, priority) = stop.job, stop.lane, stop.lane.line
             if passed and priority < passed[0].line.priority:
                 self._reserve(passed, reserved, vlan)
             if self._is_over_its_limit(lane, at_limit):
-                walk.go_on()
+                walk.add_next_lane(stop)
                 continue
             offers, loan_s = self._offers(job, shape, vlan)
-            if move := self._start(job, shape, offers) or self._evict(job, shape, vlan):
+            if move := self._start(job, shape, offers):
+                return move
+            if stop.position is None:
+                continue
+            if move := self._evict(job, shape, vlan):
                 return move
             if loan_s >= 0:
-                walk.go_on(loan_s)
+                walk.add_short_jobs(stop, loan_s)
             if self._order.is_strict:
                 if self._pool.is_worth_waiting_for(shape, vlan):
                     self.holds.append(Hold(job.id, shape, self._pool.prospects(shape), vlan))

@@ -93,7 +93,7 @@ class Host:
             self.is_named_by(limits)
             and self.sees_folder(limits, if_unknown=perhaps)
             and not (limits.needs and self.lacks(limits, if_unknown=not perhaps))
-            and (perhaps or limits.user not in self.away)
+            and (perhaps or limits.away not in self.away)
         )
 
     # These three count the ranks of the shape that it could take.

@@ -26,7 +26,8 @@ class Memory:
         self.pool = Pool(policy, PLACEMENTS[policy.placement]())
         self.accounts, self.history = Accounts(policy), History()
         facts = Facts(policy, self.accounts, self.history, self.pool)
-        self.queue = Queue(QUEUE_ORDERS[policy.queue](facts, snapshot, now_s))
+        self._away: set[str] = set()  # Users whose runner on some host is not running.
+        self.queue = Queue(QUEUE_ORDERS[policy.queue](facts, snapshot, now_s), self._away)
         self.backlog = Backlog(self.queue, self.jobs)
         # By priority and own VLAN: how many leases of preemptible jobs each host has.
         self.preemptible: dict[tuple[int, int | None], Counter[str]] = {}
@@ -67,6 +68,15 @@ class Memory:
         self.hosts[host.name] = host
         if not in_order:
             self.hosts = dict(sorted(self.hosts.items()))
+
+    def set_away(self, host: Host, users: tuple[str, ...]) -> None:
+        if users != host.away:
+            host.away = users
+            changed = self._away ^ {user for each in self.hosts.values() for user in each.away}
+            self._away ^= changed
+            for user in sorted(changed):
+                self.queue.reshape(user)
+            self.pool.reconsider(host)
 
     def retire_if_forgotten(self, host: Host) -> None:
         """A job with failover keeps its host in mind until its term is over."""

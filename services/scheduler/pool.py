@@ -105,9 +105,9 @@ class Pool:
     def gpu_count(self, shape: Shape) -> float:
         """At most: a share counts as its part of the smallest card that it may get."""
         if not (share_bytes := shape.size.gpu_memory_bytes):
-            return shape.gpus * shape.nodes
+            return shape.total_gpus()
         sizes = self.survey("smallest", shape, _smallest_card_bytes, fixed=True)
-        return shape.gpus * shape.nodes * share_bytes / min(sizes.values(), default=share_bytes)
+        return shape.total_gpus() * share_bytes / min(sizes.values(), default=share_bytes)
 
     def _offer(self, host: Host, shape: Shape) -> Offer | None:
         if not (ranks := host.has_room(shape)):

@@ -1,66 +1,63 @@
 """The jobs that could start now, in order. A decision looks only at the fronts of the lanes."""
 
-import heapq
-from bisect import bisect_left
-from collections.abc import Hashable, Iterable
-from itertools import count, islice
+from bisect import bisect_left, insort
+from collections.abc import Container, Hashable
 from math import inf
 from operator import attrgetter
-from typing import Any
 
 from gpubus.messages.jobs import Job
 from gpubus.services.scheduler.lanes import Entry, Lane, Line
 from gpubus.services.scheduler.policies.orders import QueueOrder
 from gpubus.services.scheduler.shapes import Shape
 
-MAX_LANES = 32  # Of one line. Jobs of any further kind share one more.
-BACKFILL_DEPTH = 1000  # In lanes of one shape.
+MAX_LANES = 16  # Of one line. Jobs of any further kind share one more.
 _TURN = attrgetter("turn")
 
 
 class Queue:
-    def __init__(self, order: QueueOrder) -> None:
+    def __init__(self, order: QueueOrder, away: Container[str]) -> None:
         self.order = order
         self.shapes: dict[Shape, list[Lane]] = {}  # Each sorted by turn, as of the last `rank`.
         self.aside: dict[int, Job] = {}  # Those for which room is being made.
         self.needs_paths = False  # Set as such a job comes, for whoever asks the hosts.
         self.version = 0
+        self._away = away
         self._lines: dict[str, dict[Line, dict[Hashable, Lane]]] = {}  # By user.
-        self._entries: dict[int, Entry] = {}
+        self._lane_of: dict[int, Lane] = {}
         self._unranked: dict[Lane, None] = {}
-        self._serials = count()
 
     def __len__(self) -> int:
-        return len(self._entries) + len(self.aside)
+        return len(self._lane_of) + len(self.aside)
 
     def __contains__(self, job_id: int) -> bool:
-        return job_id in self._entries or job_id in self.aside
+        return job_id in self._lane_of or job_id in self.aside
+
+    def shape_of(self, job: Job) -> Shape:
+        return Shape.of(job, is_away=job.user in self._away)
 
     def add(self, job: Job) -> None:
         self.version += 1
         self.needs_paths |= bool(job.spec.needs or job.spec.shared)
-        line, kind = Line(job.user, Shape.of(job), job.spec.priority), self.order.kind(job)
+        order = self.order
+        line, kind = Line(job.user, self.shape_of(job), job.spec.priority), order.kind(job)
         lanes = self._lines.setdefault(job.user, {}).setdefault(line, {})
         if kind not in lanes and len(lanes) >= MAX_LANES:
             kind = None
         lane = lanes.get(kind) or lanes.setdefault(kind, Lane(line, kind, lanes))
-        entry = Entry(self.order.place(job), job.id, next(self._serials), job, lane)
-        self._entries[job.id] = entry
-        heapq.heappush(lane.heap, entry)
-        if lane.heap[0] is entry:
+        insort(lane.entries, Entry(order.place(job), job.id, order.run_s(job), job))
+        self._lane_of[job.id], lane.shortest_s = lane, -inf
+        if lane.head is job:
             self._unranked[lane] = None
-        self.order.on_joined(lane, job)
+        order.on_joined(lane, job)
 
     def remove(self, job: Job) -> None:
         self.version += 1
         if self.aside.pop(job.id, None):
             return
-        lane = self._entries.pop(job.id).lane
-        heap = lane.heap
-        while heap and self._entries.get(heap[0].job_id) is not heap[0]:
-            heapq.heappop(heap)
-            self._unranked[lane] = None
-        if not heap:
+        lane = self._lane_of.pop(job.id)
+        del lane.entries[bisect_left(lane.entries, (self.order.place(job), job.id))]
+        self._unranked[lane], lane.shortest_s = None, -inf
+        if not lane.entries:
             self._close(lane)
         self.order.on_left(lane, job)
 
@@ -71,30 +68,39 @@ class Queue:
     def put_back(self, job_id: int) -> None:
         self.add(self.aside.pop(job_id))
 
+    def reshape(self, user: str) -> None:
+        """For when that user has come to be away from some host, or no longer is."""
+        lanes = [lane for line in self._lines.get(user, {}).values() for lane in line.values()]
+        jobs = [entry.job for lane in lanes for entry in lane.entries]
+        for job in reversed(jobs):
+            self.remove(job)
+        for job in jobs:
+            self.add(job)
+
     def shapes_in_turn(self) -> list[Shape]:
         return sorted(self.shapes, key=lambda shape: _TURN(self.shapes[shape][0]))
 
     def rank(self, now_s: float) -> None:
         """Ranks the lanes that have a new head, and those whose rank may have fallen."""
-        for user in self.order.shaken(self._lines, now_s):
-            for lanes in self._lines.get(user, {}).values():
-                self._unranked.update(dict.fromkeys(lanes.values()))
+        for user, gpus in self.order.shaken(self._lines, now_s):
+            for (_, shape, _), lanes in self._lines.get(user, {}).items():
+                if gpus in (None, shape.total_gpus()):
+                    self._unranked.update(dict.fromkeys(lanes.values()))
         for lane in self._unranked:
             self.rank_again(lane, now_s)
         self._unranked.clear()
 
     def rank_again(self, lane: Lane, now_s: float) -> bool:
         """True if its turn has changed."""
-        head, lane.ranked_at_s = lane.head, now_s
-        turn = (-lane.line.priority, self.order.rank(lane, now_s), head.id)
-        lane.run_s = self.order.run_s(head)
+        lane.stale_at_s = now_s + self.order.fresh_for_s(lane)
+        turn = (-lane.line.priority, self.order.rank(lane, now_s), lane.entries[0].job_id)
         if turn == lane.turn:
             return False
         lanes = self.shapes.setdefault(lane.line.shape, [])
         if lane.turn:
             del lanes[bisect_left(lanes, lane.turn, key=_TURN)]
         lane.turn = turn
-        lanes.insert(bisect_left(lanes, turn, key=_TURN), lane)
+        insort(lanes, lane, key=_TURN)
         return True
 
     def _close(self, lane: Lane) -> None:
@@ -109,32 +115,3 @@ class Queue:
             del lanes[bisect_left(lanes, lane.turn, key=_TURN)]
             if not lanes:
                 del self.shapes[shape]
-
-
-class Walk:
-    """Yields the first lane of each shape, in order, and later ones only when asked to go on."""
-
-    def __init__(self, queue: Queue, shapes: Iterable[list[Lane]], now_s: float) -> None:
-        self._queue, self._now_s = queue, now_s
-        self._fronts: list[tuple[Any, int, list[Lane]]] = [(s[0].turn, 0, s) for s in shapes]
-        heapq.heapify(self._fronts)
-
-    def next_lane(self) -> Lane | None:
-        queue, now_s = self._queue, self._now_s
-        while self._fronts:
-            _, position, lanes = self._last = heapq.heappop(self._fronts)
-            lane = lanes[position]
-            # A rank rises by itself as running jobs age, so the kept one is a lower bound.
-            is_stale = queue.order.drifts and lane.ranked_at_s != now_s
-            if not is_stale or not queue.rank_again(lane, now_s):
-                return lane
-            heapq.heappush(self._fronts, (lanes[position].turn, position, lanes))
-        return None
-
-    def go_on(self, within_s: float = inf) -> None:
-        """Also considers the last lane's shape's next one, of those that run no longer than so."""
-        _, last, lanes = self._last
-        for position, lane in enumerate(islice(lanes, last + 1, last + BACKFILL_DEPTH), last + 1):
-            if lane.run_s <= within_s:
-                heapq.heappush(self._fronts, (lane.turn, position, lanes))
-                return

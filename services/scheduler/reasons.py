@@ -44,7 +44,7 @@ class Explainer:
         return job._replace(reason="gathering its ranks" if job.is_gathering() else None)
 
     def _describe_waiting(self, job: Job) -> Job:
-        shape = Shape.of(job)
+        shape = self._state.queue.shape_of(job)
         why = self._state.backlog.why_not_queued(job) or self._why_not_allowed(job, shape)
         blocked = bool(why) or job.attempts + 1 in job.resumed
         if not why:
@@ -112,7 +112,7 @@ class Explainer:
         if not serving:
             host = able[0]
             return f"waiting for {host.name}, which is {'draining' if host.live else 'silent'}"
-        if shape.limits and (away := [h.name for h in serving if shape.limits.user in h.away]):
+        if shape.limits and (away := [h.name for h in serving if shape.limits.away in h.away]):
             return f"waiting for its owner's runner on {away[0]}: `gpubus up` there starts it"
         if held := _blockages(serving) or _outside_memory(serving, shape):
             return f"waiting for {wish(shape)}: {held}"

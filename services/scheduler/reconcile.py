@@ -55,9 +55,10 @@ class Reconciler:
             effects.notes.append(note("host_up", host=host.name, gpus=gpus))
             if now_s >= self.settling_until_s:
                 self.settling_until_s = now_s + SETTLE_S
-        is_news = (host.live, host.closing, host.away) != (True, beacon.closing, beacon.away)
+        is_news = not host.live or host.closing != beacon.closing
         host.live, host.silent_since_s, host.heard_s = True, None, now_s
-        host.closing, host.away = beacon.closing, beacon.away
+        host.closing = beacon.closing
+        self._state.set_away(host, beacon.away)
         host.last_lease = max(host.last_lease, beacon.highest_lease)
         if host.update(beacon.inventory, beacon.use, beacon.leases) or is_news:
             self._state.pool.reconsider(host)

@@ -36,11 +36,11 @@ def why_never(shape: Shape, state: ClusterState) -> str | None:
 
 def why_not_allowed(shape: Shape, user: str, state: ClusterState) -> str | None:
     limit = state.accounts.allowance(user).max_gpus
-    if shape.gpus * shape.nodes <= limit or state.pool.gpu_count(shape) <= limit:
+    if shape.total_gpus() <= limit or state.pool.gpu_count(shape) <= limit:
         return None
     return (
         f"{user} may hold {counted(int(limit), 'GPU')} at once, and this job asks for "
-        f"{shape.gpus * shape.nodes}.\nAsk for fewer, or have the admin raise that in gpubus.toml."
+        f"{shape.total_gpus()}.\nAsk for fewer, or have the admin raise that in gpubus.toml."
     )
 
 

@@ -8,13 +8,13 @@ from gpubus.messages.jobs import Job, JobSpec, SharedPath
 class Limits(NamedTuple):
     """Which hosts it may have."""
 
-    user: str
     machine: str | None
     shared: SharedPath | None
     needs: tuple[bytes, ...]
     host: str | None
     vlan: int | None
     resumes_on: tuple[str, ...] = ()  # The hosts that have its working directory.
+    away: str | None = None  # Its owner, while their runner on some host is not running.
 
     def paths(self) -> tuple[bytes, ...]:
         return (*self.needs, self.shared.path) if self.shared else self.needs
@@ -42,10 +42,10 @@ class Shape(NamedTuple):
     own_vlan: int | None = None
 
     @classmethod
-    def asked_by(cls, spec: JobSpec, user: str, own_vlan: int | None = None) -> "Shape":
+    def asked_by(cls, spec: JobSpec, own_vlan: int | None = None) -> "Shape":
         limits = None
         if spec.machine or spec.snapshot or spec.needs or spec.host or spec.vlan:
-            limits = Limits(user, spec.machine, spec.shared, spec.needs, spec.host, spec.vlan)
+            limits = Limits(spec.machine, spec.shared, spec.needs, spec.host, spec.vlan)
         size = (
             *(spec.gpu_memory_bytes, spec.cpus, spec.memory_bytes),
             *(spec.min_gpu_memory_bytes, spec.gpu_model),
@@ -55,8 +55,10 @@ class Shape(NamedTuple):
         )
 
     @classmethod
-    def of(cls, job: Job) -> "Shape":
-        shape = cls.asked_by(job.spec, job.user, job.own_vlan)
+    def of(cls, job: Job, *, is_away: bool) -> "Shape":
+        shape = cls.asked_by(job.spec, job.own_vlan)
+        if shape.limits and is_away:
+            shape = shape._replace(limits=shape.limits._replace(away=job.user))
         if shape.limits and job.attempts + 1 in job.resumed:
             hosts = tuple(dict.fromkeys(lease.host for lease in job.earlier[-1]))
             return shape._replace(limits=shape.limits._replace(resumes_on=hosts))
@@ -65,6 +67,9 @@ class Shape(NamedTuple):
     def anywhere(self) -> "Shape":
         """As it would be with a snapshot."""
         return self._replace(limits=self.limits and self.limits._replace(machine=None, shared=None))
+
+    def total_gpus(self) -> int:
+        return self.gpus * self.nodes
 
     def ranks_on_a_host(self) -> int:
         return self.nodes if self.gang == "ranks" else 1

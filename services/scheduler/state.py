@@ -68,6 +68,7 @@ class ClusterState(Memory):
             term_s=self.policy.failover_term_s if job.spec.failover else None,
             meeting=Meeting(places[0][0].inventory.address) if job.spec.gang else None,
             gpu_count=gpu_count,
+            outputs=None,  # An attempt that resumes counts the whole folder again.
         )
         self._begin_attempt(job, now_s)
         effects = self.change_and_tell(job)

@@ -2,13 +2,13 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable
-from math import inf, sqrt
+from math import frexp, inf, sqrt
 
 from gpubus.messages.jobs import Job
 from gpubus.services.scheduler.changes import Change, Snapshot
 from gpubus.services.scheduler.lanes import Lane, Line, Rank
 from gpubus.services.scheduler.policies.history import kinds_of
-from gpubus.services.scheduler.policies.orders import Facts, QueueOrder, stated_s
+from gpubus.services.scheduler.policies.orders import Facts, QueueOrder, Shaken, stated_s
 
 SWEEP = 20  # A user with this many jobs waiting gives way to one who holds no GPU.
 FEWEST_PASSES = 32
@@ -24,7 +24,7 @@ def passes_allowed(gpus: int) -> int:
 
 
 class Auto(QueueOrder):
-    is_strict, drifts = False, True
+    is_strict = False
 
     def __init__(self, facts: Facts, snapshot: Snapshot, now_s: float) -> None:
         super().__init__(facts, snapshot, now_s)
@@ -37,13 +37,14 @@ class Auto(QueueOrder):
         self._overdue: dict[Line, int] = {}
         self._waiting: Counter[str] = Counter()
         self._sweeps = 0
-        self._shaken: dict[str, None] = {}
+        self._shaken: dict[Shaken, None] = {}
         self._rank_all_at_s = -inf
 
     def kind(self, job: Job) -> Hashable:
         command, name, _ = kinds_of(job)
         is_distinct = job.sweep or self._facts.history.knows(command)
-        return command if is_distinct else name, stated_s(job.spec)
+        _, magnitude = frexp(stated_s(job.spec))
+        return command if is_distinct else name, magnitude, job.spec.estimate_s is None
 
     def rank(self, lane: Lane, now_s: float) -> Rank:
         job, (user, shape, _) = lane.head, lane.line
@@ -56,46 +57,53 @@ class Auto(QueueOrder):
         if self._sweeps and shape.nodes == 1 and not self._facts.accounts.held(user):
             standing = _IDLE_SWEEP if is_a_sweep else _NEWCOMER
         # By time alone, large jobs would crowd out many small; by GPU time they would never run.
-        work = self._facts.history.predict_s(job, now_s) * sqrt(max(shape.gpus * shape.nodes, 1))
+        work = self._facts.history.predict_s(job, now_s) * sqrt(max(shape.total_gpus(), 1))
         return (standing, work, stated_s(job.spec))
+
+    def fresh_for_s(self, lane: Lane) -> float:
+        return (
+            0
+            if self._facts.history.is_running(lane.line.user, lane.line.shape.total_gpus())
+            else inf
+        )
 
     def reserves_for(self, lane: Lane) -> bool:
         return lane.turn is not None and lane.turn[1][0] == _OVERDUE
 
-    def shaken(self, waiting_users: Iterable[str], now_s: float) -> Iterable[str]:
+    def shaken(self, waiting_users: Iterable[str], now_s: float) -> Iterable[Shaken]:
         passes = passes_allowed(self._facts.pool.gpus)
         for on_gpus, since in self._since.items():
             while since and next(iter(since.values())) + passes <= self._starts[on_gpus]:
                 line, count = since.popitem(last=False)
                 self._overdue[line] = count
-                self._shaken[line.user] = None
+                self._shaken[line.user, line.shape.total_gpus()] = None
         users, self._shaken = self._shaken, {}
         if now_s >= self._rank_all_at_s:
             self._rank_all_at_s = now_s + RANK_ALL_EVERY_S
-            return waiting_users
+            return [(user, None) for user in waiting_users]
         return users
 
     def on_joined(self, lane: Lane, job: Job) -> None:
-        if len(lane.siblings) == 1 and len(lane.heap) == 1:
+        if len(lane.siblings) == 1 and len(lane.entries) == 1:
             self._start_counting(lane.line)
         self._count(job.user, 1)
 
     def on_left(self, lane: Lane, job: Job) -> None:
         line = lane.line
-        if all(job.id < each.heap[0].job_id for each in lane.siblings.values()):
+        if all(job.id < each.entries[0].job_id for each in lane.siblings.values()):
             if self._since[line.shape.gpus > 0].pop(line, None) is None:
                 del self._overdue[line]
-                self._shaken[line.user] = None
+                self._shaken[line.user, line.shape.total_gpus()] = None
             if lane.siblings:
                 self._start_counting(line)
         self._count(job.user, -1)
 
     def on_start(self, job: Job, now_s: float) -> None:
         self._starts[job.spec.gpus > 0] += 1
-        self._shaken[job.user] = None
+        self._shake(job, is_all=self._facts.accounts.held(job.user) <= job.gpus_held())
 
     def on_stop(self, job: Job, now_s: float) -> list[Change]:
-        self._shaken[job.user] = None
+        self._shake(job, is_all=not self._facts.accounts.held(job.user))
         return []
 
     def carry_on_from(self, other: QueueOrder) -> None:
@@ -106,6 +114,11 @@ class Auto(QueueOrder):
             counts = {line: theirs.get(line, self._starts[on_gpus]) for line in since}
             self._since[on_gpus] = OrderedDict(sorted(counts.items(), key=lambda item: item[1]))
 
+    def _shake(self, job: Job, *, is_all: bool) -> None:
+        """Its kin's prediction changes; and its user's standing, if it is all that they hold."""
+        gpus = None if is_all and self._sweeps else job.spec.gpus * job.spec.nodes
+        self._shaken[job.user, gpus] = None
+
     def _start_counting(self, line: Line) -> None:
         on_gpus = line.shape.gpus > 0
         self._since[on_gpus][line] = self._starts[on_gpus]
@@ -114,7 +127,7 @@ class Auto(QueueOrder):
         before = self._waiting[user]
         self._waiting[user] = before + change
         if (before >= SWEEP) != (before + change >= SWEEP):
-            self._shaken[user] = None
+            self._shaken[user, None] = None
             self._sweeps += change
             if self._sweeps == (change > 0):  # The first has come, or the last has gone.
                 self._rank_all_at_s = -inf

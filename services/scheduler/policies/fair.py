@@ -6,9 +6,10 @@ from typing import NamedTuple
 from gpubus.messages.jobs import Job
 from gpubus.services.scheduler.changes import Change, Snapshot, UsageChanged
 from gpubus.services.scheduler.lanes import Lane, Rank
-from gpubus.services.scheduler.policies.orders import Backfill, Facts, QueueOrder
+from gpubus.services.scheduler.policies.orders import Backfill, Facts, QueueOrder, Shaken
 
 ADVANCE_S = 1.0  # Charged for each GPU held, so that users who tie take turns within one instant.
+TOLERANCE = 0.01  # A rank is worked out again once usage may have grown by this part.
 
 
 class _Meter(NamedTuple):
@@ -18,14 +19,12 @@ class _Meter(NamedTuple):
 
 
 class Fair(Backfill):
-    drifts = True
-
     def __init__(self, facts: Facts, snapshot: Snapshot, now_s: float) -> None:
         super().__init__(facts, snapshot, now_s)
         self._decay = log(2) / facts.policy.half_life_s
         self._meters = {user: _Meter(gpu_s, at_s) for user, gpu_s, at_s in snapshot.usage}
         self._saved_at_s = {user: meter.at_s for user, meter in self._meters.items()}
-        self._shaken: dict[str, None] = {}
+        self._shaken: dict[Shaken, None] = {}
 
     def rank(self, lane: Lane, now_s: float) -> Rank:
         user = lane.line.user
@@ -35,7 +34,11 @@ class Fair(Backfill):
         # Scaled back to time zero, an idle user's rank stays put while their usage decays.
         return (log(share) + self._decay * at_s if share > 0 else -inf,)
 
-    def shaken(self, waiting_users: object, now_s: float) -> dict[str, None]:
+    def fresh_for_s(self, lane: Lane) -> float:
+        gpu_s, _, gpus = self._meters.get(lane.line.user, _Meter())
+        return TOLERANCE * gpu_s / gpus if gpus else inf
+
+    def shaken(self, waiting_users: object, now_s: float) -> dict[Shaken, None]:
         users, self._shaken = self._shaken, {}
         return users
 
@@ -56,7 +59,7 @@ class Fair(Backfill):
     def _settle(self, user: str, now_s: float, extra_gpu_s: float) -> float:
         gpu_s = self._read(user, now_s).gpu_s + extra_gpu_s
         self._meters[user] = _Meter(gpu_s, now_s, self._facts.accounts.held(user))
-        self._shaken[user] = None
+        self._shaken[user, None] = None
         return gpu_s
 
     def _read(self, user: str, now_s: float) -> _Meter:

@@ -51,6 +51,9 @@ class History:
         while len(runs_s) > MAX_KINDS:
             runs_s.popitem(last=False)
 
+    def is_running(self, user: str, gpus: int) -> bool:
+        return (user, gpus) in self._running
+
     def knows(self, kind: Hashable) -> bool:
         return kind in self._runs_s or kind in self._running
 

@@ -12,6 +12,8 @@ from gpubus.services.scheduler.lanes import Lane, Rank
 from gpubus.services.scheduler.policies.history import History
 from gpubus.services.scheduler.pool import Pool
 
+Shaken = tuple[str, int | None]  # A user's jobs of so many GPUs, or all of theirs.
+
 
 class Facts(NamedTuple):
     """All that an order may read."""
@@ -31,7 +33,6 @@ class QueueOrder:
 
     is_strict = True  # A job that does not fit holds up all behind it, on every host it may use.
     backfills = False  # Reserved room may be lent to a job whose `run_s` ends in time.
-    drifts = False  # Ranks rise as time passes.
 
     def __init__(self, facts: Facts, snapshot: Snapshot, now_s: float) -> None:
         self._facts = facts
@@ -45,7 +46,11 @@ class QueueOrder:
         return 0
 
     def rank(self, lane: Lane, now_s: float) -> Rank:
-        return (lane.heap[0].place,)
+        return (lane.entries[0].place,)
+
+    def fresh_for_s(self, lane: Lane) -> float:
+        """How long a rank holds good. Time alone may raise one, and must not lower it."""
+        return inf
 
     def reserves_for(self, lane: Lane) -> bool:
         """Whether its head, if it is the first that does not fit, has room kept for it."""
@@ -54,8 +59,8 @@ class QueueOrder:
     def run_s(self, job: Job) -> float:
         return stated_s(job.spec) if self.backfills else inf
 
-    def shaken(self, waiting_users: Iterable[str], now_s: float) -> Iterable[str]:
-        """The users whose ranks may have fallen since it was last asked."""
+    def shaken(self, waiting_users: Iterable[str], now_s: float) -> Iterable[Shaken]:
+        """The jobs whose ranks may have fallen since it was last asked."""
         return ()
 
     def on_joined(self, lane: Lane, job: Job) -> None:
@@ -83,6 +88,3 @@ class Backfill(QueueOrder):
     """EASY: first in, first out, but a job may go ahead if that cannot delay the head."""
 
     is_strict, backfills = False, True
-
-    def kind(self, job: Job) -> Hashable:
-        return stated_s(job.spec)
