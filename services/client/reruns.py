@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from math import inf
 
 from gpubus.bus.calls import Operation
 from gpubus.messages.frames import JobRequest
@@ -35,20 +36,28 @@ def rerun(
     if awaited := [low for job in jobs for low, _ in _awaited(job)]:
         later = Selection(((min(awaited), operations.LAST_ID),))
         families = _Families((yield from operations.list_jobs(core, later)))
+    limits: dict[int | None, int] = {None: 0}
+    for sweep in {job.sweep for job in jobs if job.sweep}:
+        limits[sweep] = yield from _limit_of(core, sweep)
     while jobs and not unless():
         ready, jobs = _split(jobs, families)
         moved = cache(families.moved)
-        requests = [
-            JobRequest(
-                core.new_key(),
-                job.spec._replace(after=moved(job.spec.after), after_any=moved(job.spec.after_any)),
-                env_of=job.id,
+        requests = []
+        for job in ready:
+            after, after_any = moved(job.spec.after), moved(job.spec.after_any)
+            spec = job.spec._replace(
+                after=after, after_any=after_any, max_parallel=limits[job.sweep]
             )
-            for job in ready
-        ]
+            requests.append(JobRequest(core.new_key(), spec, env_of=job.id))
         watches = yield from operations.submit(core, requests, on_accepted, unless)
         for job, watch in zip(ready, watches, strict=False):
             families.add(watch.job_id, job.id)
+
+
+def _limit_of(core: ClientCore, sweep: int) -> Operation[int]:
+    """An update reaches only the jobs that have not ended, so the last to end knows best."""
+    jobs = yield from operations.list_jobs(core, Selection(sweep=sweep))
+    return max(jobs, key=lambda job: job.finished_at or inf).spec.max_parallel if jobs else 0
 
 
 class _Families:
