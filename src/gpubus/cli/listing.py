@@ -137,7 +137,11 @@ def _sweep_row(every: list[Job]) -> Row:
     expected = [job.expected_start_at for job in jobs if job.expected_start_at is not None]
     why = next((job.reason for job in jobs if job.state == "queued" and not job.held), None)
     warned = sum(bool(job.usage and job.usage.warning) for job in jobs)
-    notes = [by_state(jobs), f"{warned:,} with a warning" * bool(warned), why]
+    notes = [
+        by_state(jobs),
+        f"{warned:,} with a warning" * bool(warned),
+        "running" not in states and why,
+    ]
     return Row(
         ids if len(ids) <= ID_CELLS else f"{first.id},...",
         first.spec.name if len(names) == 1 else _stem(min(names), max(names)) + "*",
@@ -146,7 +150,7 @@ def _sweep_row(every: list[Job]) -> Row:
         f"{round(in_use, 2):g} in use" if in_use else None,
         *wait_and_run(span),
         starts_in(min(expected)) if expected else None,
-        "; ".join(filter(None, notes)),
+        "; ".join(note for note in notes if note),
     )
 
 

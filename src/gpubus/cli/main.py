@@ -25,7 +25,9 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "run": Command("running", "run a job and stream its output", "-- python train.py"),
-    "submit": Command("submitting", "queue a job and print its id", "--gpus 2 -- python train.py"),
+    "submit": Command(
+        "submitting", "queue a job or a sweep, and print the ids", "--gpus 2 -- python train.py"
+    ),
     "jobs": Command("listing", "list the jobs that are queued or running", "--all"),
     "show": Command("showing", "tell all about one job", "7"),
     "logs": Command("following", "print a job's output", "7 --follow --tail 20"),

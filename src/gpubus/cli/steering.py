@@ -53,7 +53,7 @@ def _release(arguments: argparse.Namespace) -> int:
     named = selection_of(arguments)
     queued, _ = _send(named, UpdateJobs(named.selection, held=False))
     say(
-        f"released {counted(queued, 'job')}."
+        f"released: {_are(queued)} waiting with no hold."
         if queued
         else "nothing to release: no such job is waiting."
     )
