@@ -178,7 +178,8 @@ class _SweepRun(_Run):
     def tell_what_is_left(self) -> None:
         first = self.watches[0].job_id
         if not all(watch.ended for watch in self.watches):
-            say(f"detached from the sweep, which goes on. See it: gpubus jobs --sweep {first}")
+            jobs = counted(len(self.watches), "job")
+            say(f"detached from a sweep of {jobs}, which goes on: gpubus jobs --sweep {first}")
         elif any(watch.ended and watch.ended.outputs for watch in self.watches):
             say(f"the sweep has ended. Get each job's files, as with: gpubus fetch {first}")
 
