@@ -10,6 +10,7 @@ from gpubus.cli.listing import indexes, starts_in, wait_and_run
 from gpubus.cli.main import Action
 from gpubus.cli.tables import print_fields, print_json
 from gpubus.cli.terminal import connect
+from gpubus.messages.hosts import HostView
 from gpubus.messages.jobs import JobSpec
 from gpubus.model.units import counted, format_duration, format_size
 from gpubus.services.client import operations
@@ -25,6 +26,8 @@ def define_show(parser: argparse.ArgumentParser) -> Action:
 def _show(arguments: argparse.Namespace) -> int:
     with connect() as session:
         record = session.run(operations.show(session.core, arguments.id, foresee=True))
+        has_peak = record.usage and record.usage.peak_gpu_memory_bytes and not arguments.json
+        hosts = session.run(operations.list_hosts(session.core)) if has_peak else ()
     job = result_of(record)
     if arguments.json:
         print_json(vars(job))
@@ -67,7 +70,7 @@ def _show(arguments: argparse.Namespace) -> int:
             "wait": wait,
             "run": run,
             "JCT": None if job.jct_s is None else format_duration(job.jct_s),
-            "peak GPU memory": _peak(job),
+            "peak GPU memory": _peak(job, hosts),
             "GPU utilization": _utilization(job),
             "output": f"gpubus logs {job.id} [--stderr]" if job.started_at else None,
             "wrote": _outputs(job),
@@ -124,11 +127,15 @@ def _attempts(job: JobResult) -> str | None:
     )
 
 
-def _peak(job: JobResult) -> str | None:
-    if not job.peak_gpu_memory_bytes or not job.suggested_gpu_memory_bytes:
+def _peak(job: JobResult, hosts: tuple[HostView, ...]) -> str | None:
+    if not job.peak_gpu_memory_bytes or not (share_bytes := job.suggested_gpu_memory_bytes):
         return None
-    suggested = f"{job.suggested_gpu_memory_bytes / 2**30:g}G"
-    return f"{format_size(job.peak_gpu_memory_bytes)}; that fits in --gpu-memory {suggested}"
+    peak = format_size(job.peak_gpu_memory_bytes)
+    its = {(place["host"], index) for place in job.placement for index in place["gpus"]}
+    cards = [view.gpu for h in hosts for view in h.gpus if (h.name, view.gpu.index) in its]
+    if any(card.memory_bytes and card.memory_bytes < share_bytes for card in cards):
+        return f"{peak}; it needs the whole of such a card"
+    return f"{peak}; that fits in --gpu-memory {share_bytes / 2**30:g}G"
 
 
 def _utilization(job: JobResult) -> str | None:
