@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from gpubus.bus.calls import Operation, answer_of
 from gpubus.messages.files import ListOutputs, Prune, Pruned
+from gpubus.messages.jobs import Selection
 from gpubus.messages.members import SCHEDULER, STORE
 from gpubus.model.errors import GpubusError
 from gpubus.services.client.core import ClientCore
-from gpubus.services.client.operations import list_hosts
+from gpubus.services.client.operations import list_hosts, list_jobs
 
 KNOCK_S = 2.5
 PATIENCE_S = 300.0  # Deleting a large environment takes a while.
@@ -23,6 +24,9 @@ class Report(NamedTuple):
 def prune(core: ClientCore, request: Prune) -> Operation[Report]:
     hosts = yield from list_hosts(core)
     live = yield from _answering(core, [host.name for host in hosts if host.state != "silent"])
+    if request.unfetched:  # A host cannot tell a preempted job from a cancelled one.
+        jobs = yield from list_jobs(core, Selection(user=request.user, unfinished=True))
+        request = request._replace(resumable=tuple(job.id for job in jobs if job.spec.preemptible))
     answers, failed = list[Pruned](), []
     for keepers in ([STORE, *live], [SCHEDULER]):
         request = request._replace(spare=tuple(n for each in answers for n in each.unfetched))
