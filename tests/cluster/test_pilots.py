@@ -196,6 +196,11 @@ def test_outputs_are_saved_once_their_job_has_ended_unless_they_were_fetched(tmp
     assert list(folder.saved()) == [1]
     assert (folder.saved()[1] / "model").read_text() == "1.1"
 
+    (tmp_path / "host/jobs/user1/1.9").mkdir(parents=True)  # It was preempted, and resumed.
+    (tmp_path / "host/work/user1/1.1/files/model").write_text("later")
+    assert saver.save(workspaces, running=[3]) == []
+    assert (folder.saved()[1] / "model").read_text() == "later"
+
 
 @pytest.mark.parametrize(
     ("arguments", "message"),

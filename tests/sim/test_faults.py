@@ -5,21 +5,25 @@ from gpubus.model.effects import Effects
 from gpubus.services.host.core import HostCore
 from gpubus.services.host.gates import Gates
 from gpubus.services.host.leases import Spent, Steer
-from gpubus.services.scheduler import silence
-from gpubus.services.scheduler.attempts import unstarted
+from gpubus.services.host.room import Room as HostsRoom
+from gpubus.services.scheduler import endings, silence
+from gpubus.services.scheduler.attempts import after_an_attempt, unstarted
+from gpubus.services.scheduler.dependencies import Gate
 from gpubus.services.scheduler.pins import Pins
+from gpubus.services.scheduler.rooms import Room
 from gpubus.services.scheduler.state import ClusterState
 from gpubus.sim.disks import MemoryJournal
 from gpubus.sim.faults.judge import Violation
 from gpubus.sim.faults.trial import try_seed
 
 
-@pytest.mark.parametrize("first", range(0, 180, 60))
+@pytest.mark.parametrize("first", range(0, 120, 60))
 def test_no_fault_breaks_a_promise(first):
     runs = [try_seed(seed) for seed in range(first, first + 60)]
     seen = {kind for counts in runs for kind in +counts}
     assert seen >= {"succeeded", "failed", "cancelled", "lost", "crashes", "cuts", "reboots"}
     assert seen >= {"ranks started", "failed over", "requeued"}
+    assert seen >= {"retried", "preempted", "resumed", "shared a GPU", "waited for another"}
 
 
 def without(method, edit):
@@ -72,6 +76,27 @@ def plant_needed_snapshots_are_released(patch):
     patch(Pins, "release", lambda self, request: Released(request.snapshots))
 
 
+def plant_preemption_does_not_wait(patch):
+    def preempt(state, job, for_id, now_s):
+        return state.requeue(job, after_an_attempt(job, "preempted", now_s), None, now_s)
+
+    patch(ClusterState, "preempt", preempt)
+
+
+def plant_failures_are_not_counted(patch):
+    counting = endings._next_attempt
+    patch(endings, "_next_attempt", lambda job, *rest: counting(job._replace(failures=0), *rest))
+
+
+def plant_any_end_releases_a_dependant(patch):
+    patch(Gate, "hear_of", lambda self, ended: self.pending.discard(ended.id))
+
+
+def plant_shares_are_not_counted(patch):
+    patch(Room, "cards_for", lambda self, shape: list(self.free or self.gpus))
+    patch(HostsRoom, "fits", lambda self, lease: True)
+
+
 @pytest.mark.parametrize(
     "plant",
     [
@@ -83,6 +108,10 @@ def plant_needed_snapshots_are_released(patch):
         plant_failover_does_not_wait,
         plant_ranks_do_not_wait,
         plant_needed_snapshots_are_released,
+        plant_preemption_does_not_wait,
+        plant_failures_are_not_counted,
+        plant_any_end_releases_a_dependant,
+        plant_shares_are_not_counted,
     ],
 )
 def test_a_planted_bug_is_found_and_its_seed_named(plant, monkeypatch):

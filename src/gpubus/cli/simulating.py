@@ -21,8 +21,7 @@ from gpubus.messages.jobs import Selection
 from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS
 from gpubus.model.errors import InputError
 from gpubus.model.units import format_duration
-from gpubus.reports import figures, folder, study
-from gpubus.reports.summary import Summary
+from gpubus.reports import comparison, figures, folder, study
 from gpubus.services.client import operations
 from gpubus.sim.calibration import calibrate
 from gpubus.sim.replay import Cluster, parse_hosts, replay
@@ -33,6 +32,7 @@ from gpubus.sim.variations import parse_seeds, parse_setting, varied
 
 LIVE = "live"
 STUDY = "study.csv"
+COMPARISON = "comparison.html"
 
 
 def define_simulate(parser: argparse.ArgumentParser) -> Action:
@@ -225,14 +225,13 @@ def _run_each(arguments: argparse.Namespace, plays: dict[str, "partial[None]"]) 
     if arguments.json:
         print_json(summaries)
     else:
-        _print_comparison(summaries)
+        header, rows = comparison.side_by_side(summaries)
+        print_table((header[0].upper(), *header[1:]), rows)
+        print("", "MEAN JCT", *comparison.text_bars(summaries), sep="\n")
     for line in dict.fromkeys(line for s in summaries.values() for line in figures.warnings(s)):
         say(line)
     if out:
-        say(f"the runs are in {out}, a folder for each order.")
-
-
-def _print_comparison(summaries: dict[str, Summary]) -> None:
-    headlines = [figures.headline(summary) for summary in summaries.values()]
-    rows = [(label, *(headline[label] for headline in headlines)) for label in headlines[0]]
-    print_table(("QUEUE", *summaries), rows)
+        (out / COMPARISON).write_text(comparison.comparison_page(summaries), "utf-8")
+        say(f"the runs are in {out}, a folder for each order. Their plots: {out / COMPARISON}")
+    elif not arguments.json:
+        say("add --out DIR for a page of plots.")

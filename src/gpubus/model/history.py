@@ -20,6 +20,7 @@ class JobStory:
     submitted_s: float
     unit: int | None = None  # Its number among its client's, which two runs agree on.
     places: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    share: float = 1.0  # Of each of those GPUs.
     granted_s: float | None = None
     started_s: float | None = None
     ended_s: float | None = None  # When its GPUs were free.
@@ -132,6 +133,7 @@ class History:
         job = self.jobs[event["job"]]
         job.places += ((event["host"], tuple(event["gpus"])),)
         job.granted_s = job.started_s = event["t"]
+        job.share = event.get("share", 1.0)
         self.leases += 1
         self._set_waiting(event, False)
 

@@ -12,6 +12,8 @@ def queued(job: Job) -> Note:
 
 def granted(job: Job, lease: Lease) -> Note:
     fields = {"job": job.id, "host": lease.host, "gpus": lease.gpus}
+    if lease.gpu_memory_bytes:
+        fields["share"] = job.gpus_held() / (job.spec.gpus * job.spec.nodes)
     return Note("lease_granted", fields, at_s=job.granted_at)
 
 

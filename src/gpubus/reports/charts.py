@@ -73,8 +73,8 @@ def _load_by_host(history: History) -> Panel:
     groups = [hosts[at : at + size] for at in range(0, len(hosts), size)]
     group_of = {host: n for n, group in enumerate(groups) for host in group}
     spans = defaultdict(list)
-    for _, host, gpus, start_s, end_s in busy_spans(history):
-        spans[group_of.get(host)].append((len(gpus), start_s, end_s))
+    for job, host, gpus, start_s, end_s in busy_spans(history):
+        spans[group_of.get(host)].append((job.share * len(gpus), start_s, end_s))
     chart = _lanes([group[0] for group in groups], history.end_s)
     width_s = history.end_s / BINS
     for n, group in enumerate(groups):
@@ -113,14 +113,14 @@ def _hosts(history: History) -> Panel:
     return _level("Live hosts", history.live_hosts, history.end_s)
 
 
-def _share_axis() -> Axis:
+def share_axis() -> Axis:
     return Axis(1, [(n / 4, f"{n / 4:.0%}") for n in range(5)])
 
 
 def _utilization(history: History) -> Panel:
     slots = sum(map(len, history.hosts.values())) or 1
-    busy = busy_gpus((len(gpus), a, b) for _, _, gpus, a, b in busy_spans(history))
-    chart = Chart(time_axis(history.end_s, 6), _share_axis())
+    busy = busy_gpus((job.share * len(gpus), a, b) for job, _, gpus, a, b in busy_spans(history))
+    chart = Chart(time_axis(history.end_s, 6), share_axis())
     chart.steps((t, min(level / slots, 1)) for t, level in _points(busy, history.end_s))
     return Panel("Utilization", chart.render("Utilization"))
 
@@ -148,7 +148,7 @@ def _distribution(history: History, summary: Summary) -> Panel:
         return n + float((jct_s - edges_s[n]) / (edges_s[n + 1] - edges_s[n]))
 
     ranks = sorted({*range(0, len(jcts_s), ceil(len(jcts_s) / BINS)), len(jcts_s) - 1})
-    chart = Chart(_jct_axis(edges_s), _share_axis())
+    chart = Chart(_jct_axis(edges_s), share_axis())
     chart.steps([(0, 0), *((place(jcts_s[n]), (n + 1) / len(jcts_s)) for n in ranks)], filled=False)
     return Panel("JCT distribution: jobs done within", chart.render("JCT distribution"))
 

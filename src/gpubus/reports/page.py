@@ -1,5 +1,6 @@
 """One self-contained HTML page about a run: no script, and nothing fetched."""
 
+from collections.abc import Iterable, Mapping
 from importlib.resources import files
 
 from gpubus.model.history import History
@@ -12,14 +13,21 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
 def page(history: History, summary: Summary) -> str:
-    title = text(figures.title(summary))
-    style = files("gpubus.reports").joinpath("page.css").read_text()
+    sections = [*map(figure, panels(history, summary)), *map(table, figures.tables(summary))]
+    return document(
+        figures.title(summary), figures.headline(summary), figures.warnings(summary), sections
+    )
+
+
+def document(
+    name: str, headline: Mapping[str, str], lines: Iterable[str], sections: Iterable[str]
+) -> str:
+    title, style = text(name), files("gpubus.reports").joinpath("page.css").read_text()
     tiles = "".join(
         f"<div><dt>{text(label)}</dt><dd>{text(value)}</dd></div>"
-        for label, value in figures.headline(summary).items()
+        for label, value in headline.items()
     )
-    warnings = "".join(f'<p class="warning">{text(line)}</p>' for line in figures.warnings(summary))
-    sections = [*map(_figure, panels(history, summary)), *map(_table, figures.tables(summary))]
+    warnings = "".join(f'<p class="warning">{text(line)}</p>' for line in lines)
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
@@ -31,15 +39,15 @@ def page(history: History, summary: Summary) -> str:
     )
 
 
-def _figure(panel: Panel) -> str:
+def figure(panel: Panel) -> str:
     keys = "".join(f'<li class="s{n}">{text(name)}</li>' for n, name in enumerate(panel.legend))
     legend = f"<ul>{keys}</ul>" if keys else ""
     wide = ' class="wide"' if panel.wide else ""
     return f"<section{wide}><h2>{text(panel.title)}</h2>{panel.svg}{legend}</section>"
 
 
-def _table(table: figures.Table) -> str:
-    head = "".join(f"<th>{text(cell)}</th>" for cell in table.header)
-    rows = ("".join(f"<td>{text(cell)}</td>" for cell in row) for row in table.rows)
+def table(cells: figures.Table) -> str:
+    head = "".join(f"<th>{text(cell)}</th>" for cell in cells.header)
+    rows = ("".join(f"<td>{text(cell)}</td>" for cell in row) for row in cells.rows)
     body = "".join(f"<tr>{row}</tr>" for row in rows)
     return f'<section class="wide table"><table><tr>{head}</tr>{body}</table></section>'

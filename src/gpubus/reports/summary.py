@@ -85,13 +85,13 @@ def busy_spans(history: History) -> Iterator[tuple[JobStory, str, tuple[int, ...
                 yield job, host, gpus, job.started_s, max(until_s, job.started_s)
 
 
-def busy_gpus(spans: Iterable[tuple[int, float, float]]) -> Steps:
+def busy_gpus(spans: Iterable[tuple[float, float, float]]) -> Steps:
     """From spans of a number of GPUs, a start and an end."""
-    steps, level = Steps(), 0
+    steps, level = Steps(), 0.0
     changes = [change for n, start_s, end_s in spans for change in ((start_s, n), (end_s, -n))]
     for t, change in sorted(changes):
         level += change
-        steps.set(t, level)
+        steps.set(t, round(level, 6))
     return steps
 
 
@@ -138,9 +138,9 @@ def _host_figures(history: History) -> dict[str, Any]:
     beacons = _added([e for events in history.traffic.values() for e in events], "beacons")
     jobs: Counter[str] = Counter()
     busy_s: dict[str, float] = defaultdict(float)
-    for _, host, gpus, start_s, end_s in busy_spans(history):
+    for job, host, gpus, start_s, end_s in busy_spans(history):
         jobs[host] += 1
-        busy_s[host] += len(gpus) * (end_s - start_s)
+        busy_s[host] += job.share * len(gpus) * (end_s - start_s)
     return {
         name: {
             "slots": len(gpus),

@@ -88,6 +88,10 @@ class Chart:
                 self._parts.append(f'<path class="s{series} area" d="{area}"/>')
             self._parts.append(f'<path class="s{series} line" d="{path}"/>')
 
+    def line(self, points: Iterable[tuple[float, float]], series: int) -> None:
+        if path := "L".join("{} {}".format(*self._at(x, y)) for x, y in points):
+            self._parts.append(f'<path class="s{series} line" d="M{path}"/>')
+
     def render(self, title: str, *, grid: bool = True) -> str:
         axes = []
         for value, label in self._y.ticks:

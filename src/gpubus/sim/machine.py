@@ -23,6 +23,7 @@ from gpubus.sim.network import Node
 WARM = Start(warm=True)
 FENCED = Outcome("fenced", detail="its lease was not renewed in time")
 GANG_PORT = 29500
+FLAKY = (b"flaky",)  # A command that fails until its third attempt.
 
 
 class Devices:
@@ -73,6 +74,7 @@ class Run:
     daemon: Callable[[object], None] | None = None  # Whom its keeper tells, while they live.
     tree: Tree | None = None
     until_s: float = -inf  # With failover.
+    is_stopping: bool = False
 
 
 class _Chunks(dict[bytes, bytes]):
@@ -108,7 +110,7 @@ class Machine:
                 else:
                     self._start(run)
             case leases.StopJob(lease) if lease.number in self.runs:
-                self.end(self.runs[lease.number], Outcome("cancelled", 143, "SIGTERM"))
+                self._stop(self.runs[lease.number])
             case leases.StopJob(lease) if self._errands and lease.number in self._preparing:
                 self._errands.abandon(self._preparing.pop(lease.number)[1])
                 daemon.post(leases.JobExited(lease.number, Outcome("cancelled")))
@@ -146,6 +148,14 @@ class Machine:
             run.outcome = outcome._replace(start=WARM, run_s=run.ended_s - run.started_s)
             if run.daemon:
                 run.daemon(leases.JobExited(run.lease.number, run.outcome))
+
+    def _stop(self, run: Run) -> None:
+        """A preemptible job takes half its grace to save its work."""
+        run.is_stopping, spec = True, run.grant.spec
+        if spec.preemptible:
+            self._clock.after(spec.grace_s / 2, self.end, run, Outcome("cancelled", 0))
+        else:
+            self.end(run, Outcome("cancelled", 143, "SIGTERM"))
 
     def _begin(self, run: Run, daemon: Node) -> None:
         if self._errands is None:
@@ -204,7 +214,11 @@ class Machine:
     def _computed(self, run: Run, budget_s: float) -> None:
         work = Work(budget_s, self._clock.now_s - run.started_s, self._costs.startup)
         ends_s = run.started_s + duration_s(work.compute_s, budget_s) + self._costs.overhead
-        self._clock.at(ends_s, self.end, run, Outcome("exited", 0, work=work))
+        self._clock.at(ends_s, self._exit, run, work)
+
+    def _exit(self, run: Run, work: Work) -> None:
+        fails = run.grant.spec.argv == FLAKY and run.lease.attempt < 3
+        self.end(run, Outcome("cancelled" if run.is_stopping else "exited", int(fails), work=work))
 
     def _adopt(
         self, lease: leases.LeaseRecord, rebooted: bool, daemon: Callable[[object], None]

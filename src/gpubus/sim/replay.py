@@ -145,14 +145,15 @@ class _Replay:
 
 def _request(job: TraceJob, shape: tuple[int, int], number: int, by_estimate: bool) -> Frame:
     nodes, gpus = shape
-    estimate_s = job.estimate_s if by_estimate else job.duration_s
+    stated_s = job.estimate_s if by_estimate else job.duration_s
     spec = JobSpec(
         (b"job",),
         name=job.name[:MAX_NAME_CHARS],
         gpus=gpus,
         nodes=nodes,
         wait_for_host=True,
-        estimate_s=None if estimate_s is None else min(estimate_s, MAX_DURATION_S),
+        # A trace's estimates are mostly limits, which `auto` must not take for predictions.
+        time_s=None if stated_s is None else min(max(stated_s, 1e-9), MAX_DURATION_S),
     )
     # An address ends its member's name at a slash, and a host's name must not be a watcher's.
     address = job.user.replace("/", "|") + "/trace"

@@ -8,6 +8,7 @@ from pathlib import Path
 from gpubus.cluster.plan import ROLES
 from gpubus.cluster.scenario import Host, Scenario
 from gpubus.messages.hosts import Gpu, Inventory
+from gpubus.messages.limits import LEVEL
 from gpubus.messages.members import Member, Roster
 from gpubus.model.effects import Effects
 from gpubus.model.errors import GpubusError, InputError
@@ -155,9 +156,11 @@ class Simulation:
 
 
 def _inventory(host: Host, boot: int) -> Inventory:
-    gpus = tuple(Gpu.emulated_as(host.name, index) for index in range(host.emulated))
+    gpus = tuple(
+        Gpu.emulated_as(host.name, index, host.emulate_gpus[1]) for index in range(host.emulated)
+    )
     return Inventory(
-        host.name, f"boot{boot}", "ledger", host.vlan, gpus, host.cpu_jobs, host.beacon
+        host.name, f"boot{boot}", "ledger", host.vlan, gpus, host.cpu_jobs, host.beacon, level=LEVEL
     )
 
 

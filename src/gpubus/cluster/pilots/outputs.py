@@ -23,21 +23,26 @@ def workspaces_in(workshops: Iterable[Path]) -> list[Workspace]:
 class Saver:
     def __init__(self, folder: PilotFolder) -> None:
         self._folder = folder
-        self._done: set[Path] = set()
+        self._done: dict[Path, set[str]] = {}  # With the leases that its job had had by then.
 
     def save(self, workspaces: Iterable[Workspace], running: Collection[int]) -> list[str]:
         """Those of jobs that have ended. Returns a sentence for each that it could not save."""
         faults = []
         for workspace in workspaces:
             job_id = int(workspace.path.stem)
-            if job_id in running or workspace.path in self._done or workspace.fetched.exists():
+            if job_id in running or workspace.fetched.exists():
+                continue
+            # A job that was preempted goes on in the same folder.
+            user = workspace.path.parent
+            leases = {path.name for path in user.parents[1].glob(f"jobs/{user.name}/{job_id}.*")}
+            if workspace.path in self._done and leases <= self._done[workspace.path]:
                 continue
             try:
                 self._copy(workspace)
             except OSError as error:
                 faults.append(f"cannot save the outputs of job {job_id}: {error.strerror}.")
             else:
-                self._done.add(workspace.path)
+                self._done[workspace.path] = leases
         return faults
 
     def _copy(self, workspace: Workspace) -> None:
@@ -51,7 +56,12 @@ class Saver:
         draft.mkdir(parents=True)
         for entry in entries:
             _copy_entry(workspace.files, bytes(draft), entry)
+        earlier = target.with_name(f"{target.name}.earlier")
+        if target.exists():
+            folders.remove_tree(str(earlier))
+            target.rename(earlier)
         draft.rename(target)
+        folders.remove_tree(str(earlier))
 
 
 def _copy_entry(source: bytes, target: bytes, entry: Entry) -> None:

@@ -11,7 +11,7 @@ from gpubus.cluster.scenario import Scenario
 from gpubus.messages import trees
 from gpubus.messages.files import Entry, Prune, Pruned, Tree
 from gpubus.messages.frames import JobRequest
-from gpubus.messages.jobs import Job, JobSpec
+from gpubus.messages.jobs import Job
 from gpubus.messages.members import STORE, Member
 from gpubus.model.effects import Effects
 from gpubus.model.errors import GpubusError
@@ -22,11 +22,12 @@ from gpubus.services.store.changes import Change, Quotas
 from gpubus.services.store.core import StoreCore
 from gpubus.services.store.shelf import MIGRATIONS, SqliteShelf
 from gpubus.sim.errands import Errands
+from gpubus.sim.faults.work import some_spec
 from gpubus.sim.network import Node
 from gpubus.sim.simulation import Simulation
 
 LAPTOP = "laptop"
-JOBS = 5
+SUBMITS = 7
 SUBMITS_WITHIN_S = 18.0
 _PLENTY = 2**40
 
@@ -54,7 +55,7 @@ class Store:
 
 
 class Laptop:
-    """Submits snapshot jobs, some as gangs and some with failover, by the real operations."""
+    """Submits snapshot jobs, of every kind, by the real operations."""
 
     def __init__(
         self, simulation: Simulation, member: Member, scenario: Scenario, dice: Random
@@ -62,12 +63,14 @@ class Laptop:
         self.contents: dict[bytes, dict[bytes, bytes]] = {}  # By snapshot, and then by path.
         self.on_accepted: Callable[[int], None] = lambda job_id: None
         self.ended: list[Job] = []
+        self._ids: list[int] = []
+        self._slots, self._errands_left = [host.emulated for host in scenario.host], SUBMITS
         self._core, self._dice = ClientCore(LAPTOP, inf), dice
         simulation.nodes[LAPTOP] = node = Node(simulation.world, member, lambda now_s: self)
         self._errands = Errands(simulation.clock, self._core, node.send)
         simulation.clock.at(0, node.start)
-        for _ in range(JOBS):
-            job = self._see_through(self._some_spec([host.slots for host in scenario.host]))
+        for _ in range(SUBMITS):
+            job = self._see_through()
             simulation.clock.at(dice.uniform(0, SUBMITS_WITHIN_S), self._errands.begin, job)
 
     def step(self, events: Sequence[object], now_s: float) -> Effects:
@@ -75,21 +78,13 @@ class Laptop:
         return Effects()
 
     def is_done(self) -> bool:
-        return len(self.ended) == JOBS
+        return not self._errands_left
 
     def prune(self) -> None:
         def operation() -> Operation[None]:
             yield from call(self._core, STORE, Prune(LAPTOP), Pruned)
 
         self._errands.begin(operation())
-
-    def _some_spec(self, slots: list[int]) -> JobSpec:
-        dice = self._dice
-        spec = JobSpec((b"train",), wait_for_host=True, grace_s=dice.choice((0, 6, 6)))
-        spec = spec._replace(failover=dice.random() < 0.5, estimate_s=dice.uniform(0, 25))
-        by_nodes = spec._replace(gang="nodes", nodes=dice.randint(1, len(slots)))
-        by_ranks = spec._replace(gang="ranks", nodes=dice.randint(1, sum(slots)))
-        return dice.choice((spec, spec, by_nodes, by_ranks))
 
     def _some_snapshot(self) -> Packed:
         """Versions of one project, so that they share chunks."""
@@ -102,15 +97,24 @@ class Laptop:
             root, {digest: len(chunk) for digest, chunk in named.items()}, named.__getitem__
         )
 
-    def _see_through(self, spec: JobSpec) -> Operation[None]:
-        packed, watches = self._some_snapshot(), None
-        request = JobRequest(self._core.new_key(), spec._replace(snapshot=packed.root))
-        uploads = self._dice.random() < 0.6  # Else it counts on the Store, as a rerun does.
+    def _see_through(self) -> Operation[None]:
+        """A job, or now and then a sweep that runs one at a time."""
+        packed, watches, dice = self._some_snapshot(), None, self._dice
+        spec = some_spec(dice, self._slots, self._ids)._replace(snapshot=packed.root)
+        requests = [JobRequest(self._core.new_key(), spec)]
+        if dice.random() < 0.15:
+            keys, spec = (requests[0].key, self._core.new_key()), spec._replace(max_parallel=1)
+            requests = [JobRequest(key, spec, sweep=keys[0]) for key in keys]
+        uploads = dice.random() < 0.6  # Else it counts on the Store, as a rerun does.
         while watches is None:
             with suppress(GpubusError):
                 if uploads:
                     yield from upload(self._core, packed, lambda done, total: None)
                 uploads = True
-                watches = yield from operations.submit(self._core, [request])
-        self.on_accepted(watches[0].job_id)
-        self.ended += yield from operations.wait(self._core, watches)
+                watches = yield from operations.submit(self._core, requests)
+        for watch in watches:
+            self._ids.append(watch.job_id)
+            self.on_accepted(watch.job_id)
+        ended = yield from operations.wait(self._core, watches)
+        self.ended += ended
+        self._errands_left -= 1

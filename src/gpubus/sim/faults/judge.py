@@ -3,11 +3,13 @@
 from collections import Counter, defaultdict
 from functools import partial
 
+from gpubus.cluster.scenario import Scenario
 from gpubus.messages import trees
 from gpubus.messages.files import SnapshotId
 from gpubus.messages.jobs import FINAL_STATES, Job
 from gpubus.model.events import Event
 from gpubus.sim.faults.guests import Laptop, Store
+from gpubus.sim.faults.work import CARD_BYTES
 from gpubus.sim.machine import Run
 from gpubus.sim.simulation import Simulation
 
@@ -23,10 +25,16 @@ def check(holds: object, otherwise: str) -> None:
 
 class Judge:
     def __init__(
-        self, simulation: Simulation, store: Store, laptop: Laptop, counts: Counter[str]
+        self,
+        simulation: Simulation,
+        scenario: Scenario,
+        store: Store,
+        laptop: Laptop,
+        counts: Counter[str],
     ) -> None:
         self._machines, self._jobs = simulation.machines, simulation.journal.jobs
         self._shelf, self._laptop, self._counts = store.shelf, laptop, counts
+        self._most_gpus = {user.name: user.max_gpus for user in scenario.scheduler.user}
         self._ran: dict[int, list[Run]] = defaultdict(list)
         self._ready: set[tuple[str, int]] = set()  # Hosts and lease numbers.
         self._acknowledged: set[int] = set()
@@ -59,15 +67,9 @@ class Judge:
     def _on_start(self, host: str, run: Run) -> None:
         job_id, attempt, rank = run.lease.job_id, run.lease.attempt, run.grant.rank
         check(job_id in self._jobs, f"job {job_id} runs and is not in the journal")
-        for other in self._machines[host].running():
-            shared = set(other.lease.gpus) & set(run.lease.gpus)
-            check(not shared, f"jobs {other.lease.job_id} and {job_id} share a GPU on {host}")
-        for other in self._ran[job_id]:
-            if other.lease.attempt == attempt:
-                check(_rank_of(other) != _rank_of(run), f"job {job_id} was started twice")
-            else:
-                check(run.grant.spec.failover, f"job {job_id} was started twice")
-                check(other.outcome, f"job {job_id} started again while its first copy was alive")
+        self._check_room(host, run)
+        self._check_earlier_runs(run)
+        self._check_turn(self._jobs[job_id], run)
         if rank:
             leases = self._jobs[job_id].leases_of(attempt)
             are_ready = all((lease.host, lease.number) in self._ready for lease in leases)
@@ -75,8 +77,53 @@ class Judge:
             self._counts["ranks started"] += 1
         if root := run.grant.spec.snapshot:
             check(self._files_of(host, run) == self._laptop.contents[root], "its files are wrong")
-        self._counts["failed over"] += attempt > 1 and not _rank_of(run)
         self._ran[job_id].append(run)
+
+    def _check_room(self, host: str, run: Run) -> None:
+        for gpu in run.lease.gpus:
+            here = [each.lease for each in self._machines[host].running() if gpu in each.lease.gpus]
+            taken_bytes = sum(each.gpu_memory_bytes or CARD_BYTES for each in (*here, run.lease))
+            check(taken_bytes <= CARD_BYTES, f"job {run.lease.job_id} overfills a GPU on {host}")
+            self._counts["shared a GPU"] += bool(here)
+
+    def _check_earlier_runs(self, run: Run) -> None:
+        job_id, spec, failed = run.lease.job_id, run.grant.spec, set()
+        for other in self._ran[job_id]:
+            if other.lease.attempt == run.lease.attempt:
+                check(_rank_of(other) != _rank_of(run), f"job {job_id} was started twice")
+                continue
+            may_repeat = spec.failover or spec.preemptible or spec.retries
+            check(may_repeat, f"job {job_id} was started twice")
+            check(other.outcome, f"job {job_id} started again while its first copy was alive")
+            # With failover an end may go unheard, and a rank's may be put down to a preemption.
+            if (
+                other.outcome
+                and other.outcome.cause == "exited"
+                and not (spec.failover or spec.gang)
+            ):
+                check(other.outcome.exit_code, f"job {job_id} ran again after it had succeeded")
+                failed.add(other.lease.attempt)
+        check(len(failed) <= spec.retries, f"job {job_id} was retried too often")
+        if run.grant.folder:
+            earlier = self._jobs[job_id].leases_of(run.grant.folder)
+            is_there = any(lease.host == run.grant.lease.host for lease in earlier)
+            check(is_there, f"job {job_id} resumed far from its folder")
+            self._counts["resumed"] += 1
+
+    def _check_turn(self, job: Job, run: Run) -> None:
+        for awaited, _ in job.spec.after + job.spec.after_any:
+            allowed = {"succeeded"} if job.spec.after else {"succeeded", "failed", "cancelled"}
+            is_over = all(each.outcome for each in self._ran[awaited])
+            check(self._jobs[awaited].state in allowed and is_over, f"job {job.id} did not wait")
+            self._counts["waited for another"] += 1
+        # A lost job may run on, and nobody can count it.
+        runs = [run, *(each for machine in self._machines.values() for each in machine.running())]
+        runs = [each for each in runs if self._jobs[each.lease.job_id].state == "running"]
+        siblings = {r.lease.job_id for r in runs if self._jobs[r.lease.job_id].sweep == job.sweep}
+        check(not job.sweep or len(siblings) <= job.spec.max_parallel, "a sweep runs too many")
+        if most := self._most_gpus.get(job.user):
+            gpus = sum(len(each.lease.gpus) for each in runs if each.lease.user == job.user)
+            check(gpus <= most, f"{job.user} holds {gpus} GPUs, and may hold {most}")
 
     def _files_of(self, host: str, run: Run) -> dict[bytes, bytes]:
         cache, entries = self._machines[host].cache, run.tree.entries if run.tree else ()
@@ -88,6 +135,8 @@ class Judge:
             check(self._jobs[job.id].state == job.state, "a client was told otherwise")
         for job in self._jobs.values():
             self._counts[job.state] += 1
+            self._counts.update(retried=job.failures, preempted=job.preemptions)
+            self._counts["failed over"] += len(job.earlier) - job.failures - job.preemptions
             self._check_ending(job)
 
     def _check_ending(self, job: Job) -> None:
@@ -101,6 +150,7 @@ class Judge:
             not succeeded or job.state == "succeeded" or may_be_unheard,
             f"job {job.id} is {job.state}",
         )
+        check(job.spec.preemptible or not job.preemptions, f"job {job.id} was preempted unasked")
         check(job.state != "cancelled" or job.cancelled_by, "nobody asked for a cancel")
         check("snapshot" not in (job.reason or ""), f"job {job.id} failed: {job.reason}")
 

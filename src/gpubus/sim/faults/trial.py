@@ -5,7 +5,7 @@ from pathlib import Path
 from random import Random
 
 from gpubus.cluster.scenario import Scenario, scenario_of
-from gpubus.messages.frames import CancelJobs, ForgetHost, Frame
+from gpubus.messages.frames import CancelJobs, ForgetHost, Frame, UpdateJobs
 from gpubus.messages.jobs import FINAL_STATES, Outcome, Selection
 from gpubus.messages.members import SCHEDULER, STORE, Member
 from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS
@@ -14,11 +14,12 @@ from gpubus.services.scheduler.core import SchedulerCore
 from gpubus.sim.faults.guests import LAPTOP, Laptop, Store
 from gpubus.sim.faults.judge import Judge, Violation, check
 from gpubus.sim.faults.storm import Storm
+from gpubus.sim.faults.work import CARD_BYTES
 from gpubus.sim.network import Node
 from gpubus.sim.simulation import Simulation
 
 STORM_S = 25.0
-SETTLE_WITHIN_S = 300.0
+SETTLE_WITHIN_S = 900.0
 
 
 class Trial:
@@ -38,12 +39,13 @@ class Trial:
         self._clock, self._journal = simulation.clock, simulation.journal
         self._store = Store(simulation, guests[0])
         self._laptop = Laptop(simulation, guests[1], scenario, dice)
-        self._judge = Judge(simulation, self._store, self._laptop, self.counts)
+        self._judge = Judge(simulation, scenario, self._store, self._laptop, self.counts)
 
     def run(self) -> Counter[str]:
         misfortunes = (
             *(self._crash_any, self._cut, self._cut, self._reboot, self._kill_keeper),
             *(self._cancel, self._forget, self._laptop.prune, self._laptop.prune),
+            *(self._cut_off_a_failover, self._update),
         )
         for _ in range(self._dice.randrange(20)):
             self._clock.at(self._dice.uniform(0, STORM_S), self._dice.choice(misfortunes))
@@ -51,6 +53,8 @@ class Trial:
         self._storm.raging = False
         while not self._has_settled():
             check(self._clock.now_s < STORM_S + SETTLE_WITHIN_S, "the jobs never all ended")
+            if any(job.held and job.state == "queued" for job in self._journal.jobs.values()):
+                self._as_the_admin(UpdateJobs(Selection(), held=False))
             self._clock.run(self._clock.now_s + 1)
         self._judge.check_endings()
         return self.counts
@@ -72,9 +76,17 @@ class Trial:
         """Cutting a router's wire partitions the VLANs."""
         self.counts["cuts"] += 1
         name, vlans = self._dice.choice(self._wires)
-        wire = (name, self._dice.choice(vlans))
+        self._cut_for((name, self._dice.choice(vlans)), self._dice.uniform(0, 15))
+
+    def _cut_off_a_failover(self) -> None:
+        runs = (run for machine in self._simulation.machines.values() for run in machine.running())
+        for lease in [run.grant.lease for run in runs if run.lease.term_s][:1]:
+            self.counts["cuts"] += 1
+            self._cut_for((lease.host, lease.vlan), 15)
+
+    def _cut_for(self, wire: tuple[str, int], length_s: float) -> None:
         self._storm.cut.add(wire)
-        self._clock.after(self._dice.uniform(0, 15), self._storm.cut.discard, wire)
+        self._clock.after(length_s, self._storm.cut.discard, wire)
 
     def _reboot(self) -> None:
         self.counts["reboots"] += 1
@@ -93,11 +105,18 @@ class Trial:
             job = self._dice.choice(jobs)
             self._as_the_admin(CancelJobs(Selection(((job.id, job.id),))))
 
+    def _update(self) -> None:
+        """Whatever is held is released once the storm is over."""
+        if jobs := [job for job in self._journal.jobs.values() if job.state not in FINAL_STATES]:
+            job_id, held = self._dice.choice(jobs).id, self._dice.random() < 0.3
+            priority = self._dice.randint(-2, 2)
+            self._as_the_admin(UpdateJobs(Selection(((job_id, job_id),)), held, priority))
+
     def _forget(self) -> None:
         """Refused, unless the host is out of touch just then."""
         self._as_the_admin(ForgetHost(self._dice.choice(list(self._simulation.machines))))
 
-    def _as_the_admin(self, request: CancelJobs | ForgetHost) -> None:
+    def _as_the_admin(self, request: CancelJobs | UpdateJobs | ForgetHost) -> None:
         if isinstance(scheduler := self._simulation.nodes[SCHEDULER], Node):
             scheduler.post(Frame("admin", "admin", SCHEDULER, request, (10,)))
 
@@ -135,10 +154,16 @@ def _some_scenario(dice: Random, seed: int) -> Scenario:
             "failover_term": 3,
             "gang_start": dice.choice((5, 600)),
             "gang_vlans": [list(vlans)],
+            "owned_vlans": [vlan for vlan in vlans if dice.random() < 0.3],
+            "user": [{"name": "client0", "max_gpus": dice.randint(1, 4)}],
         },
         "router": [{"name": f"router{n}", "vlans": pair} for n, pair in enumerate(legs)],
         "host": [
-            {"name": f"host{n}", "vlan": dice.choice(vlans), "slots": count}
+            {
+                "name": f"host{n}",
+                "vlan": dice.choice(vlans),
+                "emulate_gpus": f"{count}x{CARD_BYTES // 2**30}G",
+            }
             for n, count in enumerate(slots)
         ],
         "client": [

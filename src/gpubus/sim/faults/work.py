@@ -1,0 +1,28 @@
+"""The jobs that a fault trial's laptop makes up: those that share, wait or may run again."""
+
+from random import Random
+
+from gpubus.messages.jobs import JobSpec
+from gpubus.sim.machine import FLAKY
+
+CARD_BYTES = 24 * 2**30
+
+
+def some_spec(dice: Random, slots: list[int], earlier_ids: list[int]) -> JobSpec:
+    spec = JobSpec(
+        dice.choice(((b"train",), (b"train",), FLAKY)),
+        wait_for_host=True,
+        grace_s=dice.choice((0, 6, 6)),
+        estimate_s=dice.uniform(0, 25),
+        failover=dice.random() < 0.4,
+        retries=dice.choice((0, 0, 1, 2)),
+        preemptible=dice.random() < 0.5,
+        priority=dice.choice((-1, 0, 0, 1)),
+        gpu_memory_bytes=dice.choice((0, 0, CARD_BYTES // 3, CARD_BYTES // 2)),
+    )
+    if earlier_ids and dice.random() < 0.3:
+        awaited = ((job_id := dice.choice(earlier_ids), job_id),)
+        spec = dice.choice((spec._replace(after=awaited), spec._replace(after_any=awaited)))
+    by_nodes = spec._replace(gang="nodes", nodes=dice.randint(1, len(slots)))
+    by_ranks = spec._replace(gang="ranks", nodes=dice.randint(1, sum(slots)))
+    return dice.choice((spec, spec, spec, by_nodes, by_ranks))
