@@ -238,3 +238,42 @@ def test_a_shelf_of_format_1(tmp_path):
 def test_a_client_of_the_first_release_can_read_the_heads_members(shared):
     roles = {member["role"] for member in json.loads(shared.home.network.read_text())["members"]}
     assert roles <= {"admin", "user", "host", "scheduler", "router"}
+
+
+JOURNAL_3 = (
+    JOURNAL_2.replace("user_version = 2", "user_version = 3")
+    + "CREATE TABLE usage (user TEXT PRIMARY KEY, gpu_s REAL NOT NULL, at REAL NOT NULL);"
+)
+USAGE = {"peak_gpu_memory_bytes": 7, "mean_utilization": 0.5, "warning": "over"}
+SHARE = {"gpu_memory_bytes": 8, "cpus": 1.5, "memory_bytes": 9}
+SPEC_3 = SPEC_2 | SHARE | {
+    "min_gpu_memory_bytes": 6, "gpu_model": "T4", "priority": -3, "preemptible": True,
+    "retries": 2, "after": [[1, 2]], "after_any": [[4, 4]], "array_index": 0, "max_parallel": 5,
+}  # fmt: skip
+JOB_3 = JOB_2 | {
+    "spec": SPEC_3, "leases": [JOB["leases"][0] | SHARE], "outcome": OUTCOME | {"usage": USAGE},
+    "sweep": 6, "own_vlan": 20, "held": True, "gpu_count": 0.5, "usage": USAGE,
+    "preempted_for": 8, "preemptions": 1, "failures": 2, "earlier_s": 3.0, "setback": "killed",
+    "resumed": [2],
+}  # fmt: skip
+LEASE_3 = LEASE_2 | SHARE | {
+    "time_s": 9.0, "amended": True, "verdict": OUTCOME, "usage": USAGE, "samples": 3, "folder": 1,
+    "resumable": True,
+}  # fmt: skip
+
+
+def test_a_journal_of_format_3(tmp_path):
+    inventory = INVENTORY | {"level": 1, "cpus": 4, "memory_bytes": 5}
+    rows = {
+        "jobs": (7, "ann", "key", "n", b"digest", 5.0, JOB_3, 0),
+        "hosts": ("box", inventory, 4, ""),
+        "usage": ("ann", 3.0, 5.0),
+    }
+    journal = Journal(store(tmp_path / "journal.db", JOURNAL_3, **rows))
+    assert holds(list(journal.finished(Selection(), 0)), [JOB_3])
+    assert holds(journal.snapshot(), {"hosts": [["box", inventory, 4]], "usage": [["ann", 3, 5]]})
+
+
+def test_a_ledger_of_format_2_with_a_shared_gpu(tmp_path):
+    rows = {"host": ("l", None, b"m:/home"), "leases": (4, LEASE_3)}
+    assert holds(Ledger(store(tmp_path / "ledger.db", LEDGER_2, **rows)).leases(), [LEASE_3])

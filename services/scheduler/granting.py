@@ -17,7 +17,6 @@ from gpubus.services.scheduler.state import ClusterState
 from gpubus.services.scheduler.walk import Walk
 
 MAX_EVICTIONS = 64  # Under way at once.
-_FOR_EVER_S = 1e300  # Longer than any time that a job states, and shorter than stating none.
 
 
 class Granter:
@@ -148,7 +147,8 @@ class _Decision:
             offers = [offer for offer in offers if offer.host.inventory.vlan == vlan]
         loan_s, run_s = -1.0, self._order.run_s(job)
         for hold in self.holds if offers else ():
-            spare_s = min(hold.start_s - self._now_s, _FOR_EVER_S)
+            # Behind a job that states no time, it might start at any moment.
+            spare_s = hold.start_s - self._now_s if hold.start_s < inf else -1
             if hold.job_id != job.id and run_s > spare_s:
                 harmless = [offer for offer in offers if not hold.is_hurt_by(offer, shape)]
                 if len(harmless) < len(offers):

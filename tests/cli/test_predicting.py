@@ -90,6 +90,7 @@ def test_several_orders_are_compared_and_a_runs_own_jobs_replay(lab):
     runs = lab.json("simulate", *flags, "--queue", "fifo,sjf", "--out", "runs")
     assert [run["jobs"]["mean_jct_s"] * 3 for run in runs.values()] == pytest.approx([407, 367])
     assert b"mean JCT" in lab.ok("simulate", *flags, "--queue", "fifo,sjf").stdout
+    assert (lab.work / "runs/comparison.html").read_text().count("<svg") == 4
     again = lab.json(
         "simulate", "--trace", "runs/sjf/jobs.csv", "--cluster", "1x4", "--queue", "sjf"
     )

@@ -57,3 +57,14 @@ def test_a_large_job_takes_whole_hosts_and_an_impossible_one_is_counted():
 def test_a_venus_file_gives_the_independent_replays_result(queue, published_s):
     history = replayed(read_trace(VENUS / "vc8Gr.csv.xz"), "6x8", queue)
     assert summarize(history)["jobs"]["mean_jct_s"] == pytest.approx(published_s, abs=0.1)
+
+
+def test_auto_and_fair_never_read_a_waiting_jobs_duration():
+    def first_to_start(queue, durations_s):
+        jobs = [TraceJob(0, 10, 1), *(TraceJob(1, each_s, 1) for each_s in durations_s)]
+        waiting = list(replayed(Trace.of("t", jobs, LeftOut()), "1x1", queue).jobs.values())[1:]
+        return min(waiting, key=lambda job: job.started_s).id
+
+    for queue in ("auto", "fair"):
+        assert first_to_start(queue, (1000, 1)) == first_to_start(queue, (1, 1000))
+    assert first_to_start("sjf", (1000, 1)) != first_to_start("sjf", (1, 1000))

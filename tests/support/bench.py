@@ -12,6 +12,9 @@ from gpubus.services.scheduler.core import SchedulerCore
 from gpubus.services.scheduler.journal import Journal
 
 SUCCESS = Outcome("exited", 0, start=Start(), run_s=0.0)
+FAILURE = SUCCESS._replace(exit_code=1)
+STOPPED = SUCCESS._replace(cause="cancelled")
+GIB = 2**30
 
 
 def inventory(gpus, **fields):
@@ -19,12 +22,16 @@ def inventory(gpus, **fields):
     return Inventory("machine", "boot", "ledger", 10, gpus, level=LEVEL)._replace(**fields)
 
 
+def cards(*sizes_gib):
+    return tuple(Gpu(n, None, f"Card {size}", size * GIB) for n, size in enumerate(sizes_gib))
+
+
 def from_host(name, body):
     return Frame(name, "host", "scheduler", body, (10,))
 
 
-def from_user(body, user="ann", role="user"):
-    return Frame(f"{user}/1", role, "scheduler", body, (10,), ref=1)
+def from_user(body, user="ann", role="user", vlan=10):
+    return Frame(f"{user}/1", role, "scheduler", body, (vlan,), ref=1)
 
 
 def bodies(effects, kind):
@@ -77,9 +84,9 @@ class SchedulerBench:
         effects += self.step(after_s=0.01)
         return effects
 
-    def request(self, user="ann", key=None, env=b"A=1", **spec):
+    def request(self, user="ann", key=None, env=b"A=1", on_vlan=10, **spec):
         body = frames.JobRequest(key or str(next(self._keys)), JobSpec((b"true",), **spec), env)
-        return from_user(body, user)
+        return from_user(body, user, vlan=on_vlan)
 
     def answer(self, frame):
         (send,) = [send for send in self.step(frame).send if send.ref]
@@ -101,3 +108,21 @@ class SchedulerBench:
 
     def done(self, job_id, outcome=SUCCESS):
         return self.step(self.done_frame(job_id, outcome))
+
+    def running(self):
+        return [job.id for job in self.core.state.jobs.values() if job.state == "running"]
+
+    def ran(self, run_s, **options):
+        """Gives the scheduler one job's worth of history."""
+        job_id = self.submit(**options)
+        self.step(self.done_frame(job_id, SUCCESS._replace(run_s=run_s)), after_s=run_s)
+
+    def update(self, *job_ids, user="ann", **changes):
+        selection = Selection(tuple((n, n) for n in job_ids))
+        return self.answer(from_user(frames.UpdateJobs(selection, **changes), user))
+
+    def sweep(self, total, user="ann", **spec):
+        requests = [self.request(user, **spec) for _ in range(total)]
+        first_key = requests[0].body.key
+        effects = self.step(*(r._replace(body=r.body._replace(sweep=first_key)) for r in requests))
+        return [accepted.job_id for accepted in bodies(effects, frames.Accepted)]

@@ -65,7 +65,7 @@ COMMANDS = {
     "simulate": Command(
         "simulating",
         "play a scenario or a trace in virtual time",
-        "--trace jobs.csv --cluster 16x8 --queue fifo,sjf",
+        "--trace jobs.csv --cluster 16x8 --queue fifo,auto",
     ),
     "report": Command("reporting", "summarize a run or this cluster, with an HTML page", "real"),
     "parity": Command("reporting", "check that two runs agree", "real simulated --plot-out p.png"),

@@ -1,0 +1,122 @@
+import pytest
+
+from gpubus.messages import frames
+from gpubus.messages.files import Prune
+from gpubus.messages.hosts import HeldLease
+from gpubus.messages.jobs import Outcome, Selection, unpack_env
+from support.bench import FAILURE, STOPPED, bodies, from_user
+
+
+@pytest.fixture
+def box(bench):
+    bench.beacon("box", 4)
+    return bench
+
+
+def test_a_job_starts_once_all_that_it_waits_for_have_succeeded(box):
+    first, second = box.submit(), box.submit()
+    last, other = box.submit(after=((first, second),)), box.submit()
+    box.done(first)
+    box.restart()
+    box.beacon("box")
+    assert box.running() == [second, other]
+    assert box.show(last).reason == f"waiting for job {second} to end"
+    box.done(second)
+    assert last in box.running()
+
+
+def test_a_failure_ends_a_long_chain_of_dependants_each_naming_its_own(box):
+    slow, failing = box.submit(), box.submit()
+    box.step(*(box.request(after=((n, n), (slow, slow))) for n in range(failing, 1500)))
+    anyway = box.submit(after_any=((1500, 1500),))
+    box.done(failing, FAILURE)
+    assert box.running() == [slow, anyway]
+    assert box.show(3).reason == "never started: job 2, which it waited for, failed"
+    assert (box.show(1500).state, box.show(1500).attempts) == ("failed", 0)
+    assert box.show(box.submit(after=((failing, failing),))).state == "failed"
+
+
+def test_a_lost_job_is_not_retried_and_releases_no_dependant(new_bench):
+    bench = new_bench(lost_after=5)
+    bench.beacon("box", 1)
+    lost = bench.submit(retries=3)
+    dependant = bench.submit(after_any=((lost, lost),))
+    bench.step(after_s=20), bench.step(after_s=20)
+    assert bench.show(lost).state == "lost"
+    assert bench.show(dependant).reason.endswith("job 1, which it waited for, was lost")
+
+
+def test_no_job_waits_for_a_later_one_or_trusts_a_pruned_one(box):
+    box.done(box.submit())
+    assert "there is no job 2" in box.answer(box.request(after=((1, 2),))).message
+    box.step(from_user(Prune("ann", history=True)))
+    assert "has been pruned" in box.show(box.submit(after=((1, 1),))).reason
+
+
+def test_retries_are_counted_and_a_dependant_waits_through_them(box):
+    flaky = box.submit(retries=2)
+    dependant = box.submit(after_any=((flaky, flaky),))
+    box.done(flaky, FAILURE)
+    box.restart()
+    box.beacon("box")
+    box.done(flaky, Outcome("fault", detail="its host rebooted while it ran"))
+    assert (box.running(), box.grants[-1].attempt) == ([flaky], 3)
+    box.done(flaky, FAILURE)
+    assert (box.show(flaky).state, box.running()) == ("failed", [dependant])
+
+
+def test_a_cancelled_job_is_not_retried(box):
+    for outcome in (STOPPED, FAILURE):
+        box.cancel(job := box.submit(retries=5))
+        box.done(job, outcome)
+    assert box.running() == []
+
+
+def test_a_sweep_runs_so_many_at_once_and_that_can_be_changed(box):
+    jobs, other = box.sweep(6, max_parallel=2), box.submit()
+    box.restart()
+    box.beacon("box")
+    assert box.running() == [*jobs[:2], other]
+    assert box.show(jobs[2]).reason == "waiting for its turn: its sweep runs 2 jobs at once"
+    box.update(jobs[5], max_parallel=1)
+    box.done(jobs[0])
+    assert box.running() == [jobs[1], other]
+    box.update(jobs[1], max_parallel=0)
+    assert box.running() == [*jobs[1:4], other]
+    listed = box.answer(from_user(frames.ListJobs(Selection(sweep=jobs[0])))).jobs
+    assert [job.id for job in listed] == jobs
+
+
+def test_an_array_job_is_told_its_index(box):
+    box.submit(array_index=0, env=b"GPUBUS_ARRAY_INDEX=9")
+    assert unpack_env(box.grants[0].env) == {b"GPUBUS_ARRAY_INDEX": b"0"}
+
+
+def test_a_held_job_keeps_its_place_and_holds_up_nobody(box):
+    blocker, held, later = (box.submit(gpus=4) for _ in range(3))
+    assert box.update(blocker, held, held=True) == frames.Updated(queued=1, running=1)
+    box.restart()
+    box.beacon("box")
+    box.done(blocker)
+    last = box.submit(gpus=4)
+    assert box.running() == [later]
+    box.update(held, held=False)
+    box.done(later)
+    assert (box.running(), box.show(last).state) == ([held], "queued")
+
+
+def test_an_update_is_the_owners_and_is_all_or_nothing(box):
+    mine, theirs = box.submit(gpus=4), box.submit(user="bob")
+    assert "belongs to bob" in box.update(mine, theirs, priority=3).message
+    assert "in no sweep" in box.update(mine, priority=3, max_parallel=2).message
+    assert "a priority is from" in box.update(mine, priority=10**9).message
+    assert box.show(mine).spec.priority == 0
+
+
+def test_a_new_time_limit_is_sent_until_the_host_has_it(box):
+    job = box.submit(time_s=10)
+    box.update(job, time_s=99)
+    for limit_s, resends in ((10, 1), (99, 0)):
+        held = HeldLease(1, job, "ann", (0,), time_s=limit_s)
+        grants = bodies(box.beacon("box", leases=(held,)), frames.LeaseGrant)
+        assert [grant.spec.time_s for grant in grants] == [99] * resends
