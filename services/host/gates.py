@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from gpubus.messages.frames import Rank, Renewal
+from gpubus.model.effects import first_ref
 from gpubus.services.host.leases import LeaseRecord, Renew, Steer
 
 ASKS_REMEMBERED = 256
@@ -43,7 +44,7 @@ class Gates:
             return 0
         if len(self._asks) >= ASKS_REMEMBERED:
             del self._asks[next(iter(self._asks))]
-        renewal = int(abs(now_s) * 1e6) + 1  # No answer to an earlier daemon can match.
+        renewal = first_ref(now_s)
         self._asks.setdefault(renewal, now_s)
         return renewal
 

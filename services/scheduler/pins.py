@@ -10,14 +10,14 @@ from itertools import count
 from gpubus.messages.files import Pin, Release, Released, SnapshotId
 from gpubus.messages.frames import Ack, Frame, Refused
 from gpubus.messages.members import STORE
-from gpubus.model.effects import Send
+from gpubus.model.effects import Send, first_ref
 from gpubus.services.scheduler.state import ClusterState
 
 
 class Pins:
     def __init__(self, state: ClusterState, now_s: float) -> None:
         self._state = state
-        self._refs = count(int(abs(now_s) * 1e6) + 1)  # No answer to an earlier run can match.
+        self._refs = count(first_ref(now_s))
         self._asked: dict[SnapshotId, int] = {}
         self._answers: dict[SnapshotId, Ack | Refused] = {}  # Good for this batch only.
 

@@ -11,7 +11,7 @@ from gpubus.bus.calls import RESEND_S
 from gpubus.messages.files import Prune, Pruned, Release, Released, SnapshotId
 from gpubus.messages.frames import Frame
 from gpubus.messages.members import SCHEDULER
-from gpubus.model.effects import Effects, Send, answer
+from gpubus.model.effects import Effects, Send, answer, first_ref
 from gpubus.services.store.changes import LogsDropped, Quotas, Shelf, SnapshotsDropped
 
 SWEEP_EVERY_S = 600.0
@@ -35,7 +35,7 @@ class _Round:
 class Sweeper:
     def __init__(self, quotas: Quotas, shelf: Shelf, now_s: float) -> None:
         self._quotas, self._shelf = quotas, shelf
-        self._refs = count(int(abs(now_s) * 1e6) + 1)  # No answer to an earlier run can match.
+        self._refs = count(first_ref(now_s))
         self._rounds: dict[int, _Round] = {}
         self._awaiting_pins: dict[SnapshotId, float] = {}
         self._every_s = max(min(SWEEP_EVERY_S, quotas.keep_snapshots_s, quotas.keep_logs_s), 1)

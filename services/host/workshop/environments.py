@@ -18,6 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from gpubus.home.machine import shell_words
 from gpubus.home.paths import make_private
 from gpubus.home.requirements import files_behind
 from gpubus.messages.jobs import unpack_env
@@ -159,9 +160,8 @@ def setup_script(order: Order, line: bytes) -> str:
 
 
 def after_script(order: Order, script: str) -> Order:
-    shell = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
     return order._replace(
-        argv=[shell, b"-c", os.fsencode(script + 'exec "$@"'), b"gpubus", *order.argv]
+        argv=[*shell_words(), os.fsencode(script + 'exec "$@"'), b"gpubus", *order.argv]
     )
 
 

@@ -8,6 +8,7 @@ from gpubus.api import specs, values
 from gpubus.api.environment import File, given_variables
 from gpubus.api.project import find_project, read_project
 from gpubus.api.specs import Command
+from gpubus.home.machine import shell_words
 from gpubus.messages.jobs import JobSpec, pack_env
 from gpubus.messages.limits import MAX_SWEEP_JOBS, fault_in
 from gpubus.model.errors import InputError
@@ -155,7 +156,7 @@ class _Maker:
         include = values.paths(options.get("include"), "include")
         self.batch = Batch([], given, _files(options), include, must_match)
         self.common, self._env = specs.common_spec(options), pack_env(self.batch.environment())
-        self._shell = specs.shell_words() if options.get("shell") else ()
+        self._shell = shell_words() if options.get("shell") else ()
         if fault := fault_in(self.common._replace(argv=(b"true",)), b""):
             raise InputError(fault)
 

@@ -96,11 +96,6 @@ def words_of(command: Command, shell: bool) -> tuple[bytes, ...]:
     return words
 
 
-def shell_words() -> tuple[bytes, ...]:
-    """What goes before a line for the shell."""
-    return b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh", b"-c"
-
-
 def default_name(words: tuple[bytes, ...]) -> str:
     """The script or module if there is one, else the program."""
     parts = b" ".join(words[:8])[:1000].split() or [b""]

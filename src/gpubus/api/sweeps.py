@@ -1,15 +1,14 @@
 """The two ways to write a sweep: an array's indexes, and a file of commands."""
 
-import codecs
 import operator
 import os
 import re
-import sys
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
 from gpubus.api.environment import encoded
+from gpubus.home.files import read_decoded
 from gpubus.messages.limits import MAX_SWEEP_JOBS
 from gpubus.model.errors import InputError
 
@@ -71,18 +70,7 @@ def read_commands(path: str) -> list[tuple[str, bytes]]:
 
 
 def _text(path: str, name: str) -> str:
-    try:
-        source = sys.stdin.fileno() if path == "-" else os.path.expanduser(path)
-        with open(source, "rb", closefd=path != "-") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {name}: {error.strerror}.") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{name} is over the limit of 64 MiB.\nIs it the right file?")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        text = data.decode("utf-8-sig", errors="surrogateescape")
+    text = read_decoded(0 if path == "-" else os.path.expanduser(path), name, MAX_FILE_BYTES)
     if "\0" in text:
         raise InputError(f"{name} holds NUL bytes, so it is not plain text.\nSave it as UTF-8.")
     return text

@@ -61,18 +61,24 @@ def check_format(path: Path, found: int, newest: int) -> None:
 
 def read_text(path: str | os.PathLike[str]) -> str:
     """A user's text file, whatever its byte-order mark and line ends."""
-    try:
-        with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {os.fspath(path)}: {error.strerror}.") from None
-    if len(data) > MAX_TEXT_BYTES:
-        raise InputError(f"{os.fspath(path)} is over the limit of 1 MiB.\nIs it the right file?")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        text = data.decode("utf-8-sig", errors="surrogateescape")
+    text = read_decoded(os.path.expanduser(path), os.fspath(path), MAX_TEXT_BYTES)
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_decoded(source: str | int, name: str, most_bytes: int) -> str:
+    """From a path, or from a descriptor, which stays open."""
+    try:
+        with open(source, "rb", closefd=isinstance(source, str)) as file:
+            data = file.read(most_bytes + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror}.") from None
+    if len(data) > most_bytes:
+        raise InputError(
+            f"{name} is over the limit of {most_bytes >> 20} MiB.\nIs it the right file?"
+        )
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    return data.decode("utf-8-sig", errors="surrogateescape")
 
 
 @contextmanager

@@ -57,3 +57,8 @@ def _first_line(path: str) -> str:
             return file.readline().strip()
     except OSError:
         return ""
+
+
+def shell_words() -> tuple[bytes, bytes]:
+    """What goes before a line for the shell."""
+    return b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh", b"-c"

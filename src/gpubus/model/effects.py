@@ -74,3 +74,8 @@ def note(event: str, **fields: object) -> Note:
 
 def warning(event: str, **fields: object) -> Note:
     return Note(event, fields, warning=True)
+
+
+def first_ref(now_s: float) -> int:
+    """Where a core starts counting its questions, so that no answer to an earlier run can match."""
+    return int(abs(now_s) * 1e6) + 1
