@@ -56,7 +56,7 @@ class _Decision:
     def __init__(
         self, state: ClusterState, evictions: dict[int, Hold], on_gpus: bool, now_s: float
     ) -> None:
-        self.holds = [hold for hold in evictions.values() if (hold.shape.gpus > 0) == on_gpus]
+        self.holds = list(evictions.values())  # Of both queues, which share cores and memory.
         self._state, self._pool, self._order = state, state.pool, state.queue.order
         self._evictions, self._on_gpus, self._now_s = evictions, on_gpus, now_s
 

@@ -44,7 +44,8 @@ class Hold(NamedTuple):
                 room.take(host.lease_on(cards_of(offer, rank, shape), shape))
             return room.ranks(self.shape) < ranks
         for_the_host = (ours.cpus and theirs.cpus) or (ours.memory_bytes and theirs.memory_bytes)
-        return bool(for_the_host or not shape.gpus or not cards.isdisjoint(offer.cards))
+        for_a_place = not shape.gpus and not self.shape.gpus
+        return bool(for_the_host or for_a_place or not cards.isdisjoint(offer.cards))
 
     def takes_all_of(self, host: Host) -> bool:
         is_whole = self.covers(host) and len(self.hosts[host].cards) == len(host.inventory.gpus)
