@@ -35,7 +35,7 @@ class Hold(NamedTuple):
         if not self.covers(host):
             return False
         ranks, cards = self.hosts[host]
-        if self.due_s:
+        if self.due_s and self.start_s < inf:  # Or all that went ahead would count as gone.
             room = host.room.copy()
             for claim in host.claims():
                 if self.due_s(host, claim) <= self.start_s:
