@@ -65,7 +65,7 @@ class Room:
         self.take(claim, -1)
 
     def set_aside(self, cards: Iterable[int]) -> None:
-        for card in cards:
+        for card in self.gpus.keys() & cards:
             self.free.discard(card)
             self.left_bytes[card] -= _WHOLE_BYTES
 
