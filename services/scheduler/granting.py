@@ -59,6 +59,7 @@ class _Decision:
         self.holds = list(evictions.values())  # Of both queues, which share cores and memory.
         self._state, self._pool, self._order = state, state.pool, state.queue.order
         self._evictions, self._on_gpus, self._now_s = evictions, on_gpus, now_s
+        self._borrowers: list[tuple[Job, Shape, list[Hold], int]] = []
 
     def next_move(self) -> Effects | None:
         state = self._state
@@ -78,7 +79,10 @@ class _Decision:
         for vlan in state.policy.owned_vlans:  # Its owners choose before anyone borrows.
             if move := self._walk([lanes for s, lanes in shapes if s.own_vlan == vlan], vlan):
                 return move
-        return self._walk([lanes for _, lanes in shapes], None) if shapes else None
+        if shapes and (move := self._walk([lanes for _, lanes in shapes], None)):
+            return move
+        # What these owners hoped to borrow has turned out to be kept for another.
+        return next(filter(None, (self._preempt(*each) for each in self._borrowers)), None)
 
     def _walk(self, shapes: list[list[Lane]], vlan: int | None) -> Effects | None:
         walk = Walk(self._state.queue, shapes, self._now_s)
@@ -164,8 +168,15 @@ class _Decision:
         if not state.preemptible or len(self._evictions) >= MAX_EVICTIONS:
             return None
         if vlan is not None and place(self._offers(job, shape, None)[0], shape, self._pool):
+            self._borrowers.append((job, shape, list(self.holds), vlan))
             return None  # It can borrow in its turn, which wastes nobody's work.
-        if not (eviction := plan_eviction(state, job, shape, self.holds, vlan)):
+        return self._preempt(job, shape, self.holds, vlan)
+
+    def _preempt(
+        self, job: Job, shape: Shape, holds: list[Hold], vlan: int | None
+    ) -> Effects | None:
+        state = self._state
+        if not (eviction := plan_eviction(state, job, shape, holds, vlan)):
             return None
         state.queue.set_aside(job)
         self._evictions[job.id] = eviction.hold
