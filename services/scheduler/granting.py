@@ -7,7 +7,7 @@ from gpubus.messages.jobs import Job
 from gpubus.model.effects import Effects
 from gpubus.services.scheduler.holds import Hold, reserve, reserve_in_time
 from gpubus.services.scheduler.hosts import Host
-from gpubus.services.scheduler.lanes import Lane
+from gpubus.services.scheduler.lanes import Lane, Line
 from gpubus.services.scheduler.placing import place
 from gpubus.services.scheduler.policies.placements import Offer
 from gpubus.services.scheduler.preemption import is_still_leaving, plan_eviction
@@ -17,11 +17,13 @@ from gpubus.services.scheduler.state import ClusterState
 from gpubus.services.scheduler.walk import Walk
 
 MAX_EVICTIONS = 64  # Under way at once.
+_AtLimit = dict[str, tuple[int, int]]  # By user: up to which priority jobs must wait, and for whom.
 
 
 class Granter:
     def __init__(self, state: ClusterState) -> None:
         self.holds: list[Hold] = []  # As the last decision left them, for explaining it.
+        self.limited: dict[Line, int] = {}  # Likewise: who is first within each one's GPU limit.
         self._evictions: dict[int, Hold] = {}  # By the job that they are for, which is set aside.
         self._state = state
         self._decided = (-1, -1)
@@ -38,13 +40,14 @@ class Granter:
             return None
         for job_id in [each for each in self._evictions if each not in queue.aside]:
             del self._evictions[job_id]
-        self.holds = []
+        self.holds, self.limited = [], {}
         # Jobs that need no GPU are a queue of their own, which the others never hold up.
         for on_gpus in (True, False) if queue else ():
             decision = _Decision(state, self._evictions, on_gpus, now_s)
             if move := decision.next_move():
                 return move
             self.holds += decision.holds
+            self.limited |= decision.limited
         state.pool.tidy(queue.shapes)
         self._decided = (queue.version, state.pool.version)
         return None
@@ -59,6 +62,7 @@ class _Decision:
         self.holds = list(evictions.values())  # Of both queues, which share cores and memory.
         self._state, self._pool, self._order = state, state.pool, state.queue.order
         self._evictions, self._on_gpus, self._now_s = evictions, on_gpus, now_s
+        self.limited: dict[Line, int] = {}
         self._borrowers: list[tuple[Job, Shape, list[Hold], int]] = []
 
     def next_move(self) -> Effects | None:
@@ -88,7 +92,8 @@ class _Decision:
         walk = Walk(self._state.queue, shapes, self._now_s)
         reserved: list[Hold] = []
         passed: list[Lane] = []  # Their equals may go ahead of these, but nobody lower.
-        at_limit: dict[str, float] = {}  # By user: up to which priority their jobs must wait.
+        at_limit: _AtLimit = {}
+        self.limited = {}
         while stop := walk.next_stop():
             job, lane, (_, shape, priority) = stop.job, stop.lane, stop.lane.line
             if passed and priority < passed[0].line.priority:
@@ -126,22 +131,22 @@ class _Decision:
         holds = self.holds
         return all(any(each.takes_all_of(h) for each in holds) for h in self._pool.with_a_card)
 
-    def _is_over_its_limit(self, lane: Lane, at_limit: dict[str, float]) -> bool:
+    def _is_over_its_limit(self, lane: Lane, at_limit: _AtLimit) -> bool:
         accounts, (user, shape, priority) = self._state.accounts, lane.line
         if not self._on_gpus or (limit := accounts.allowance(user).max_gpus) == inf:
             return False
-        if priority <= at_limit.get(user, -inf):
+        if user in at_limit and priority <= at_limit[user][0]:
+            self.limited[lane.line] = at_limit[user][1]
             return True
-        promised = sum(
-            self._pool.gpu_count(hold.shape)
-            for hold in self._evictions.values()
-            if self._state.jobs[hold.job_id].user == user
-        )
+        theirs = [h for h in self._evictions.values() if self._state.jobs[h.job_id].user == user]
+        promised = sum(self._pool.gpu_count(hold.shape) for hold in theirs)
         if accounts.may_have(user, (gpus := self._pool.gpu_count(shape)) + promised):
             return False
         if gpus <= limit and self._pool.is_worth_waiting_for(shape):
             # Or the user's own small jobs would starve it.
-            at_limit[user] = priority - (not self._order.reserves_for(lane))
+            at_limit[user] = priority - (not self._order.reserves_for(lane)), lane.head.id
+        if theirs:
+            self.limited[lane.line] = theirs[0].job_id
         return True
 
     def _offers(self, job: Job, shape: Shape, vlan: int | None) -> tuple[Collection[Offer], float]:

@@ -1,11 +1,13 @@
 """Sentences that say why a job waits."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from gpubus.messages.jobs import Job
 from gpubus.model.units import counted, format_duration, format_size
 from gpubus.services.scheduler.granting import Granter
+from gpubus.services.scheduler.holds import Hold
 from gpubus.services.scheduler.hosts import Host
+from gpubus.services.scheduler.lanes import Line
 from gpubus.services.scheduler.shapes import Shape
 from gpubus.services.scheduler.silence import fence_s
 from gpubus.services.scheduler.state import ClusterState
@@ -19,7 +21,7 @@ class Explainer:
         self, state: ClusterState, granter: Granter, starts_at: Mapping[int, float]
     ) -> None:
         self._state, self._pool, self._holds = state, state.pool, granter.holds
-        self._starts_at = starts_at
+        self._starts_at, self._limited = starts_at, granter.limited
         self._reasons: dict[Shape, tuple[int | None, str]] = {}  # With the job that it is behind.
 
     def describe(self, job: Job) -> Job:
@@ -61,12 +63,16 @@ class Explainer:
         accounts = self._state.accounts
         if job.id in self._state.queue.aside:
             return "waiting for the jobs that it preempts to stop"
-        if not shape.gpus or accounts.may_have(job.user, self._pool.gpu_count(shape)):
+        if not self._is_limited(line := Line(job.user, shape, job.spec.priority)):
             return None
-        limit, held = accounts.allowance(job.user).max_gpus, accounts.held(job.user)
-        return (
-            f"waiting within its owner's limit of {counted(int(limit), 'GPU')}: {held:.3g} in use"
-        )
+        most = counted(int(accounts.allowance(job.user).max_gpus), "GPU")
+        if accounts.may_have(job.user, self._pool.gpu_count(shape)):
+            return f"behind job {self._limited[line]}, within its owner's limit of {most}"
+        return f"waiting within its owner's limit of {most}: {accounts.held(job.user):.3g} in use"
+
+    def _is_limited(self, line: Line) -> bool:
+        may_have = self._state.accounts.may_have(line.user, self._pool.gpu_count(line.shape))
+        return line in self._limited or (line.shape.gpus > 0 and not may_have)
 
     def _explain(self, shape: Shape) -> tuple[int | None, str]:
         if obstacle := self._obstacle(shape):
@@ -81,13 +87,18 @@ class Explainer:
             return (other.gpus > 0) == (shape.gpus > 0) and pool.is_worth_waiting_for(other)
 
         if self._has_room(shape):
-            holds = (hold for hold in self._holds if any(map(hold.covers, pool.offers(shape))))
-            found = (hold for hold in holds if hold.shape != shape and competes(hold.shape))
+            found = (hold for hold in self._holds_against(shape) if competes(hold.shape))
             return next(((hold.job_id, hold.shape) for hold in found), (None, shape))
         for other in queue.shapes_in_turn() if queue.order.is_strict else (shape,):
             if competes(other) and pool.prospects(other).keys() >= pool.prospects(shape).keys():
-                return queue.shapes[other][0].head.id, other
+                lanes = (lane for lane in queue.shapes[other] if not self._is_limited(lane.line))
+                if lane := next(lanes, None):
+                    return lane.head.id, other
         return None, shape
+
+    def _holds_against(self, shape: Shape) -> Iterator[Hold]:
+        offers = self._pool.offers(shape)
+        return (h for h in self._holds if h.shape != shape and any(map(h.covers, offers)))
 
     def _has_room(self, shape: Shape) -> bool:
         return self._pool.islands.enough(self._pool.offers(shape), Host.has_room, shape)
@@ -120,7 +131,8 @@ class Explainer:
 
     def _shortage(self, shape: Shape) -> str:
         if self._has_room(shape):
-            return "about to start"
+            kept_for = next((hold.job_id for hold in self._holds_against(shape)), None)
+            return f"waiting for room kept for job {kept_for}" if kept_for else "about to start"
         prospects = self._pool.prospects(shape)
         hosts = sorted((h for h in prospects if prospects[h].ranks), key=lambda host: host.name)
         if shape.nodes > 1 or not hosts:
