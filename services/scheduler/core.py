@@ -89,7 +89,9 @@ class SchedulerCore:
             case frames.CancelJobs() as cancel:
                 return commands.cancel(self.state, frame, cancel, now_s)
             case frames.UpdateJobs() as update:
-                return commands.update(self.state, frame, update)
+                effects = self.state.settle(now_s)  # Amending a doomed job would lose its doom.
+                effects += commands.update(self.state, frame, update)
+                return effects
             case joining.RosterHeld() as held:
                 return self._push.on_held(frame.src, held)
             case joining.Invite() | joining.Join() | joining.Revoke() | joining.AddVlan():
