@@ -35,7 +35,8 @@ class Backlog:
         self._count += 1
         self.version += 1
         spec = job.spec
-        gate = self.dependencies.gate_of(spec) if spec.after or spec.after_any else None
+        waits = (spec.after or spec.after_any) and not job.attempts
+        gate = self.dependencies.gate_of(spec) if waits else None
         if gate and gate.doom:
             self.doomed[job.id] = gate.doom
         elif gate and gate.pending:
