@@ -131,10 +131,11 @@ class _Future:
     def _on_move(self, job: Job) -> bool:
         """False once enough is known, or the jobs that were not copied would begin to matter."""
         self._plan_its_end(job)
+        if job.meeting:
+            self._twin.jobs[job.id] = job._replace(meeting=None)
         if job.must_stop() or job.state != "running" or job.id in self.starts_at:
             return True
         self.starts_at[job.id] = self._now_s
-        self._twin.jobs[job.id] = job._replace(meeting=None)
         self._cut_short[job.user] -= 1
         return len(self.starts_at) < FORESEEN_JOBS and self._cut_short[job.user] != 0
 
