@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from math import inf
 from typing import NamedTuple
 
@@ -31,13 +32,13 @@ class _Leaver(NamedTuple):
 def plan_eviction(
     state: ClusterState, job: Job, shape: Shape, holds: Iterable[Hold], vlan: int | None
 ) -> Eviction | None:
-    if not (yielding := set(_hosts_that_would_yield(state, job))):
+    if not any(_hosts_that_would_yield(state, job)):
         return None
     plans: dict[Host, tuple[Room, list[_Leaver]]] = {}
     bids: dict[Host, list[Bid]] = {}
-    prospects = state.pool.prospects(shape)
-    for host in yielding.union(state.pool.offers(shape)):
-        if host in prospects and (room := _unheld_room(host, job, holds)):
+    ask = partial(_could_clear, state, job)
+    for host in state.pool.survey(f"leavers for {job.spec.priority}", shape, ask):
+        if room := _unheld_room(host, job, holds):
             leavers = _leavers(state, host, job)
             plans[host], free = (room, leavers), sum(each.order == _STOPPING for each in leavers)
             counts = room.vacancies(shape, (each.claim for each in leavers))
@@ -66,6 +67,11 @@ def _hosts_that_would_yield(state: ClusterState, job: Job) -> Iterable[Host]:
     for (priority, own_vlan), hosts in state.preemptible.items():
         if priority < job.spec.priority or (owns and own_vlan != job.own_vlan):
             yield from (state.hosts[name] for name in hosts if name in state.hosts)
+
+
+def _could_clear(state: ClusterState, job: Job, host: Host, shape: Shape) -> bool:
+    claims = (each.claim for each in _leavers(state, host, job))
+    return host.suits(shape) and bool(host.room.vacancies(shape, claims))
 
 
 def _unheld_room(host: Host, job: Job, holds: Iterable[Hold]) -> Room | None:

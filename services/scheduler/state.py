@@ -146,6 +146,8 @@ class ClusterState(Memory):
     def change_and_tell(self, job: Job) -> Effects:
         effects = self.change(job)
         effects.send += [self.order_for(job, lease) for lease in job.open_leases()]
+        for lease in job.open_leases() if job.must_stop() else ():
+            self.pool.recount(self.hosts[lease.host])  # An eviction may count on its room now.
         return effects
 
     def change(self, job: Job) -> Effects:
