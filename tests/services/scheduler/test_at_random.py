@@ -1,0 +1,195 @@
+"""Random users, hosts and faults against the core. GPUBUS_SEEDS=0:2000 tries more of them."""
+
+import os
+from random import Random
+
+import pytest
+
+from gpubus.home.settings import UserSettings
+from gpubus.messages import frames
+from gpubus.messages.hosts import Gpu, GpuUse, HeldLease
+from gpubus.messages.jobs import JobSpec, Outcome, Selection, Start
+from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS
+from gpubus.services.scheduler.core import SchedulerCore
+from support.bench import SUCCESS, SchedulerBench, bodies, from_host, from_user, inventory
+
+GIB, USERS, LIMITS = 2**30, ("ann", "bob", "cy"), {"bob": 2, "cy": 4}
+CARDS = (("T4", 16 * GIB), ("A100", 80 * GIB))
+OPTIONS = {
+    "cpus": (2, 4, 8),
+    "memory_bytes": (32 * GIB,),
+    "priority": (-1, 1, 2),
+    "retries": (1,),
+    "time_s": (5.0, 500.0),
+    "estimate_s": (1.0, 50.0),
+    "failover": (True,),
+    "vlan": (10, 20),
+}
+GPU_OPTIONS = {"gpu_memory_bytes": (6 * GIB, 30 * GIB), "gpu_model": ("t4", "a100")}
+
+
+class Lab(SchedulerBench):
+    def __init__(self, path, seed):
+        rng = self.rng = Random(seed)
+        super().__init__(
+            path,
+            queue=QUEUE_ORDERS[seed % len(QUEUE_ORDERS)],
+            placement=rng.choice(PLACEMENTS),
+            owned_vlans=rng.choice([(), (10,), (10, 20)]),
+            gang_vlans=rng.choice([(), ((10, 20),)]),
+            user=tuple(UserSettings(name, 2.0, most) for name, most in LIMITS.items()),
+        )
+        self.beacons = {f"h{n}": self.new_beacon() for n in range(rng.randint(1, 4))}
+        self.silent, self.held, self.ended, self.stopping = set(), {}, set(), set()
+
+    def new_beacon(self):
+        cards = self.rng.choices(CARDS, k=self.rng.choice([1, 2, 4, 8]))
+        gpus = tuple(Gpu(n, None, *card) for n, card in enumerate(cards))
+        vlan = self.rng.choice([10, 20])
+        return frames.Beacon(inventory(gpus, vlan=vlan, cpus=8, memory_bytes=64 * GIB, cpu_jobs=3))
+
+    def beacon_frames(self):
+        for name, beacon in self.beacons.items():
+            leases = tuple(
+                HeldLease(number, g.job_id, g.user, g.lease.gpus, None, 0, 1, *g.lease[4:])
+                for (host, number), g in self.held.items()
+                if host == name
+            )
+            if name not in self.silent:
+                yield from_host(name, beacon._replace(leases=leases))
+
+    def step(self, *events, after_s=0.0):
+        effects = super().step(*events, after_s=after_s)
+        for send in effects.send:
+            if isinstance(grant := send.body, frames.LeaseGrant) and send.dst in self.beacons:
+                if (key := (send.dst, grant.lease.number)) not in self.ended:
+                    self.held[key] = grant
+            elif isinstance(send.body, frames.StopLease):
+                self.stopping.add((send.dst, send.body.number))
+        return effects
+
+    def end(self, key):
+        grant, rng = self.held.pop(key), self.rng
+        outcome = rng.choice([SUCCESS._replace(run_s=9.0)] * 3 + [Outcome("exited", 1, run_s=1.0)])
+        outcome = Outcome("cancelled", start=Start()) if key in self.stopping else outcome
+        self.ended.add(key)
+        return from_host(key[0], frames.JobDone(grant.job_id, grant.user, key[1], outcome))
+
+    def submissions(self):
+        rng, last = self.rng, self.core.state.last_job_id
+        gpus = rng.choice([0, 1, 1, 1, 2, 4])
+        options = OPTIONS | (GPU_OPTIONS if gpus else {})
+        spec = {name: rng.choice(values) for name, values in options.items() if rng.random() < 0.25}
+        spec |= {"preemptible": rng.random() < 0.5, "wait_for_host": rng.random() < 0.2}
+        spec |= {"machine": rng.choice([None, "machine"]), "max_parallel": rng.choice([0, 1, 2])}
+        if rng.random() < 0.2:
+            spec |= {"nodes": rng.randint(2, 3), "gang": "nodes" if gpus > 1 else "ranks"}
+        if last and rng.random() < 0.15:
+            spec[rng.choice(["after", "after_any"])] = ((max(last - rng.randint(0, 2), 1), last),)
+        user, vlan = rng.choice(USERS), rng.choice([10, 20])
+        keys = [str(next(self._keys)) for _ in range(rng.choice([1, 1, 4]))]
+        for key in keys:
+            body = frames.JobRequest(key, JobSpec((b"true",), gpus=gpus, **spec), sweep=keys[0])
+            yield from_user(body, user)._replace(path=(vlan,))
+
+    def some_events(self):
+        rng, name = self.rng, self.rng.choice(list(self.beacons))
+        beacon, low = self.beacons[name], rng.choice([1, *self.core.state.jobs])
+        some, ours = Selection(((low, low + rng.choice([0, 3])),)), self.reachable()
+        match rng.choices(range(9), [30, 30, 10, 3, 2, 2, 3, 3, 1])[0]:
+            case 0:
+                return list(self.submissions())
+            case 1:
+                return [self.end(rng.choice(ours))] if ours else []
+            case 2:
+                values = ((True, False, False), (0, 3), (20.0,), (1, 3))
+                body = frames.UpdateJobs(some, *(rng.choice([None, None, *v]) for v in values))
+            case 3:
+                body = frames.CancelJobs(some)
+            case 4:
+                body = frames.DrainHost(name, rng.random() < 0.4)
+            case 5:
+                self.silent ^= {name}
+                body = frames.ForgetHost(rng.choice(list(self.beacons)))
+            case 6:
+                use = GpuUse(0, blocked=rng.choice([None, "is busy"]), outside_bytes=12 * GIB)
+                self.beacons[name], body = beacon._replace(use=rng.choice([(), (use,)])), None
+            case 7:
+                away = tuple(rng.sample(USERS, rng.randint(0, 1)))
+                self.beacons[name], body = beacon._replace(away=away), None
+            case _:  # It loses a card.
+                fewer = beacon.inventory._replace(gpus=beacon.inventory.gpus[:-1])
+                self.beacons[name], body = beacon._replace(inventory=fewer), None
+        return [from_user(body, "admin", "admin")] if body else []
+
+    def reachable(self):
+        return [key for key in self.held if key[0] not in self.silent]
+
+    def turn(self, events=(), after_s=0.0):
+        before = dict(self.core.state.jobs)
+        self.step(*events, *self.beacon_frames(), after_s=after_s)
+        self.step(after_s=0.01)
+        jobs = self.core.state.jobs
+        running = [job for job in jobs.values() if job.state == "running"]
+        for job in running:
+            spec, was = job.spec, before.get(job.id)
+            assert job.attempts == 1 or spec.preemptible or spec.retries or spec.failover
+            assert not job.held and not any(a <= n <= b for a, b in spec.after_any for n in jobs)
+            for awaited in (n for low, high in spec.after for n in range(low, high + 1)):
+                assert self.core.state.job(awaited).state == "succeeded"
+            if spec.max_parallel and was and was.state == "queued" and was.spec == spec:
+                assert sum(each.sweep == job.sweep for each in running) <= spec.max_parallel
+        for user, most in LIMITS.items():
+            assert sum(job.gpus_held() for job in running if job.user == user) <= most + 1e-6
+
+    def waiting(self):
+        ask = from_user(frames.ListJobs(Selection(unfinished=True), foresee=True))
+        effects = self.core.step([ask, from_user(frames.ListHosts())], self.now_s)
+        for _ in range(200):
+            if listing := bodies(effects, frames.JobList):
+                return {job.id: job for job in listing[0].jobs if job.state == "queued"}
+            effects = self.core.step([], self.now_s)
+        raise AssertionError("the forecast never ends")
+
+    def check_the_waiting(self):
+        waiting = self.waiting()
+        for job in waiting.values():
+            assert "about to start" not in job.reason, job
+            assert job.expected_start_at is None or job.expected_start_at > self.now_s - 2
+        fresh = SchedulerCore(self._policy, self.journal.snapshot(), self.journal, self.now_s)
+        fresh.step(list(self.beacon_frames()), self.now_s - 0.01)
+        started = bodies(fresh.step([], self.now_s), frames.LeaseGrant)
+        if started and not self.core.state.queue.aside and not self.silent:
+            job = waiting[started[0].job_id]  # Only time or lost counts may change the order.
+            assert not self.core.state.queue.order.is_strict or job.spec.max_parallel, job
+            assert job.blocked or job.reason.startswith("behind"), job
+
+    def let_victims_go(self):
+        for _ in range(100):
+            if not (told := [key for key in self.reachable() if key in self.stopping]):
+                return
+            self.turn([self.end(self.rng.choice(told))])
+        raise AssertionError("preemption never ends")
+
+
+@pytest.mark.parametrize("seed", range(*map(int, os.getenv("GPUBUS_SEEDS", "0:5").split(":"))))
+def test_whatever_happens_the_rules_hold_and_the_queue_empties(tmp_path, seed):
+    lab = Lab(tmp_path / "journal.db", seed)
+    lab.turn()
+    for _ in range(50):
+        if lab.rng.random() < 0.03:
+            lab.restart()
+        events = [event for _ in range(lab.rng.choice([1, 1, 3])) for event in lab.some_events()]
+        lab.turn(events, lab.rng.choice([0, 1, 1, 30]))
+        if lab.rng.random() < 0.2:
+            lab.let_victims_go()
+        lab.check_the_waiting()
+    lab.silent.clear()
+    lab.turn([from_user(frames.UpdateJobs(Selection(), held=False), "admin", "admin")])
+    while lab.held:
+        lab.let_victims_go()
+        lab.turn([lab.end(key) for key in lab.reachable()], 1)
+    state = lab.core.state
+    for job in lab.waiting().values():
+        assert job.blocked or not state.pool.is_worth_waiting_for(state.queue.shape_of(job)), job
+    lab.journal.close()
