@@ -69,7 +69,9 @@ class _Decision:
         state = self._state
         for hold in self.holds:
             job = state.jobs[hold.job_id]
-            if move := self._start(job, hold.shape, self._offers(job, hold.shape, None)[0]):
+            offers = self._offers(job, hold.shape, None)[0]
+            offers = [offer for offer in offers if offer.host not in hold.barred]
+            if move := self._start(job, hold.shape, offers):
                 return move
             if not is_still_leaving(state, hold):
                 state.queue.put_back(job.id)

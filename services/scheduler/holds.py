@@ -25,6 +25,7 @@ class Hold(NamedTuple):
     vlan: int | None = None  # Of those, only the ones on this.
     start_s: float = -inf  # With backfilling: when the job is expected to start.
     due_s: Due | None = None
+    barred: frozenset[Host] = frozenset()  # For an eviction: their room was kept for others.
 
     def covers(self, host: Host) -> bool:
         return host in self.hosts and self.vlan in (None, host.inventory.vlan)

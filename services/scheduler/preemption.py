@@ -51,7 +51,8 @@ def plan_eviction(
         is_waiting |= bool(needed)
         victims |= {each.job_id for each in needed if each.order != _STOPPING}
         held[host] = Prospect(ranks, frozenset(room.cards_for(shape)[: ranks * shape.gpus]))
-    return Eviction(sorted(victims), Hold(job.id, shape, held)) if is_waiting else None
+    hold = Hold(job.id, shape, held, barred=frozenset(state.pool.offers(shape).keys() - held))
+    return Eviction(sorted(victims), hold) if is_waiting else None
 
 
 def is_still_leaving(state: ClusterState, hold: Hold) -> bool:

@@ -127,3 +127,12 @@ def test_a_forecast_goes_past_a_gang_that_will_be_preempted(tmp_path):
     while not bodies(effects, frames.JobList):
         effects = bench.step()
     assert bodies(effects, frames.JobList)[0].jobs[-1].expected_start_at
+
+
+def test_a_job_that_preempts_does_not_then_take_room_kept_for_another(tmp_path):
+    bench = SchedulerBench(tmp_path / "j")
+    bench.beacon("a", 2)
+    bench.beacon("b", 1)
+    bench.submit(host="a"), bench.submit(host="b", preemptible=True)
+    bench.submit(host="a", gpus=2, priority=2)
+    assert bench.show(bench.submit(priority=1)).state == "queued"
