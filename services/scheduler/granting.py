@@ -1,23 +1,10 @@
-"""Walks the queue in order, and starts the first job that fits in room not kept for another."""
+"""Decides again and again, until nothing more can start."""
 
-from collections.abc import Collection
-from math import inf
-
-from gpubus.messages.jobs import Job
 from gpubus.model.effects import Effects
-from gpubus.services.scheduler.holds import Hold, reserve, reserve_in_time
-from gpubus.services.scheduler.hosts import Host
-from gpubus.services.scheduler.lanes import Lane, Line
-from gpubus.services.scheduler.placing import place
-from gpubus.services.scheduler.policies.placements import Offer
-from gpubus.services.scheduler.preemption import is_still_leaving, plan_eviction
-from gpubus.services.scheduler.rooms import Claim
-from gpubus.services.scheduler.shapes import Shape
+from gpubus.services.scheduler.decision import Decision
+from gpubus.services.scheduler.holds import Hold
+from gpubus.services.scheduler.lanes import Line
 from gpubus.services.scheduler.state import ClusterState
-from gpubus.services.scheduler.walk import Walk
-
-MAX_EVICTIONS = 64  # Under way at once.
-_AtLimit = dict[str, tuple[int, int]]  # By user: up to which priority jobs must wait, and for whom.
 
 
 class Granter:
@@ -25,6 +12,7 @@ class Granter:
         self.holds: list[Hold] = []  # As the last decision left them, for explaining it.
         self.limited: dict[Line, int] = {}  # Likewise: who is first within each one's GPU limit.
         self._evictions: dict[int, Hold] = {}  # By the job that they are for, which is set aside.
+        self._for_cores: list[Hold] = []  # Of jobs that need no GPU, from the last decision.
         self._state = state
         self._decided = (-1, -1)
 
@@ -35,181 +23,29 @@ class Granter:
         return effects
 
     def next_move(self, now_s: float) -> Effects | None:
+        """Jobs that need no GPU are a queue of their own, which the others never hold up."""
         state, queue = self._state, self._state.queue
         if self._decided == (queue.version, state.pool.version):
             return None
         for job_id in [each for each in self._evictions if each not in queue.aside]:
             del self._evictions[job_id]
         self.holds, self.limited = [], {}
-        # Jobs that need no GPU are a queue of their own, which the others never hold up.
-        for on_gpus in (True, False) if queue else ():
-            decision = _Decision(state, self._evictions, on_gpus, now_s)
-            if move := decision.next_move():
+        if queue:
+            before = [hold for hold in self._for_cores if hold.job_id in queue]
+            on_gpus = Decision(state, self._evictions, before, True, now_s)
+            if move := on_gpus.next_move():
                 return move
-            self.holds += decision.holds
-            self.limited |= decision.limited
+            others = Decision(state, self._evictions, (), False, now_s)
+            if move := others.next_move():
+                return move
+            self._for_cores = [h for h in others.holds if not h.shape.gpus and h.is_for_the_host()]
+            if _places(before) != _places(self._for_cores):
+                return Effects()
+            self.holds, self.limited = on_gpus.holds + others.holds, on_gpus.limited
         state.pool.tidy(queue.shapes)
         self._decided = (queue.version, state.pool.version)
         return None
 
 
-class _Decision:
-    """One look at the queue, as far as its first move. Only an eviction's hold outlives it."""
-
-    def __init__(
-        self, state: ClusterState, evictions: dict[int, Hold], on_gpus: bool, now_s: float
-    ) -> None:
-        self.holds = list(evictions.values())  # Of both queues, which share cores and memory.
-        self._state, self._pool, self._order = state, state.pool, state.queue.order
-        self._evictions, self._on_gpus, self._now_s = evictions, on_gpus, now_s
-        self.limited: dict[Line, int] = {}
-        self._borrowers: list[tuple[Job, Shape, list[Hold], int]] = []
-
-    def next_move(self) -> Effects | None:
-        state = self._state
-        for hold in self.holds:
-            job = state.jobs[hold.job_id]
-            offers = self._offers(job, hold.shape, None)[0]
-            offers = [offer for offer in offers if offer.host not in hold.barred]
-            if move := self._start(job, hold.shape, offers):
-                return move
-            if not is_still_leaving(state, hold):
-                state.queue.put_back(job.id)
-                return Effects()
-        if self._is_full():
-            return None
-        state.queue.rank(self._now_s)
-        shapes = [
-            each for each in state.queue.shapes.items() if (each[0].gpus > 0) == self._on_gpus
-        ]
-        for vlan in state.policy.owned_vlans:  # Its owners choose before anyone borrows.
-            if move := self._walk([lanes for s, lanes in shapes if s.own_vlan == vlan], vlan):
-                return move
-        if shapes and (move := self._walk([lanes for _, lanes in shapes], None)):
-            return move
-        # What these owners hoped to borrow has turned out to be kept for another.
-        return next(filter(None, (self._preempt(*each) for each in self._borrowers)), None)
-
-    def _walk(self, shapes: list[list[Lane]], vlan: int | None) -> Effects | None:
-        walk = Walk(self._state.queue, shapes, self._now_s)
-        reserved: list[Hold] = []
-        passed: list[Lane] = []  # Their equals may go ahead of these, but nobody lower.
-        at_limit: _AtLimit = {}
-        self.limited = {}
-        while stop := walk.next_stop():
-            job, lane, (_, shape, priority) = stop.job, stop.lane, stop.lane.line
-            if passed and priority < passed[0].line.priority:
-                self._reserve(passed, reserved, vlan)
-            if self._is_over_its_limit(lane, at_limit):
-                walk.add_next_lane(stop)
-                continue
-            offers, loan_s = self._offers(job, shape, vlan)
-            if move := self._start(job, shape, offers):
-                return move
-            if stop.position is None:
-                continue
-            if move := self._evict(job, shape, vlan):
-                return move
-            if loan_s >= 0:
-                walk.add_short_jobs(stop, loan_s)
-            if self._order.is_strict:
-                if self._pool.is_worth_waiting_for(shape, vlan):
-                    self.holds.append(Hold(job.id, shape, self._pool.prospects(shape), vlan))
-            elif self._order.reserves_for(lane):
-                self._reserve([lane], reserved, vlan)
-            else:
-                passed.append(lane)
-                continue
-            if self._is_full():
-                return None
-        if vlan is not None:
-            self._reserve(passed, reserved, vlan)
-        return None
-
-    def _is_full(self) -> bool:
-        """Whether nothing more can be done, whatever waits."""
-        if not self._on_gpus or self._state.preemptible:
-            return False
-        holds = self.holds
-        return all(any(each.takes_all_of(h) for each in holds) for h in self._pool.with_a_card)
-
-    def _is_over_its_limit(self, lane: Lane, at_limit: _AtLimit) -> bool:
-        accounts, (user, shape, priority) = self._state.accounts, lane.line
-        if not self._on_gpus or (limit := accounts.allowance(user).max_gpus) == inf:
-            return False
-        if user in at_limit and priority <= at_limit[user][0]:
-            self.limited[lane.line] = at_limit[user][1]
-            return True
-        theirs = [h for h in self._evictions.values() if self._state.jobs[h.job_id].user == user]
-        promised = sum(self._pool.gpu_count(hold.shape) for hold in theirs)
-        if accounts.may_have(user, (gpus := self._pool.gpu_count(shape)) + promised):
-            return False
-        if gpus <= limit and self._pool.is_worth_waiting_for(shape):
-            # Or the user's own small jobs would starve it.
-            at_limit[user] = priority - (not self._order.reserves_for(lane)), lane.head.id
-        if theirs:
-            self.limited[lane.line] = theirs[0].job_id
-        return True
-
-    def _offers(self, job: Job, shape: Shape, vlan: int | None) -> tuple[Collection[Offer], float]:
-        """Those that it may take; and how short a job could borrow one of the rest, or -1."""
-        offers: Collection[Offer] = self._pool.offers(shape).values()
-        if vlan is not None:
-            offers = [offer for offer in offers if offer.host.inventory.vlan == vlan]
-        loan_s, run_s = -1.0, self._order.run_s(job)
-        for hold in self.holds if offers else ():
-            # Behind a job that states no time, it might start at any moment.
-            spare_s = hold.start_s - self._now_s if hold.start_s < inf else -1
-            if hold.job_id != job.id and run_s > spare_s:
-                harmless = [offer for offer in offers if not hold.is_hurt_by(offer, shape)]
-                if len(harmless) < len(offers):
-                    offers, loan_s = harmless, max(loan_s, spare_s)
-        return offers, loan_s
-
-    def _start(self, job: Job, shape: Shape, offers: Collection[Offer]) -> Effects | None:
-        places = place(offers, shape, self._pool)
-        return self._state.grant(job, shape, places, self._now_s) if places else None
-
-    def _evict(self, job: Job, shape: Shape, vlan: int | None) -> Effects | None:
-        state = self._state
-        if not state.preemptible or len(self._evictions) >= MAX_EVICTIONS:
-            return None
-        if vlan is not None and place(self._offers(job, shape, None)[0], shape, self._pool):
-            self._borrowers.append((job, shape, list(self.holds), vlan))
-            return None  # It can borrow in its turn, which wastes nobody's work.
-        return self._preempt(job, shape, self.holds, vlan)
-
-    def _preempt(
-        self, job: Job, shape: Shape, holds: list[Hold], vlan: int | None
-    ) -> Effects | None:
-        state = self._state
-        if not (eviction := plan_eviction(state, job, shape, holds, vlan)):
-            return None
-        state.queue.set_aside(job)
-        self._evictions[job.id] = eviction.hold
-        effects = Effects()
-        for victim in eviction.victims:
-            effects += state.preempt(state.jobs[victim], job.id, self._now_s)
-        return effects
-
-    def _reserve(self, lanes: list[Lane], reserved: list[Hold], vlan: int | None) -> None:
-        """For each that does not want a host which is reserved already. Empties `lanes`."""
-        for lane in lanes:
-            job, shape, pool = lane.head, lane.line.shape, self._pool
-            wanted = pool.prospects(shape)
-            if any(h in wanted and wanted[h].ranks for hold in reserved for h in hold.hosts):
-                continue
-            if pool.is_worth_waiting_for(shape, vlan):
-                reserved.append(
-                    reserve_in_time(job.id, shape, pool, vlan, self._due_s, self._now_s)
-                    if self._order.backfills
-                    else reserve(job.id, shape, pool, vlan)
-                )
-                self.holds.append(reserved[-1])
-        lanes.clear()
-
-    def _due_s(self, host: Host, claim: Claim) -> float:
-        if claim.number not in host.leases:
-            return -inf
-        job = self._state.jobs[host.leases[claim.number][0]]
-        return (job.granted_at or 0) + self._order.run_s(job)
+def _places(holds: list[Hold]) -> list[object]:
+    return [(hold.job_id, hold.hosts.keys()) for hold in holds]

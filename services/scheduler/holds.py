@@ -48,9 +48,24 @@ class Hold(NamedTuple):
         for_a_place = not shape.gpus and not self.shape.gpus
         return bool(for_the_host or for_a_place or not cards.isdisjoint(offer.cards))
 
+    def is_for_the_host(self) -> bool:
+        return bool(self.shape.size.cpus or self.shape.size.memory_bytes)
+
     def takes_all_of(self, host: Host) -> bool:
         is_whole = self.covers(host) and len(self.hosts[host].cards) == len(host.inventory.gpus)
         return is_whole and not self.due_s
+
+
+def offer_around(holds: list[Hold], host: Host, shape: Shape, pool: Pool) -> Offer | None:
+    """On a host whose best cards for the shape are held, others may do."""
+    here = [hold for hold in holds if hold.covers(host)]
+    held = {card for hold in here for card in hold.hosts[host].cards}
+    if not shape.gpus or len(held) == len(host.inventory.gpus):
+        return None
+    room = host.room.copy()
+    room.set_aside(held)
+    offer = pool.offer(host, shape, room)
+    return offer if offer and not any(hold.is_hurt_by(offer, shape) for hold in here) else None
 
 
 def cards_of(offer: Offer, rank: int, shape: Shape) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from gpubus.model.choices import Policy
 from gpubus.services.scheduler.hosts import Host
 from gpubus.services.scheduler.islands import Islands
 from gpubus.services.scheduler.policies.placements import Offer, PlacementRule
+from gpubus.services.scheduler.rooms import Room
 from gpubus.services.scheduler.shapes import Shape
 
 T = TypeVar("T")
@@ -88,7 +89,7 @@ class Pool:
             self._stale_sets = [s.stale for s in self._surveys.values() if s.follows_leases]
 
     def offers(self, shape: Shape) -> Mapping[Host, Offer]:
-        return self.survey("offers", shape, self._offer)
+        return self.survey("offers", shape, self.offer)
 
     def prospects(self, shape: Shape) -> Mapping[Host, Prospect]:
         return self.survey("prospects", shape, _prospect, fixed=True)
@@ -109,12 +110,13 @@ class Pool:
         sizes = self.survey("smallest", shape, _smallest_card_bytes, fixed=True)
         return shape.total_gpus() * share_bytes / min(sizes.values(), default=share_bytes)
 
-    def _offer(self, host: Host, shape: Shape) -> Offer | None:
-        if not (ranks := host.has_room(shape)):
+    def offer(self, host: Host, shape: Shape, room: Room | None = None) -> Offer | None:
+        room = room or host.room
+        if not (ranks := room.ranks(shape)) or not host.suits(shape):
             return None
-        cards = host.room.cards_for(shape)[: ranks * shape.gpus]
-        cost = self.rule.cost(host.room, shape, cards[: shape.gpus])
-        card_bytes = host.room.card_bytes[cards[shape.gpus - 1]] if cards else 0
+        cards = room.cards_for(shape)[: ranks * shape.gpus]
+        cost = self.rule.cost(room, shape, cards[: shape.gpus])
+        card_bytes = room.card_bytes[cards[shape.gpus - 1]] if cards else 0
         return Offer(self._distance(host, shape), card_bytes, cost, host.name, ranks, cards, host)
 
     def _distance(self, host: Host, shape: Shape) -> int:

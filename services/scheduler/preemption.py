@@ -38,7 +38,7 @@ def plan_eviction(
     bids: dict[Host, list[Bid]] = {}
     ask = partial(_could_clear, state, job)
     for host in state.pool.survey(f"leavers for {job.spec.priority}", shape, ask):
-        if room := _unheld_room(host, job, holds):
+        if room := _unheld_room(host, holds):
             leavers = _leavers(state, host, job)
             plans[host], free = (room, leavers), sum(each.order == _STOPPING for each in leavers)
             counts = room.vacancies(shape, (each.claim for each in leavers))
@@ -75,12 +75,11 @@ def _could_clear(state: ClusterState, job: Job, host: Host, shape: Shape) -> boo
     return host.suits(shape) and bool(host.room.vacancies(shape, claims))
 
 
-def _unheld_room(host: Host, job: Job, holds: Iterable[Hold]) -> Room | None:
+def _unheld_room(host: Host, holds: Iterable[Hold]) -> Room | None:
     room = host.room.copy()
     for hold in holds:
-        if hold.job_id != job.id and hold.covers(host):
-            size = hold.shape.size
-            if not hold.shape.gpus or size.cpus or size.memory_bytes:
+        if hold.covers(host):
+            if not hold.shape.gpus or hold.is_for_the_host():
                 return None
             room.set_aside(hold.hosts[host].cards)
     return room

@@ -87,7 +87,10 @@ class Explainer:
             return (other.gpus > 0) == (shape.gpus > 0) and pool.is_worth_waiting_for(other)
 
         if self._has_room(shape):
-            found = (hold for hold in self._holds_against(shape) if competes(hold.shape))
+            holds = list(self._holds_against(shape))
+            found = [h for h in holds if competes(h.shape)] or [
+                h for h in holds if not h.shape.gpus
+            ]
             return next(((hold.job_id, hold.shape) for hold in found), (None, shape))
         for other in queue.shapes_in_turn() if queue.order.is_strict else (shape,):
             if competes(other) and pool.prospects(other).keys() >= pool.prospects(shape).keys():

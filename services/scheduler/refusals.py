@@ -36,8 +36,15 @@ def why_never(shape: Shape, state: ClusterState) -> str | None:
 
 def why_not_allowed(shape: Shape, user: str, state: ClusterState) -> str | None:
     limit = state.accounts.allowance(user).max_gpus
-    if shape.total_gpus() <= limit or state.pool.gpu_count(shape) <= limit:
+    if shape.total_gpus() <= limit:
         return None
+    if (share_bytes := shape.size.gpu_memory_bytes) and limit:  # As Pool.gpu_count will have it.
+        rooms = (host.bare for host in state.hosts.values() if host.could_ever_fit(shape))
+        parts = (
+            room.part_of(card, share_bytes) for room in rooms for card in room.cards_for(shape)
+        )
+        if shape.total_gpus() * max(parts, default=0) <= limit:
+            return None
     return (
         f"{user} may hold {counted(int(limit), 'GPU')} at once, and this job asks for "
         f"{shape.total_gpus()}.\nAsk for fewer, or have the admin raise that in gpubus.toml."

@@ -169,3 +169,35 @@ def test_a_job_waiting_for_cores_holds_up_no_gpu_job(new_bench, queue):
     first, _ = bench.submit(gpus=0, cpus=3), bench.submit(gpus=0, cpus=4)
     on_gpu = bench.submit()
     assert bench.running() == [first, on_gpu]
+
+
+@every_order
+def test_gpu_jobs_get_cores_first_unless_another_has_a_higher_priority(new_bench, queue):
+    bench = new_bench(queue=queue)
+    bench.beacon("box", 4, cpus=8)
+    first, second = bench.submit(cpus=4), bench.submit(cpus=4)
+    wide, third, fourth = bench.submit(gpus=0, cpus=8), bench.submit(cpus=4), bench.submit(cpus=4)
+    bench.done(first)
+    assert bench.running() == [second, third]
+    bench.update(wide, priority=1)
+    bench.done(second)
+    assert bench.show(fourth).reason.startswith(f"behind job {wide}, which is waiting for 8 CPUs")
+    bench.done(third)
+    assert bench.running() == [wide]
+
+
+@every_order
+def test_a_job_that_waits_for_the_small_cards_leaves_the_big_one_to_others(new_bench, queue):
+    bench = lab(new_bench, queue, cards(12, 12, 80))
+    first, _ = bench.submit(), bench.submit(gpus=2, gpu_model="12", priority=1)
+    anywhere = bench.submit()
+    assert (bench.running(), bench.grants[-1].lease.gpus) == ([first, anywhere], (2,))
+
+
+def test_a_share_within_the_limit_is_accepted_before_any_host_has_been_heard(new_bench):
+    bench = lab(new_bench, "auto", cards(80, 80), max_gpus_per_user=1)
+    bench.restart()
+    assert bench.submit(gpus=2, gpu_memory_bytes=20 * GIB) == 1
+    assert (
+        "may hold 1 GPU" in bench.answer(bench.request(gpus=2, gpu_memory_bytes=50 * GIB)).message
+    )
