@@ -5,13 +5,17 @@ from math import inf
 
 from gpubus.messages.jobs import Job
 from gpubus.model.effects import Effects
-from gpubus.services.scheduler.holds import Hold, offer_around, reserve, reserve_in_time
-from gpubus.services.scheduler.hosts import Host
+from gpubus.services.scheduler.holds import (
+    Hold,
+    offer_around,
+    reserve,
+    reserve_and_lend,
+    reserve_in_time,
+)
 from gpubus.services.scheduler.lanes import Lane, Line
 from gpubus.services.scheduler.placing import place
 from gpubus.services.scheduler.policies.placements import Offer
 from gpubus.services.scheduler.preemption import is_still_leaving, plan_eviction
-from gpubus.services.scheduler.rooms import Claim
 from gpubus.services.scheduler.shapes import Shape
 from gpubus.services.scheduler.state import ClusterState
 from gpubus.services.scheduler.walk import Walk
@@ -84,7 +88,7 @@ class Decision:
             if move := self._evict(job, shape, vlan):
                 return move
             if loan_s >= 0:
-                walk.add_short_jobs(stop, loan_s)
+                walk.add_borrowers(stop, loan_s)
             if self._order.is_strict:
                 if self._pool.is_worth_waiting_for(shape, vlan):
                     self.holds.append(Hold(job.id, shape, self._pool.prospects(shape), vlan))
@@ -129,10 +133,9 @@ class Decision:
         offers: Collection[Offer] = self._pool.offers(shape).values()
         if vlan is not None:
             offers = [offer for offer in offers if offer.host.inventory.vlan == vlan]
-        loan_s, run_s = -1.0, self._order.run_s(job)
+        loan_s = -1.0
         for hold in (holds := self._holds_over(job)) if offers else ():
-            # Behind a job that states no time, it might start at any moment.
-            spare_s = hold.start_s - self._now_s if hold.start_s < inf else -1
+            run_s, spare_s = self._terms(job, hold)
             if run_s <= spare_s:
                 continue
             if hurtful := {offer.host for offer in offers if hold.is_hurt_by(offer, shape)}:
@@ -140,6 +143,13 @@ class Decision:
                 offers = [o for o in offers if o.host not in hurtful] + [*filter(None, others)]
                 loan_s = max(loan_s, spare_s)
         return offers, loan_s
+
+    def _terms(self, job: Job, hold: Hold) -> tuple[float, float]:
+        """How long it would want the room that is held, and how long it may have it."""
+        state = self._state
+        if hold.loan_s >= 0 and job.spec.priority >= state.jobs[hold.job_id].spec.priority:
+            return state.history.predict_s(job, self._now_s), hold.loan_s
+        return self._order.run_s(job), hold.start_s - self._now_s
 
     def _holds_over(self, job: Job) -> list[Hold]:
         """Cores go to the jobs that need a GPU first, unless another has a higher priority."""
@@ -176,21 +186,19 @@ class Decision:
     def _reserve(self, lanes: list[Lane], reserved: list[Hold], vlan: int | None) -> None:
         """For each that does not want a host which is reserved already. Empties `lanes`."""
         for lane in lanes:
-            job, shape, pool = lane.head, lane.line.shape, self._pool
+            shape, pool = lane.line.shape, self._pool
             wanted = pool.prospects(shape)
             if any(h in wanted and wanted[h].ranks for hold in reserved for h in hold.hosts):
                 continue
             if pool.is_worth_waiting_for(shape, vlan):
-                reserved.append(
-                    reserve_in_time(job.id, shape, pool, vlan, self._due_s, self._now_s)
-                    if self._order.backfills
-                    else reserve(job.id, shape, pool, vlan)
-                )
+                reserved.append(self._hold_for(lane, vlan))
                 self.holds.append(reserved[-1])
         lanes.clear()
 
-    def _due_s(self, host: Host, claim: Claim) -> float:
-        if claim.number not in host.leases:
-            return -inf
-        job = self._state.jobs[host.leases[claim.number][0]]
-        return (job.granted_at or 0) + self._order.run_s(job)
+    def _hold_for(self, lane: Lane, vlan: int | None) -> Hold:
+        job_id, shape, jobs = lane.head.id, lane.line.shape, self._state.jobs
+        if self._order.backfills:
+            return reserve_in_time(job_id, shape, self._pool, vlan, jobs, self._now_s)
+        if vlan is None and self._order.lends(lane):
+            return reserve_and_lend(job_id, shape, self._pool, jobs, self._now_s)
+        return reserve(job_id, shape, self._pool, vlan)

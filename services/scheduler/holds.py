@@ -8,13 +8,17 @@ from itertools import chain
 from math import inf
 from typing import NamedTuple
 
+from gpubus.messages.jobs import Job
 from gpubus.services.scheduler.hosts import Host
+from gpubus.services.scheduler.policies.orders import stated_s
 from gpubus.services.scheduler.policies.placements import Offer
 from gpubus.services.scheduler.pool import Pool, Prospect
 from gpubus.services.scheduler.rooms import Claim
 from gpubus.services.scheduler.shapes import Shape
 
+LOAN_PER_AGE = 0.5  # A job is taken to be half done, but borrowers overrun their predictions.
 Bid = tuple[float, str, Host]  # What one more rank would cost on a host, and the host's name.
+Jobs = Mapping[int, Job]
 Due = Callable[[Host, Claim], float]  # When a lease is expected to end.
 
 
@@ -25,6 +29,7 @@ class Hold(NamedTuple):
     vlan: int | None = None  # Of those, only the ones on this.
     start_s: float = -inf  # With backfilling: when the job is expected to start.
     due_s: Due | None = None
+    loan_s: float = -inf  # An equal that is predicted to run no longer may use the room.
     barred: frozenset[Host] = frozenset()  # For an eviction: their room was kept for others.
 
     def covers(self, host: Host) -> bool:
@@ -36,7 +41,7 @@ class Hold(NamedTuple):
         if not self.covers(host):
             return False
         ranks, cards = self.hosts[host]
-        if self.due_s and self.start_s < inf:  # Or all that went ahead would count as gone.
+        if self.due_s:
             room = host.room.copy()
             for claim in host.claims():
                 if self.due_s(host, claim) <= self.start_s:
@@ -53,7 +58,7 @@ class Hold(NamedTuple):
 
     def takes_all_of(self, host: Host) -> bool:
         is_whole = self.covers(host) and len(self.hosts[host].cards) == len(host.inventory.gpus)
-        return is_whole and not self.due_s
+        return is_whole and not self.due_s and self.loan_s < 0
 
 
 def offer_around(holds: list[Hold], host: Host, shape: Shape, pool: Pool) -> Offer | None:
@@ -79,16 +84,39 @@ def reserve(job_id: int, shape: Shape, pool: Pool, vlan: int | None) -> Hold:
 
 
 def reserve_in_time(
-    job_id: int, shape: Shape, pool: Pool, vlan: int | None, due_s: Due, now_s: float
+    job_id: int, shape: Shape, pool: Pool, vlan: int | None, jobs: Jobs, now_s: float
 ) -> Hold:
     """The hosts that will have room first, if their jobs end when they said."""
+    due_s = partial(_stated_end_s, jobs)
     chosen = cheapest(
         pool.survey("vacancies", shape, partial(_vacancies, due_s)), shape, pool, vlan
     )
     start_s = max(now_s, *(at_s for at_s, _, _ in chosen))
-    if start_s == inf:  # Then any hosts are as soon as these, so hold the nearest.
-        return reserve(job_id, shape, pool, vlan)._replace(start_s=inf, due_s=due_s)
+    if start_s == inf:  # A job in the way states no time, so it might start at any moment.
+        return reserve(job_id, shape, pool, vlan)
     return Hold(job_id, shape, _as_prospects(chosen, shape, pool), None, start_s, due_s)
+
+
+def reserve_and_lend(job_id: int, shape: Shape, pool: Pool, jobs: Jobs, now_s: float) -> Hold:
+    """The hosts where the jobs in the way are youngest, and so likely to end soonest."""
+
+    def age_s(host: Host, claim: Claim) -> float:  # As of time 0, so that the survey holds good.
+        job = _job_of(host, claim, jobs)
+        return -(job.granted_at or 0) if job else -inf
+
+    chosen = cheapest(pool.survey("ages", shape, partial(_vacancies, age_s)), shape, pool, None)
+    loan_s = LOAN_PER_AGE * (now_s + max(each_s for each_s, _, _ in chosen))
+    return Hold(job_id, shape, _as_prospects(chosen, shape, pool), loan_s=loan_s)
+
+
+def _stated_end_s(jobs: Jobs, host: Host, claim: Claim) -> float:
+    job = _job_of(host, claim, jobs)
+    return (job.granted_at or 0) + stated_s(job.spec) if job else -inf
+
+
+def _job_of(host: Host, claim: Claim, jobs: Jobs) -> Job | None:
+    """None for a stray, which is being killed."""
+    return jobs[host.leases[claim.number][0]] if claim.number in host.leases else None
 
 
 def cheapest(

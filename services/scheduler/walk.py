@@ -9,6 +9,7 @@ from gpubus.services.scheduler.lanes import Lane, Turn
 from gpubus.services.scheduler.queue import Queue
 
 BACKFILL_LANES = 200  # Of one shape.
+BORROWING_HEADS = 20  # Likewise. Each costs a prediction.
 
 
 class Stop(NamedTuple):
@@ -39,9 +40,16 @@ class Walk:
         if stop.position is not None and stop.position + 1 < len(stop.lanes):
             heapq.heappush(self._stops, _stop_at(stop.lanes, stop.position + 1))
 
-    def add_short_jobs(self, stop: Stop, run_s: float) -> None:
-        """From each of its shape's lanes that remain, the first that runs no longer than so."""
+    def add_borrowers(self, stop: Stop, run_s: float) -> None:
+        """Of its shape's lanes that remain: each one's first job that states no more than `run_s`.
+
+        An order that goes by predictions has only its heads to offer.
+        """
         assert stop.position is not None
+        if not self._queue.order.backfills:
+            if stop.position < BORROWING_HEADS:
+                self.add_next_lane(stop)
+            return
         for lane in stop.lanes[stop.position : stop.position + BACKFILL_LANES]:
             if lane.turn and (job := lane.first_within(run_s)):
                 turn = (lane.turn[0], lane.turn[1], job.id)

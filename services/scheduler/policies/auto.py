@@ -14,13 +14,23 @@ SWEEP = 20  # A user with this many jobs waiting gives way to one who holds no G
 FEWEST_PASSES = 32
 PASSES_PER_GPU = 20
 LONGEST_WAIT_S = 30 * 86400.0
+FEWEST_ROUNDS = 8
+GPUS_PER_ROUND = 3
 RANK_ALL_EVERY_S = 3600.0
-_OVERDUE, _NEWCOMER, _IDLE_SWEEP, _OTHERS = range(4)
+_OVERDUE, _LATE, _NEWCOMER, _IDLE_SWEEP, _OTHERS = range(5)
 
 
 def passes_allowed(gpus: int) -> int:
     """How many jobs may start ahead of one. Counting, unlike a clock, suits jobs of any length."""
     return max(FEWEST_PASSES, gpus * min(gpus, PASSES_PER_GPU))
+
+
+def rounds_allowed(gpus: int) -> float:
+    """Before a job is late. A round is as many starts as there are jobs waiting.
+
+    So rounds go by quickly while the queue is short, which is when keeping room delays few.
+    """
+    return max(FEWEST_ROUNDS, gpus / GPUS_PER_ROUND)
 
 
 class Auto(QueueOrder):
@@ -35,6 +45,10 @@ class Auto(QueueOrder):
             False: OrderedDict(),
         }
         self._overdue: dict[Line, int] = {}
+        self._rounds = 0.0
+        # `_rounds` when each job that needs a GPU came, least first, until it is late.
+        self._came: OrderedDict[int, tuple[float, Shaken]] = OrderedDict()
+        self._late: set[int] = set()
         self._waiting: Counter[str] = Counter()
         self._sweeps = 0
         self._shaken: dict[Shaken, None] = {}
@@ -53,6 +67,8 @@ class Auto(QueueOrder):
             return (_OVERDUE, self._overdue[lane.line])
         if now_s - job.submitted_at >= LONGEST_WAIT_S and not is_a_sweep:
             return (_OVERDUE, inf)
+        if job.id in self._late and not is_a_sweep:
+            return (_LATE,)
         standing = _OTHERS
         if self._sweeps and shape.nodes == 1 and not self._facts.accounts.held(user):
             standing = _IDLE_SWEEP if is_a_sweep else _NEWCOMER
@@ -68,7 +84,10 @@ class Auto(QueueOrder):
         )
 
     def reserves_for(self, lane: Lane) -> bool:
-        return lane.turn is not None and lane.turn[1][0] == _OVERDUE
+        return lane.turn is not None and lane.turn[1][0] <= _LATE
+
+    def lends(self, lane: Lane) -> bool:
+        return lane.turn is not None and lane.turn[1][0] == _LATE
 
     def shaken(self, waiting_users: Iterable[str], now_s: float) -> Iterable[Shaken]:
         passes = passes_allowed(self._facts.pool.gpus)
@@ -77,6 +96,11 @@ class Auto(QueueOrder):
                 line, count = since.popitem(last=False)
                 self._overdue[line] = count
                 self._shaken[line.user, line.shape.total_gpus()] = None
+        late_at = self._rounds - rounds_allowed(self._facts.pool.gpus)
+        while self._came and next(iter(self._came.values()))[0] <= late_at:
+            job_id, (_, kin) = self._came.popitem(last=False)
+            self._late.add(job_id)
+            self._shaken[kin] = None
         users, self._shaken = self._shaken, {}
         if now_s >= self._rank_all_at_s:
             self._rank_all_at_s = now_s + RANK_ALL_EVERY_S
@@ -86,6 +110,8 @@ class Auto(QueueOrder):
     def on_joined(self, lane: Lane, job: Job) -> None:
         if len(lane.siblings) == 1 and len(lane.entries) == 1:
             self._start_counting(lane.line)
+        if lane.line.shape.gpus:
+            self._came[job.id] = (self._rounds, (job.user, lane.line.shape.total_gpus()))
         self._count(job.user, 1)
 
     def on_left(self, lane: Lane, job: Job) -> None:
@@ -96,10 +122,14 @@ class Auto(QueueOrder):
                 self._shaken[line.user, line.shape.total_gpus()] = None
             if lane.siblings:
                 self._start_counting(line)
+        self._came.pop(job.id, None)
+        self._late.discard(job.id)
         self._count(job.user, -1)
 
     def on_start(self, job: Job, now_s: float) -> None:
         self._starts[job.spec.gpus > 0] += 1
+        if job.spec.gpus:
+            self._rounds += 1 / (1 + len(self._came) + len(self._late))
         self._shake(job, is_all=self._facts.accounts.held(job.user) <= job.gpus_held())
 
     def on_stop(self, job: Job, now_s: float) -> list[Change]:
@@ -113,6 +143,9 @@ class Auto(QueueOrder):
             theirs = other._overdue | other._since[on_gpus]
             counts = {line: theirs.get(line, self._starts[on_gpus]) for line in since}
             self._since[on_gpus] = OrderedDict(sorted(counts.items(), key=lambda item: item[1]))
+        self._rounds, ours = other._rounds, self._came.keys() | self._late
+        self._late = other._late & ours
+        self._came = OrderedDict(item for item in other._came.items() if item[0] in ours)
 
     def _shake(self, job: Job, *, is_all: bool) -> None:
         """Its kin's prediction changes; and its user's standing, if it is all that they hold."""

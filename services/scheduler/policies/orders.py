@@ -56,6 +56,10 @@ class QueueOrder:
         """Whether its head, if it is the first that does not fit, has room kept for it."""
         return True
 
+    def lends(self, lane: Lane) -> bool:
+        """Whether that room may still go to a job that is merely predicted to end in time."""
+        return False
+
     def run_s(self, job: Job) -> float:
         return stated_s(job.spec) if self.backfills else inf
 

@@ -3,7 +3,7 @@ import pytest
 from gpubus.home.settings import UserSettings
 from gpubus.messages.hosts import Gpu
 from gpubus.model.choices import QUEUE_ORDERS
-from gpubus.services.scheduler.policies.auto import passes_allowed
+from gpubus.services.scheduler.policies.auto import passes_allowed, rounds_allowed
 from support.bench import GIB, SUCCESS, cards
 
 every_order = pytest.mark.parametrize("queue", QUEUE_ORDERS)
@@ -69,14 +69,32 @@ def test_a_big_job_starts_within_a_bound_behind_an_endless_stream(new_bench, que
         assert len(bench.grants) <= 6 + 1 + passes_allowed(4) * (queue == "auto")
 
 
-def test_under_auto_a_long_job_is_not_starved_by_short_ones(new_bench):
+@pytest.mark.parametrize(("others", "passes"), [(0, 2 * rounds_allowed(1)), (9, passes_allowed(1))])
+def test_under_auto_a_long_job_is_not_starved_by_short_ones(new_bench, others, passes):
     bench = lab(new_bench, "auto", 1)
     bench.submit(estimate_s=1)
     long = bench.submit(estimate_s=1e6)
+    for _ in range(others):
+        bench.submit(estimate_s=1)
     while long not in bench.running():
         bench.submit(estimate_s=1)
         end_the_oldest(bench)
-    assert len(bench.grants) == 1 + passes_allowed(1) + 1
+    assert len(bench.grants) == 1 + passes + 1
+
+
+def test_a_late_jobs_room_is_lent_only_to_short_equals_and_only_until_it_is_overdue(new_bench):
+    bench = lab(new_bench, "auto", 2)
+    blocker, _ = bench.submit(), bench.step(after_s=2000)
+    big = bench.submit(gpus=2)
+    while len(bench.grants) < passes_allowed(2):
+        bench.done(bench.submit(estimate_s=900))
+    bench.submit(estimate_s=1100), bench.submit(estimate_s=1, priority=-1)
+    assert bench.running() == [blocker]
+    bench.done(bench.submit(estimate_s=900))
+    bench.submit(estimate_s=1)
+    assert bench.running() == [blocker]
+    bench.done(blocker)
+    assert bench.running() == [big]
 
 
 @pytest.mark.parametrize("queue", ["auto", "fair"])
