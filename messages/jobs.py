@@ -6,7 +6,7 @@ dataclass costs several times as much to define. A field added later must have a
 
 from typing import Literal, NamedTuple
 
-from gpubus.messages.records import Signed
+from gpubus.messages.records import Signed, with_quick_replace
 
 State = Literal["queued", "running", "unknown", "succeeded", "failed", "cancelled", "lost"]
 FINAL_STATES: frozenset[State] = frozenset({"succeeded", "failed", "cancelled", "lost"})
@@ -22,6 +22,7 @@ class SharedPath(NamedTuple):
     proof: str
 
 
+@with_quick_replace
 class JobSpec(NamedTuple):
     """What to run. The environment is private, so it travels beside this record."""
 
@@ -150,6 +151,7 @@ class Meeting(NamedTuple):
     go: bool = False  # Every rank is ready, and has reached that port.
 
 
+@with_quick_replace
 class Job(NamedTuple):
     """All that the scheduler knows of a job. Instants are Unix times on its clock."""
 
@@ -191,6 +193,8 @@ class Job(NamedTuple):
     blocked: bool = False  # One more host would not start it.
 
     def open_leases(self) -> list[Lease]:
+        if not self.done_on:
+            return [*self.leases]
         return [lease for rank, lease in enumerate(self.leases) if rank not in self.done_on]
 
     def leases_of(self, attempt: int) -> tuple[Lease, ...]:

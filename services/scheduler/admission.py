@@ -45,10 +45,11 @@ class Admission:
         self._held.pop(key, None)
         return effects
 
+    def is_busy(self) -> bool:
+        return bool(self._held or self._asked)
+
     def end_batch(self, now_s: float, *, has_news: bool) -> Effects:
         """With news from a host or the Store, judges again what is held."""
-        if not self._held and not self._asked and not has_news:
-            return Effects()
         effects, asked = Effects(), dict(self._asked)
         for key, (frame, since_s, heard_s) in list(self._held.items()):
             if now_s >= heard_s + HOLD_S:

@@ -75,6 +75,9 @@ class Backlog:
                 else:
                     self._let_through(dependant)
 
+    def is_settled(self) -> bool:
+        return not self.doomed and not self._unsettled
+
     def settle(self) -> None:
         """Tops up the sweeps. Once for a whole batch, so that the right jobs get the places."""
         for sweep_id in self._unsettled:

@@ -1,6 +1,7 @@
 """The Scheduler's core: takes a batch of events, ends before arrivals, and then decides once."""
 
 from collections.abc import Sequence
+from math import inf
 
 from gpubus.messages import files, frames, joining
 from gpubus.messages.frames import Frame
@@ -36,7 +37,7 @@ class SchedulerCore:
         self._push = RosterPush(state)
         self._members = Membership(state, self._push)
         self._clients, self._upkeep = Requests(state, self._granter), Upkeep(state, now_s)
-        self._has_news = False
+        self._has_news, self._chores_at_s = False, -inf
 
     def step(self, events: Sequence[object], now_s: float) -> Effects:
         self.state.begin_batch()
@@ -46,6 +47,7 @@ class SchedulerCore:
             if isinstance(event, LinkUp):
                 effects.send.append(Send(EVERYONE, frames.RollCall()))
                 self._push.start_over()
+                self._chores_at_s = -inf
             elif not isinstance(event, Frame):
                 continue
             elif isinstance(event.body, (*QUESTIONS, files.Release)):
@@ -56,12 +58,14 @@ class SchedulerCore:
                 orders.append(event)
         for frame in orders:
             effects += self._on_command(frame, now_s)
-        effects += self._admission.end_batch(now_s, has_news=self._has_news)
+        if self._has_news or self._admission.is_busy():
+            effects += self._admission.end_batch(now_s, has_news=self._has_news)
         effects += self._keep_time(now_s)
         for frame in questions:
             if not self._clients.must_wait(frame, now_s):
                 effects += self.on_question(frame)
-        effects += self._clients.keep_time(now_s)
+        if self._clients.is_busy():
+            effects += self._clients.keep_time(now_s)
         return effects
 
     def on_question(self, frame: Frame) -> Effects:
@@ -92,6 +96,8 @@ class SchedulerCore:
                 effects = self.state.settle(now_s)  # Amending a doomed job would lose its doom.
                 effects += commands.update(self.state, frame, update)
                 return effects
+        self._chores_at_s = -inf
+        match frame.body:
             case joining.RosterHeld() as held:
                 return self._push.on_held(frame.src, held)
             case joining.Invite() | joining.Join() | joining.Revoke() | joining.AddVlan():
@@ -99,12 +105,17 @@ class SchedulerCore:
         return self._upkeep.on_request(frame, now_s)
 
     def _keep_time(self, now_s: float) -> Effects:
-        effects = self._silence.check(now_s)
-        effects += self._upkeep.expire(now_s)
-        effects += self._push.keep_time(now_s)
+        if now_s < self._chores_at_s:
+            effects = Effects(wake_at_s=self._chores_at_s)
+        else:
+            effects = self._silence.check(now_s)
+            effects += self._upkeep.expire(now_s)
+            effects += self._push.keep_time(now_s)
+            self._chores_at_s = effects.wake_at_s
         if self.state.gathering:
             effects += self._gangs.keep_time(now_s)
-        effects += self.state.settle(now_s)
+        if not self.state.backlog.is_settled():
+            effects += self.state.settle(now_s)
         if now_s < self._hosts.settling_until_s:
             effects.wake_at_s = min(effects.wake_at_s, self._hosts.settling_until_s)
         elif self.state.queue:

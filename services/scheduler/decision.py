@@ -1,6 +1,6 @@
 """One look at the queue, as far as its first move: a start, or a preemption."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from math import inf
 
 from gpubus.messages.jobs import Job
@@ -128,9 +128,9 @@ class Decision:
             self.limited[lane.line] = theirs[0].job_id
         return True
 
-    def _offers(self, job: Job, shape: Shape, vlan: int | None) -> tuple[Collection[Offer], float]:
+    def _offers(self, job: Job, shape: Shape, vlan: int | None) -> tuple[Sequence[Offer], float]:
         """Those that it may take; and how short a job could borrow one of the rest, or -1."""
-        offers: Collection[Offer] = self._pool.offers(shape).values()
+        offers = self._pool.best_offers(shape)
         if vlan is not None:
             offers = [offer for offer in offers if offer.host.inventory.vlan == vlan]
         loan_s = -1.0
@@ -140,7 +140,8 @@ class Decision:
                 continue
             if hurtful := {offer.host for offer in offers if hold.is_hurt_by(offer, shape)}:
                 others = (offer_around(holds, host, shape, self._pool) for host in hurtful)
-                offers = [o for o in offers if o.host not in hurtful] + [*filter(None, others)]
+                offers = [offer for offer in offers if offer.host not in hurtful]
+                offers = sorted([*offers, *filter(None, others)])
                 loan_s = max(loan_s, spare_s)
         return offers, loan_s
 
@@ -157,7 +158,7 @@ class Decision:
         holds = self.holds + [h for h in self._for_cores if jobs[h.job_id].spec.priority > priority]
         return [hold for hold in holds if hold.job_id != job.id]
 
-    def _start(self, job: Job, shape: Shape, offers: Collection[Offer]) -> Effects | None:
+    def _start(self, job: Job, shape: Shape, offers: Sequence[Offer]) -> Effects | None:
         places = place(offers, shape, self._pool)
         return self._state.grant(job, shape, places, self._now_s) if places else None
 

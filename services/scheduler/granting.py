@@ -18,8 +18,9 @@ class Granter:
 
     def grant_what_fits(self, now_s: float) -> Effects:
         effects = Effects()
-        while move := self.next_move(now_s):
+        while self._state.queue and (move := self.next_move(now_s)):
             effects += move
+        self._state.pool.tidy(self._state.queue.shapes)
         return effects
 
     def next_move(self, now_s: float) -> Effects | None:
@@ -42,7 +43,6 @@ class Granter:
             if _places(before) != _places(self._for_cores):
                 return Effects()
             self.holds, self.limited = on_gpus.holds + others.holds, on_gpus.limited
-        state.pool.tidy(queue.shapes)
         self._decided = (queue.version, state.pool.version)
         return None
 

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from math import inf
@@ -79,7 +79,7 @@ def cards_of(offer: Offer, rank: int, shape: Shape) -> tuple[int, ...]:
 
 def reserve(job_id: int, shape: Shape, pool: Pool, vlan: int | None) -> Hold:
     """The hosts that are nearest to having room. Once held they only get nearer."""
-    bids = pool.survey("shortfalls", shape, _shortfalls)
+    bids = pool.survey("shortfalls", shape, _shortfalls).ranked
     return Hold(job_id, shape, _as_prospects(cheapest(bids, shape, pool, vlan), shape, pool))
 
 
@@ -89,7 +89,7 @@ def reserve_in_time(
     """The hosts that will have room first, if their jobs end when they said."""
     due_s = partial(_stated_end_s, jobs)
     chosen = cheapest(
-        pool.survey("vacancies", shape, partial(_vacancies, due_s)), shape, pool, vlan
+        pool.survey("vacancies", shape, partial(_vacancies, due_s)).ranked, shape, pool, vlan
     )
     start_s = max(now_s, *(at_s for at_s, _, _ in chosen))
     if start_s == inf:  # A job in the way states no time, so it might start at any moment.
@@ -104,7 +104,9 @@ def reserve_and_lend(job_id: int, shape: Shape, pool: Pool, jobs: Jobs, now_s: f
         job = _job_of(host, claim, jobs)
         return -(job.granted_at or 0) if job else -inf
 
-    chosen = cheapest(pool.survey("ages", shape, partial(_vacancies, age_s)), shape, pool, None)
+    chosen = cheapest(
+        pool.survey("ages", shape, partial(_vacancies, age_s)).ranked, shape, pool, None
+    )
     loan_s = LOAN_PER_AGE * (now_s + max(each_s for each_s, _, _ in chosen))
     return Hold(job_id, shape, _as_prospects(chosen, shape, pool), loan_s=loan_s)
 
@@ -119,14 +121,12 @@ def _job_of(host: Host, claim: Claim, jobs: Jobs) -> Job | None:
     return jobs[host.leases[claim.number][0]] if claim.number in host.leases else None
 
 
-def cheapest(
-    bids: Mapping[Host, list[Bid]], shape: Shape, pool: Pool, vlan: int | None
-) -> list[Bid]:
-    """One for each rank, from hosts that can reach each other; or none."""
-    if vlan is not None:
-        bids = {host: each for host, each in bids.items() if host.inventory.vlan == vlan}
+def cheapest(ranked: Sequence[list[Bid]], shape: Shape, pool: Pool, vlan: int | None) -> list[Bid]:
+    """From hosts' bids, least first: one for each rank, on hosts that can reach each other."""
+    allowed = (each for each in ranked if vlan in (None, each[0][2].inventory.vlan))
     if shape.nodes == 1:
-        return min(bids.values(), default=[])
+        return next(allowed, [])
+    bids = {each[0][2]: each for each in allowed}
     choices = (
         heapq.nsmallest(shape.nodes, chain.from_iterable(map(bids.__getitem__, island)))
         for island in pool.islands.split(bids, shape)

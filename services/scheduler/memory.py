@@ -117,14 +117,12 @@ class Memory:
         if job.is_gathering():
             self.gathering[job.id] = now_s
         self.accounts.charge(job.user, job.gpus_held())
-        self.history.on_start(job)
         self.queue.order.on_start(job, now_s)
         self._list_as_running(job)
 
     def _end_attempt(self, job: Job, now_s: float) -> list[Change]:
         self.gathering.pop(job.id, None)
         self.accounts.charge(job.user, -job.gpus_held())
-        self.history.on_stop(job)
         self._unlist_as_running(job)
         return self.queue.order.on_stop(job, now_s)
 

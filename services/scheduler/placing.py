@@ -1,6 +1,6 @@
 """Chooses among the hosts' offers a place for each of a job's ranks, or for none."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 
 from gpubus.services.scheduler.holds import cards_of
 from gpubus.services.scheduler.hosts import Host
@@ -11,7 +11,8 @@ from gpubus.services.scheduler.shapes import Shape
 Place = tuple[Host, tuple[int, ...]]
 
 
-def place(offers: Collection[Offer], shape: Shape, pool: Pool) -> list[Place]:
+def place(offers: Sequence[Offer], shape: Shape, pool: Pool) -> list[Place]:
+    """`offers` are sorted, the best first."""
     if not offers:
         return []
     if shape.nodes == 1:
@@ -22,7 +23,7 @@ def place(offers: Collection[Offer], shape: Shape, pool: Pool) -> list[Place]:
     ample = [island for island in islands if sum(each.ranks for each in island) >= shape.nodes]
     if not ample:
         return []
-    places = _place_gang(min(ample, key=min), shape, pool.rule)
+    places = _place_gang(ample[0], shape, pool.rule)
     if shape.limits and (earlier := shape.limits.resumes_on):
         places.sort(key=lambda each: earlier.index(each[0].name))
     return places

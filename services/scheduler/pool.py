@@ -4,8 +4,9 @@ Answers are kept, and worked out again only for the hosts that have changed. So 
 about the same with a thousand hosts as with ten.
 """
 
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple, TypeVar
+from bisect import bisect_left, insort
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from gpubus.model.choices import Policy
 from gpubus.services.scheduler.hosts import Host
@@ -25,10 +26,23 @@ class Prospect(NamedTuple):
     cards: frozenset[int]
 
 
-class _Survey(NamedTuple):
-    answers: dict[Host, Any]
-    stale: set[Host]
-    follows_leases: bool
+class Survey(Generic[T]):
+    """One question, put to every host that takes jobs. An empty answer is left out."""
+
+    def __init__(self, hosts: Collection[Host], *, follows_leases: bool) -> None:
+        self.answers: dict[Host, T] = {}  # In no order.
+        self.ranked: list[T] = []  # The same, least first, if it follows leases.
+        self.stale, self.follows_leases = set(hosts), follows_leases
+
+    def record(self, host: Host, answer: T | None) -> None:
+        ranked: list[Any] = self.ranked
+        before: Any = self.answers.pop(host, None)
+        if before and self.follows_leases:
+            del ranked[bisect_left(ranked, before)]
+        if answer:
+            self.answers[host] = answer
+            if self.follows_leases:
+                insort(ranked, answer)
 
 
 class Pool:
@@ -39,7 +53,7 @@ class Pool:
         self.with_a_card: set[Host] = set()
         self.version = 0
         self._policy = policy
-        self._surveys: dict[tuple[str, Shape], _Survey] = {}
+        self._surveys: dict[tuple[str, Shape], Survey[Any]] = {}
         self._stale_sets: list[set[Host]] = []  # Of the surveys that follow leases.
 
     def reconsider(self, host: Host) -> None:
@@ -69,19 +83,15 @@ class Pool:
         ask: Callable[[Host, Shape], T | None],
         *,
         fixed: bool = False,
-    ) -> Mapping[Host, T]:
-        """The answers that are not None, in no order. `fixed` ones do not depend on leases."""
+    ) -> Survey[T]:
+        """`fixed` answers do not depend on leases."""
         if (survey := self._surveys.get((name, shape))) is None:
-            survey = self._surveys[name, shape] = _Survey({}, set(self.hosts), not fixed)
+            survey = self._surveys[name, shape] = Survey(self.hosts, follows_leases=not fixed)
             self._stale_sets += [survey.stale] * survey.follows_leases
-        answers, stale, _ = survey
-        while stale:
-            host = stale.pop()
-            if host in self.hosts and (found := ask(host, shape)):
-                answers[host] = found
-            else:
-                answers.pop(host, None)
-        return answers
+        while survey.stale:
+            host = survey.stale.pop()
+            survey.record(host, ask(host, shape) if host in self.hosts else None)
+        return survey
 
     def tidy(self, waiting: Collection[Shape]) -> None:
         if len(self._surveys) > 5 * len(waiting) + SPARE_SURVEYS:
@@ -89,10 +99,13 @@ class Pool:
             self._stale_sets = [s.stale for s in self._surveys.values() if s.follows_leases]
 
     def offers(self, shape: Shape) -> Mapping[Host, Offer]:
-        return self.survey("offers", shape, self.offer)
+        return self.survey("offers", shape, self.offer).answers
+
+    def best_offers(self, shape: Shape) -> Sequence[Offer]:
+        return self.survey("offers", shape, self.offer).ranked
 
     def prospects(self, shape: Shape) -> Mapping[Host, Prospect]:
-        return self.survey("prospects", shape, _prospect, fixed=True)
+        return self.survey("prospects", shape, _prospect, fixed=True).answers
 
     def is_worth_waiting_for(self, shape: Shape, vlan: int | None = None) -> bool:
         """Whether it would start, on that VLAN, if every other job were gone."""
@@ -107,7 +120,7 @@ class Pool:
         """At most: a share counts as its part of the smallest card that it may get."""
         if not (share_bytes := shape.size.gpu_memory_bytes):
             return shape.total_gpus()
-        sizes = self.survey("smallest", shape, _smallest_card_bytes, fixed=True)
+        sizes = self.survey("smallest", shape, _smallest_card_bytes, fixed=True).answers
         return shape.total_gpus() * share_bytes / min(sizes.values(), default=share_bytes)
 
     def offer(self, host: Host, shape: Shape, room: Room | None = None) -> Offer | None:

@@ -37,7 +37,7 @@ def plan_eviction(
     plans: dict[Host, tuple[Room, list[_Leaver]]] = {}
     bids: dict[Host, list[Bid]] = {}
     ask = partial(_could_clear, state, job)
-    for host in state.pool.survey(f"leavers for {job.spec.priority}", shape, ask):
+    for host in state.pool.survey(f"leavers for {job.spec.priority}", shape, ask).answers:
         if room := _unheld_room(host, holds):
             leavers = _leavers(state, host, job)
             plans[host], free = (room, leavers), sum(each.order == _STOPPING for each in leavers)
@@ -45,7 +45,9 @@ def plan_eviction(
             if counts:
                 bids[host] = [(_cost(leavers[free:count]), host.name, host) for count in counts]
     victims, held, is_waiting = set[int](), {}, False
-    for host, ranks in Counter(bid[2] for bid in cheapest(bids, shape, state.pool, vlan)).items():
+    for host, ranks in Counter(
+        bid[2] for bid in cheapest(sorted(bids.values()), shape, state.pool, vlan)
+    ).items():
         room, leavers = plans[host]
         needed = _needed(room, leavers, shape, ranks)
         is_waiting |= bool(needed)

@@ -137,8 +137,8 @@ class Reconciler:
         ended_s = max(now_s - max(done.age_s, 0), job.granted_at or 0)
         if outcome.start and outcome.run_s is not None:
             # The keeper's measure is exact, and a JobStart may have come late or never.
-            job = job._replace(started_at=None)
-            job = self._started(job, outcome.start, ended_s - max(outcome.run_s, 0))
+            started_s = max(ended_s - max(outcome.run_s, 0), job.granted_at or 0)
+            job = job._replace(started_at=started_s, start=outcome.start)
         lease = host.leases[done.number][1]
         effects += end_lease(self._state, job, lease, outcome, ended_s, now_s)
         return effects

@@ -50,6 +50,9 @@ class Requests:
         lists_a_wait = any(j.state == "queued" for j in unfinished(self._state, query.selection))
         return lists_a_wait and self._foresight.holds_back(frame, now_s)
 
+    def is_busy(self) -> bool:
+        return self._foresight.is_busy()
+
     def keep_time(self, now_s: float) -> Effects:
         effects = Effects()
         for frame in self._foresight.work_a_little(now_s):

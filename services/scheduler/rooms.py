@@ -51,15 +51,18 @@ class Room:
         return other
 
     def take(self, claim: Claim, times: int = 1) -> None:
-        for card in self.gpus.keys() & claim.gpus:
-            self.left_bytes[card] -= times * (claim.gpu_memory_bytes or _WHOLE_BYTES)
-            if self.left_bytes[card] == self.shareable_bytes[card] and card not in self._blocked:
+        left, taken_bytes = self.left_bytes, times * (claim.gpu_memory_bytes or _WHOLE_BYTES)
+        for card in filter(left.__contains__, claim.gpus):  # A card may have gone since.
+            left[card] -= taken_bytes
+            if left[card] == self.shareable_bytes[card] and card not in self._blocked:
                 self.free.add(card)
             else:
                 self.free.discard(card)
-        self.cpu_jobs -= times * (not claim.gpus)
-        self.millicpus -= times * (claim.cpus > 0 and millis(claim.cpus))
-        self.memory_bytes -= times * claim.memory_bytes
+        if not claim.gpus:
+            self.cpu_jobs -= times
+        if claim.cpus or claim.memory_bytes:
+            self.millicpus -= times * millis(claim.cpus)
+            self.memory_bytes -= times * claim.memory_bytes
 
     def give_back(self, claim: Claim) -> None:
         self.take(claim, -1)

@@ -127,12 +127,14 @@ class Auto(QueueOrder):
         self._count(job.user, -1)
 
     def on_start(self, job: Job, now_s: float) -> None:
+        self._facts.history.on_start(job)
         self._starts[job.spec.gpus > 0] += 1
         if job.spec.gpus:
             self._rounds += 1 / (1 + len(self._came) + len(self._late))
         self._shake(job, is_all=self._facts.accounts.held(job.user) <= job.gpus_held())
 
     def on_stop(self, job: Job, now_s: float) -> list[Change]:
+        self._facts.history.on_stop(job)
         self._shake(job, is_all=not self._facts.accounts.held(job.user))
         return []
 

@@ -1,6 +1,6 @@
 """Placement rules: which of the hosts that have room gets a job."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpubus.services.scheduler.hosts import Host
@@ -32,8 +32,9 @@ class PlacementRule:
     def load(self, room: Room) -> float:
         return 0
 
-    def choose(self, offers: Collection[Offer]) -> Offer:
-        return min(offers)
+    def choose(self, offers: Sequence[Offer]) -> Offer:
+        """They are sorted, the best first."""
+        return offers[0]
 
 
 class LeastLoaded(PlacementRule):
@@ -49,7 +50,7 @@ class BestFit(PlacementRule):
 class RoundRobin(PlacementRule):
     _last = ""
 
-    def choose(self, offers: Collection[Offer]) -> Offer:
+    def choose(self, offers: Sequence[Offer]) -> Offer:
         chosen = min(offers, key=lambda offer: (offer[:3], offer.name <= self._last, offer.name))
         self._last = chosen.name
         return chosen

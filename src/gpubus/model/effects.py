@@ -50,10 +50,14 @@ class Effects:
         self.wake_at_s = wake_at_s
 
     def __iadd__(self, other: "Effects") -> Self:
-        self.persist += other.persist
-        self.act += other.act
-        self.send += other.send
-        self.notes += other.notes
+        if other.persist:
+            self.persist += other.persist
+        if other.act:
+            self.act += other.act
+        if other.send:
+            self.send += other.send
+        if other.notes:
+            self.notes += other.notes
         if other.wake_at_s < self.wake_at_s:
             self.wake_at_s = other.wake_at_s
         return self
