@@ -23,6 +23,15 @@ class Beacon(NamedTuple):
     renewal: int = 0  # If not 0, it asks for a Renewal of the leases that have a term.
 
 
+class Sibling(NamedTuple):
+    """One more job in a JobRequest, which is like the first but for these."""
+
+    key: str
+    argv: tuple[bytes, ...]
+    name: str
+    array_index: int | None = None
+
+
 class JobRequest(NamedTuple):
     key: str  # A request that repeats a key gets the first one's job.
     spec: JobSpec
@@ -31,6 +40,7 @@ class JobRequest(NamedTuple):
     follows: str | None = None  # The key of a request that must be accepted before this one.
     or_snapshot: bool = False  # If no host sees its folder, answer SnapshotNeeded.
     sweep: str | None = None  # The key of its sweep's first request. A rerun stays in its own.
+    siblings: tuple[Sibling, ...] = ()
 
 
 class Rank(NamedTuple):
@@ -123,6 +133,7 @@ class PathsSeen(NamedTuple):
 class Accepted(NamedTuple):
     job_id: int
     left_out: tuple[str, ...] = ()  # Hosts that could run it, if only they saw its folder.
+    siblings: int = 0  # All, with the ids after its own; or none, and they must come one by one.
 
 
 class SnapshotNeeded(NamedTuple):

@@ -6,7 +6,7 @@ dataclass costs several times as much to define. A field added later must have a
 
 from typing import Literal, NamedTuple
 
-from gpubus.messages.records import Signed, with_quick_replace
+from gpubus.messages.records import Signed, rare_from, with_quick_replace
 
 State = Literal["queued", "running", "unknown", "succeeded", "failed", "cancelled", "lost"]
 FINAL_STATES: frozenset[State] = frozenset({"succeeded", "failed", "cancelled", "lost"})
@@ -22,6 +22,7 @@ class SharedPath(NamedTuple):
     proof: str
 
 
+@rare_from("gpu_memory_bytes")
 @with_quick_replace
 class JobSpec(NamedTuple):
     """What to run. The environment is private, so it travels beside this record."""
@@ -69,6 +70,7 @@ class JobSpec(NamedTuple):
         return self.snapshot is None or machine == self.origin
 
 
+@rare_from("gpu_memory_bytes")
 class Lease(NamedTuple):
     """The right to run one job, once, on some of a host's GPUs."""
 
@@ -151,6 +153,7 @@ class Meeting(NamedTuple):
     go: bool = False  # Every rank is ready, and has reached that port.
 
 
+@rare_from("held")
 @with_quick_replace
 class Job(NamedTuple):
     """All that the scheduler knows of a job. Instants are Unix times on its clock."""
@@ -179,8 +182,8 @@ class Job(NamedTuple):
     fetched: bool = False
     sweep: int | None = None  # The id of the first of the jobs that it was submitted with.
     own_vlan: int | None = None  # The one that it was submitted on.
-    held: bool = False
     gpu_count: float | None = None  # Once granted: its GPUs, a shared one counting as a fraction.
+    held: bool = False
     usage: Usage | None = None
     preempted_for: int | None = None  # It is being stopped to make room for that job.
     preemptions: int = 0

@@ -3,7 +3,7 @@
 from gpubus.messages.jobs import JobSpec
 
 # A node ignores the fields that it does not know, so schedulers and hosts say how much they know.
-# 1, from release 0.3, is JobSpec from `gpu_memory_bytes` on, sweeps, and UpdateJobs.
+# 1, from release 0.3, is JobSpec from `gpu_memory_bytes` on, sweeps, siblings and UpdateJobs.
 LEVEL = 1
 
 MAX_FRAME_BYTES = 2 * 2**20
@@ -22,15 +22,12 @@ MAX_SNAPSHOT_FILES = 100_000
 MAX_PRIORITY = 1_000_000
 MAX_RETRIES = 1000
 MAX_EARLIER_LEASES = 5000  # Of retries, and again of preemptions: a job's record lists them all.
+MAX_SIBLINGS = 249
 MAX_SWEEP_JOBS = 1_000_000
 
 
 def fault_in(spec: JobSpec, env: bytes) -> str | None:
     """Why no cluster can take this job, or None."""
-    if not spec.argv or not spec.argv[0]:
-        return "the job has no command.\nGive one after --, as in: gpubus run -- python train.py"
-    if len(spec.name) > MAX_NAME_CHARS:
-        return f"the job's name has {len(spec.name)} characters; the limit is {MAX_NAME_CHARS}."
     if not 0 <= spec.gpus <= MAX_GPUS:
         return f"a job asks for 0 to {MAX_GPUS} GPUs, not {spec.gpus}."
     if spec.nodes < 1:
@@ -48,15 +45,29 @@ def fault_in(spec: JobSpec, env: bytes) -> str | None:
         return "a job's durations must be between 0 and 10 years."
     if not 0 <= spec.umask <= 0o777:
         return f"{spec.umask:o} is not a umask."
-    return _fault_in_room(spec) or _fault_in_turn(spec) or _fault_in_size(spec, env)
+    return (
+        _fault_in_room(spec)
+        or _fault_in_turn(spec)
+        or _fault_in_paths(spec)
+        or fault_in_command(spec, env)
+    )
 
 
 def text_bytes(spec: JobSpec) -> int:
     """The size of all that its submitter can make large."""
-    texts = (spec.cwd, spec.machine, spec.origin, spec.snapshot, spec.requirements, spec.setup)
-    size = sum(len(text) for text in (*texts, spec.host, *(spec.shared or ())) if text)
-    size += len(spec.gpu_model) + 20 * (len(spec.after) + len(spec.after_any))
-    return size + sum(map(len, spec.argv)) + sum(len(n) + 1 for n in spec.env_names + spec.needs)
+    texts = (
+        *(spec.cwd, spec.machine, spec.origin, spec.snapshot, spec.requirements, spec.setup),
+        *(
+            spec.host,
+            spec.gpu_model,
+            *(spec.shared or ()),
+            *spec.argv,
+            *spec.env_names,
+            *spec.needs,
+        ),
+    )
+    separators = len(spec.env_names) + len(spec.needs) + 20 * len(spec.after + spec.after_any)
+    return sum(map(len, filter(None, texts))) + separators
 
 
 def _fault_in_room(spec: JobSpec) -> str | None:
@@ -79,7 +90,12 @@ def _fault_in_turn(spec: JobSpec) -> str | None:
     return None
 
 
-def _fault_in_size(spec: JobSpec, env: bytes) -> str | None:
+def fault_in_command(spec: JobSpec, env: bytes) -> str | None:
+    """All that can be wrong with a job that is otherwise like a sound one."""
+    if not spec.argv or not spec.argv[0]:
+        return "the job has no command.\nGive one after --, as in: gpubus run -- python train.py"
+    if len(spec.name) > MAX_NAME_CHARS:
+        return f"the job's name has {len(spec.name)} characters; the limit is {MAX_NAME_CHARS}."
     advice = "\nPut the long part in a file, and pass the file's name."
     if len(spec.argv) > MAX_ARGUMENTS:
         return f"the job has {len(spec.argv):,} arguments; the limit is {MAX_ARGUMENTS:,}.{advice}"
@@ -88,13 +104,17 @@ def _fault_in_size(spec: JobSpec, env: bytes) -> str | None:
             return f"argument {position} holds a NUL byte, which no program can be given."
         if len(argument) > MAX_ARGUMENT_BYTES:
             return f"argument {position} has {len(argument):,} bytes; the limit is 128 KiB.{advice}"
+    size = text_bytes(spec) + len(env)
+    if size > MAX_JOB_BYTES:
+        return f"the arguments and environment have {size:,} bytes; the limit is 1 MiB.{advice}"
+    return None
+
+
+def _fault_in_paths(spec: JobSpec) -> str | None:
     shared = spec.shared.path if spec.shared else b""
     for path in (spec.cwd, shared, spec.requirements or b"", *spec.needs):
         if b"\0" in path or len(path) > MAX_PATH_BYTES:
             return f"one of the job's paths holds a NUL, or has over {MAX_PATH_BYTES:,} bytes."
     if spec.setup and (b"\0" in spec.setup or len(spec.setup) > MAX_SETUP_BYTES):
         return "the setup line holds a NUL, or is over 64 KiB.\nPut it in a file, and source that."
-    size = text_bytes(spec) + len(env)
-    if size > MAX_JOB_BYTES:
-        return f"the arguments and environment have {size:,} bytes; the limit is 1 MiB.{advice}"
     return None

@@ -11,6 +11,11 @@ import msgpack
 R = TypeVar("R")
 Reader = Callable[[Any], Any]
 Signed = Annotated[int, "signed"]
+_MISSING = object()
+_UNKNOWN = (0, None, None)
+_RARE: dict[
+    type, tuple[int, tuple[Any, ...]]
+] = {}  # By record: where they start, and their defaults.
 
 
 class Malformed(ValueError):
@@ -63,10 +68,28 @@ def with_quick_replace(kind: type[R]) -> type[R]:
     return kind
 
 
+def rare_from(field: str) -> Callable[[type[R]], type[R]]:
+    """A record is packed without its fields from that one on, while all have their defaults.
+
+    So those defaults are part of every format, and may never change.
+    """
+
+    def mark(kind: Any) -> Any:
+        start = kind._fields.index(field)
+        _RARE[kind] = (start, tuple(map(kind._field_defaults.get, kind._fields[start:])))
+        return kind
+
+    return mark
+
+
 def _one_level(value: Any) -> Any:
     if not isinstance(value, tuple):
         raise TypeError(f"a record cannot hold this {type(value).__name__}")
-    return dict(zip(value._fields, value, strict=True)) if hasattr(value, "_fields") else [*value]
+    if type(value) is tuple:
+        return [*value]
+    start, defaults = _RARE.get(type(value), (0, None))
+    kept = value[:start] if start and value[start:] == defaults else value
+    return dict(zip(value._fields, kept, strict=False))  # type: ignore[attr-defined]
 
 
 @cache
@@ -96,20 +119,27 @@ def _reader(kind: Any) -> Reader:
 
 
 def _record_reader(kind: Any) -> Reader:
-    fields = [(name, _reader(kind.__annotations__[name])) for name in kind._fields]
-    defaults = kind._field_defaults
+    defaults = [kind._field_defaults.get(name, _MISSING) for name in kind._fields]
+    required = [name for name in kind._fields if name not in kind._field_defaults]
+    fields = {
+        name: (position, _reader(kind.__annotations__[name]), defaults[position])
+        for position, name in enumerate(kind._fields)
+    }
 
     def read(plain: Any) -> Any:
         if type(plain) is not dict:
             _fail("a map")
-        values = []
-        for name, read_field in fields:
-            try:
-                values.append(read_field(plain[name]) if name in plain else defaults[name])
-            except KeyError:
-                raise Malformed(f"{name} is missing") from None
-            except Malformed as error:
-                raise Malformed(f"{name}: {error}") from None
+        values = defaults.copy()
+        try:
+            for name, value in plain.items():
+                position, read_field, default = fields.get(name, _UNKNOWN)
+                if value is not default and read_field:  # Most fields are None, False or 0.
+                    values[position] = read_field(value)
+        except Malformed as error:
+            raise Malformed(f"{name}: {error}") from None
+        for name in required:
+            if name not in plain:
+                raise Malformed(f"{name} is missing")
         return tuple.__new__(kind, values)
 
     return read

@@ -35,7 +35,7 @@ class ClientCore(Caller):
         """`nonce` must be unique to this client: its requests' idempotency keys start with it."""
         super().__init__(patience_s)
         self.news: list[Call | Watch] = []  # Answered, or ended, in the last step.
-        self.made = WeakKeyDictionary[Call, Watch]()  # The job that each JobRequest became.
+        self.made = WeakKeyDictionary[Call, list[Watch]]()  # The jobs that each JobRequest became.
         self.level = 0  # The scheduler's, as its last listing gave it.
         self._nonce, self._keys = nonce, count(1)
         self._watches: dict[int, Watch] = {}
@@ -82,9 +82,11 @@ class ClientCore(Caller):
         if isinstance(call.answer, JobList):
             self.level = call.answer.level
         if isinstance(call.answer, Accepted) and isinstance(call.send.body, JobRequest):
-            watch = self.made[call] = self.watch(call.answer.job_id)
-            watch.sent_s, watch.left_out = call.first_sent_s, call.answer.left_out
-            self.renewed(watch)
+            first_id, left_out, siblings = call.answer
+            self.made[call] = [self.watch(first_id + n) for n in range(1 + siblings)]
+            for watch in self.made[call]:
+                watch.sent_s, watch.left_out = call.first_sent_s, left_out
+                self.renewed(watch)
 
     def renewed(self, watch: Watch) -> None:
         watch.epoch, watch.renew_at_s = self.epoch, self.now_s + 2 * RESEND_S

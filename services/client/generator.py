@@ -111,7 +111,7 @@ class GeneratorCore:
 
     def _on_answer(self, call: Call, now_s: float) -> Note:
         unit = self._requests.pop(call)
-        if (watch := self._client.made.get(call)) is None:
+        if (watch := next(iter(self._client.made.get(call, ())), None)) is None:
             reason = call.answer.message if isinstance(call.answer, Refused) else None
             return warning("job_refused", unit=unit, reason=reason)
         if not self._watches:

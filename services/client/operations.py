@@ -1,10 +1,12 @@
 """What a client can ask of the scheduler, written once for the blocking and asyncio clients."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from math import inf
 
 from gpubus.bus.calls import ERRORS, WINDOW, Call, Condition, Operation, call
 from gpubus.messages.frames import (
+    Accepted,
     Ack,
     CancelJobs,
     Cancelled,
@@ -24,9 +26,11 @@ from gpubus.messages.jobs import Job, JobSpec, Selection
 from gpubus.messages.limits import LEVEL
 from gpubus.messages.members import SCHEDULER
 from gpubus.model.errors import GpubusError, InputError, SubmitError, pruned_message
+from gpubus.services.client.batching import WORTH_BATCHING, chained
 from gpubus.services.client.core import ClientCore, Watch
 
 WATCH_BATCH = 500
+JOBS_AHEAD = 750  # Of a submit. More would make one long batch, which holds up everyone else.
 LAST_ID = 2**62 - 1
 _FIRST_OF_LEVEL_1 = JobSpec._fields.index("gpu_memory_bytes")
 
@@ -37,14 +41,18 @@ class NoHostSeesTheFolder(Exception):
 
 def require_level(core: ClientCore) -> Operation[None]:
     """An older scheduler, bus or router would drop what it does not know, and do the rest."""
-    if core.level < LEVEL:
-        yield from call(core, SCHEDULER, ListJobs(Selection(unfinished=True), LAST_ID), JobList)
+    yield from _learn_level(core)
     if core.level < LEVEL:
         raise GpubusError(
             "the cluster's services are older than gpubus 0.3, and cannot do that.\n"
             "Upgrade gpubus on the head and on any router, and run `gpubus restart` there; "
             "jobs keep running."
         )
+
+
+def _learn_level(core: ClientCore) -> Operation[None]:
+    if core.level < LEVEL:
+        yield from call(core, SCHEDULER, ListJobs(Selection(unfinished=True), LAST_ID), JobList)
 
 
 def needs_level(spec: JobSpec) -> bool:
@@ -61,29 +69,43 @@ def submit(
 
     Once `unless` holds it sends no more, and returns those that were on their way.
     """
-    calls: list[Call] = []
+    watches: list[Watch] = []
+    if is_many := len(requests) >= WORTH_BATCHING:
+        yield from _learn_level(core)
+    unsent = chained(requests, 0, batch=is_many and core.level >= LEVEL)
+    calls, sent = deque[Call](), 0
     try:
-        for position in range(len(requests)):
-            if not (calls and unless()):
-                for n in range(len(calls), min(position + WINDOW, len(requests))):
-                    request = (
-                        requests[n]._replace(follows=requests[n - 1].key) if n else requests[n]
-                    )
-                    calls.append(core.ask(SCHEDULER, request))
-            elif position == len(calls):
+        while len(watches) < len(requests):
+            while sent - len(watches) < JOBS_AHEAD and len(calls) < WINDOW:
+                if (sent and unless()) or not (request := next(unsent, None)):
+                    break
+                calls.append(core.ask(SCHEDULER, request))
+                sent += 1 + len(request.siblings)
+            if not calls:
                 break
-            if not calls[position].is_answered():
-                yield calls[position].is_answered
-            if isinstance(calls[position].answer, SnapshotNeeded):
+            if not calls[0].is_answered():
+                yield calls[0].is_answered
+            first = calls.popleft()
+            if isinstance(first.answer, SnapshotNeeded):
                 raise NoHostSeesTheFolder
-            if calls[position] not in core.made:
-                accepted = [core.made[each] for each in calls[:position]]
-                raise _submit_error(calls[position], accepted, len(requests))
-            on_accepted(core.made[calls[position]])
+            if first not in core.made:
+                raise _submit_error(first, watches, len(requests))
+            for watch in core.made[first]:
+                watches.append(watch)
+                on_accepted(watch)
+            if _were_siblings_declined(first):  # Sent alone, each gets its own answer.
+                while calls:
+                    core.give_up(calls.pop())
+                unsent, sent = chained(requests, len(watches), batch=False), len(watches)
     finally:
         for each in calls:
             core.give_up(each)
-    return [core.made[each] for each in calls]
+    return watches
+
+
+def _were_siblings_declined(each: Call) -> bool:
+    assert isinstance(each.send.body, JobRequest) and isinstance(each.answer, Accepted)
+    return each.answer.siblings < len(each.send.body.siblings)
 
 
 def _submit_error(failed: Call, accepted: list[Watch], total: int) -> GpubusError:

@@ -12,9 +12,10 @@ from gpubus.model.effects import Effects, LinkUp, Send, note, warning
 from gpubus.model.overruns import overrun_warnings
 from gpubus.services.host import leases, verdicts
 from gpubus.services.host.gates import Gates
-from gpubus.services.host.leases import AdoptJob, LeaseRecord, Settled, Spent, StopJob
+from gpubus.services.host.leases import AdoptJob, LeaseRecord, Spent, StopJob
 from gpubus.services.host.requests import for_a_workshop
 from gpubus.services.host.room import Room
+from gpubus.services.host.saving import Saving
 from gpubus.services.host.watch import Tolerance, Watch
 
 RESEND_S = 1.0
@@ -44,7 +45,7 @@ class HostCore:
         self._room = Room(inventory.gpus, self.running)
         self._watch = Watch(self.running, self._room, tolerance or Tolerance())
         self._starts: dict[int, tuple[Start, float]] = {}
-        self._settled: list[int] = []
+        self._saving = Saving()
         self._away: tuple[str, ...] = ()
         self._closing = self._disk_full = False
         self._beacon_at_s = self._resend_at_s = -inf
@@ -60,10 +61,9 @@ class HostCore:
             else:
                 effects += self._on_local_event(event, now_s)
         effects += self._on_time(now_s)
-        # Forgetting a settled lease is never urgent, so it rides on some other commit.
-        if self._settled and (effects.persist or not events):
-            effects.persist.append(Settled(tuple(self._settled)))
-            self._settled = []
+        if effects.persist or now_s >= self._saving.due_s():
+            effects.persist += self._saving.take()
+        effects.wake_at_s = min(effects.wake_at_s, self._saving.due_s())
         return effects
 
     def _on_frame(self, frame: Frame, now_s: float) -> Effects:
@@ -73,7 +73,7 @@ class HostCore:
             case StopLease():
                 return self._on_stop(body, now_s)
             case frames.DoneAck(number) if self.unreported.pop(number, None):
-                self._settled.append(number)
+                self._saving.add_settled(number, now_s)
             case frames.Renewal():
                 return Effects(act=self._gates.on_renewal(body))
             case frames.CheckPaths():
@@ -137,7 +137,9 @@ class HostCore:
         self._watch.forget(number)
         self.last_held_s.update(dict.fromkeys(lease.gpus, now_s))
         outcome = verdicts.judged(lease, outcome, self._inventory.boot, self._closing)
-        return self._end(lease, outcome, now_s - age_s, now_s)
+        effects = self._end(lease, outcome, now_s - age_s, now_s)
+        self._saving.add_outcome(effects.persist.pop(), now_s)
+        return effects
 
     def _on_grant(self, grant: LeaseGrant, now_s: float) -> Effects:
         number = grant.lease.number

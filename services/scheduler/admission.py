@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gpubus.messages.files import SnapshotId
 from gpubus.messages.frames import Accepted, Frame, JobRequest, Refused, SnapshotNeeded
 from gpubus.messages.jobs import Job, JobSpec
-from gpubus.messages.limits import fault_in
+from gpubus.messages.limits import MAX_SIBLINGS, fault_in, fault_in_command
 from gpubus.messages.members import member_of
 from gpubus.model.effects import Effects, Send, answer
 from gpubus.model.shared_paths import as_shared
@@ -74,7 +74,7 @@ class Admission:
         if (job_id := state.job_id_of(user, request.key)) is None:
             if request.follows and state.job_id_of(user, request.follows) is None:
                 # If it overtook one that was lost, both will be sent again.
-                return None if (user, request.follows) in self._held else effects
+                return None if self._is_held(user, request.follows) else effects
             env = request.env if request.env_of is None else self._earlier_env(request.env_of, user)
             if isinstance(env, Refused):
                 return answer(frame, env)
@@ -96,10 +96,41 @@ class Admission:
             if isinstance(placed := related(job, request, state), Refused):
                 return answer(frame, placed)
             effects += state.accept(placed, request.key, env)
+            for key, sibling in self._siblings(placed, request, env):
+                effects += state.accept(sibling, key, env)
             job_id, left_out = job.id, self._left_out(request, shape)
-        effects += answer(frame, Accepted(job_id, left_out))
-        effects += state.notify(frame.src, job_id)
+        siblings = len(request.siblings)
+        if siblings and state.job_id_of(user, request.siblings[-1].key) != job_id + siblings:
+            siblings = 0
+        effects += answer(frame, Accepted(job_id, left_out, siblings))
+        for each in range(job_id, job_id + 1 + siblings):
+            effects += state.notify(frame.src, each)
         return effects
+
+    def _siblings(self, first: Job, request: JobRequest, env: bytes) -> list[tuple[str, Job]]:
+        """All, with their keys; or none, if any might be refused or has come before."""
+        state, keys = self._state, [sibling.key for sibling in request.siblings]
+        room = min(MAX_SIBLINGS, state.policy.max_queued - len(state.backlog))
+        if not 0 < len(keys) <= room or len(set(keys)) < len(keys):
+            return []
+        if max(map(len, keys)) > MAX_KEY_CHARS or state.knows_any(first.user, keys):
+            return []
+        jobs = []
+        for job_id, (key, argv, name, index) in enumerate(request.siblings, first.id + 1):
+            spec = first.spec._replace(argv=argv, name=name, array_index=index)
+            if fault_in_command(spec, env):
+                return []
+            jobs.append((key, first._replace(id=job_id, spec=spec)))
+        return jobs
+
+    def _is_held(self, user: str, key: str) -> bool:
+        return (user, key) in self._held or any(
+            who == user
+            and isinstance(body := held.frame.body, JobRequest)
+            and body.siblings
+            and body.siblings[-1].key == key
+            for (who, _), held in self._held.items()
+        )
 
     def _earlier_env(self, job_id: int, user: str) -> bytes | Refused:
         job = self._state.job(job_id)

@@ -82,20 +82,32 @@ class Journal:
         )
 
     def commit(self, changes: list[Change]) -> None:
+        # A job that is queued and granted in one batch is packed and written once.
+        latest = {each.job.id: each.job for each in changes if type(each) is JobChanged}
+        added = [each for each in changes if type(each) is JobAdded]
         with transaction(self._db):
-            erased = [self._write(change) for change in changes]
+            self._add([(latest.pop(job.id, job), key, env) for job, key, env in added])
+            erased = [
+                self._write(change)
+                for change in changes
+                if type(change) is not JobChanged or change.job is latest.get(change.job.id)
+            ]
         if any(erased):  # Or the erased values would live on in the write-ahead log.
             give_back_space(self._db)
+
+    def _add(self, jobs: list[tuple[Job, str, bytes]]) -> None:
+        digests = {env: hashlib.sha256(env).digest() for env in {env for _, _, env in jobs}}
+        for env, digest in digests.items():  # A sweep stores its environment once.
+            self._db.execute("INSERT OR IGNORE INTO environments VALUES (?, ?)", (digest, env))
+        for job, key, env in jobs:
+            row = (job.id, job.user, key, job.spec.name, digests[env], job.finished_at)
+            values = (*row, pack(job), job.has_unfetched_outputs())
+            self._db.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
 
     def _write(self, change: Change) -> bool:
         """True when it erased something."""
         execute = self._db.execute
         match change:
-            case JobAdded(job, key, env):
-                digest = hashlib.sha256(env).digest()  # A sweep stores its environment once.
-                execute("INSERT OR IGNORE INTO environments VALUES (?, ?)", (digest, env))
-                row = (job.id, job.user, key, job.spec.name, digest, pack(job))
-                execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, NULL, ?, 0)", row)
             case JobChanged(job):
                 execute(
                     "UPDATE jobs SET finished_at = ?, unfetched = ?, record = ? WHERE id = ?",
@@ -152,6 +164,11 @@ class Journal:
             (user, key),
         )
         return next((job_id for (job_id,) in rows), None)
+
+    def knows_any(self, user: str, keys: list[str]) -> bool:
+        among = f"user = ? AND key IN ({','.join('?' * len(keys))})"
+        queries = (f"SELECT 1 FROM {table} WHERE {among}" for table in ("jobs", "pruned"))
+        return any(self._db.execute(query, (user, *keys)).fetchone() for query in queries)
 
     def env_of(self, job_id: int) -> bytes | None:
         rows = self._db.execute(

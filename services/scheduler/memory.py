@@ -90,6 +90,10 @@ class Memory:
     def job_id_of(self, user: str, key: str) -> int | None:
         return self._new_keys.get((user, key)) or self.archive.job_id_of(user, key)
 
+    def knows_any(self, user: str, keys: list[str]) -> bool:
+        is_new = any((user, key) in self._new_keys for key in keys)
+        return is_new or self.archive.knows_any(user, keys)
+
     def env_of(self, job_id: int) -> bytes | None:
         return self._new_envs[job_id] if job_id in self._new_envs else self.archive.env_of(job_id)
 

@@ -34,15 +34,19 @@ class Survey(Generic[T]):
         self.ranked: list[T] = []  # The same, least first, if it follows leases.
         self.stale, self.follows_leases = set(hosts), follows_leases
 
-    def record(self, host: Host, answer: T | None) -> None:
+    def ask_again(self, ask: Callable[[Host], T | None]) -> None:
         ranked: list[Any] = self.ranked
-        before: Any = self.answers.pop(host, None)
-        if before and self.follows_leases:
-            del ranked[bisect_left(ranked, before)]
-        if answer:
-            self.answers[host] = answer
-            if self.follows_leases:
-                insort(ranked, answer)
+        # All go before any comes: a forgotten host and its namesake could not be told apart.
+        for host in self.stale:
+            before: Any = self.answers.pop(host, None)
+            if before and self.follows_leases:
+                del ranked[bisect_left(ranked, before)]
+        for host in self.stale:
+            if answer := ask(host):
+                self.answers[host] = answer
+                if self.follows_leases:
+                    insort(ranked, answer)
+        self.stale.clear()
 
 
 class Pool:
@@ -88,9 +92,8 @@ class Pool:
         if (survey := self._surveys.get((name, shape))) is None:
             survey = self._surveys[name, shape] = Survey(self.hosts, follows_leases=not fixed)
             self._stale_sets += [survey.stale] * survey.follows_leases
-        while survey.stale:
-            host = survey.stale.pop()
-            survey.record(host, ask(host, shape) if host in self.hosts else None)
+        if survey.stale:
+            survey.ask_again(lambda host: ask(host, shape) if host in self.hosts else None)
         return survey
 
     def tidy(self, waiting: Collection[Shape]) -> None:

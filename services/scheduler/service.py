@@ -1,5 +1,6 @@
 """The Scheduler as a process: its core, its journal and its port."""
 
+import gc
 from collections.abc import Sequence
 
 from gpubus.bus.port import Port
@@ -56,6 +57,8 @@ class _Journalled:
 
 
 async def serve(process: Process, settings: SchedulerSettings) -> None:
+    # A long queue is many objects and no garbage, which the collector would walk again and again.
+    gc.set_threshold(20_000, 20, 50)
     mine = credentials(process.home, process.name)
     core, port = _Journalled(process, settings, mine.network), Port(mine)
     shell = Shell(core, [port], note=process.note, after_step=lambda: process.announce(port))

@@ -79,6 +79,18 @@ def test_a_full_queue_says_which_jobs_it_took(blank):
     )
 
 
+def test_a_large_submit_keeps_its_order_and_each_jobs_own_command(shared):
+    commands = [["true", str(n), "x" * (100_000 if n % 150 == 0 else 1)] for n in range(600)]
+    with gpubus.Client(shared.home.state) as client:
+        jobs = client.submit_many(commands, gpus=99, wait_for_host=True)
+    ids = f"{jobs[0].id}-{jobs[-1].id}"
+    listed = shared.json("jobs", ids)
+    shared.ok("cancel", ids)
+    assert [(job["id"], job["argv"]) for job in listed] == [
+        (job.id, command) for job, command in zip(jobs, commands, strict=True)
+    ]
+
+
 async def test_the_async_client_serves_many_tasks_at_once(shared):
     async with gpubus.AsyncClient(shared.home.state) as client:
 

@@ -10,7 +10,7 @@ from gpubus.api.project import find_project, read_project
 from gpubus.api.specs import Command
 from gpubus.home.machine import shell_words
 from gpubus.messages.jobs import JobSpec, pack_env
-from gpubus.messages.limits import MAX_SWEEP_JOBS, fault_in
+from gpubus.messages.limits import MAX_SWEEP_JOBS, fault_in, fault_in_command
 from gpubus.model.errors import InputError
 
 INDEX = "{index}"
@@ -172,7 +172,7 @@ class _Maker:
             name=name or specs.default_name(named_after),
             array_index=index,
         )
-        if fault := fault_in(spec, self._env):
+        if fault := fault_in_command(spec, self._env):
             raise InputError(fault)
         self.batch.specs.append(spec)
 

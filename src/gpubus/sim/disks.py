@@ -50,6 +50,9 @@ class MemoryJournal:
     def job_id_of(self, user: str, key: str) -> int | None:
         return self._ids.get((user, key))
 
+    def knows_any(self, user: str, keys: list[str]) -> bool:
+        return any((user, key) in self._ids for key in keys)
+
     def env_of(self, job_id: int) -> bytes | None:
         return self._envs.get(job_id, b"")
 

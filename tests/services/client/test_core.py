@@ -34,7 +34,7 @@ def test_a_request_is_sent_again_unchanged_until_answered(core):
     for now_s, events in ((1, []), (1.1, [LinkUp(10)]), (1.2, [reply(frames.RollCall())])):
         assert core.step(events, now_s).send == [first]
     core.step([reply(frames.Accepted(7), first.ref)], 2)
-    assert (core.made[call].job_id, core.step([], 9).send) == (7, [])
+    assert (core.made[call][0].job_id, core.step([], 9).send) == (7, [])
 
 
 def test_jct_runs_from_the_first_send_on_the_clients_own_clock(core):
@@ -42,7 +42,7 @@ def test_jct_runs_from_the_first_send_on_the_clients_own_clock(core):
     core.step([], 100)
     core.step([reply(frames.Accepted(7), call.send.ref)], 102)
     core.step([reply(frames.JobEnded(Job(7, "ann", SPEC, 5e9, "succeeded")))], 103.5)
-    assert core.made[call].jct_s == 3.5
+    assert core.made[call][0].jct_s == 3.5
 
 
 def test_only_the_addressee_can_answer(core):

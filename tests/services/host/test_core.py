@@ -51,6 +51,7 @@ def kinds(effects):
 def test_a_lease_starts_once_however_often_and_late_it_is_granted(host):
     assert kinds(host.step(grant(1), grant(1))) == [leases.StartJob]
     host.step(leases.JobExited(1, SUCCESS), order(frames.DoneAck(1)))
+    host.step(after_s=1)
     host.restart()
     assert (host.ledger.leases(), kinds(host.step(grant(1)))) == ([], [])
 
@@ -64,6 +65,15 @@ def test_a_cancel_that_overtakes_its_grant_holds_across_a_restart(host):
     (done,) = bodies(host.step(order(frames.StopLease(1, "ann", 1))), frames.JobDone)
     host.restart()
     assert (done.outcome.cause, kinds(host.step(grant(1)))) == ("cancelled", [])
+
+
+def test_an_end_is_reported_at_once_and_saved_unless_that_is_soon_acknowledged(host):
+    host.step(grant(1), grant(2, gpu=1))
+    effects = host.step(leases.JobExited(1, SUCCESS), leases.JobExited(2, SUCCESS))
+    assert (len(bodies(effects, frames.JobDone)), effects.persist) == (2, [])
+    host.step(order(frames.DoneAck(1)))
+    host.step(after_s=effects.wake_at_s - host.now_s)
+    assert [(lease.number, lease.outcome) for lease in host.ledger.leases()] == [(2, SUCCESS)]
 
 
 def test_an_end_is_reported_until_it_is_acknowledged(host):

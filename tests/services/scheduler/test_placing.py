@@ -143,3 +143,12 @@ def test_a_vlans_owners_get_their_gpus_back_first(new_bench, queue):
     assert bench.running() == [borrowers[1], borrowers[3], borrowers[4]]
     bench.done(borrowers[3])
     assert (bench.grants[-1].job_id, bench.grants[-1].lease.host) == (owners, "b")
+
+
+def test_a_host_that_was_forgotten_and_came_back_is_offered_once(bench):
+    for _ in range(10):  # The two are met in the order of their addresses in memory.
+        bench.beacon("box", 2)
+        bench.submit(), bench.done(*bench.running())
+        bench.submit(), bench.step(after_s=60)
+        bench.step(from_user(frames.ForgetHost("box"), role="admin"))
+    assert len(bench.grants) == 20

@@ -120,3 +120,29 @@ def test_a_new_time_limit_is_sent_until_the_host_has_it(box):
         held = HeldLease(1, job, "ann", (0,), time_s=limit_s)
         grants = bodies(box.beacon("box", leases=(held,)), frames.LeaseGrant)
         assert [grant.spec.time_s for grant in grants] == [99] * resends
+
+
+def with_siblings(bench, keys, argv=(b"next",)):
+    request = bench.request(key="first", gpus=4)
+    siblings = tuple(frames.Sibling(key, argv, "n") for key in keys)
+    return request._replace(body=request.body._replace(siblings=siblings))
+
+
+def test_siblings_are_accepted_together_and_once(box):
+    request = with_siblings(box, "abc")
+    assert bodies(box.step(request, request), frames.Accepted) == [frames.Accepted(1, (), 3)] * 2
+    box.restart()
+    assert box.answer(request) == frames.Accepted(1, (), 3)
+    assert (box.submit(key="b"), box.show(4).spec.argv, box.submit()) == (3, (b"next",), 5)
+
+
+@pytest.mark.parametrize(
+    ("keys", "argv"),
+    [("aa", (b"x",)), (["first"], (b"x",)), (["old"], (b"x",)), ("abcd", (b"x",)), ("a", (b"\0",))],
+)
+def test_siblings_that_may_be_refused_are_left_to_come_alone(new_bench, keys, argv):
+    bench = new_bench(max_queued=4)
+    bench.beacon("box", 4)
+    bench.submit(key="old")
+    assert bench.answer(with_siblings(bench, keys, argv)) == frames.Accepted(2)
+    assert bench.core.state.last_job_id == 2
