@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help venv run test test-system test-gpu faults lint format bench constraints clean
+.PHONY: help venv run test test-system test-gpu faults lint format bench bench-peers constraints clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' Makefile
@@ -44,12 +44,15 @@ format: $(READY) ## Format the code
 	$(BIN)/ruff check --select I --fix --quiet .
 	$(BIN)/ruff format .
 
-bench: $(READY) ## Measure what gpubus adds to a job's run time, and how fast a snapshot moves
-	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/snapshots.py
+bench: $(READY) ## Measure gpubus beside HyperQueue, Ray and Slurm: make bench ARGS=--help
+	$(BIN)/python -m benchmarks.versus $(ARGS)
+
+bench-peers: ## Build .venv-peers, with the HyperQueue and Ray that make bench runs
+	test -x .venv-peers/bin/pip || $(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --requirement benchmarks/versus/requirements.txt
 
 constraints: ## Pin the versions that .venv holds
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
 
 clean: ## Remove .venv and build output
-	rm -rf .venv build dist src/*.egg-info
+	rm -rf .venv .venv-peers build dist src/*.egg-info

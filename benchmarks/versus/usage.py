@@ -1,0 +1,41 @@
+"""The memory and processor time of some processes."""
+
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Usage(NamedTuple):
+    pss_mib: float
+    cpu_s: float
+    at_s: float
+
+    def percent_of_a_core(self, since: "Usage") -> float:
+        return 100 * (self.cpu_s - since.cpu_s) / (self.at_s - since.at_s)
+
+
+def of(pids: Iterable[int]) -> Usage:
+    pss_mib = cpu_s = 0.0
+    for pid in pids:
+        with suppress(OSError):  # It has ended.
+            cpu_s += time.clock_gettime(_cpu_clock(pid))
+            pss_mib += mib(pid, "smaps_rollup", "Pss")
+    return Usage(pss_mib, cpu_s, time.monotonic())
+
+
+def mib(pid: int, file: str, field: str) -> float:
+    lines = Path(f"/proc/{pid}/{file}").read_text().splitlines()
+    return sum(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) / 1024
+
+
+def others_in_namespace() -> list[int]:
+    pids = {int(name) for name in os.listdir("/proc") if name.isdigit()}
+    return sorted(pids - {1, os.getpid()})
+
+
+def _cpu_clock(pid: int) -> int:
+    """As clock_getcpuclockid(3). It counts nanoseconds, where /proc counts ticks of 10 ms."""
+    return ~pid << 3 | 2
