@@ -44,6 +44,8 @@ def test_settings_as_editors_save_them(tmp_path, saved):
         ('[[host]]\nname = "a.b"', "not a name"),
         ('[[host]]\nname = "a"\nbeacon = 1s', "line 3"),
         ('[[router]]\nname = "r"\nvlans = [10, 10]', "different VLANs"),
+        ('[[scheduler.user]]\nname = "a"\n' * 2, "line 4, .* number 2: 'a' is given twice"),
+        ('[[scheduler.user]]\nname = "a"\nmax_gpu = 2', "line 3, .*\nDid you mean 'max_gpus'"),
     ],
 )
 def test_a_mistake_in_settings_says_where_and_what(tmp_path, text, words):

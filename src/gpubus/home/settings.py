@@ -228,6 +228,13 @@ def parse_document(text: str, path: Path) -> dict[str, Any]:
     document = parse_toml(text, path)
     if isinstance(found := document.get("format"), int):
         check_format(path, found, SETTINGS_FORMAT)
+    scheduler = document.get("scheduler")
+    users = scheduler.get("user") if isinstance(scheduler, dict) else None
+    names = [u.get("name") for u in users if isinstance(u, dict)] if isinstance(users, list) else []
+    for number, name in enumerate(names, 1):
+        if name and name in names[: number - 1]:
+            place = Place(path, "scheduler.user", number).of("name")
+            raise InputError(f"{place}: {name!r} is given twice.\nPut their settings in one table.")
     return document
 
 
