@@ -1,74 +1,94 @@
 """A service's own log: JSON lines in a rotated file, and readable lines on a terminal."""
 
 import json
-import logging
 import os
-import sys
-from collections.abc import Callable
-from datetime import datetime
-from logging.handlers import RotatingFileHandler
-
-import structlog
-from structlog.typing import EventDict, FilteringBoundLogger
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
 
 from gpubus.home.machine import now_s
 from gpubus.home.paths import Home, make_private
-from gpubus.model.text import printable
 
-Log = FilteringBoundLogger
+Level = Literal["debug", "info", "warning", "error"]
 FILE_BYTES = 8 * 2**20
 OLD_FILES = 3
+_encode = json.JSONEncoder(default=str, check_circular=False).encode
+
+
+class _RotatedFile:
+    """Each line is one write, so it survives a `kill -9`. A full disk only loses lines."""
+
+    def __init__(self, path: Path, limit_bytes: int | None) -> None:
+        self._path, self._limit_bytes = path, limit_bytes
+        self._cut_off = b""  # The rest of a line for which the disk had no room.
+        self._fd = self._open()
+        self._size_bytes = os.fstat(self._fd).st_size
+
+    def append(self, line: bytes) -> None:
+        try:
+            if self._cut_off:
+                self._write(self._cut_off)
+            if not self._cut_off:
+                if self._limit_bytes and self._size_bytes + len(line) >= self._limit_bytes:
+                    self._rotate(self._limit_bytes - len(line))
+                self._write(line)
+        except OSError:
+            pass
+
+    def _write(self, data: bytes) -> None:
+        written = os.write(self._fd, data)
+        self._size_bytes += written
+        self._cut_off = data[written:]
+
+    def _rotate(self, from_bytes: int) -> None:
+        self._size_bytes = os.fstat(self._fd).st_size  # Someone may have emptied it.
+        if self._size_bytes >= from_bytes:
+            names = [self._path, *(f"{self._path}.{n}" for n in range(1, OLD_FILES + 1))]
+            for n in reversed(range(OLD_FILES)):
+                with suppress(FileNotFoundError):
+                    os.replace(names[n], names[n + 1])
+            old, self._fd, self._size_bytes = self._fd, self._open(), 0
+            os.close(old)
+
+    def _open(self) -> int:
+        return os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+
+
+class Log:
+    """Each line is an event, as a run folder has them: `t`, `node`, `event` and its fields."""
+
+    def __init__(
+        self, node: str, file: _RotatedFile, echo: Callable[[dict[str, Any]], None] | None
+    ) -> None:
+        self._node, self._file, self._echo = node, file, echo
+
+    def write(self, level: Level, event: str, t: float, fields: Mapping[str, object]) -> None:
+        line = {"node": self._node, "t": t, **fields, "event": event, "level": level}
+        self._file.append(f"{_encode(line)}\n".encode())
+        if self._echo and level != "debug":
+            self._echo(line)
+
+    def debug(self, event: str, **fields: object) -> None:
+        self.write("debug", event, now_s(), fields)
+
+    def info(self, event: str, **fields: object) -> None:
+        self.write("info", event, now_s(), fields)
+
+    def warning(self, event: str, **fields: object) -> None:
+        self.write("warning", event, now_s(), fields)
+
+    def exception(self, event: str) -> None:
+        """As text, and so without the local variables, which may hold a job's environment."""
+        import traceback
+
+        self.write("error", event, now_s(), {"exception": traceback.format_exc().rstrip("\n")})
 
 
 def open_log(home: Home, name: str, *, console: bool, rotate: bool = True) -> Log:
-    path = make_private(home.logs) / f"{name}.jsonl"
-    file = RotatingFileHandler(path, maxBytes=FILE_BYTES * rotate, backupCount=OLD_FILES)
-    logger = logging.Logger(name)
-    logger.addHandler(file)
-    log: Log = structlog.wrap_logger(
-        logger,
-        processors=[
-            structlog.processors.add_log_level,
-            _stamp,
-            # As text, and so without the local variables, which may hold a job's environment.
-            structlog.processors.format_exc_info,
-            *([_console()] if console else []),
-            structlog.processors.JSONRenderer(json.dumps, default=str),
-        ],
-        wrapper_class=structlog.make_filtering_bound_logger(logging.DEBUG),
-    ).bind(node=name)
-    return log
+    file = _RotatedFile(make_private(home.logs) / f"{name}.jsonl", FILE_BYTES if rotate else None)
+    if not console:
+        return Log(name, file, None)
+    from gpubus.home.console import Console  # Its renderer takes longer to load than a service.
 
-
-def _stamp(logger: object, level: str, event: EventDict) -> EventDict:
-    """Makes each line an event, as a run folder has them: `t`, `node`, `event` and its fields."""
-    event.setdefault("t", now_s())
-    return event
-
-
-def _console() -> Callable[[object, str, EventDict], EventDict]:
-    colors = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
-    render = structlog.dev.ConsoleRenderer(
-        colors=colors, sort_keys=False, exception_formatter=structlog.dev.plain_traceback
-    )
-
-    def echo(logger: object, level: str, event: EventDict) -> EventDict:
-        if level == "debug":
-            return event
-        shown = {
-            key: _for_people(key, value) for key, value in event.items() if key not in ("t", "node")
-        }
-        shown["timestamp"] = f"{datetime.fromtimestamp(event['t']):%H:%M:%S.%f}"[:-3]
-        try:  # noqa: SIM105  # A closed terminal must not stop a service.
-            print(render(logger, level, shown), file=sys.stderr, flush=True)
-        except OSError:
-            pass
-        return event
-
-    return echo
-
-
-def _for_people(key: str, value: object) -> object:
-    if isinstance(value, float):
-        return round(value, 3)
-    return printable(value) if isinstance(value, str) and key != "exception" else value
+    return Log(name, file, Console().show)

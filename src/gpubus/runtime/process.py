@@ -10,7 +10,7 @@ from typing import Any
 import uvloop
 
 from gpubus.bus.port import Port
-from gpubus.home.logs import Log, open_log
+from gpubus.home.logs import Level, Log, open_log
 from gpubus.home.machine import now_s
 from gpubus.home.paths import Home
 from gpubus.home.presence import Presence
@@ -30,9 +30,8 @@ class Process:
     origin_s: float = field(default_factory=now_s)  # When the run that it is part of began.
 
     def note(self, note: Note) -> None:
-        log = self.log
-        write = log.warning if note.warning else log.debug if note.routine else log.info
-        write(note.event, t=note.at_s or now_s(), **note.fields)
+        level: Level = "warning" if note.warning else "debug" if note.routine else "info"
+        self.log.write(level, note.event, note.at_s or now_s(), note.fields)
 
     def announce(self, *ports: Port, waits: str | None = None, notice: str | None = None) -> None:
         """It is ready once its ports work, unless it still `waits` for something else."""
