@@ -4,15 +4,17 @@ Each request is one line: `look`, `close` or `cancel`. A close lasts as long as 
 it lapses if the asker dies. Each answer is a `Workload`, as a line of JSON.
 """
 
-import asyncio
 import json
 import os
 import socket
 import struct
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from gpubus.messages.records import from_plain, to_plain
+
+if TYPE_CHECKING:  # The asker is a command, which has no other use for asyncio.
+    import asyncio
 
 Wish = Literal["look", "close", "cancel"]
 
@@ -52,6 +54,8 @@ class ClosingServer:
         self._closers: set[asyncio.StreamWriter] = set()
 
     async def start(self) -> str:
+        import asyncio
+
         address = new_address()
         self._server = await asyncio.start_unix_server(self._serve, sock=listen(address))
         return address
@@ -60,7 +64,9 @@ class ClosingServer:
         self._on_wish = lambda wish: None
         self._server.close()
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve(self, reader: "asyncio.StreamReader", writer: "asyncio.StreamWriter") -> None:
+        import asyncio
+
         try:
             while peer_uid(writer.get_extra_info("socket")) in (0, os.getuid()) and (
                 wish := (await reader.readline()).strip()

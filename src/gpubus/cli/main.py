@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import NamedTuple, NoReturn
 
 import gpubus
+from gpubus.home import collector
 from gpubus.model.errors import GpubusError, InputError, as_printed
 from gpubus.model.text import printable
 
@@ -76,13 +77,22 @@ COMMANDS = {
 
 
 class Parser(argparse.ArgumentParser):
+    def format_help(self) -> str:
+        self.formatter_class = argparse.RawDescriptionHelpFormatter
+        return super().format_help()
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}.\n`{self.prog} --help` lists the options.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     _fill_closed_streams()
-    code = _run(argv)
+    if argv is None:  # The process is this command's own, and ends with it.
+        collector.hold_off()
+        code = _run(sys.argv[1:])
+        collector.settle()
+    else:
+        code = _run(argv)
     if code == 128 + signal.SIGINT and (os.isatty(0) or os.isatty(2)):
         # A shell stops a loop on Ctrl-C only if the command itself dies of the signal.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -97,9 +107,9 @@ def _fill_closed_streams() -> None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
 
 
-def _run(argv: Sequence[str] | None) -> int:
+def _run(argv: Sequence[str]) -> int:
     try:
-        code = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        code = _dispatch(list(argv))
         sys.stdout.flush()
     except GpubusError as error:
         return _fail(str(error), error.exit_code)
@@ -130,7 +140,8 @@ def _dispatch(argv: list[str]) -> int:
         f"gpubus {name}",
         description=f"{summary[0].upper()}{summary[1:]}.",
         epilog=f"example:\n  gpubus {name} {example}".rstrip(),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        # argparse makes one for each option, and imports shutil to find a width if given none.
+        formatter_class=lambda prog: argparse.HelpFormatter(prog, width=80),
         allow_abbrev=False,
     )
     action: Action = getattr(import_module(f"gpubus.cli.{module}"), f"define_{name}")(parser)

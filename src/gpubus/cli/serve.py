@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING
 
 from gpubus.cli.arguments import count
 from gpubus.cli.main import Action
-from gpubus.cli.terminal import say
 from gpubus.home.paths import Home, make_private
 from gpubus.home.presence import SUPERVISOR
 from gpubus.model.errors import InputError
-from gpubus.model.events import Event, Sink
 
 if TYPE_CHECKING:
     from gpubus.cluster.stage import Play
+    from gpubus.model.events import Event, Sink
     from gpubus.reports.summary import Summary
 
 ROLES = ("bus", "scheduler", "host", "router", "store", "runner", "client")
@@ -34,6 +33,7 @@ def _serve(arguments: argparse.Namespace) -> int:
     home, console = Home.locate(), not arguments.quiet
     make_private(home.state)
     if arguments.scenario:
+        from gpubus.cli.terminal import say
         from gpubus.cluster.playing import play_node
 
         play = play_of(
@@ -68,8 +68,8 @@ def play_of(
         parse_document(text, path) | ({} if seed is None else {"seed": seed}), path
     )
 
-    def keep(events: list[Event]) -> None:
-        def play(sink: Sink) -> None:
+    def keep(events: list["Event"]) -> None:
+        def play(sink: "Sink") -> None:
             for event in events:
                 sink(event)
 

@@ -14,9 +14,7 @@ from gpubus.cli.terminal import listed, say
 from gpubus.cluster import control
 from gpubus.cluster.boot import starting
 from gpubus.cluster.configure import Draft, Flags
-from gpubus.cluster.joining import arrange_runner
 from gpubus.cluster.listening import check_is_local
-from gpubus.cluster.winding import WindDown
 from gpubus.home.addresses import parse_address
 from gpubus.home.files import locked
 from gpubus.home.network import credentials, has_joined
@@ -89,6 +87,8 @@ def _up(arguments: argparse.Namespace) -> int:
         if arguments.foreground and running(home, SUPERVISOR):
             raise GpubusError("the cluster is already running.\nStop it first: gpubus down")
         if has_joined(home):
+            from gpubus.cluster.joining import arrange_runner
+
             arrange_runner(home)
         draft = Draft(home).apply(flags)
         if flags.listen:
@@ -131,6 +131,8 @@ def _restart(arguments: argparse.Namespace) -> int:
 
 
 def _down(arguments: argparse.Namespace) -> int:
+    from gpubus.cluster.winding import WindDown
+
     home = Home.locate()
     may_wait, subject = arguments.drain or arguments.cancel, _subject(home)
     with closing(WindDown(home)) as winding:

@@ -25,9 +25,9 @@ from gpubus.services.client.core import Watch
 REDRAW_S = 0.1
 # Kept: colours, and the moves that progress bars need. Dropped: hiding the cursor, and the
 # choice of character set that `tput sgr0` sends. Anything else is spelled out.
-_DROPPED = re.compile(r"\x1b\[\?25[hl]|\x1b\(B|\x0f")
-_CONTROL = re.compile(r"(\x1b\[[0-9;:]{0,64}[mKABCDG])|[\x00-\x07\x0b\x0c\x0e-\x1f\x7f-\x9f]")
-_UNFINISHED = re.compile(r"\x1b(\(|\[\??[0-9;:]{0,64})?\Z")
+_DROPPED = r"\x1b\[\?25[hl]|\x1b\(B|\x0f"
+_CONTROL = r"(\x1b\[[0-9;:]{0,64}[mKABCDG])|[\x00-\x07\x0b\x0c\x0e-\x1f\x7f-\x9f]"
+_UNFINISHED = r"\x1b(\(|\[\??[0-9;:]{0,64})?\Z"
 
 
 def say(message: str) -> None:
@@ -147,9 +147,10 @@ class TerminalFilter:
 
     def feed(self, data: bytes, last: bool = False) -> bytes:
         text = self._held + self._decoder.decode(data, last)
-        unfinished = None if last else _UNFINISHED.search(text, max(len(text) - 70, 0))
+        unfinished = None if last else re.compile(_UNFINISHED).search(text, max(len(text) - 70, 0))
         cut = unfinished.start() if unfinished else len(text)
         text, self._held = text[:cut], text[cut:]
-        text = _CONTROL.sub(lambda match: match[1] or printable(match[0]), _DROPPED.sub("", text))
+        text = re.sub(_DROPPED, "", text)
+        text = re.sub(_CONTROL, lambda match: match[1] or printable(match[0]), text)
         self._coloured |= "\x1b" in text
         return (text + "\x1b[0m" * (last and self._coloured)).encode()

@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
-
-import tomlkit
 
 from gpubus.cluster.plan import login_name, nodes_of, plain_name
 from gpubus.home.addresses import Address
@@ -44,17 +43,24 @@ class Draft:
             text = _TOP + "joined = true\n"
         else:
             text = _TOP + _HEAD.format(host=_host_name())
-        self.before = parse_settings(text, home.settings)
-        self.document: Any = tomlkit.parse(text)
+        self.before, self._unedited = parse_settings(text, home.settings), text
+
+    @cached_property
+    def document(self) -> Any:
+        import tomlkit  # It is slow to load, and most commands edit nothing.
+
+        return tomlkit.parse(self._unedited)
 
     def text(self) -> str:
         """Once it is known to be sound."""
-        text = tomlkit.dumps(self.document)
+        text = self.document.as_string() if "document" in vars(self) else self._unedited
         nodes_of(parse_settings(text, self._home.settings), self._home.settings)
         return text
 
     def table(self, kind: str, key: str, value: object) -> Any:
         """The [[kind]] that has this value, added if there is none."""
+        import tomlkit
+
         tables = self.document.setdefault(kind, tomlkit.aot())
         if not any(str(table.get(key)) == str(value) for table in tables):
             tables.append({key: value})
@@ -65,13 +71,14 @@ class Draft:
             self._check_for_a_joined_home(flags)
         for key, value in (("queue", flags.queue), ("placement", flags.placement)):
             if value is not None:
-                self.document.setdefault("scheduler", tomlkit.table())[key] = value
+                self.document.setdefault("scheduler", {})[key] = value
         if flags.shared_paths:
             paths = dict.fromkeys([*self.before.scheduler.shared_paths, *flags.shared_paths])
-            self.document.setdefault("scheduler", tomlkit.table())["shared_paths"] = list(paths)
+            self.document.setdefault("scheduler", {})["shared_paths"] = list(paths)
         if flags.listen:
             self.table("bus", "vlan", self.before.scheduler.vlan)["listen"] = str(flags.listen)
-        self._apply_to_hosts(flags)
+        if flags.host is not None or flags.emulate_gpus is not None:
+            self._apply_to_hosts(flags)
         return self
 
     def _check_for_a_joined_home(self, flags: Flags) -> None:

@@ -1,21 +1,21 @@
 """Runs one of a home's nodes in this process. It imports that node's role alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gpubus.bus.link import Link
-from gpubus.cluster.listening import bindings, ports_of
 from gpubus.cluster.plan import Node, nodes_of
 from gpubus.cluster.provisioning import listen_address, provision
-from gpubus.home.addresses import Address
-from gpubus.home.files import locked, read_record, write_durably
-from gpubus.home.keys import read_key
-from gpubus.home.network import Network, keep_roster, roster_of
+from gpubus.home.files import locked, write_durably
 from gpubus.home.paths import Home
-from gpubus.home.settings import HostSettings, NodeSettings, Settings, read_settings
+from gpubus.home.settings import NodeSettings, Settings, read_settings
 from gpubus.model.errors import InputError
 from gpubus.runtime.process import Process, Serve, run_service
+
+if TYPE_CHECKING:
+    from gpubus.services.host.service import HostDaemon
 
 
 def serve_home(home: Home, role: str, name: str | None, *, console: bool) -> None:
@@ -47,8 +47,11 @@ def pick(nodes: Sequence[Node], role: str, name: str | None, path: Path) -> Node
 
 def service_of(node: Node, settings: NodeSettings, link: Link | None = None) -> Serve:
     if node.role == "bus":
+        from gpubus.cluster import bus_service
+
         vlan = node.vlans[0]
-        return partial(_serve_bus, vlan=vlan, listen=listen_address(settings, vlan), link=link)
+        listen = listen_address(settings, vlan)
+        return partial(bus_service.serve, vlan=vlan, listen=listen, link=link)
     if node.role == "scheduler":
         from gpubus.services.scheduler import service as scheduler
 
@@ -67,32 +70,14 @@ def service_of(node: Node, settings: NodeSettings, link: Link | None = None) -> 
         from gpubus.services.host.accounts import runner
 
         return runner.serve
-    return partial(_serve_host, settings=next(h for h in settings.host if h.name == node.name))
-
-
-async def _serve_bus(process: Process, vlan: int, listen: Address, link: Link | None) -> None:
-    from gpubus.bus.server import Binding, VlanBus
-    from gpubus.bus.switch import Switch
-
-    home, name = process.home, process.name
-    address = read_record(home.network, Network).bus(vlan)
-    ports, subscribers = (bindings(listen, port) for port in ports_of(address))
-    bus = VlanBus(
-        Switch(vlan, roster_of(home, name), process.origin_s, link),
-        Binding(ports, subscribers, read_key(home.node_key(name))),
-        process.note,
-        partial(keep_roster, home, name),
-    )
-    process.log.info("listening", ports=address.endpoint, subscribers=address.publish_endpoint)
-    process.presence.reach("ready")
-    await process.stopping.wait()
-    bus.close()
-
-
-async def _serve_host(process: Process, settings: HostSettings) -> None:
     from gpubus.services.host.service import HostDaemon
 
-    daemon = HostDaemon(process.home, settings)
+    own = next(host for host in settings.host if host.name == node.name)
+    return partial(_serve_host, daemon_in=partial(HostDaemon, settings=own))
+
+
+async def _serve_host(process: Process, daemon_in: Callable[[Home], "HostDaemon"]) -> None:
+    daemon = daemon_in(process.home)
     try:
         await daemon.serve(process)
     finally:

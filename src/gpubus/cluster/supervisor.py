@@ -2,7 +2,6 @@
 
 import os
 import select
-import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 
 from gpubus.cluster.plan import Node, nodes_of
 from gpubus.cluster.stopping import stop_services
+from gpubus.home import collector
 from gpubus.home.logs import open_log
 from gpubus.home.paths import Home, make_private
 from gpubus.home.presence import (
@@ -58,11 +58,12 @@ class Supervisor:
         nodes = nodes_of(settings, home.settings)
         # Away from the head, a service that cannot reach it yet has still started well.
         self._good_stages = ("ready", "connecting") if settings.joined else ("ready",)
-        shutil.copyfile(home.settings, home.applied_settings)
+        home.applied_settings.write_bytes(home.settings.read_bytes())
         self._children = [_Child(node) for node in nodes]
         self._ready = False
 
     def run(self) -> None:
+        collector.settle()
         self._stop_services()  # Any that a killed supervisor left.
         try:
             received = self._supervise()

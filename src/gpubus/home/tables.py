@@ -1,7 +1,6 @@
 """Reads TOML tables into frozen dataclasses whose annotations carry their parsers."""
 
 import dataclasses
-import difflib
 import re
 import tomllib
 from collections import Counter
@@ -107,6 +106,8 @@ def _read_value(kind: Any, value: object, place: Place, key: str) -> object:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
+    import difflib
+
     known = list(known)
     nearest = difflib.get_close_matches(word.lower(), known, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."

@@ -10,6 +10,7 @@ from typing import Any
 import uvloop
 
 from gpubus.bus.port import Port
+from gpubus.home import collector
 from gpubus.home.logs import Level, Log, open_log
 from gpubus.home.machine import now_s
 from gpubus.home.paths import Home
@@ -66,6 +67,7 @@ def run_service(
     presence = Presence(home, name, role, vlan)
     log = open_log(home, name, console=console, rotate=rotate)
     log.info("starting", role=role, home=str(home.state))
+    collector.settle()
     try:
         uvloop.run(_until_stopped(serve, Process(home, name, log, presence, asyncio.Event())))
     except GpubusError:

@@ -1,6 +1,5 @@
 """What a home remembers of its boot entry, and the script that the entry runs."""
 
-import hashlib
 import os
 import shlex
 import sys
@@ -45,6 +44,8 @@ class Entry(NamedTuple):
 
 def new_entry(home: Home, way: Way) -> Entry:
     """Named for the machine too, since several may share one folder of user units."""
+    import hashlib
+
     state, old = os.path.realpath(home.state), entry_of(home)
     digest = hashlib.sha256(os.fsencode(f"{os.uname().nodename}:{state}")).hexdigest()
     environment = home.environment()
