@@ -112,6 +112,7 @@ def test_the_quick_path_imports_nothing_heavy(shared):
         "assert gpubus.Client().submit(['true']).wait().state == 'succeeded'\n"
         "assert main(['submit', '--', 'true']) == main(['run', '--', 'true']) == 0\n"
         "heavy = {'asyncio', 'structlog', 'rich', 'torch', 'matplotlib', 'dataclasses'}\n"
+        "heavy |= {'inspect', 'logging', 'shutil', 'socket', 'subprocess', 'tomllib'}\n"
         "print(heavy & {*sys.modules})"
     )
     result = subprocess.run([sys.executable, "-c", script], env=shared.env, capture_output=True)

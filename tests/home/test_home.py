@@ -1,5 +1,7 @@
 import codecs
+import errno
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -99,3 +101,25 @@ def test_a_log_is_json_in_rotated_files_and_safe_text_on_the_terminal(
     assert (last["event"], last["job"], last["level"]) == ("job_ended", 99, "info")
     shown = capsys.readouterr().err
     assert "job=99" in shown and "\x1b" not in shown
+
+
+def test_a_log_keeps_whole_lines_through_a_full_disk(tmp_path, monkeypatch):
+    home, write, room = Home.locate(tmp_path), os.write, [10]
+    log = logs.open_log(home, "box", console=False)
+
+    def write_what_fits(fd, data):
+        if not room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(fd, data[: room.pop()])
+
+    with monkeypatch.context() as full:
+        full.setattr(os, "write", write_what_fits)
+        log.info("cut")
+        log.info("lost")
+    try:
+        raise ValueError("why")
+    except ValueError:
+        log.exception("crashed")
+    cut, crashed = map(json.loads, (home.logs / "box.jsonl").read_text().splitlines())
+    assert (cut["event"], crashed["event"], crashed["level"]) == ("cut", "crashed", "error")
+    assert crashed["exception"].endswith("ValueError: why")

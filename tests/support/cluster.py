@@ -1,5 +1,6 @@
 """A real cluster in a folder of its own, driven as a user would drive it."""
 
+import compileall
 import json
 import os
 import signal
@@ -7,8 +8,10 @@ import subprocess
 import sys
 import termios
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
+import gpubus
 from gpubus.cluster import control
 from gpubus.home.folders import size_of_tree
 from gpubus.home.paths import Home
@@ -31,8 +34,17 @@ emulate_gpus = 4
 """
 
 
+@cache
+def compile_the_package():
+    """As an install does. Under PYTHONDONTWRITEBYTECODE each process would otherwise do it."""
+    package = Path(gpubus.__file__).parent
+    for folder in (package, *filter(Path.is_symlink, package.iterdir())):
+        compileall.compile_dir(folder, quiet=2)
+
+
 class Cluster:
     def __init__(self, folder):
+        compile_the_package()
         self.home = Home.locate(folder / "home")
         self.work = folder / "work"
         self.work.mkdir()

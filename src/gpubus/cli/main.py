@@ -87,12 +87,7 @@ class Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     _fill_closed_streams()
-    if argv is None:  # The process is this command's own, and ends with it.
-        collector.hold_off()
-        code = _run(sys.argv[1:])
-        collector.settle()
-    else:
-        code = _run(argv)
+    code = _run(argv)
     if code == 128 + signal.SIGINT and (os.isatty(0) or os.isatty(2)):
         # A shell stops a loop on Ctrl-C only if the command itself dies of the signal.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -107,9 +102,9 @@ def _fill_closed_streams() -> None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
 
 
-def _run(argv: Sequence[str]) -> int:
+def _run(argv: Sequence[str] | None) -> int:
     try:
-        code = _dispatch(list(argv))
+        code = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except GpubusError as error:
         return _fail(str(error), error.exit_code)
@@ -144,7 +139,9 @@ def _dispatch(argv: list[str]) -> int:
         formatter_class=lambda prog: argparse.HelpFormatter(prog, width=80),
         allow_abbrev=False,
     )
+    collector.hold_off()
     action: Action = getattr(import_module(f"gpubus.cli.{module}"), f"define_{name}")(parser)
+    collector.settle()
     return action(parser.parse_args(argv[1:]))
 
 

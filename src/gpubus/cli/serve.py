@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from gpubus.cli.arguments import count
 from gpubus.cli.main import Action
+from gpubus.home import collector
 from gpubus.home.paths import Home, make_private
 from gpubus.home.presence import SUPERVISOR
 from gpubus.model.errors import InputError
@@ -30,6 +31,7 @@ def define_serve(parser: argparse.ArgumentParser) -> Action:
 
 
 def _serve(arguments: argparse.Namespace) -> int:
+    collector.hold_off()  # Until the role has loaded its own code.
     home, console = Home.locate(), not arguments.quiet
     make_private(home.state)
     if arguments.scenario:

@@ -6,18 +6,16 @@ import sys
 from collections.abc import Sequence
 
 from rich.cells import cell_len, set_cell_size
-from rich.style import Style
 
 from gpubus.model.text import printable
 
 STATE_STYLES = {
-    **dict.fromkeys(("running", "starting", "connecting"), Style(color="cyan")),
-    **dict.fromkeys(("succeeded", "up", "ready"), Style(color="green")),
-    **dict.fromkeys(("failed", "lost", "silent"), Style(color="red")),
-    **dict.fromkeys(("queued", "unknown", "draining"), Style(color="yellow")),
-    "cancelled": Style(dim=True),
+    **dict.fromkeys(("running", "starting", "connecting"), "cyan"),
+    **dict.fromkeys(("succeeded", "up", "ready"), "green"),
+    **dict.fromkeys(("failed", "lost", "silent"), "red"),
+    **dict.fromkeys(("queued", "unknown", "draining"), "yellow"),
+    "cancelled": "dim",
 }
-_BOLD = Style(bold=True)
 LAST_CELLS = 22
 
 
@@ -41,10 +39,10 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
         parts = [_fitted(cell, width) for cell, width in zip(row, widths, strict=False)]
         parts.append(_fitted(row[-1], room) if room >= 10 else row[-1])
         if coloured and number == 0:
-            parts = [_BOLD.render(part) for part in parts]
+            parts = [_styled(part, "bold") for part in parts]
         elif coloured and "STATE" in header:
             column = header.index("STATE")
-            parts[column] = STATE_STYLES.get(row[column], Style()).render(parts[column])
+            parts[column] = _styled(parts[column], STATE_STYLES.get(row[column], "none"))
         _print("  ".join(parts).rstrip())
 
 
@@ -61,6 +59,12 @@ def _fitted(text: str, cells: int) -> str:
         end = text[len(text) - cells // 3 :]
         text = set_cell_size(text, max(cells - 3 - cell_len(end), 0)) + "..." + end
     return set_cell_size(text, cells)
+
+
+def _styled(text: str, style: str) -> str:
+    from rich.style import Style  # Only a terminal needs it.
+
+    return Style.parse(style).render(text)
 
 
 def _cell(value: object) -> str:

@@ -44,7 +44,7 @@ class _RotatedFile:
     def _rotate(self, from_bytes: int) -> None:
         self._size_bytes = os.fstat(self._fd).st_size  # Someone may have emptied it.
         if self._size_bytes >= from_bytes:
-            names = [self._path, *(f"{self._path}.{n}" for n in range(1, OLD_FILES + 1))]
+            names = [str(self._path), *(f"{self._path}.{n}" for n in range(1, OLD_FILES + 1))]
             for n in reversed(range(OLD_FILES)):
                 with suppress(FileNotFoundError):
                     os.replace(names[n], names[n + 1])

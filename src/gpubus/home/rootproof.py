@@ -21,10 +21,10 @@ def make_root_secret() -> None:
 def root_proof(user: str) -> bytes | None:
     """None for any process but root's."""
     if os.getuid() == 0:
-        import hmac
-
         with contextlib.suppress(OSError), open(SECRET, "rb") as file:
             if secret := file.read():
+                import hmac  # It loads OpenSSL, which no other part of a submit needs.
+
                 return hmac.digest(secret, user.encode(), "sha256").hex().encode()
     return None
 
