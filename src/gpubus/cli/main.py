@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import NamedTuple, NoReturn
 
 import gpubus
+from gpubus.home import collector
 from gpubus.model.errors import GpubusError, InputError, as_printed
 from gpubus.model.text import printable
 
@@ -76,6 +77,10 @@ COMMANDS = {
 
 
 class Parser(argparse.ArgumentParser):
+    def format_help(self) -> str:
+        self.formatter_class = argparse.RawDescriptionHelpFormatter
+        return super().format_help()
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}.\n`{self.prog} --help` lists the options.")
 
@@ -130,10 +135,13 @@ def _dispatch(argv: list[str]) -> int:
         f"gpubus {name}",
         description=f"{summary[0].upper()}{summary[1:]}.",
         epilog=f"example:\n  gpubus {name} {example}".rstrip(),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        # argparse makes one for each option, and imports shutil to find a width if given none.
+        formatter_class=lambda prog: argparse.HelpFormatter(prog, width=80),
         allow_abbrev=False,
     )
+    collector.hold_off()
     action: Action = getattr(import_module(f"gpubus.cli.{module}"), f"define_{name}")(parser)
+    collector.settle()
     return action(parser.parse_args(argv[1:]))
 
 
