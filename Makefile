@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help venv run test test-system test-gpu faults lint format bench constraints clean
+.PHONY: help venv run test test-system test-gpu faults chaos fuzz lint format bench constraints clean
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' Makefile
@@ -32,6 +32,12 @@ test-gpu: $(READY) ## Run the tests that need an NVIDIA card
 
 faults: $(READY) ## Run the fault simulation: make faults SEEDS=10000 FIRST=0
 	$(BIN)/python -m gpubus.sim.faults --seeds $(or $(SEEDS),10000) --first $(or $(FIRST),0)
+
+chaos: $(READY) ## Run real jobs under real faults: make chaos JOBS=10000 FAULTS=200 SEED=1
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m chaos $(JOBS:%=--jobs %) $(FAULTS:%=--faults %) $(SEED:%=--seed %)
+
+fuzz: $(READY) ## Feed the parsers damaged input, for this long each: make fuzz SECONDS=120
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m fuzz $(SECONDS:%=--seconds %) $(SEED:%=--seed %)
 
 lint: $(READY) ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -58,13 +58,12 @@ async def test_running_and_queued_jobs_outlive_a_killed_service(network, client,
     assert (network.work / "job.started").read_text() == f"{pid}\n"
 
 
-@pytest.mark.parametrize("victims", [SERVICES * 4, ["scheduler"] * 50], ids=["any", "scheduler"])
-async def test_kills_at_random_moments_lose_nothing_and_repeat_nothing(network, client, victims):
+async def test_kills_at_random_moments_lose_nothing_and_repeat_nothing(network, client):
     dice, jobs = random.Random(1), []
 
     async def nemesis():
-        for service in dice.sample(victims, len(victims)):
-            pid = await asyncio.to_thread(network.pid, service)
+        for _ in range(50):
+            pid = await asyncio.to_thread(network.pid, "scheduler")
             await asyncio.sleep(dice.uniform(0, 0.3))  # The moment, not a wait for anything.
             processes.send([pid], signal.SIGKILL)
             await eventually(lambda pid=pid: not alive(pid))

@@ -1,0 +1,117 @@
+"""The jobs of a run, and the user who submits them and writes down what they are told."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+
+from chaos.records import Ending, Plan
+from chaos.site import GPUS, HOSTS, SHARE
+from gpubus.model.errors import GpubusError, Unreachable
+
+SCRIPT = Path(__file__).with_name("job.sh")
+KINDS = {  # With their weights.
+    "plain": 40,
+    "shared": 16,
+    "retried": 8,
+    "preemptible": 8,
+    "dependent": 8,
+    "failover": 6,
+    "urgent": 4,
+    "snapshot": 4,
+    "failing": 3,
+    "cancelled": 3,
+}
+_OPTIONS = {
+    "shared": {"gpu_memory": SHARE},
+    "preemptible": {"preemptible": True, "priority": -1},
+    "failover": {"failover": True},
+    "urgent": {"priority": 1},
+    "snapshot": {"snapshot": True},
+}
+RESUBMIT_S = 0.5
+
+
+def plan_jobs(dice, count, longest_s):
+    plans = []
+    for number in range(count):
+        (kind,) = dice.choices(list(KINDS), list(KINDS.values())) if plans else ["plain"]
+        run_s = round(dice.uniform(0, longest_s / 4 if dice.random() < 0.04 else 0.15), 3)
+        (quirk,) = dice.choices(["none", "stubborn", "untidy"], [85, 10, 5])
+        plan = Plan(f"j{number}", kind, dice.choice([0, 1, 1, 1, 1, 1, 1, 2]), quirk=quirk)
+        plan = plan._replace(first_s=run_s, later_s=run_s)
+        match kind:
+            case "shared":
+                plan = plan._replace(gpus=1, seats=1)
+            case "retried":
+                plan = plan._replace(retries=2, failures=dice.randint(0, 3))
+            case "preemptible" | "cancelled":
+                plan = plan._replace(gpus=1, first_s=round(dice.uniform(0, longest_s / 6), 3))
+            case "dependent":
+                plan = plan._replace(after=dice.choice(plans[-20:]).tag)
+            case "failover" if dice.random() < 0.2:  # It would outlast its fence.
+                plan = plan._replace(first_s=longest_s)
+            case "urgent":
+                plan = plan._replace(gpus=dice.choice([1, 2, 3]))
+            case "failing":
+                plan = plan._replace(failures=1)
+        plans.append(plan)
+    return plans
+
+
+def plan_probes():
+    """Each needs every GPU of its host, so a leaked slot keeps it waiting."""
+    return [Plan(f"probe-{host}", "probe", GPUS, host=host) for host in HOSTS]
+
+
+class User:
+    def __init__(self, client, board, evidence):
+        self._client, self._board, self._evidence = client, board, evidence
+        self._ids = {}  # By the tag that was planned: a future of the job's last tag and its id.
+        self.waiting = set()
+
+    def start(self, plan):
+        self._ids[plan.tag] = asyncio.get_running_loop().create_future()
+        task = asyncio.create_task(self._see_through(plan))
+        self.waiting.add(task)
+        task.add_done_callback(self._on_done)
+
+    def _on_done(self, task):
+        self.waiting.discard(task)
+        if not task.cancelled() and task.exception():
+            self._evidence.crashes.append(f"the client raised {task.exception()!r}")
+
+    async def _see_through(self, plan):
+        options = {"gpus": plan.gpus, "retries": plan.retries, "host": plan.host, "grace": 0.3}
+        options |= _OPTIONS.get(plan.kind, {})
+        if plan.after:
+            after, options["after"] = await self._ids[plan.after]
+            plan = plan._replace(after=after)
+        first_tag, tries = plan.tag, 1
+        while not (job := await self._submit(plan, options)):
+            await asyncio.sleep(RESUBMIT_S)
+            tries += 1
+            plan = plan._replace(tag=f"{first_tag}-{tries}")
+        self._ids[first_tag].set_result((plan.tag, job.id))
+        if plan.kind == "cancelled":
+            await asyncio.sleep(plan.first_s / 2)
+            with suppress(GpubusError):
+                await job.cancel()
+        self._evidence.told[plan.tag] = Ending.of(vars(await job.wait()))
+        if self._board.is_alive(plan.tag):
+            self._evidence.alive_when_told.add(plan.tag)
+
+    async def _submit(self, plan, options):
+        self._evidence.plans[plan.tag] = plan
+        words = (plan.tag, plan.seats, plan.first_s, plan.later_s, plan.failures, plan.quirk)
+        command = ["bash", str(SCRIPT), str(self._board.folder), *map(str, words)]
+        if plan.kind == "snapshot":
+            Path("data").write_text(plan.tag)  # So that the Store has something new to keep.
+        try:
+            job = await self._client.submit(command, name=plan.tag, **options)
+        except Unreachable:
+            return None  # It may have been queued all the same.
+        except GpubusError:
+            self._evidence.refused.add(plan.tag)
+            return None
+        self._evidence.accepted[plan.tag] = job.id
+        return job
