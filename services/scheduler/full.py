@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from gpubus.messages.frames import Ack, Beacon, Frame, Refused, Renewal
+from gpubus.messages.frames import Accepted, Ack, Beacon, Frame, JobRequest, Refused, Renewal
+from gpubus.messages.members import member_of
 from gpubus.model.effects import Effects, Send, answer
 from gpubus.services.scheduler.core import QUESTIONS, SchedulerCore
 
@@ -24,9 +25,16 @@ class FullDiskCore:
                 effects += self._core.on_question(frame)
             elif isinstance(frame.body, Beacon):
                 effects += self._on_beacon(frame, frame.body)
+            elif isinstance(frame.body, JobRequest):
+                effects += self._on_request(frame, frame.body)
             elif frame.ref and frame.role not in ("host", "store"):
                 effects += answer(frame, self._refusal)
         return effects
+
+    def _on_request(self, frame: Frame, request: JobRequest) -> Effects:
+        """It may be a resend. A user told that nothing was done would submit that job again."""
+        job_id = self._core.state.job_id_of(member_of(frame.src), request.key)
+        return answer(frame, self._refusal if job_id is None else Accepted(job_id))
 
     def _on_beacon(self, frame: Frame, beacon: Beacon) -> Effects:
         """Renewing needs no record, since the core that follows this one waits a term afresh."""
