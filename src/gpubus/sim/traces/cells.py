@@ -20,12 +20,15 @@ _NUMBER = re.compile(r"[-+]?[0-9.,]*[0-9][0-9.,]*([eE][-+]?[0-9]+)?")
 _CLOCK = re.compile(r"(?:([0-9]+)(?:-| days?,? ))?([0-9]+):([0-9]{2}):([0-9]{2}(?:[.,][0-9]+)?)")
 _SPACED = re.compile(r"(?<=[0-9])[ '\u2019](?=[0-9]{3}(?![0-9]))")  # Thousands, as in 1 234.
 _SPREADSHEET_DAYS = (36_000, 60_000)
+_LONGEST_VALUE = 100  # In characters. Some of the patterns take quadratic time.
 
 
 def cleaned(cell: str) -> str:
     cell = cell.strip()
     if not cell.isascii():
         cell = unicodedata.normalize("NFKC", cell).replace("\u2212", "-").strip(" \u200b\ufeff")
+    if len(cell) > _LONGEST_VALUE:
+        return cell[:_LONGEST_VALUE] + "\u2026"  # Which no reader takes.
     return "" if cell.lower() in _MISSING else cell.removeprefix("'")
 
 

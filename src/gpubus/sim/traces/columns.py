@@ -162,5 +162,5 @@ class _RowReader:
         read = self._readers.get(meaning) or self._new_reader(meaning)
         try:
             return read(text)
-        except (ValueError, OverflowError):
+        except (ValueError, ArithmeticError):
             raise _Unreadable(self._columns[meaning].title, text) from None

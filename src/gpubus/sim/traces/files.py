@@ -70,9 +70,16 @@ def _decompressed(file: io.BufferedReader, path: Path) -> IO[bytes] | io.Buffere
     if magic.startswith(b"BZh"):
         return bz2.BZ2File(file)
     if magic.startswith(b"PK\x03\x04"):
+        return _only_member(file, path)
+    return file
+
+
+def _only_member(file: io.BufferedReader, path: Path) -> IO[bytes]:
+    try:
         archive = zipfile.ZipFile(file)
         names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX" not in n]
-        if len(names) != 1:
-            raise InputError(f"{path} is a workbook, or holds several files.\nSave one as CSV.")
-        return archive.open(names[0])
-    return file
+        if len(names) == 1:
+            return archive.open(names[0])
+    except (RuntimeError, ValueError) as error:  # A password, an unknown method, or damage.
+        raise InputError(f"cannot read {path}: {error}.\nUnpack it first.") from None
+    raise InputError(f"{path} is a workbook, or holds several files.\nSave one as CSV.")

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from gpubus.model.errors import InputError
 from gpubus.sim.traces.headers import Header, header_of
 
 HEADER_WITHIN_LINES = 100
+DELIMITERS_TRIED = 100
 Row = tuple[int, list[str]]  # With the line that it starts on.
 
 
@@ -60,8 +62,9 @@ def _no_header(
 
 def _delimiters(line: str) -> list[str]:
     # sacct's --delimiter can be anything; it shows as the commonest run of signs with a bar.
-    barred = re.findall(r"[^\w\s\",]*\|[^\w\s\",]*", line)
-    runs = sorted(set(barred), key=lambda run: (-line.count(run) * len(run), run))
+    barred = [run for run in re.findall(r"[^\w\s\",]+", line) if "|" in run]
+    runs = [run for run, _ in Counter(barred).most_common(DELIMITERS_TRIED)]
+    runs.sort(key=lambda run: (-line.count(run) * len(run), run))
     runs = [run for run in runs if len(set(run)) == len(run) and line.count(run) >= len(barred) / 2]
     return [*runs[:1], *(sign for sign in "|\t;," if sign in line), " "]
 
@@ -113,7 +116,7 @@ def _unquoted_rows(lines: list[str], start: int, delimiter: str, width: int) -> 
 
 def _aligned_rows(lines: list[str], start: int) -> Iterator[Row]:
     """Columns lined up with spaces. sacct underlines its header, which gives their places."""
-    rule = lines[start] if start < len(lines) and re.fullmatch(r"[- ]*-[- ]*", lines[start]) else ""
+    rule = lines[start] if start < len(lines) and re.fullmatch(r" *-[- ]*", lines[start]) else ""
     spans = [match.span() for match in re.finditer("-+", rule)]
     for number, line in enumerate(lines[start + bool(rule) :], start + bool(rule) + 1):
         yield number, [line[a:b] for a, b in spans] if spans else line.split()

@@ -1,0 +1,1 @@
+"""A mutation fuzzer for what reads outside input."""
