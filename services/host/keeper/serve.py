@@ -58,7 +58,7 @@ class Keeper:
         while not data.endswith(b"\n"):
             ready, _, _ = select.select([self._link, self._signals], [], [])
             if self._signals in ready:
-                if set(os.read(self._signals, 256)) & set(STOP_SIGNALS):
+                if self._is_told_to_quit():
                     return None
                 continue
             try:
@@ -68,7 +68,15 @@ class Keeper:
             if not more:  # The daemon is gone, and an idle keeper has no reason to stay.
                 return None
             data += more
-        return Order.decode(data)
+        # A cancel of the last job may have been delivered only as `select` returned.
+        return None if self._is_told_to_quit() else Order.decode(data)
+
+    def _is_told_to_quit(self) -> bool:
+        """Drops every other signal that has come. With no claim, none is for the next job."""
+        try:
+            return bool(set(os.read(self._signals, 2**16)) & set(STOP_SIGNALS))
+        except BlockingIOError:
+            return False
 
     def _take(self, order: Order) -> None:
         folder = LeaseFolder(order.folder)

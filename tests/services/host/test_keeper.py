@@ -1,0 +1,35 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+from gpubus.services.host.keeper.order import Order
+
+# As when the kernel wakes the keeper for its order, and only then delivers an earlier signal.
+KEEPER_WITH_A_LATE_CANCEL = """
+import select, signal, sys
+from gpubus.services.host.keeper import cold, order
+
+def select_then_signal(*arguments, real=select.select):
+    select.select = real
+    ready = real(*arguments)
+    signal.raise_signal(order.CANCEL_SIGNAL)
+    return ready
+
+select.select = select_then_signal
+cold.main(sys.argv[1])
+"""
+
+
+def test_a_cancel_that_came_too_late_for_one_job_does_not_stop_the_next(tmp_path):
+    (tmp_path / "keepers").mkdir()
+    order = Order(str(tmp_path), 2, [b"sleep", b"0.1"], dict(os.environb), b"/", 0, None, 1, 2**20)
+    ours, theirs = socket.socketpair()
+    command = [sys.executable, "-c", KEEPER_WITH_A_LATE_CANCEL, tmp_path]
+    with subprocess.Popen(command, stdin=theirs), ours, ours.makefile() as messages:
+        theirs.close()
+        ours.sendall(order.encode())
+        assert "started" in json.loads(messages.readline())
+        outcome = json.loads(messages.readline())["ended"]
+    assert (outcome["cause"], outcome["exit_code"]) == ("exited", 0)
