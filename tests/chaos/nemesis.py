@@ -36,7 +36,7 @@ def plan_bursts(dice, count, longest_s):
         for deed, what in dice.sample(DECK, len(DECK)):
             places = {"keeper": HOSTS, "link": [ROUTER, *HOSTS], "disk": ["head"], **SERVICES}[what]
             hold_s = longest_s if dice.random() < 0.2 else dice.uniform(0.1, min(longest_s, 2.5))
-            times = (round(dice.uniform(0, 1), 3), round(hold_s, 3))
+            times = (round(dice.uniform(0, min(longest_s / 3, 1)), 3), round(hold_s, 3))
             faults.append(Fault(deed, what, dice.choice([*places]), *times, dice.randrange(1000)))
     del faults[count:]
     while faults:
@@ -47,8 +47,9 @@ def plan_bursts(dice, count, longest_s):
 
 
 class Nemesis:
-    def __init__(self, site, disk, evidence, log):
+    def __init__(self, site, disk, evidence, user, log):
         self._site, self._disk, self._evidence, self._log = site, disk, evidence, log
+        self._user = user
         # One fault at a time for each thing. A host's daemon and its keepers count as one, since
         # nothing fences a job while both are away.
         self._turns = defaultdict(asyncio.Lock)
@@ -81,6 +82,8 @@ class Nemesis:
             keepers = self._site.is_serving(fault.where) and self._site.keepers(fault.where)
             return keepers and keepers[fault.pick % len(keepers)]
 
+        if fault.what == "keeper" and not find():  # An idle host may have lost its last.
+            self._user.probe(fault.where, gpus=0)
         return await eventually(find)
 
     @asynccontextmanager

@@ -10,7 +10,7 @@ import gpubus
 from chaos import site as sites
 from chaos.nemesis import Nemesis, plan_bursts
 from chaos.records import Board, Ending, Evidence
-from chaos.workload import User, plan_jobs, plan_probes
+from chaos.workload import User, plan_jobs
 from support.waiting import PATIENCE_S, eventually
 
 BACKLOG = 150  # The next burst waits until no more jobs than this are unfinished.
@@ -38,8 +38,8 @@ class Trial:
             with suppress(Stuck):  # The checker names the jobs.
                 await self._storm(user, plans, bursts)
                 await _drain(user, 0)
-                for probe in plan_probes():
-                    user.start(probe)
+                for host in sites.HOSTS:
+                    user.probe(host, sites.GPUS)  # A leaked slot would keep it waiting.
                 await _drain(user, 0)
             for task in user.waiting:
                 task.cancel()
@@ -47,7 +47,7 @@ class Trial:
 
     async def _storm(self, user, plans, bursts):
         with open(self._folder / "faults", "w") as log:
-            nemesis = Nemesis(self._site, self._disk, self.evidence, log)
+            nemesis = Nemesis(self._site, self._disk, self.evidence, user, log)
             self.faults = nemesis.done
             for n, burst in enumerate(bursts):
                 share = plans[len(plans) * n // len(bursts) : len(plans) * (n + 1) // len(bursts)]

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from chaos.records import Ending, Plan
-from chaos.site import GPUS, HOSTS, SHARE
+from chaos.site import SHARE
 from gpubus.model.errors import GpubusError, Unreachable
 
 SCRIPT = Path(__file__).with_name("job.sh")
@@ -58,11 +58,6 @@ def plan_jobs(dice, count, longest_s):
     return plans
 
 
-def plan_probes():
-    """Each needs every GPU of its host, so a leaked slot keeps it waiting."""
-    return [Plan(f"probe-{host}", "probe", GPUS, host=host) for host in HOSTS]
-
-
 class User:
     def __init__(self, client, board, evidence):
         self._client, self._board, self._evidence = client, board, evidence
@@ -74,6 +69,10 @@ class User:
         task = asyncio.create_task(self._see_through(plan))
         self.waiting.add(task)
         task.add_done_callback(self._on_done)
+
+    def probe(self, host, gpus):
+        """A job beyond the plan. It is judged like any other."""
+        self.start(Plan(f"probe{len(self._ids)}", "probe", gpus, host=host))
 
     def _on_done(self, task):
         self.waiting.discard(task)
