@@ -25,10 +25,13 @@ def as_uptime(instant_s: float) -> float:
     return instant_s - _UNIX_OFFSET_S
 
 
-@cache
 def machine_id() -> str:
-    given = os.environ.get("GPUBUS_MACHINE_ID")  # For clones and containers.
-    return given or _first_line("/etc/machine-id") or os.uname().nodename
+    return os.environ.get("GPUBUS_MACHINE_ID") or _own_id()  # That is for clones and containers.
+
+
+@cache
+def _own_id() -> str:
+    return _first_line("/etc/machine-id") or os.uname().nodename
 
 
 def boot_id() -> str:
