@@ -66,6 +66,9 @@ class JobSpec(NamedTuple):
     array_index: int | None = None
     max_parallel: int = 0  # Of its sweep's jobs. 0 is no limit.
 
+    def total_gpus(self) -> int:
+        return self.gpus * self.nodes
+
     def keeps_environment_on(self, machine: str) -> bool:
         return self.snapshot is None or machine == self.origin
 
@@ -204,7 +207,7 @@ class Job(NamedTuple):
         return self.earlier[attempt - 1] if 0 < attempt <= len(self.earlier) else self.leases
 
     def gpus_held(self) -> float:
-        return self.spec.gpus * self.spec.nodes if self.gpu_count is None else self.gpu_count
+        return self.spec.total_gpus() if self.gpu_count is None else self.gpu_count
 
     def folder_of(self, attempt: int) -> int:
         """The attempt that made the snapshot's copy in which that one works."""

@@ -13,9 +13,8 @@ Reader = Callable[[Any], Any]
 Signed = Annotated[int, "signed"]
 _MISSING = object()
 _UNKNOWN = (0, None, None)
-_RARE: dict[
-    type, tuple[int, tuple[Any, ...]]
-] = {}  # By record: where they start, and their defaults.
+# By record: where its rare fields start, and their defaults.
+_RARE: dict[type, tuple[int, tuple[Any, ...]]] = {}
 
 
 class Malformed(ValueError):

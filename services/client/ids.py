@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from gpubus.messages.jobs import Ranges
 from gpubus.messages.limits import MAX_RANGES
 from gpubus.model.errors import InputError
+from gpubus.model.ranges import merged
 
 
 def parse_ids(words: Iterable[str]) -> Ranges:
@@ -39,16 +40,6 @@ def ids_in(value: object, option: str) -> Ranges:
             )
         words.append(str(item))
     return parse_ids(words)
-
-
-def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:
-    result: list[tuple[int, int]] = []
-    for low, high in sorted(ranges):
-        if result and low <= result[-1][1] + 1:
-            result[-1] = (result[-1][0], max(result[-1][1], high))
-        else:
-            result.append((low, high))
-    return tuple(result)
 
 
 def format_ids(ranges: Iterable[tuple[int, int]]) -> str:

@@ -8,9 +8,9 @@ from math import inf
 from gpubus.bus.calls import Operation
 from gpubus.messages.frames import JobRequest
 from gpubus.messages.jobs import Job, Ranges, Selection
+from gpubus.model.ranges import merged
 from gpubus.services.client import operations
 from gpubus.services.client.core import ClientCore, Watch
-from gpubus.services.client.ids import merged
 
 
 def newest(jobs: Sequence[Job]) -> list[Job]:

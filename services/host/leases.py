@@ -5,6 +5,7 @@ from typing import NamedTuple
 from gpubus.messages.frames import CheckPaths, Frame, LeaseGrant
 from gpubus.messages.hosts import GpuUse
 from gpubus.messages.jobs import Outcome, Start, Usage
+from gpubus.model.ranges import merged
 
 
 class LeaseRecord(NamedTuple):
@@ -74,13 +75,7 @@ class Spent(NamedTuple):
         return any(low <= number <= high for low, high in self.ranges)
 
     def plus(self, number: int) -> "Spent":
-        merged: list[tuple[int, int]] = []
-        for low, high in sorted([*self.ranges, (number, number)]):
-            if merged and low <= merged[-1][1] + 1:
-                merged[-1] = (merged[-1][0], max(merged[-1][1], high))
-            else:
-                merged.append((low, high))
-        return Spent(tuple(merged))
+        return Spent(merged([*self.ranges, (number, number)]))
 
     @property
     def highest(self) -> int:

@@ -25,8 +25,9 @@ from gpubus.messages.codec import BadFrame, decode, encode
 from gpubus.messages.frames import Body, Frame
 from gpubus.messages.limits import MAX_DURATION_S, MAX_RANGES, MAX_SWEEP_JOBS
 from gpubus.model.errors import InputError
+from gpubus.model.ranges import merged
 from gpubus.model.units import format_duration, format_size, parse_duration, parse_size
-from gpubus.services.client.ids import format_ids, merged, parse_ids
+from gpubus.services.client.ids import format_ids, parse_ids
 from gpubus.sim.traces.files import read_trace
 
 TOKEN = [1, "cluster", "host", "box", 10, "tcp://127.0.0.1:15000", bytes(32), bytes(range(32))]

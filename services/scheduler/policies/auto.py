@@ -151,7 +151,7 @@ class Auto(QueueOrder):
 
     def _shake(self, job: Job, *, is_all: bool) -> None:
         """Its kin's prediction changes; and its user's standing, if it is all that they hold."""
-        gpus = None if is_all and self._sweeps else job.spec.gpus * job.spec.nodes
+        gpus = None if is_all and self._sweeps else job.spec.total_gpus()
         self._shaken[job.user, gpus] = None
 
     def _start_counting(self, line: Line) -> None:

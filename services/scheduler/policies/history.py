@@ -17,7 +17,7 @@ _NO_DIGITS = str.maketrans("", "", "0123456789")
 def kinds_of(job: Job) -> tuple[Hashable, Hashable, Hashable]:
     """Its user's jobs of its size: of its command or sweep, of its name less digits, and all."""
     spec = job.spec
-    kin = (job.user, spec.gpus * spec.nodes)
+    kin = (job.user, spec.total_gpus())
     command = job.sweep or hash((spec.name, spec.argv))
     return (kin, command), (kin, spec.name.translate(_NO_DIGITS)), kin
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any, TypedDict
 
 from gpubus.messages.jobs import Job, Ranges, State, Usage
-from gpubus.services.client.ids import merged
+from gpubus.model.ranges import merged
 
 TIME_LIMIT_CODE = 124
 CANCELLED_CODE = 143  # 128 + SIGTERM.

@@ -16,10 +16,11 @@ from gpubus.cli.tables import print_json, print_table
 from gpubus.cli.terminal import by_state, connect, say
 from gpubus.messages.jobs import FINAL_STATES, Job, Selection
 from gpubus.messages.limits import MAX_RANGES
+from gpubus.model.ranges import merged
 from gpubus.model.units import format_duration, format_size
 from gpubus.services.client import operations, reruns
 from gpubus.services.client.core import ClientCore
-from gpubus.services.client.ids import format_ids, merged
+from gpubus.services.client.ids import format_ids
 
 _MOST_TELLING = ("running", "unknown", "queued", "lost", "failed", "cancelled", "succeeded")
 ID_CELLS = 15
@@ -110,7 +111,7 @@ def _job_row(job: Job) -> Row:
     for lease in job.leases:
         gpus.setdefault(lease.host, []).extend(lease.gpus)
     places = [f"{host}:{indexes(numbers)}".removesuffix(":") for host, numbers in gpus.items()]
-    where = " ".join(places) or str(job.spec.gpus * job.spec.nodes)
+    where = " ".join(places) or str(job.spec.total_gpus())
     if share_bytes := job.spec.gpu_memory_bytes:
         where += f" ({format_size(share_bytes)})"
     warning = job.usage and job.usage.warning and f"warning: {job.usage.warning}"

@@ -5,7 +5,7 @@ from gpubus.model.effects import Note
 
 
 def queued(job: Job) -> Note:
-    gpus = job.spec.gpus * job.spec.nodes
+    gpus = job.spec.total_gpus()
     fields = {"job": job.id, "user": job.user, "name": job.spec.name, "gpus": gpus}
     return Note("job_queued", fields, at_s=job.submitted_at)
 
@@ -13,7 +13,7 @@ def queued(job: Job) -> Note:
 def granted(job: Job, lease: Lease) -> Note:
     fields = {"job": job.id, "host": lease.host, "gpus": lease.gpus}
     if lease.gpu_memory_bytes:
-        fields["share"] = job.gpus_held() / (job.spec.gpus * job.spec.nodes)
+        fields["share"] = job.gpus_held() / job.spec.total_gpus()
     return Note("lease_granted", fields, at_s=job.granted_at)
 
 

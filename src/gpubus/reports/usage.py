@@ -29,7 +29,7 @@ def usage_by_user(jobs: Iterable[Job], since_s: float, now_s: float) -> list[Use
 
 
 def _usage(user: str, jobs: list[Job], since_s: float, now_s: float) -> UserUsage:
-    gpu_s = sum(_gpus(job) * _run_s(job, since_s, now_s) for job in jobs)
+    gpu_s = sum(job.gpus_held() * _run_s(job, since_s, now_s) for job in jobs)
     waits = [wait_s for job in jobs if (wait_s := _wait_s(job, now_s)) is not None]
     return UserUsage(
         user,
@@ -41,10 +41,6 @@ def _usage(user: str, jobs: list[Job], since_s: float, now_s: float) -> UserUsag
         running=sum(job.state in ("running", "unknown") for job in jobs),
         waiting=sum(job.state == "queued" for job in jobs),
     )
-
-
-def _gpus(job: Job) -> float:
-    return job.spec.gpus * job.spec.nodes if job.gpu_count is None else job.gpu_count
 
 
 def _run_s(job: Job, since_s: float, now_s: float) -> float:

@@ -81,6 +81,6 @@ def history_trace(jobs: Iterable[Job]) -> Trace:
             left_out.add("never ran, or has not ended", None)
         else:
             estimate_s = spec.time_s if spec.estimate_s is None else spec.estimate_s
-            gpus = spec.gpus * spec.nodes
+            gpus = spec.total_gpus()
             found.append(TraceJob(job.submitted_at, run_s, gpus, estimate_s, job.user, spec.name))
     return Trace.of("live", found, left_out)
