@@ -1,6 +1,7 @@
 """A node's port: the one connection to its VLAN's bus. It never blocks, and may lose frames."""
 
 import os
+from collections.abc import Iterable
 from itertools import count
 
 import zmq
@@ -8,6 +9,7 @@ import zmq
 from gpubus.bus.directory import INSTANCE_BYTES
 from gpubus.bus.sockets import new_socket, readable, use_keys
 from gpubus.home.network import Credentials
+from gpubus.messages.bundles import bundled, frames_in
 from gpubus.messages.codec import BadFrame, decode, encode
 from gpubus.messages.frames import Frame, Hello, Refused
 from gpubus.messages.members import BUS, MANY_PORTS
@@ -17,6 +19,8 @@ BATCH = 512
 CHECK_EVERY_S = 1.0
 HELLO_EVERY_S = 5.0
 QUIET_AFTER_S = 5.0  # With no answer to a hello for this long, the socket is rebuilt.
+_HELLO = Send(BUS, Hello(bundles=True))
+_DONTWAIT = int(zmq.DONTWAIT)
 
 
 class Port:
@@ -54,7 +58,7 @@ class Port:
         self._socket.connect(self._bus.endpoint)
         self.fd = self._socket.fileno()
         self._hello_at_s: float | None = None
-        self._answered, self._heard = True, False
+        self._answered, self._heard, self._bus_takes_bundles = True, False, False
 
     def close(self) -> None:
         if not self._socket.closed:
@@ -67,18 +71,25 @@ class Port:
         self.linked = False
         self._open()
 
-    def send(self, send: Send) -> None:
-        dst, body, ref = send
-        serial = next(self._serials)
-        self.carry(Frame(self.address, self._role, dst, body, (self.vlan,), ref, serial))
+    def send(self, *sends: Send) -> None:
+        path, serials = (self.vlan,), self._serials
+        self.carry(
+            Frame(self.address, self._role, dst, body, path, ref, next(serials))
+            for dst, body, ref in sends
+        )
 
-    def carry(self, frame: Frame) -> None:
+    def carry(self, frames: Iterable[Frame]) -> None:
+        encoded = []
+        for frame in frames:
+            try:
+                encoded.append(encode(frame))
+            except BadFrame as error:
+                self._drop(error)
         try:
-            self._socket.send(encode(frame), zmq.DONTWAIT)
+            for message in bundled(encoded) if self._bus_takes_bundles else encoded:
+                self._socket.send(message, _DONTWAIT)
         except zmq.Again:
             pass  # The link is down or full. Whatever must arrive is sent again.
-        except BadFrame as error:
-            self._drop(error)
 
     def readable(self) -> bool:
         return readable(self._socket)
@@ -88,17 +99,22 @@ class Port:
 
     def receive(self) -> list[Frame | LinkUp]:
         events: list[Frame | LinkUp] = []
-        for _ in range(BATCH):
-            if not readable(self._socket):
-                break
-            data = self._socket.recv()
+        count = 0
+        while count < BATCH and readable(self._socket):
+            message = self._socket.recv()
             self._answered = self._heard = True
-            if not data:  # The bus greets each new connection so.
-                self.linked, self.trouble = True, None
-                self.send(Send(BUS, Hello()))
+            if not message:  # The bus greets each new connection so.
+                self.linked, self.trouble, self._bus_takes_bundles = True, None, False
+                self.send(_HELLO)
                 events.append(LinkUp(self.vlan))
-            elif frame := self._for_core(data):
-                events.append(frame)
+                continue
+            try:
+                frames = frames_in(message)
+            except BadFrame as error:
+                self._drop(error)
+                frames = []
+            events += filter(None, map(self._for_core, frames))
+            count += len(frames) or 1
         return events
 
     def gone_quiet(self, now_s: float) -> bool:
@@ -111,7 +127,7 @@ class Port:
             return now_s - self._hello_at_s > QUIET_AFTER_S
         if now_s - self._hello_at_s >= HELLO_EVERY_S:
             self._hello_at_s, self._answered = now_s, False
-            self.send(Send(BUS, Hello()))
+            self.send(_HELLO)
         return False
 
     def diagnosis(self) -> str | None:
@@ -146,6 +162,7 @@ class Port:
                 self._drop(BadFrame("refused", frame.body.message))
             else:
                 self.trouble = None
+                self._bus_takes_bundles |= isinstance(frame.body, Hello) and frame.body.bundles
             return None
         return frame if frame.is_for(self.address, self._role) else None
 

@@ -13,6 +13,7 @@ from gpubus.bus.sockets import Socket, new_socket, readable
 from gpubus.bus.switch import FORGET_PORT_AFTER_S, Delivery, Switch, Verdict
 from gpubus.home.keys import KeyPair
 from gpubus.home.machine import now_s
+from gpubus.messages.bundles import bundled
 from gpubus.messages.codec import BadFrame
 from gpubus.messages.members import Roster
 from gpubus.model.effects import Note
@@ -20,7 +21,7 @@ from gpubus.model.errors import GpubusError
 
 BATCH = 256
 TIMER_GRAIN_S = 0.001
-_MORE = int(zmq.SNDMORE | zmq.DONTWAIT)
+_MORE, _LAST = int(zmq.SNDMORE | zmq.DONTWAIT), int(zmq.DONTWAIT)
 # Far above the frame limit, so that an oversized frame arrives, to be counted and answered.
 # Past this ZeroMQ hangs up on the sender instead of filling our memory.
 HANG_UP_BYTES = 64 * 2**20
@@ -43,7 +44,8 @@ class VlanBus:
         keep: Callable[[Roster], None],
     ) -> None:
         self._switch, self._binding, self._note, self._keep = switch, binding, note, keep
-        switch.reaches = self._send
+        switch.reaches = lambda delivery: self._send(delivery.connection, delivery.data)
+        self._outboxes: dict[bytes, list[bytes]] = {}  # By connection.
         self._rebinder: asyncio.Handle | None = None
         self._loop = asyncio.get_running_loop()
         self._context = zmq.Context()
@@ -64,7 +66,8 @@ class VlanBus:
         self._published_on = self._listen(self._publisher, binding.subscribers)
         self._sockets = (self._zap, self._publisher, self._ports)
         for socket in self._sockets:
-            self._loop.add_reader(socket.fileno(), self._serve)
+            serve = self._serve_ports if socket is self._ports else self._serve
+            self._loop.add_reader(socket.fileno(), serve)
         self._tidy()
         self._serve()
 
@@ -118,11 +121,20 @@ class VlanBus:
             self._check_key()
         if readable(self._publisher):
             self._track_subscription()
-        for _ in range(BATCH):
-            if not readable(self._ports):
-                break
-            self._switch_frame()
-        if self._soon is None and any(map(readable, self._sockets)):
+        self._serve_ports()
+        if readable(self._zap) or readable(self._publisher):
+            self._serve_soon()
+
+    def _serve_ports(self) -> None:
+        count = 0
+        while count < BATCH and readable(self._ports):
+            count += self._switch_message()
+        self._empty_outboxes()
+        if count and readable(self._ports):  # A send can swallow the signal that frames have come.
+            self._serve_soon()
+
+    def _serve_soon(self) -> None:
+        if self._soon is None:
             self._soon = self._loop.call_soon(self._serve_again)
 
     def _serve_again(self) -> None:
@@ -147,16 +159,24 @@ class VlanBus:
         elif message[:1] == b"\x00":
             self._switch.subscriptions.discard(message[1:])
 
-    def _switch_frame(self) -> None:
+    def _switch_message(self) -> int:
+        """Returns how many frames it held."""
         connection = self._ports.recv()
         part = self._ports.recv(copy=False)  # Only this form says whose key sent it.
         key, parts = str(part.get("User-Id")), [part.bytes]
         if part.more:
             parts += self._ports.recv_multipart()
-        verdict = self._switch.on_message(connection, key, parts, now_s())
-        self._log(verdict.notes)
+        verdicts = self._switch.on_message(connection, key, parts, now_s())
+        for verdict in verdicts:
+            self._carry_out(verdict)
+        return len(verdicts)
+
+    def _carry_out(self, verdict: Verdict) -> None:
+        if verdict.notes:
+            self._log(verdict.notes)
         if verdict.evicts:
             self._drop_subscribers()
+            self._serve_soon()
         if verdict.roster:
             self._keep(verdict.roster)
         if verdict.at_s == -inf:
@@ -176,22 +196,31 @@ class VlanBus:
 
     def _release_and_serve(self) -> None:
         self._release()
-        self._serve()  # A send can swallow the signal that frames have come.
+        self._empty_outboxes()
+        self._serve()
 
     def _deliver(self, verdict: Verdict) -> None:
-        for delivery in verdict.deliveries:
-            self._send(delivery)
+        for connection, _, data in verdict.deliveries:
+            self._outboxes.setdefault(connection, []).append(data)
         if verdict.publication:
             self._publisher.send_multipart(verdict.publication)
+            self._serve_soon()
 
-    def _send(self, delivery: Delivery) -> bool:
+    def _empty_outboxes(self) -> None:
+        for connection, frames in self._outboxes.items():
+            for message in bundled(frames) if connection in self._switch.takes_bundles else frames:
+                if not self._send(connection, message):
+                    break
+        self._outboxes.clear()
+
+    def _send(self, connection: bytes, message: bytes) -> bool:
         """False if the connection is gone. Whatever must arrive is sent again by its source."""
         try:
-            self._ports.send(delivery.connection, _MORE)
-            self._ports.send(delivery.data, zmq.DONTWAIT)
+            self._ports.send(connection, _MORE)
+            self._ports.send(message, _LAST)
         except zmq.ZMQError as error:
             if error.errno == zmq.EHOSTUNREACH:
-                self._switch.forget(delivery.connection)
+                self._switch.forget(connection)
                 return False
             if error.errno != zmq.EAGAIN:  # It is not reading.
                 raise

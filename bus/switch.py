@@ -9,8 +9,9 @@ from gpubus.bus.directory import INSTANCE_BYTES, Directory
 from gpubus.bus.link import Link
 from gpubus.bus.roles import MAY_SEND
 from gpubus.bus.topics import parties, public_part, topic
+from gpubus.messages.bundles import frames_in
 from gpubus.messages.codec import BadFrame, decode, encode
-from gpubus.messages.frames import KIND_OF, Ack, Beacon, Body, BusQuery, BusReport, Frame, Refused
+from gpubus.messages.frames import KIND_OF, Ack, Beacon, Body, BusQuery, BusReport, Frame, Hello, Refused
 from gpubus.messages.joining import RosterHeld
 from gpubus.messages.members import (
     BUS,
@@ -58,6 +59,7 @@ class Switch:
         self.vlan = vlan
         self.refused: Counter[str] = Counter()
         self.subscriptions: set[bytes] = set()
+        self.takes_bundles: set[bytes] = set()  # Connections.
         # Only the sockets can tell whether a delivery would find anyone there.
         self.reaches: Callable[[Delivery], bool] = lambda delivery: True
         self._ports: dict[str, _Port] = {}
@@ -86,14 +88,21 @@ class Switch:
 
     def on_message(
         self, connection: bytes, key: str, parts: Sequence[bytes], now_s: float
-    ) -> Verdict:
+    ) -> list[Verdict]:
         try:
             if len(parts) != 1:
                 raise BadFrame("malformed", "a frame is one message part")
-            frame = decode(parts[0])
+            frames = frames_in(parts[0])
+        except BadFrame as refusal:
+            return [self._turn_away(connection, None, refusal)]
+        return [self._on_data(connection, key, data, now_s) for data in frames]
+
+    def _on_data(self, connection: bytes, key: str, data: bytes, now_s: float) -> Verdict:
+        try:
+            frame = decode(data)
         except BadFrame as refusal:
             return self._turn_away(connection, None, refusal)
-        return self.on_frame(Delivery(connection, frame, parts[0]), key, now_s)
+        return self.on_frame(Delivery(connection, frame, data), key, now_s)
 
     def on_frame(self, arrival: Delivery, key: str, now_s: float) -> Verdict:
         connection, frame, data = arrival
@@ -112,6 +121,9 @@ class Switch:
             return Verdict(
                 [self._answer(connection, frame, self.report())], notes=self.flush(now_s)
             )
+        if frame.dst == BUS and isinstance(frame.body, Hello) and frame.body.bundles:
+            self.takes_bundles.add(connection)
+            return Verdict([self._answer(connection, frame, frame.body)])
         if frame.dst == BUS:
             return Verdict([self._answer(connection, frame, Ack())])
         at_s = self._link.arrival_s(frame, len(data), now_s) if self._link else -inf
@@ -180,6 +192,7 @@ class Switch:
         """Most ports belong to commands that have long exited. A live one says hello again."""
         oldest_s = now_s - FORGET_PORT_AFTER_S
         self._ports = {name: port for name, port in self._ports.items() if port.heard_s > oldest_s}
+        self.takes_bundles &= {port.connection for port in self._ports.values()}
 
     def report(self) -> BusReport:
         return BusReport(self._frames, dict(self.refused))
@@ -234,7 +247,7 @@ class Switch:
         # A frame that only passes through, to or from the scheduler, keeps its own VLAN's topic.
         vlan = self.vlan if self.vlan in vlans else vlans[0]
         try:
-            return topic(vlan, frame), encode(public_part(frame))
+            return topic(vlan, frame), encode(public_part(frame), whole=True)
         except BadFrame:  # Spelling out its defaults took it past the size limit.
             return None
 

@@ -29,9 +29,20 @@ class _Envelope(NamedTuple):
     serial: int = 0
 
 
-def encode(frame: Frame) -> bytes:
-    fields = {"v": PROTOCOL, "kind": KIND_OF[type(frame.body)], **frame._asdict()}
-    return _within_limit(pack(fields))
+def encode(frame: Frame, *, whole: bool = False) -> bytes:
+    src, role, dst, body, path, ref, serial = frame
+    fields = {
+        "v": PROTOCOL,
+        "kind": KIND_OF[type(body)],
+        "src": src,
+        "role": role,
+        "dst": dst,
+        "body": body,
+        "path": [*path],
+        "ref": ref,
+        "serial": serial,
+    }
+    return _within_limit(pack(fields, whole=whole))
 
 
 def decode(data: bytes) -> Frame:

@@ -249,7 +249,7 @@ class RunnerLine(NamedTuple):
 
 
 class Hello(NamedTuple):
-    pass
+    bundles: bool = False  # Its sender takes them. A bus that does too answers with the same.
 
 
 class BusQuery(NamedTuple):

@@ -6,7 +6,7 @@ dataclass costs several times as much to define. A field added later must have a
 
 from typing import Literal, NamedTuple
 
-from gpubus.messages.records import Signed, rare_from, with_quick_replace
+from gpubus.messages.records import Signed, with_quick_replace
 
 State = Literal["queued", "running", "unknown", "succeeded", "failed", "cancelled", "lost"]
 FINAL_STATES: frozenset[State] = frozenset({"succeeded", "failed", "cancelled", "lost"})
@@ -22,7 +22,6 @@ class SharedPath(NamedTuple):
     proof: str
 
 
-@rare_from("gpu_memory_bytes")
 @with_quick_replace
 class JobSpec(NamedTuple):
     """What to run. The environment is private, so it travels beside this record."""
@@ -73,7 +72,6 @@ class JobSpec(NamedTuple):
         return self.snapshot is None or machine == self.origin
 
 
-@rare_from("gpu_memory_bytes")
 class Lease(NamedTuple):
     """The right to run one job, once, on some of a host's GPUs."""
 
@@ -156,7 +154,6 @@ class Meeting(NamedTuple):
     go: bool = False  # Every rank is ready, and has reached that port.
 
 
-@rare_from("held")
 @with_quick_replace
 class Job(NamedTuple):
     """All that the scheduler knows of a job. Instants are Unix times on its clock."""

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from functools import cache
+from itertools import compress
 from math import isfinite
+from operator import is_not
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
@@ -13,8 +15,7 @@ Reader = Callable[[Any], Any]
 Signed = Annotated[int, "signed"]
 _MISSING = object()
 _UNKNOWN = (0, None, None)
-# By record: where its rare fields start, and their defaults.
-_RARE: dict[type, tuple[int, tuple[Any, ...]]] = {}
+_AS_IS = (str, bytes, bool)  # Their type is all that there is to check.
 
 
 class Malformed(ValueError):
@@ -35,11 +36,17 @@ def from_plain(kind: type[R], plain: Any) -> R:
     return record
 
 
-def pack(value: object) -> bytes:
+def pack(value: object, *, whole: bool = False) -> bytes:
+    """Unless `whole`, it leaves out each field that is at an empty default: None, False, 0, "".
+
+    So those defaults are part of every format, and may never change.
+    """
     # A message may quote a file name that is not UTF-8, and that must not stop a service.
-    return msgpack.packb(
-        value, default=_one_level, strict_types=True, unicode_errors="backslashreplace"
-    )
+    return msgpack.Packer(
+        default=_every_field if whole else _fields_that_are_set,
+        strict_types=True,
+        unicode_errors="backslashreplace",
+    ).pack(value)
 
 
 def unpack_plain(data: bytes) -> Any:
@@ -67,28 +74,23 @@ def with_quick_replace(kind: type[R]) -> type[R]:
     return kind
 
 
-def rare_from(field: str) -> Callable[[type[R]], type[R]]:
-    """A record is packed without its fields from that one on, while all have their defaults.
-
-    So those defaults are part of every format, and may never change.
-    """
-
-    def mark(kind: Any) -> Any:
-        start = kind._fields.index(field)
-        _RARE[kind] = (start, tuple(map(kind._field_defaults.get, kind._fields[start:])))
-        return kind
-
-    return mark
+def _every_field(value: Any) -> Any:
+    return [*value] if type(value) is tuple else dict(zip(_layout(type(value))[0], value))  # noqa: B905
 
 
-def _one_level(value: Any) -> Any:
-    if not isinstance(value, tuple):
-        raise TypeError(f"a record cannot hold this {type(value).__name__}")
+def _fields_that_are_set(value: Any) -> Any:
     if type(value) is tuple:
         return [*value]
-    start, defaults = _RARE.get(type(value), (0, None))
-    kept = value[:start] if start and value[start:] == defaults else value
-    return dict(zip(value._fields, kept, strict=False))  # type: ignore[attr-defined]
+    names, empties = _layout(type(value))
+    return dict(compress(zip(names, value), map(is_not, value, empties)))  # noqa: B905
+
+
+@cache
+def _layout(kind: Any) -> tuple[tuple[str, ...], list[object]]:
+    if not hasattr(kind, "_fields"):
+        raise TypeError(f"a record cannot hold this {kind.__name__}")
+    defaults = [kind._field_defaults.get(name, _MISSING) for name in kind._fields]
+    return kind._fields, [_MISSING if default else default for default in defaults]
 
 
 @cache
@@ -119,11 +121,13 @@ def _reader(kind: Any) -> Reader:
 
 def _record_reader(kind: Any) -> Reader:
     defaults = [kind._field_defaults.get(name, _MISSING) for name in kind._fields]
-    required = [name for name in kind._fields if name not in kind._field_defaults]
-    fields = {
-        name: (position, _reader(kind.__annotations__[name]), defaults[position])
-        for position, name in enumerate(kind._fields)
-    }
+    required = frozenset(kind._fields) - kind._field_defaults.keys()
+    fields = {}
+    for position, name in enumerate(kind._fields):
+        wanted = kind.__annotations__[name]
+        plain_type = next((each for each in (wanted, *get_args(wanted)) if each in _AS_IS), None)
+        is_a_choice = get_origin(wanted) in (None, Union, UnionType)
+        fields[name] = (position, plain_type if is_a_choice else None, _reader(wanted))
 
     def read(plain: Any) -> Any:
         if type(plain) is not dict:
@@ -131,14 +135,15 @@ def _record_reader(kind: Any) -> Reader:
         values = defaults.copy()
         try:
             for name, value in plain.items():
-                position, read_field, default = fields.get(name, _UNKNOWN)
-                if value is not default and read_field:  # Most fields are None, False or 0.
+                position, plain_type, read_field = fields.get(name, _UNKNOWN)
+                if type(value) is plain_type:
+                    values[position] = value
+                elif read_field:
                     values[position] = read_field(value)
         except Malformed as error:
             raise Malformed(f"{name}: {error}") from None
-        for name in required:
-            if name not in plain:
-                raise Malformed(f"{name} is missing")
+        if not required <= plain.keys():
+            raise Malformed(f"{kind._fields[values.index(_MISSING)]} is missing")
         return tuple.__new__(kind, values)
 
     return read

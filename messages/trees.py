@@ -32,7 +32,7 @@ def pieces(entry: Entry) -> Iterator[tuple[bytes, int, int]]:
 
 def as_chunks(tree: Tree) -> list[bytes]:
     """The root comes last."""
-    data = pack(tree)
+    data = pack(tree, whole=True)
     chunks = [data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES)]
     return [*chunks, b"".join(map(digest, chunks))]
 

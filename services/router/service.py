@@ -19,7 +19,7 @@ async def serve(process: Process, settings: RouterSettings) -> None:
         list(ports.values()),
         note=process.note,
         persist=lambda rosters: keep_roster(home, process.name, rosters[-1]),
-        act=lambda frame: ports[frame.path[-1]].carry(frame),
+        act=lambda frame: ports[frame.path[-1]].carry([frame]),
         after_step=lambda: process.announce(*ports.values()),
     )
     await process.stopping.wait()

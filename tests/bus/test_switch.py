@@ -23,7 +23,7 @@ def grant(host):
 
 def send(switch, key, dst, body, **envelope):
     frame = Frame(key, ROLES[key], dst, body, (10,))._replace(**envelope)
-    return switch.on_message(key.encode(), key, [encode(frame)], 0)
+    return switch.on_message(key.encode(), key, [encode(frame)], 0)[0]
 
 
 @pytest.fixture

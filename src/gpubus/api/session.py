@@ -86,8 +86,8 @@ class Session:
     def _step(self) -> float:
         events = self._port.receive()
         effects = self.core.step(events, now_s())
-        for send in effects.send:
-            self._port.send(send)
+        if effects.send:
+            self._port.send(*effects.send)
         for note in effects.notes:
             self._on_note(note)
         if self.core.now_s >= self._check_at_s:

@@ -28,7 +28,7 @@ class Shell:
         after_step: Callable[[], None] = lambda: None,
         send: Callable[[Send], None] | None = None,
     ) -> None:
-        self._core, self._ports, self._send = core, ports, send or ports[0].send
+        self._core, self._ports, self._send_one = core, ports, send
         self._note, self._persist, self._act, self._after_step = note, persist, act, after_step
         self._loop = asyncio.get_running_loop()
         self._inbox: list[object] = []
@@ -89,8 +89,8 @@ class Shell:
             self._persist(effects.persist)
         for action in effects.act:
             self._act(action)
-        for send in effects.send:
-            self._send(send)
+        if effects.send:
+            self._send(effects.send)
         for note in effects.notes:
             self._note(note if note.at_s else note._replace(at_s=at_s))
         if effects.wake_at_s < self._timer_at_s:
@@ -101,6 +101,13 @@ class Shell:
             delay_s = max(effects.wake_at_s - now_s(), 0) + 0.001
             self._timer = self._loop.call_later(delay_s, self._timer_fired)
         self._after_step()
+
+    def _send(self, sends: list[Send]) -> None:
+        if self._send_one:
+            for send in sends:
+                self._send_one(send)
+        else:
+            self._ports[0].send(*sends)
 
     def _check_ports(self) -> None:
         self._checker = self._loop.call_later(CHECK_EVERY_S, self._check_ports)
