@@ -10,7 +10,7 @@ import zmq
 from zmq.utils import z85
 
 from gpubus.bus.sockets import Socket, new_socket, readable
-from gpubus.bus.switch import FORGET_PORT_AFTER_S, Delivery, Switch, Verdict
+from gpubus.bus.switch import FORGET_PORT_AFTER_S, Switch, Verdict
 from gpubus.home.keys import KeyPair
 from gpubus.home.machine import now_s
 from gpubus.messages.bundles import bundled

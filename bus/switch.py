@@ -11,7 +11,17 @@ from gpubus.bus.roles import MAY_SEND
 from gpubus.bus.topics import parties, public_part, topic
 from gpubus.messages.bundles import frames_in
 from gpubus.messages.codec import BadFrame, decode, encode
-from gpubus.messages.frames import KIND_OF, Ack, Beacon, Body, BusQuery, BusReport, Frame, Hello, Refused
+from gpubus.messages.frames import (
+    KIND_OF,
+    Ack,
+    Beacon,
+    Body,
+    BusQuery,
+    BusReport,
+    Frame,
+    Hello,
+    Refused,
+)
 from gpubus.messages.joining import RosterHeld
 from gpubus.messages.members import (
     BUS,

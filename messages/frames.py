@@ -41,6 +41,7 @@ class JobRequest(NamedTuple):
     or_snapshot: bool = False  # If no host sees its folder, answer SnapshotNeeded.
     sweep: str | None = None  # The key of its sweep's first request. A rerun stays in its own.
     siblings: tuple[Sibling, ...] = ()
+    quiet: bool = False  # Its sender wants to hear of ends alone, and not of grants.
 
 
 class Rank(NamedTuple):
@@ -144,6 +145,7 @@ class WatchJobs(NamedTuple):
     """Asks for a JobEnded for each job, now or when it ends. A submitter watches already."""
 
     job_ids: tuple[int, ...]
+    quiet: bool = False  # As in a JobRequest.
 
 
 class JobEnded(NamedTuple):

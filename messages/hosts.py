@@ -52,6 +52,7 @@ class Inventory(NamedTuple):
     level: int = 0  # As limits.LEVEL.
     cpus: int = 0
     memory_bytes: int = 0
+    lines_up: bool = False  # It takes leases ahead. An older router drops this, as it would those.
 
 
 class HeldLease(NamedTuple):

@@ -50,9 +50,7 @@ class JobSpec(NamedTuple):
     vlan: int | None = None
     gang: Literal["nodes", "ranks"] | None = None  # With `ranks`, several may share a host.
     failover: bool = False
-    gpu_memory_bytes: int = (
-        0  # Of each of its GPUs, which it then shares. With 0 it has them whole.
-    )
+    gpu_memory_bytes: int = 0  # Of each of its GPUs, which it then shares. With 0, they are whole.
     cpus: float = 0.0  # Reserved for each of its ranks, as is the memory.
     memory_bytes: int = 0
     min_gpu_memory_bytes: int = 0
@@ -82,6 +80,8 @@ class Lease(NamedTuple):
     gpu_memory_bytes: int = 0  # These three as in its job's spec.
     cpus: float = 0.0
     memory_bytes: int = 0
+    after: int = 0  # While it is granted ahead: the lease before it on the same GPUs.
+    patience_s: float = 0.0  # For how long its host then lets it wait.
 
 
 class Start(NamedTuple):
@@ -231,6 +231,10 @@ class Job(NamedTuple):
     def is_gathering(self) -> bool:
         """A gang that has its leases, and none of whose ranks may start yet."""
         return self.meeting is not None and not self.meeting.go
+
+    def is_behind(self) -> bool:
+        """It was granted ahead, and its GPUs are still another's."""
+        return bool(self.leases and self.leases[0].after)
 
     def must_stop(self) -> bool:
         """It was cancelled or preempted, or has failed on one of its ranks."""

@@ -75,13 +75,13 @@ def with_quick_replace(kind: type[R]) -> type[R]:
 
 
 def _every_field(value: Any) -> Any:
-    return [*value] if type(value) is tuple else dict(zip(_layout(type(value))[0], value))  # noqa: B905
+    return [*value] if type(value) is tuple else dict(zip(_layout(value.__class__)[0], value))  # noqa: B905
 
 
 def _fields_that_are_set(value: Any) -> Any:
     if type(value) is tuple:
         return [*value]
-    names, empties = _layout(type(value))
+    names, empties = _layout(value.__class__)
     return dict(compress(zip(names, value), map(is_not, value, empties)))  # noqa: B905
 
 

@@ -31,11 +31,12 @@ class Watch:
 
 
 class ClientCore(Caller):
-    def __init__(self, nonce: str, patience_s: float) -> None:
+    def __init__(self, nonce: str, patience_s: float, *, quiet: bool = False) -> None:
         """`nonce` must be unique to this client: its requests' idempotency keys start with it."""
         super().__init__(patience_s)
         self.news: list[Call | Watch] = []  # Answered, or ended, in the last step.
         self.made = WeakKeyDictionary[Call, list[Watch]]()  # The jobs that each JobRequest became.
+        self.quiet = quiet  # It follows no output, and so has no use for grants.
         self.level = 0  # The scheduler's, as its last listing gave it.
         self._nonce, self._keys = nonce, count(1)
         self._watches: dict[int, Watch] = {}

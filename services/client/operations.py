@@ -79,7 +79,7 @@ def submit(
             while sent - len(watches) < JOBS_AHEAD and len(calls) < WINDOW:
                 if (sent and unless()) or not (request := next(unsent, None)):
                     break
-                calls.append(core.ask(SCHEDULER, request))
+                calls.append(core.ask(SCHEDULER, request._replace(quiet=core.quiet)))
                 sent += 1 + len(request.siblings)
             if not calls:
                 break
@@ -136,7 +136,7 @@ def _ended_or_stale(core: ClientCore, watch: Watch) -> Condition:
 
 def renew(core: ClientCore, watches: Iterable[Watch]) -> Operation[None]:
     watches = [watch for watch in watches if watch.ended is None]
-    request = WatchJobs(tuple(watch.job_id for watch in watches))
+    request = WatchJobs(tuple(watch.job_id for watch in watches), core.quiet)
     yield from call(core, SCHEDULER, request, Ack, patience_s=inf)
     for watch in watches:
         core.renewed(watch)

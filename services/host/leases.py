@@ -5,9 +5,11 @@ from typing import NamedTuple
 from gpubus.messages.frames import CheckPaths, Frame, LeaseGrant
 from gpubus.messages.hosts import GpuUse
 from gpubus.messages.jobs import Outcome, Start, Usage
+from gpubus.messages.records import with_quick_replace
 from gpubus.model.ranges import merged
 
 
+@with_quick_replace
 class LeaseRecord(NamedTuple):
     """A lease, from when it is taken on until the scheduler has journalled its end."""
 
@@ -72,9 +74,11 @@ class Spent(NamedTuple):
     ranges: tuple[tuple[int, int], ...] = ()  # Inclusive and sorted; nearly always just one.
 
     def has(self, number: int) -> bool:
-        return any(low <= number <= high for low, high in self.ranges)
+        return number <= self.highest and any(low <= number <= high for low, high in self.ranges)
 
     def plus(self, number: int) -> "Spent":
+        if self.ranges and number == self.highest + 1:
+            return Spent((*self.ranges[:-1], (self.ranges[-1][0], number)))
         return Spent(merged([*self.ranges, (number, number)]))
 
     @property

@@ -48,13 +48,14 @@ class Ledger:
         return [unpack(LeaseRecord, record) for (record,) in rows]
 
     def commit(self, changes: list[Change]) -> None:
+        spent = next((each for each in reversed(changes) if type(each) is Spent), None)
         with transaction(self._db):
             for change in changes:
                 match change:
                     case LeaseRecord(number):
                         row = (number, pack(change))
                         self._db.execute("INSERT OR REPLACE INTO leases VALUES (?, ?)", row)
-                    case Spent():
+                    case Spent() if change is spent:
                         self._db.execute("UPDATE host SET spent = ?", (pack(change),))
                     case Settled(numbers):
                         self._db.executemany("DELETE FROM leases WHERE number = ?", zip(numbers))

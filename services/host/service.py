@@ -132,6 +132,7 @@ class HostDaemon:
             LEVEL,
             self._facts.cpus,
             settings.memory or capacity.usable_memory_bytes(),
+            lines_up=True,
         )
         tolerance = Tolerance(settings.cuda_context, settings.stop_overuse_after)
         self._core = HostCore(

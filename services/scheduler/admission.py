@@ -15,7 +15,7 @@ from gpubus.services.scheduler.pins import Pins
 from gpubus.services.scheduler.refusals import why_never, why_not_allowed
 from gpubus.services.scheduler.relations import related
 from gpubus.services.scheduler.shapes import Shape
-from gpubus.services.scheduler.state import ClusterState
+from gpubus.services.scheduler.state import ClusterState, Watcher
 
 MAX_KEY_CHARS = 100
 HOSTS_ANSWER_S = 2.0  # After this, a host that has not told of a path may be said to have it.
@@ -103,8 +103,8 @@ class Admission:
         if siblings and state.job_id_of(user, request.siblings[-1].key) != job_id + siblings:
             siblings = 0
         effects += answer(frame, Accepted(job_id, left_out, siblings))
-        for each in range(job_id, job_id + 1 + siblings):
-            effects += state.notify(frame.src, each)
+        watcher = Watcher(frame.src, request.quiet)
+        effects += state.notify(watcher, range(job_id, job_id + 1 + siblings))
         return effects
 
     def _siblings(self, first: Job, request: JobRequest, env: bytes) -> list[tuple[str, Job]]:

@@ -10,6 +10,7 @@ from gpubus.model.choices import Policy
 from gpubus.model.effects import Effects, LinkUp, Send, answer
 from gpubus.services.scheduler import commands
 from gpubus.services.scheduler.admission import Admission
+from gpubus.services.scheduler.ahead import grant_ahead
 from gpubus.services.scheduler.changes import Archive, Snapshot
 from gpubus.services.scheduler.gangs import Gangs
 from gpubus.services.scheduler.granting import Granter
@@ -120,6 +121,9 @@ class SchedulerCore:
             effects.wake_at_s = min(effects.wake_at_s, self._hosts.settling_until_s)
         elif self.state.queue:
             effects += self._granter.grant_what_fits(now_s)
+            if self.state.turned_over and self.state.policy.grant_ahead_s:
+                effects += grant_ahead(self.state, now_s)
+        self.state.turned_over.clear()
         self.state.queue.rank(now_s)
         effects += self._paths.keep_fresh(now_s)
         return effects

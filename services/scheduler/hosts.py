@@ -28,6 +28,7 @@ class Host:
         self.away: tuple[str, ...] = ()
         self.paths: dict[bytes, Sighting] = {}
         self.leases: dict[int, tuple[int, Lease]] = {}  # By number: the job's id and its lease.
+        self._behind: dict[tuple[int, ...], set[int]] = {}  # By cards: the leases granted ahead.
         self.strays: dict[int, HeldLease] = {}  # Held there, yet ended here: they must die first.
         self.starts_journalled: set[int] = set()  # Ids of jobs here whose start is on disk.
         self.use: dict[int, GpuUse] = {}
@@ -115,17 +116,39 @@ class Host:
     def hold(self, job_id: int, lease: Lease) -> None:
         self.leases[lease.number] = (job_id, lease)
         self.last_lease = max(self.last_lease, lease.number)
+        if lease.after:
+            self._behind.setdefault(lease.gpus, set()).add(lease.number)
         self.room.take(lease)
         self.on_leases_changed(self)
 
+    def count_behind(self, cards: tuple[int, ...]) -> int:
+        return len(self._behind.get(cards, ()))
+
+    def would_give(self, cards: tuple[int, ...]) -> bool:
+        """Whether they would be free if their leases ended."""
+        return not self.strays and self.idle.free.issuperset(cards)
+
+    def move_up(self, cards: tuple[int, ...]) -> tuple[int, Lease]:
+        """The first lease that waits for them has its turn. Returns it, with its job's id."""
+        job_id, lease = self.leases[min(self._behind[cards])]
+        self._leave_the_line(lease)
+        self.leases[lease.number] = moved = (job_id, lease._replace(after=0, patience_s=0.0))
+        return moved
+
+    def _leave_the_line(self, lease: Claim) -> None:
+        if numbers := self._behind.get(lease.gpus):
+            numbers.discard(lease.number)
+
     def release(self, number: int) -> None:
         claim = self.leases.pop(number)[1] if number in self.leases else self.strays.pop(number)
+        self._leave_the_line(claim)
         self.room.give_back(claim)
         self.on_leases_changed(self)
 
     def disown(self, job_id: int, user: str, lease: Lease) -> None:
         """Its job has no more use for the lease, and yet the host may hold it still."""
         del self.leases[lease.number]
+        self._leave_the_line(lease)
         self.strays[lease.number] = HeldLease(lease.number, job_id, user, lease.gpus)._replace(
             gpu_memory_bytes=lease.gpu_memory_bytes,
             cpus=lease.cpus,
@@ -145,11 +168,12 @@ class Host:
 
     def view(self) -> HostView:
         inventory, claims = self.inventory, self.claims()
+        present = [(job_id, lease) for job_id, lease in self.leases.values() if not lease.after]
         gpus = tuple(
             GpuView(
                 gpu,
                 self.use.get(gpu.index, GpuUse(gpu.index)),
-                tuple(job_id for job_id, lease in self.leases.values() if gpu.index in lease.gpus),
+                tuple(job_id for job_id, lease in present if gpu.index in lease.gpus),
                 sum(claim.gpu_memory_bytes for claim in claims if gpu.index in claim.gpus),
             )
             for gpu in inventory.gpus
@@ -160,7 +184,7 @@ class Host:
             "up" if self.is_open() else "draining" if self.live else "silent",
             len(self.room.free) if self.is_open() else 0,
             gpus,
-            tuple(self.job_ids()),
+            tuple(dict.fromkeys(job_id for job_id, _ in present)),
             inventory.machine,
             inventory.uid,
             inventory.cpus,

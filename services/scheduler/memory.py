@@ -33,6 +33,8 @@ class Memory:
         self.preemptible: dict[tuple[int, int | None], Counter[str]] = {}
         self.pins: Counter[SnapshotId] = Counter()  # How many unfinished jobs need each.
         self.gathering: dict[int, float] = {}  # By job: since when its gang has been.
+        # The hosts and cards on which a job has run to its end, since the last decision.
+        self.turned_over: dict[tuple[Host, tuple[int, ...]], None] = {}
         self.retired: dict[str, int] = {}  # Hosts that were forgotten, with their last leases.
         self.set_roster(snapshot.roster)
         self.begin_batch()
@@ -106,7 +108,9 @@ class Memory:
         else:
             for lease in job.open_leases():
                 self.hosts[lease.host].hold(job.id, lease)
-            self._begin_attempt(job, now_s)
+            self._list_as_running(job)
+            if not job.is_behind():
+                self._begin_attempt(job, now_s)
 
     def _let_go(self, job: Job) -> None:
         self.just_ended[job.id] = self.jobs.pop(job.id)
@@ -122,12 +126,10 @@ class Memory:
             self.gathering[job.id] = now_s
         self.accounts.charge(job.user, job.gpus_held())
         self.queue.order.on_start(job, now_s)
-        self._list_as_running(job)
 
     def _end_attempt(self, job: Job, now_s: float) -> list[Change]:
         self.gathering.pop(job.id, None)
         self.accounts.charge(job.user, -job.gpus_held())
-        self._unlist_as_running(job)
         return self.queue.order.on_stop(job, now_s)
 
     def _list_as_running(self, job: Job) -> None:

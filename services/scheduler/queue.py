@@ -77,6 +77,13 @@ class Queue:
         for job in jobs:
             self.add(job)
 
+    def only_line(self) -> Line | None:
+        """The line of every job here, if they have but one."""
+        if len(self._lines) != 1 or self.aside:
+            return None
+        (lines,) = self._lines.values()
+        return next(iter(lines)) if len(lines) == 1 else None
+
     def shapes_in_turn(self) -> list[Shape]:
         return sorted(self.shapes, key=lambda shape: _TURN(self.shapes[shape][0]))
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from gpubus.messages.jobs import Job
 from gpubus.model.units import counted, format_duration, format_size
+from gpubus.services.scheduler.attempts import unstarted
 from gpubus.services.scheduler.granting import Granter
 from gpubus.services.scheduler.holds import Hold
 from gpubus.services.scheduler.hosts import Host
@@ -37,6 +38,8 @@ class Explainer:
             if hosts[lease.host].is_silent():
                 reason = f"its host {lease.host} is silent, and it may still be running"
                 return job._replace(state="unknown", reason=reason + _when_silent(job))
+        if job.is_behind() and not job.cancelled_by:
+            return unstarted(job)._replace(reason=f"due to start on {job.leases[0].host} shortly")
         if job.cancelled_by:
             return job._replace(reason=f"stopping: cancelled by {job.cancelled_by}")
         if job.preempted_for:

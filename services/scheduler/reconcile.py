@@ -140,6 +140,8 @@ class Reconciler:
             started_s = max(ended_s - max(outcome.run_s, 0), job.granted_at or 0)
             job = job._replace(started_at=started_s, start=outcome.start)
         lease = host.leases[done.number][1]
+        if outcome.cause == "exited" and host.inventory.lines_up:
+            self._state.turned_over[host, lease.gpus] = None
         effects += end_lease(self._state, job, lease, outcome, ended_s, now_s)
         return effects
 

@@ -20,7 +20,7 @@ from gpubus.services.scheduler.foresight import Foresight
 from gpubus.services.scheduler.granting import Granter
 from gpubus.services.scheduler.reasons import Explainer
 from gpubus.services.scheduler.selecting import finished, unfinished, unknown_ids
-from gpubus.services.scheduler.state import ClusterState
+from gpubus.services.scheduler.state import ClusterState, Watcher
 
 PAGE_JOBS = 1000
 
@@ -32,8 +32,8 @@ class Requests:
     def on_question(self, frame: Frame) -> Effects:
         state = self._state
         match frame.body:
-            case WatchJobs(job_ids):
-                return self._watch(frame, job_ids[:PAGE_JOBS])
+            case WatchJobs(job_ids, quiet):
+                return self._watch(frame, job_ids[:PAGE_JOBS], quiet)
             case ListJobs() as query:
                 refusal = unknown_ids(state, query.selection.ranges)
                 return answer(frame, refusal or self._list(query))
@@ -61,12 +61,12 @@ class Requests:
             effects.wake_at_s = now_s
         return effects
 
-    def _watch(self, frame: Frame, job_ids: tuple[int, ...]) -> Effects:
+    def _watch(self, frame: Frame, job_ids: tuple[int, ...], quiet: bool) -> Effects:
         if refusal := unknown_ids(self._state, tuple((n, n) for n in job_ids)):
             return answer(frame, refusal)
         effects = Effects()
         for job_id in job_ids:
-            notice = self._state.notify(frame.src, job_id)
+            notice = self._state.notify(Watcher(frame.src, quiet), [job_id])
             if not notice.send and job_id not in self._state.jobs:
                 return answer(frame, Refused(pruned_message(job_id), "input"))
             effects += notice

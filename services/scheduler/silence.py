@@ -78,7 +78,7 @@ def lose_jobs(
     state: ClusterState, host: Host, why: str, now_s: float, *, even_with_failover: bool = False
 ) -> Effects:
     effects = Effects()
-    for job in [state.jobs[job_id] for job_id in host.job_ids()]:
+    for job in map(state.jobs.__getitem__, host.job_ids()):  # One's end may move the next up.
         if job.is_gathering():
             effects += state.requeue(job, unstarted(job), why, now_s)
         elif even_with_failover or not job.term_s:

@@ -3,7 +3,8 @@
 Each returns the change to journal together with the frames that may follow it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from gpubus.messages.frames import JobEnded
 from gpubus.messages.jobs import Job, Lease, Meeting, State
@@ -23,20 +24,29 @@ NEXT_STATES: dict[State, set[State]] = {
 }
 
 
+class Watcher(NamedTuple):
+    address: str
+    quiet: bool  # As in a JobRequest.
+
+
 class ClusterState(Memory):
     def __init__(
         self, policy: Policy, snapshot: changes.Snapshot, archive: changes.Archive, now_s: float
     ) -> None:
         super().__init__(policy, snapshot, archive, now_s)
-        self.watchers: dict[int, set[str]] = {}
+        self.watchers: dict[int, tuple[Watcher, ...]] = {}
 
-    def notify(self, address: str, job_id: int) -> Effects:
-        """Tells `address` how the job ended, now or when it does."""
-        if job_id in self.jobs:
-            self.watchers.setdefault(job_id, set()).add(address)
-            return Effects()
-        job = self.job(job_id)
-        return Effects(send=[Send(address, JobEnded(job))] if job else [])
+    def notify(self, watcher: Watcher, job_ids: Iterable[int]) -> Effects:
+        """Tells it how each job ended, now or when it does. Of a pruned one it says nothing."""
+        effects, alone = Effects(), (watcher,)
+        for job_id in job_ids:
+            if job_id in self.jobs:
+                others = self.watchers.setdefault(job_id, alone)
+                if watcher not in others:
+                    self.watchers[job_id] = (*others, watcher)
+            elif job := self.job(job_id):
+                effects.send.append(Send(watcher.address, JobEnded(job)))
+        return effects
 
     def order_for(self, job: Job, lease: Lease) -> Send:
         if job.must_stop():
@@ -53,35 +63,50 @@ class ClusterState(Memory):
 
     def grant(self, job: Job, shape: Shape, places: Sequence[Place], now_s: float) -> Effects:
         """A gang gets all its leases in one move."""
-        self.backlog.remove(job)
         leases, gpu_count = [], 0.0
         for host, cards in places:
             leases.append(lease := host.lease_on(cards, shape))
             host.hold(job.id, lease)
             share_bytes = lease.gpu_memory_bytes
             gpu_count += sum(host.room.part_of(c, share_bytes) if share_bytes else 1 for c in cards)
+        effects = self._lease(job, leases, gpu_count, now_s)
+        effects += self._take_its_turn(self.jobs[job.id], now_s)
+        return effects
+
+    def grant_behind(self, job: Job, lease: Lease, now_s: float) -> Effects:
+        """It counts for nothing against its owner until the lease before it has ended."""
+        self.hosts[lease.host].hold(job.id, lease)
+        return self._lease(job, [lease], float(len(lease.gpus)), now_s)
+
+    def _lease(self, job: Job, leases: list[Lease], gpu_count: float, now_s: float) -> Effects:
+        self.backlog.remove(job)
+        address = self.hosts[leases[0].host].inventory.address
         job = job._replace(
             state="running",
             attempts=job.attempts + 1,
             leases=tuple(leases),
             granted_at=now_s,
             term_s=self.policy.failover_term_s if job.spec.failover else None,
-            meeting=Meeting(places[0][0].inventory.address) if job.spec.gang else None,
+            meeting=Meeting(address) if job.spec.gang else None,
             gpu_count=gpu_count,
             outputs=None,  # An attempt that resumes counts the whole folder again.
         )
-        self._begin_attempt(job, now_s)
+        self._list_as_running(job)
         effects = self.change_and_tell(job)
-        for lease in leases:
-            effects.persist.append(changes.LeaseCounted(lease.host, lease.number))
-            effects.notes.append(job_notes.granted(job, lease))
-        public = orders.public_grant(job)
-        effects.send += [Send(address, public) for address in self._watchers_of(job)]
+        effects.persist += [changes.LeaseCounted(lease.host, lease.number) for lease in leases]
+        return effects
+
+    def _take_its_turn(self, job: Job, now_s: float) -> Effects:
+        self._begin_attempt(job, now_s)
+        effects = Effects(notes=[job_notes.granted(job, lease) for lease in job.leases])
+        for watcher in self.watchers.get(job.id, ()):
+            if not watcher.quiet:
+                effects.send.append(Send(watcher.address, orders.public_grant(job)))
         return effects
 
     def requeue(self, job: Job, again: Job, why: str | None, now_s: float) -> Effects:
         """`again` is what `attempts` makes of the job."""
-        effects = self._stop_running(job, now_s)
+        effects = self._stop_running(job, now_s, now_s)
         self.backlog.add(again)
         effects += self.change(again)
         effects.notes.append(note("job_requeued", job=job.id, reason=why))
@@ -125,12 +150,11 @@ class ClusterState(Memory):
     ) -> Effects:
         if job.state == "queued":
             self.backlog.remove(job)
-        effects = Effects() if job.state == "queued" else self._stop_running(job, now_s)
+        effects = Effects() if job.state == "queued" else self._stop_running(job, at_s, now_s)
         job = job._replace(state=state, reason=reason, finished_at=max(at_s, job.submitted_at))
         effects += self.change(job)
         self._let_go(job)
-        effects.send += [Send(address, JobEnded(job)) for address in self._watchers_of(job)]
-        self.watchers.pop(job.id, None)
+        effects.send += [Send(w.address, JobEnded(job)) for w in self.watchers.pop(job.id, ())]
         effects.notes.append(job_notes.ended(job))
         return effects
 
@@ -156,12 +180,20 @@ class ClusterState(Memory):
         self.jobs[job.id] = job
         return Effects(persist=[changes.JobChanged(job)])
 
-    def _stop_running(self, job: Job, now_s: float) -> Effects:
-        effects = Effects(persist=self._end_attempt(job, now_s))
+    def _stop_running(self, job: Job, at_s: float, now_s: float) -> Effects:
+        stored, effects = self.jobs[job.id], Effects()
+        self._unlist_as_running(stored)
         for lease in job.open_leases():
             self.hosts[lease.host].disown(job.id, job.user, lease)
             effects.send.append(orders.stop_order(job, lease))
+        if stored.is_behind():
+            return effects
+        effects.persist += self._end_attempt(stored, now_s)
+        host, cards = self.hosts.get(job.leases[0].host), job.leases[0].gpus
+        if host and host.count_behind(cards):
+            job_id, lease = host.move_up(cards)
+            next_job = self.jobs[job_id]
+            granted_at = max(at_s, next_job.granted_at or 0)
+            effects += self.change(next_job._replace(leases=(lease,), granted_at=granted_at))
+            effects += self._take_its_turn(self.jobs[job_id], now_s)
         return effects
-
-    def _watchers_of(self, job: Job) -> list[str]:
-        return sorted(self.watchers.get(job.id, ()))

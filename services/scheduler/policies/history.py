@@ -11,6 +11,7 @@ MAX_KINDS = 20_000
 AGE_FACTOR = 2  # A running job is taken to be half done.
 NOVELTY = 0.5  # Something new is hoped to be shorter than its kin, or it would never be tried.
 UNKNOWN_S = 60.0
+FEWEST_MEASURED = 8
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 
 
@@ -56,6 +57,13 @@ class History:
 
     def knows(self, kind: Hashable) -> bool:
         return kind in self._runs_s or kind in self._running
+
+    def measured_s(self, job: Job) -> float:
+        """The mean of the last runs of its command or its name. Infinite, until there are some."""
+        for kind in kinds_of(job)[:2]:
+            if runs_s := self._runs_s.get(kind):
+                return sum(runs_s) / len(runs_s) if len(runs_s) >= FEWEST_MEASURED else inf
+        return inf
 
     def predict_s(self, job: Job, now_s: float) -> float:
         """For ordering. With nothing to go by it is 0, since trying the job is how to find out."""

@@ -28,7 +28,7 @@ class AsyncSession:
     """Drives any number of operations at once over one port, which it opens on first use."""
 
     def __init__(self, home: Home) -> None:
-        self.core = new_core()
+        self.core = new_core(quiet=True)
         self.home, self.user = home, ""
         self._shell: Shell | None = None
         self._opening = asyncio.Lock()

@@ -69,7 +69,7 @@ class Client:
 
     def __init__(self, home: str | os.PathLike[str] | None = None) -> None:
         self._home = Home.locate(home)
-        self._session = Session(find_cluster(self._home, start=True))
+        self._session = Session(find_cluster(self._home, start=True), quiet=True)
         self._core = self._session.core
 
     def __enter__(self) -> Self:

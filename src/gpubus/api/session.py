@@ -18,8 +18,8 @@ PATIENCE_S = 30.0  # For an answer to anything but a wait, which goes on through
 TICK_S = 0.1  # Conditions may depend on the time, or on a flag that a signal set.
 
 
-def new_core(patience_s: float = PATIENCE_S) -> ClientCore:
-    core = ClientCore(os.urandom(12).hex(), patience_s)
+def new_core(patience_s: float = PATIENCE_S, *, quiet: bool) -> ClientCore:
+    core = ClientCore(os.urandom(12).hex(), patience_s, quiet=quiet)
     core.now_s = now_s()
     return core
 
@@ -36,10 +36,11 @@ class Session:
         vlan: int | None = None,
         patience_s: float = PATIENCE_S,
         on_note: Callable[[Note], None] = lambda _: None,
+        quiet: bool = False,
     ) -> None:
         self.user, self.role = credentials.member.name, credentials.member.role
         self.network = credentials.network
-        self.core = new_core(patience_s)
+        self.core = new_core(patience_s, quiet=quiet)
         self._port, self._on_note = Port(credentials, vlan, for_a_command=True), on_note
         self._check_at_s = now_s() + TICK_S
         self._closed = False

@@ -130,6 +130,7 @@ class SchedulerSettings:
     half_life: Interval = 7 * 86400.0
     prefer_own_vlan: Annotated[bool, boolean] = True
     owned_vlans: Annotated[tuple[int, ...], list_of(whole(1, 4094))] = ()
+    grant_ahead: Seconds = 0.05
     user: tuple[UserSettings, ...] = ()
 
     def policy(self) -> Policy:
@@ -150,6 +151,7 @@ class SchedulerSettings:
             self.half_life,
             self.prefer_own_vlan,
             self.owned_vlans,
+            self.grant_ahead,
         )
 
     def _allowance(self, user: UserSettings) -> Allowance:

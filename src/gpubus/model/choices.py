@@ -31,3 +31,4 @@ class Policy(NamedTuple):
     half_life_s: float = 7 * 86400.0
     prefer_own_vlan: bool = False
     owned_vlans: tuple[int, ...] = ()
+    grant_ahead_s: float = 0.0
