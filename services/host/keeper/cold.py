@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import subprocess
 
 from .order import Order
@@ -18,18 +20,37 @@ class Spawner:
         return None
 
     def launch(self, order: Order, stdout: int, stderr: int) -> int:
-        job = subprocess.Popen(
-            order.argv,
-            env=order.env,
-            cwd=order.cwd,
-            umask=order.umask,
-            stdin=subprocess.DEVNULL,
-            stdout=stdout,
-            stderr=stderr,
-            process_group=0,  # Still in our session, by which it is found if we are killed.
-        )
-        job.returncode = 0  # The keeper reaps it; Popen must not try to.
-        return job.pid
+        if program := _on_its_path(order):
+            with contextlib.suppress(OSError):  # Then Popen searches, and says what is wrong.
+                return _spawn(order, program, stdout, stderr)
+        return _spawn(order, None, stdout, stderr)
+
+
+def _on_its_path(order: Order) -> bytes | None:
+    """What Popen's own search would find, at a fraction of its cost."""
+    name = order.argv[0]
+    for folder in order.env.get(b"PATH", b"").split(b":"):
+        if b"/" in name or not folder.startswith(b"/"):
+            return None
+        if os.access(program := b"%b/%b" % (folder, name), os.X_OK):
+            return program
+    return None
+
+
+def _spawn(order: Order, program: bytes | None, stdout: int, stderr: int) -> int:
+    job = subprocess.Popen(
+        order.argv,
+        executable=program,
+        env=order.env,
+        cwd=order.cwd,
+        umask=order.umask,
+        stdin=subprocess.DEVNULL,
+        stdout=stdout,
+        stderr=stderr,
+        process_group=0,  # Still in our session, by which it is found if we are killed.
+    )
+    job.returncode = 0  # The keeper reaps it; Popen must not try to.
+    return job.pid
 
 
 def main(host_folder: str) -> None:

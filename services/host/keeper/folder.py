@@ -31,7 +31,7 @@ class LeaseFolder:
     def claim(self, fields: dict[str, Any]) -> bool:
         draft = self._draft(fields)
         try:
-            os.link(draft, os.path.join(self.path, "claim"))
+            os.link(draft, f"{self.path}/claim")
         except FileExistsError:
             return False
         finally:
@@ -42,7 +42,7 @@ class LeaseFolder:
         return self._read("claim")
 
     def write_outcome(self, fields: dict[str, Any]) -> None:
-        os.rename(self._draft(fields), os.path.join(self.path, "outcome"))
+        os.rename(self._draft(fields), f"{self.path}/outcome")
 
     def read_outcome(self) -> dict[str, Any] | None:
         return self._read("outcome")
@@ -65,7 +65,7 @@ class LeaseFolder:
         os.rename(draft, os.path.join(self.path, "limits"))
 
     def read_limits(self) -> dict[str, Any] | None:
-        return self._read("limits")
+        return self._read("limits") if os.access(f"{self.path}/limits", os.F_OK) else None
 
     def add_notice(self, text: str) -> None:
         with open(os.path.join(self.path, "notices"), "ab") as file:
@@ -83,9 +83,14 @@ class LeaseFolder:
             os.close(fd)
 
     def _draft(self, fields: dict[str, Any]) -> str:
-        path = os.path.join(self.path, f".draft.{os.getpid()}")
-        with open(path, "wb") as file:
-            file.write(json.dumps({"format": FORMAT, **fields}).encode())
+        path = f"{self.path}/.draft.{os.getpid()}"
+        data = json.dumps({"format": FORMAT, **fields}).encode()
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        try:
+            while data:
+                data = data[os.write(fd, data) :]
+        finally:
+            os.close(fd)
         return path
 
     def _read(self, name: str) -> dict[str, Any] | None:

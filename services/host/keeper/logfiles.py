@@ -16,7 +16,7 @@ class LogWriter:
     def __init__(self, folder: str, stream: str, limit_bytes: int) -> None:
         self.size = 0
         self._ends_a_line = True
-        self._prefix = os.path.join(folder, stream)
+        self._prefix = f"{folder}/{stream}"
         self._segment_bytes = limit_bytes // SEGMENTS
         self._starts: list[int] = []
         self._fd: int | None = None

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 import signal
+from itertools import chain
 from typing import Any, NamedTuple
 
 TOKEN_VARIABLE = "GPUBUS_LEASE"
@@ -38,7 +39,7 @@ class Order(NamedTuple):
         fields = self._asdict()
         fields["folder"] = os.fsencode(self.folder).decode("latin-1")
         fields["argv"] = [argument.decode("latin-1") for argument in self.argv]
-        fields["env"] = {k.decode("latin-1"): v.decode("latin-1") for k, v in self.env.items()}
+        fields["env"] = b"\0".join(chain.from_iterable(self.env.items())).decode("latin-1")
         fields["cwd"] = self.cwd.decode("latin-1")
         return line(fields)
 
@@ -47,7 +48,10 @@ class Order(NamedTuple):
         fields = {key: value for key, value in json.loads(data).items() if key in cls._fields}
         fields["folder"] = os.fsdecode(fields["folder"].encode("latin-1"))
         fields["argv"] = [argument.encode("latin-1") for argument in fields["argv"]]
-        fields["env"] = {k.encode("latin-1"): v.encode("latin-1") for k, v in fields["env"].items()}
+        if isinstance(env := fields["env"], dict):  # From a daemon of release 0.2.
+            env = "\0".join(chain.from_iterable(env.items()))
+        words = env.encode("latin-1").split(b"\0")
+        fields["env"] = dict(zip(words[::2], words[1::2]))  # noqa: B905
         fields["cwd"] = fields["cwd"].encode("latin-1")
         return cls(**fields)
 

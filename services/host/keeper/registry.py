@@ -19,7 +19,7 @@ class Registration:
 
     def show_job(self, job_id: int | None) -> None:
         with contextlib.suppress(OSError):
-            os.pwrite(self._fd, str(job_id or "").encode().ljust(20), 0)
+            os.pwrite(self._fd, b"%-20d" % job_id if job_id else b" " * 20, 0)
 
     def remove(self) -> None:
         with contextlib.suppress(OSError):

@@ -23,6 +23,7 @@ from .supervise import STOP_SIGNALS, TERM_OVER, Supervision
 
 HANDLED_SIGNALS = (*STOP_SIGNALS, CANCEL_SIGNAL, AMEND_SIGNAL, signal.SIGCHLD)
 FULL_DISK_RETRY_S = 0.5
+_STOPS = frozenset(map(int, STOP_SIGNALS))
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)  # Popen restores these for a job.
 
 
@@ -43,6 +44,7 @@ class Keeper:
     def __init__(self, link: int, host_folder: str, launcher: Launcher) -> None:
         self._link, self._launcher = link, launcher
         self._serving = True
+        self._untold = b""  # A start. If its job is over at once, one message tells of both.
         self._signals = _catch_signals()
         processes.adopt_orphans()
         self._registration = Registration(host_folder)
@@ -57,7 +59,7 @@ class Keeper:
         data = b""
         while not data.endswith(b"\n"):
             ready, _, _ = select.select([self._link, self._signals], [], [])
-            if self._signals in ready:
+            if self._link not in ready:
                 if self._is_told_to_quit():
                     return None
                 continue
@@ -74,7 +76,7 @@ class Keeper:
     def _is_told_to_quit(self) -> bool:
         """Drops every other signal that has come. With no claim, none is for the next job."""
         try:
-            return bool(set(os.read(self._signals, 2**16)) & set(STOP_SIGNALS))
+            return not _STOPS.isdisjoint(os.read(self._signals, 2**16))
         except BlockingIOError:
             return False
 
@@ -99,7 +101,7 @@ class Keeper:
             self._registration.show_job(None)
             self._tell({"declined": objection, "for_good": bool(fault)})
             return
-        self._tell({"started": claim})
+        self._untold = line({"started": claim})
         is_late = order.has_term and folder.read_term() <= uptime_s()
         fenced: dict[str, Any] = {"cause": "fenced", "detail": TERM_OVER}
         outcome = fenced if is_late else self._run(order)
@@ -125,7 +127,7 @@ class Keeper:
             for fd in logs:
                 os.set_blocking(fd, False)
             supervision = Supervision(order, pid, logs, self._signals, logs[err])
-            outcome = supervision.run()
+            outcome = supervision.run(on_lasting=self._tell)
             self._serving = self._serving and not supervision.told_to_quit
         for fd, log in logs.items():
             os.close(fd)
@@ -140,8 +142,8 @@ class Keeper:
             with contextlib.suppress(OSError):
                 folder.sync()
 
-    def _tell(self, message: dict[str, Any]) -> None:
-        data = line(message)
+    def _tell(self, message: dict[str, Any] | None = None) -> None:
+        data, self._untold = self._untold + (line(message) if message else b""), b""
         try:
             while data:
                 data = data[os.write(self._link, data) :]

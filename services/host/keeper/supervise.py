@@ -8,6 +8,7 @@ import os
 import select
 import signal
 import time
+from collections.abc import Callable
 from typing import Any
 
 from . import processes
@@ -19,6 +20,7 @@ from .order import AMEND_SIGNAL, CANCEL_SIGNAL, Order
 # and then a short grace.
 LINGER_S = 0.2
 LEFTOVER_GRACE_S = 1.0
+LASTING_S = 0.005
 KILL_AGAIN_S = 0.05
 LATE_STOP_S = 0.5
 CHECK_TERM_S = 0.2  # Often, since a wait does not count the time that a machine sleeps.
@@ -45,24 +47,33 @@ class Supervision:
         self._lease_until_s = -math.inf
         self.told_to_quit = False
 
-    def run(self) -> dict[str, Any]:
+    def run(self, on_lasting: Callable[[], None]) -> dict[str, Any]:
         """Returns the outcome, once every descendant is dead."""
         self._read_limits()  # They may have changed while the job was being prepared.
+        lasting_at_s = self._started_s + LASTING_S
         while self._reap():
             longest_s = self._check_lease() if self._order.has_term else 3600
-            self._escalate()
-            wait_s = min(self._term_at_s, self._kill_at_s) - time.monotonic()
-            for fd, _ in self._poller.poll(min(max(wait_s, 0), longest_s) * 1000):
+            now_s = time.monotonic()
+            if now_s >= lasting_at_s:
+                lasting_at_s = math.inf
+                on_lasting()
+            self._escalate(now_s)
+            wait_s = min(self._term_at_s, self._kill_at_s, lasting_at_s) - now_s
+            for fd, events in self._poller.poll(min(max(wait_s, 0), longest_s) * 1000):
                 if fd == self._signals:
                     self._on_signals(os.read(fd, 256))
-                else:
+                elif events & select.POLLIN:
                     self._copy(fd)
+                else:
+                    self._forget(fd)
         for fd in list(self._logs):
             # A pipe holds one read's worth. Not until its end: it may have been passed on.
             self._copy(fd)
-        if self._cause == "exited" and self._outcome()["exit_code"] == 128 + signal.SIGTERM:
+        outcome = self._outcome()
+        if self._cause == "exited" and outcome["exit_code"] == 128 + signal.SIGTERM:
             self._heed_a_late_stop()
-        return self._outcome()
+            return self._outcome()
+        return outcome
 
     def _heed_a_late_stop(self) -> None:
         """Slurm and systemd signal every process in turn, and the job's turn may come first."""
@@ -131,8 +142,7 @@ class Supervision:
         if self._cause is None:
             self._cause, self._detail, self._term_at_s = cause, detail, -math.inf
 
-    def _escalate(self) -> None:
-        now_s = time.monotonic()
+    def _escalate(self, now_s: float) -> None:
         if now_s >= self._term_at_s:
             self._cause = self._cause or "time_limit"
             grace_s = self._grace_s
@@ -158,8 +168,11 @@ class Supervision:
         if data:
             self._logs[fd].write(data)
         else:
-            self._poller.unregister(fd)
-            del self._logs[fd]
+            self._forget(fd)
+
+    def _forget(self, fd: int) -> None:
+        self._poller.unregister(fd)
+        del self._logs[fd]
 
     def _outcome(self) -> dict[str, Any]:
         assert self._status is not None

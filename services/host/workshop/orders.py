@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import sys
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from gpubus.home import rootproof
@@ -36,12 +38,21 @@ class Orders:
     def __init__(self, folder: Path, facts: Facts) -> None:
         self.host_folder, self.facts = folder, facts
         self._gpus = {gpu.index: gpu for gpu in facts.gpus}
+        self._unpacked = lru_cache(1)(unpack_env)  # Jobs mostly come with the last one's.
 
     def workspace(self, lease: LeaseRecord) -> Workspace:
         return Workspace(self.host_folder, lease.user, lease.job_id, lease.folder or lease.attempt)
 
     def folder(self, lease: LeaseRecord) -> LeaseFolder:
         return lease_folder(self.host_folder, lease.user, lease.job_id, lease.number)
+
+    def make_folder(self, lease: LeaseRecord) -> None:
+        """If it cannot, the keeper will say so, when it cannot claim the job."""
+        try:
+            os.mkdir(path := self.folder(lease).path, 0o700)
+        except OSError:
+            with suppress(OSError):
+                os.makedirs(path, 0o700, exist_ok=True)
 
     def token(self, lease: LeaseRecord) -> str:
         """Marks the lease's processes, so that they can be found if their keeper dies."""
@@ -58,7 +69,7 @@ class Orders:
     def order(
         self, lease: LeaseRecord, grant: LeaseGrant, cwd: bytes, base: dict[bytes, bytes]
     ) -> Order:
-        spec, env = grant.spec, base | unpack_env(grant.env)
+        spec, env = grant.spec, base | self._unpacked(grant.env)
         env.pop(rootproof.VARIABLE, None)
         # A job that submits another passes these on.
         env.pop(b"GPUBUS_GPU_MEMORY", None)

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from gpubus.messages.frames import LeaseGrant
@@ -46,19 +47,18 @@ class Runs:
         post: Callable[[JobStarted | JobExited], None],
     ) -> None:
         self._pool, self._orders, self._prepare, self._post = pool, orders, prepare, post
-        self._tasks: dict[int, asyncio.Task[Ending]] = {}
+        self._tasks: dict[int, asyncio.Task[None]] = {}
         self._claims: dict[int, dict[str, Any]] = {}  # In case a running job's folder is deleted.
 
     def take_on(self, action: StartJob | AdoptJob) -> None:
         lease = action.lease
         if isinstance(action, AdoptJob):
-            self._track(lease, self._recover(*action))
+            self._track(lease, partial(self._recover, *action))
             if lease.amended and not action.rebooted:  # The last daemon may not have got to it.
                 self.amend(lease)
             return
-        with contextlib.suppress(OSError):  # The keeper will say so, when it cannot claim it.
-            os.makedirs(self._orders.folder(lease).path, mode=0o700, exist_ok=True)
-        self._track(lease, self._run(*action))
+        self._orders.make_folder(lease)
+        self._track(lease, partial(self._run, *action))
 
     def stop(self, lease: LeaseRecord) -> None:
         """If it cannot yet, the scheduler asks again at the next beacon."""
@@ -96,14 +96,22 @@ class Runs:
         for task in tasks.values():
             task.cancel()
 
-    def _track(self, lease: LeaseRecord, run: Coroutine[None, None, Ending]) -> None:
-        def on_done(task: "asyncio.Task[Ending]") -> None:
+    def _track(self, lease: LeaseRecord, run: Callable[[], Awaitable[Ending]]) -> None:
+        def end(outcome: Outcome, age_s: float) -> None:
             self._claims.pop(lease.number, None)
             if self._tasks.pop(lease.number, None):
-                outcome, age_s = (Outcome("cancelled"), 0) if task.cancelled() else task.result()
                 self._post(JobExited(lease.number, outcome, age_s))
 
-        self._tasks[lease.number] = asyncio.create_task(run)
+        async def see_through() -> None:
+            end(*await run())  # Here, so that a short job's start and end share a step of the core.
+
+        def on_done(task: "asyncio.Task[None]") -> None:
+            if task.cancelled():
+                end(Outcome("cancelled"), 0)
+            else:
+                task.result()  # A fault in it is the service's.
+
+        self._tasks[lease.number] = asyncio.create_task(see_through())
         self._tasks[lease.number].add_done_callback(on_done)
 
     async def _run(self, lease: LeaseRecord, grant: LeaseGrant) -> Ending:
