@@ -182,7 +182,7 @@ def start_host(home: Home, name: str) -> HostCore:
     gpus = tuple(Gpu.emulated_as(name, index) for index in range(8))
     inventory = Inventory(
         machine_id(), "boot", name, DEFAULT_VLAN, gpus, uid=os.getuid(), level=LEVEL, cpus=64
-    )
+    )._replace(lines_up=True)
     core, port = HostCore(name, inventory, leases.Spent(), []), Port(credentials(home, name))
     shell = Shell(core, [port], note=lambda _: None, persist=lambda _: None, act=act)
     return core

@@ -15,7 +15,9 @@ def grant_order(job: Job, lease: Lease, host: Inventory, env: bytes, account: st
         names = set(job.spec.env_names)
         env = pack_env({name: value for name, value in unpack_env(env).items() if name in names})
     if (index := job.spec.array_index) is not None:
-        env += b"\0GPUBUS_ARRAY_INDEX=%d" % index  # The last value of a name is the one that counts.
+        env += (
+            b"\0GPUBUS_ARRAY_INDEX=%d" % index
+        )  # The last value of a name is the one that counts.
     grant = LeaseGrant(
         job.id,
         job.user,

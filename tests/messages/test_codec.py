@@ -122,3 +122,10 @@ def test_an_environment_keeps_every_byte():
 )
 def test_each_limit_is_stated(fields, words):
     assert words in fault_in(JobSpec((b"true",))._replace(**fields), b"")
+
+
+def test_only_empty_defaults_are_left_out():
+    spec = msgpack.unpackb(encode(REQUEST))["body"]["spec"]
+    assert spec.keys() == {"argv", "cwd", "gpus", "umask", "grace_s", "nodes"}
+    whole = msgpack.unpackb(encode(REQUEST, whole=True))["body"]["spec"]
+    assert tuple(whole) == JobSpec._fields

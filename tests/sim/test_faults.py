@@ -22,7 +22,7 @@ def test_no_fault_breaks_a_promise(first):
     runs = [try_seed(seed) for seed in range(first, first + 60)]
     seen = {kind for counts in runs for kind in +counts}
     assert seen >= {"succeeded", "failed", "cancelled", "lost", "crashes", "cuts", "reboots"}
-    assert seen >= {"ranks started", "failed over", "requeued"}
+    assert seen >= {"ranks started", "failed over", "requeued", "granted ahead"}
     assert seen >= {"retried", "preempted", "resumed", "shared a GPU", "waited for another"}
 
 

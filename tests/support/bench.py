@@ -67,10 +67,11 @@ class SchedulerBench:
     def _check_invariants(self):
         state = self.core.state
         leases = [lease for job in state.jobs.values() for lease in job.open_leases()]
+        present = [lease for lease in leases if not lease.after]
         for host in state.hosts.values():
             for gpu in host.inventory.gpus:
                 size = gpu.memory_bytes or 1
-                here = [e for e in leases if e.host == host.name and gpu.index in e.gpus]
+                here = [e for e in present if e.host == host.name and gpu.index in e.gpus]
                 assert sum(e.gpu_memory_bytes or size for e in here) <= size, "it is double-booked"
         assert len(leases) == sum(len(host.leases) for host in state.hosts.values())
         assert len(state.backlog) == sum(job.state == "queued" for job in state.jobs.values())

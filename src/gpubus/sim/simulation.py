@@ -159,9 +159,8 @@ def _inventory(host: Host, boot: int) -> Inventory:
     gpus = tuple(
         Gpu.emulated_as(host.name, index, host.emulate_gpus[1]) for index in range(host.emulated)
     )
-    return Inventory(
-        host.name, f"boot{boot}", "ledger", host.vlan, gpus, host.cpu_jobs, host.beacon, level=LEVEL
-    )
+    facts = (host.name, f"boot{boot}", "ledger", host.vlan, gpus, host.cpu_jobs, host.beacon)
+    return Inventory(*facts, level=LEVEL, lines_up=True)
 
 
 def check_slots(scenario: Scenario, path: Path) -> None:

@@ -5,43 +5,14 @@ from hypothesis import strategies as st
 from gpubus.messages import frames
 from gpubus.messages.frames import Frame
 from gpubus.messages.hosts import GpuUse
-from gpubus.messages.jobs import JobSpec, Lease
 from gpubus.services.host import leases
-from gpubus.services.host.core import HostCore
-from gpubus.services.host.ledger import Ledger
-from support.bench import SUCCESS, bodies, inventory
-
-
-class HostBench:
-    def __init__(self, path):
-        self.ledger, self.now_s = Ledger(path), 0.0
-        self.restart()
-
-    def restart(self, boot="boot"):
-        ledger = self.ledger
-        self.core = HostCore("box", inventory(2, boot=boot), ledger.spent(), ledger.leases())
-        return self.step()
-
-    def step(self, *events, after_s=0.0):
-        self.now_s += after_s
-        effects = self.core.step(events, self.now_s)
-        self.ledger.commit(effects.persist)
-        return effects
+from support.bench import SUCCESS, bodies
+from support.hostbench import HostBench, grant, order
 
 
 @pytest.fixture
 def host(tmp_path):
     return HostBench(tmp_path / "ledger.db")
-
-
-def order(body):
-    return Frame("scheduler", "scheduler", "box", body, (10,))
-
-
-def grant(number, gpu=0):
-    return order(
-        frames.LeaseGrant(number, "ann", Lease("box", 10, number, (gpu,)), JobSpec((b"x",)))
-    )
 
 
 def kinds(effects):

@@ -22,7 +22,7 @@ from gpubus.services.store.changes import Change, Quotas
 from gpubus.services.store.core import StoreCore
 from gpubus.services.store.shelf import MIGRATIONS, SqliteShelf
 from gpubus.sim.errands import Errands
-from gpubus.sim.faults.work import some_spec
+from gpubus.sim.faults.work import short_specs, some_spec
 from gpubus.sim.network import Node
 from gpubus.sim.simulation import Simulation
 
@@ -64,14 +64,17 @@ class Laptop:
         self.on_accepted: Callable[[int], None] = lambda job_id: None
         self.ended: list[Job] = []
         self._ids: list[int] = []
-        self._slots, self._errands_left = [host.emulated for host in scenario.host], SUBMITS
-        self._core, self._dice = ClientCore(LAPTOP, inf), dice
+        self._slots, self._errands_left = [host.emulated for host in scenario.host], 0
+        self._core, self._dice, self._clock = ClientCore(LAPTOP, inf), dice, simulation.clock
         simulation.nodes[LAPTOP] = node = Node(simulation.world, member, lambda now_s: self)
         self._errands = Errands(simulation.clock, self._core, node.send)
         simulation.clock.at(0, node.start)
-        for _ in range(SUBMITS):
-            job = self._see_through()
-            simulation.clock.at(dice.uniform(0, SUBMITS_WITHIN_S), self._errands.begin, job)
+
+    def plan(self, is_a_burst: bool) -> None:
+        self._errands_left = 1 if is_a_burst else SUBMITS
+        for _ in range(self._errands_left):
+            at_s = self._dice.uniform(0, 1 if is_a_burst else SUBMITS_WITHIN_S)
+            self._clock.at(at_s, self._errands.begin, self._see_through(is_a_burst))
 
     def step(self, events: Sequence[object], now_s: float) -> Effects:
         self._errands.step(events)
@@ -97,12 +100,16 @@ class Laptop:
             root, {digest: len(chunk) for digest, chunk in named.items()}, named.__getitem__
         )
 
-    def _see_through(self) -> Operation[None]:
-        """A job, or now and then a sweep that runs one at a time."""
+    def _see_through(self, is_a_burst: bool) -> Operation[None]:
+        """A burst, or a job, or now and then a sweep that runs one at a time."""
         packed, watches, dice = self._some_snapshot(), None, self._dice
         spec = some_spec(dice, self._slots, self._ids)._replace(snapshot=packed.root)
         requests = [JobRequest(self._core.new_key(), spec)]
-        if dice.random() < 0.15:
+        if is_a_burst:
+            first_key, specs = self._core.new_key(), short_specs(dice, packed.root)
+            keys = (first_key, *(self._core.new_key() for _ in specs[1:]))
+            requests = [JobRequest(k, s, sweep=first_key) for k, s in zip(keys, specs, strict=True)]
+        elif dice.random() < 0.15:
             keys, spec = (requests[0].key, self._core.new_key()), spec._replace(max_parallel=1)
             requests = [JobRequest(key, spec, sweep=keys[0]) for key in keys]
         uploads = dice.random() < 0.6  # Else it counts on the Store, as a rerun does.

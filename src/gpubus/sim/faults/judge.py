@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from functools import partial
+from math import inf
 
 from gpubus.cluster.scenario import Scenario
 from gpubus.messages import trees
@@ -67,6 +68,7 @@ class Judge:
     def _on_start(self, host: str, run: Run) -> None:
         job_id, attempt, rank = run.lease.job_id, run.lease.attempt, run.grant.rank
         check(job_id in self._jobs, f"job {job_id} runs and is not in the journal")
+        self._counts["granted ahead"] += bool(run.grant.lease.after)
         self._check_room(host, run)
         self._check_earlier_runs(run)
         self._check_turn(self._jobs[job_id], run)
@@ -120,7 +122,7 @@ class Judge:
         runs = [run, *(each for machine in self._machines.values() for each in machine.running())]
         runs = [each for each in runs if self._jobs[each.lease.job_id].state == "running"]
         siblings = {r.lease.job_id for r in runs if self._jobs[r.lease.job_id].sweep == job.sweep}
-        check(not job.sweep or len(siblings) <= job.spec.max_parallel, "a sweep runs too many")
+        check(len(siblings) <= (job.spec.max_parallel or inf), "a sweep runs too many")
         if most := self._most_gpus.get(job.user):
             gpus = sum(len(each.lease.gpus) for each in runs if each.lease.user == job.user)
             check(gpus <= most, f"{job.user} holds {gpus} GPUs, and may hold {most}")

@@ -20,13 +20,15 @@ from gpubus.sim.simulation import Simulation
 
 STORM_S = 25.0
 SETTLE_WITHIN_S = 900.0
+BURST_EVERY = 5  # These seeds have little but one sweep of short jobs, which are granted ahead.
 
 
 class Trial:
     def __init__(self, seed: int) -> None:
         self.counts: Counter[str] = Counter()
         dice = self._dice = Random(f"faults/{seed}")
-        scenario = _some_scenario(dice, seed)
+        is_a_burst = seed % BURST_EVERY == BURST_EVERY - 1
+        scenario = _some_scenario(dice, seed, is_a_burst)
         self._wires = [(n.name, n.vlans) for n in scenario.nodes() if n.role != "bus"]
         guests = (
             Member(STORE, "store", (10,), STORE),
@@ -39,6 +41,7 @@ class Trial:
         self._clock, self._journal = simulation.clock, simulation.journal
         self._store = Store(simulation, guests[0])
         self._laptop = Laptop(simulation, guests[1], scenario, dice)
+        self._laptop.plan(is_a_burst)
         self._judge = Judge(simulation, scenario, self._store, self._laptop, self.counts)
 
     def run(self) -> Counter[str]:
@@ -136,13 +139,13 @@ class Trial:
         )
 
 
-def _some_scenario(dice: Random, seed: int) -> Scenario:
+def _some_scenario(dice: Random, seed: int, is_a_burst: bool) -> Scenario:
     vlans = (10, 20, 30)[: dice.randint(1, 3)]
     legs = [[10, 20], [20, 30], [30, 10]][
         : len(vlans) - 1 + (len(vlans) == 3 and dice.random() < 0.3)
     ]
     slots = [dice.randint(1, 4) for _ in range(dice.randint(1, 3))]
-    client = {"interarrival_mean": 2, "duration_mean": 2, "max_jobs": 6}
+    client = {"interarrival_mean": 2, "duration_mean": 2, "max_jobs": 1 if is_a_burst else 6}
     document = {
         "seed": seed,
         "duration": 10 * SETTLE_WITHIN_S,
@@ -152,6 +155,7 @@ def _some_scenario(dice: Random, seed: int) -> Scenario:
             "silent_after": 3,
             "lost_after": dice.choice((2, 3600)),
             "failover_term": 3,
+            "grant_ahead": 1,
             "gang_start": dice.choice((5, 600)),
             "gang_vlans": [list(vlans)],
             "owned_vlans": [vlan for vlan in vlans if dice.random() < 0.3],

@@ -6,6 +6,7 @@ from gpubus.messages.jobs import JobSpec
 from gpubus.sim.machine import FLAKY
 
 CARD_BYTES = 24 * 2**30
+BURST_JOBS = 95
 
 
 def some_spec(dice: Random, slots: list[int], earlier_ids: list[int]) -> JobSpec:
@@ -26,3 +27,21 @@ def some_spec(dice: Random, slots: list[int], earlier_ids: list[int]) -> JobSpec
     by_nodes = spec._replace(gang="nodes", nodes=dice.randint(1, len(slots)))
     by_ranks = spec._replace(gang="ranks", nodes=dice.randint(1, sum(slots)))
     return dice.choice((spec, spec, spec, by_nodes, by_ranks))
+
+
+def short_specs(dice: Random, snapshot: bytes) -> list[JobSpec]:
+    """A few are slow, and some fail."""
+    spec = JobSpec(
+        (b"train",),
+        wait_for_host=True,
+        snapshot=dice.choice((None, snapshot)),
+        retries=dice.choice((0, 1)),
+        max_parallel=dice.choice((0, 0, 5)),
+    )
+    return [
+        spec._replace(
+            argv=FLAKY if dice.random() < 0.1 else spec.argv,
+            estimate_s=dice.uniform(0, 0.4) if dice.random() < 0.98 else 7,
+        )
+        for _ in range(BURST_JOBS)
+    ]

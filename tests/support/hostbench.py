@@ -1,0 +1,37 @@
+"""A host's core and its real ledger, with no clock and no socket."""
+
+from gpubus.messages import frames
+from gpubus.messages.frames import Frame
+from gpubus.messages.jobs import JobSpec, Lease
+from gpubus.services.host.core import HostCore
+from gpubus.services.host.ledger import Ledger
+from support.bench import inventory
+
+
+class HostBench:
+    def __init__(self, path):
+        self.ledger, self.now_s = Ledger(path), 0.0
+        self.restart()
+
+    def restart(self, boot="boot"):
+        ledger = self.ledger
+        self.core = HostCore("box", inventory(2, boot=boot), ledger.spent(), ledger.leases())
+        return self.step()
+
+    def step(self, *events, after_s=0.0):
+        self.now_s += after_s
+        effects = self.core.step(events, self.now_s)
+        self.ledger.commit(effects.persist)
+        return effects
+
+
+def order(body):
+    return Frame("scheduler", "scheduler", "box", body, (10,))
+
+
+def grant(number, gpu=0, **lease):
+    return order(
+        frames.LeaseGrant(
+            number, "ann", Lease("box", 10, number, (gpu,), **lease), JobSpec((b"x",))
+        )
+    )
