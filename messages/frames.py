@@ -4,7 +4,17 @@ from typing import Literal, NamedTuple, get_args
 
 from gpubus.messages.files import Files
 from gpubus.messages.hosts import GpuUse, HeldLease, HostView, Inventory, PathSeen
-from gpubus.messages.jobs import Job, JobSpec, Lease, Meeting, Outcome, Selection, Start, Stream
+from gpubus.messages.jobs import (
+    Job,
+    JobSpec,
+    Lease,
+    Meeting,
+    Outcome,
+    Ranges,
+    Selection,
+    Start,
+    Stream,
+)
 from gpubus.messages.joining import Joining
 from gpubus.messages.members import BUS, EVERYONE, Role
 from gpubus.messages.records import Signed
@@ -156,12 +166,22 @@ class ListJobs(NamedTuple):
     selection: Selection
     after_id: int = 0
     foresee: bool = False  # Give waiting jobs their expected starts, which takes a moment.
+    fold: bool = False  # A sweep's jobs may come as Folds.
+
+
+class Fold(NamedTuple):
+    """A sweep's jobs that are in one state, and of which none is a rerun or has a warning."""
+
+    job: Job  # The first, less its command, with the earliest starts and the latest end of all.
+    ids: Ranges
+    names: tuple[str, str]  # The least and the greatest.
 
 
 class JobList(NamedTuple):
     jobs: tuple[Job, ...]
     more: bool = False
     level: int = 0  # The scheduler's, as limits.LEVEL.
+    folds: tuple[Fold, ...] = ()
 
 
 class CancelJobs(NamedTuple):

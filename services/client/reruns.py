@@ -19,6 +19,13 @@ def newest(jobs: Sequence[Job]) -> list[Job]:
     return [job for job in jobs if families.newest_of(job.id) == job.id]
 
 
+def redone(jobs: Sequence[Job]) -> list[int]:
+    """The ids, in order, of the jobs that a later one among these has redone."""
+    families = _Families(jobs)
+    members = families.members({families.of(job.id) for job in jobs if job.rerun_of})
+    return [job_id for job_id in members if families.newest_of(job_id) != job_id]
+
+
 def as_sweeps_stand(jobs: Sequence[Job]) -> list[Job]:
     """The same, but a job that is in no sweep always speaks for itself."""
     families = _Families(jobs)

@@ -133,8 +133,9 @@ class Journal:
                 execute("INSERT OR REPLACE INTO usage VALUES (?, ?, ?)", change)
             case EnvironmentsExpired(ended_before):
                 erasure = execute(
-                    "DELETE FROM environments WHERE digest NOT IN"
-                    " (SELECT env FROM jobs WHERE finished_at IS NULL OR finished_at >= ?)",
+                    "DELETE FROM environments"
+                    " WHERE EXISTS (SELECT 1 FROM jobs WHERE finished_at < ?1) AND digest NOT IN"
+                    " (SELECT env FROM jobs WHERE finished_at IS NULL OR finished_at >= ?1)",
                     (ended_before,),
                 )
                 return erasure.rowcount > 0

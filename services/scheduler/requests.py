@@ -12,17 +12,14 @@ from gpubus.messages.frames import (
     Refused,
     WatchJobs,
 )
-from gpubus.messages.jobs import Job
-from gpubus.messages.limits import LEVEL, MAX_JOB_BYTES, text_bytes
 from gpubus.model.effects import Effects, answer
 from gpubus.model.errors import pruned_message
 from gpubus.services.scheduler.foresight import Foresight
 from gpubus.services.scheduler.granting import Granter
+from gpubus.services.scheduler.pages import PAGE_JOBS, Page
 from gpubus.services.scheduler.reasons import Explainer
 from gpubus.services.scheduler.selecting import finished, unfinished, unknown_ids
 from gpubus.services.scheduler.state import ClusterState, Watcher
-
-PAGE_JOBS = 1000
 
 
 class Requests:
@@ -74,22 +71,8 @@ class Requests:
         return effects
 
     def _list(self, query: ListJobs) -> JobList:
-        state, (selection, after_id, foresee) = self._state, query
+        state, (selection, after_id, foresee, fold) = self._state, query
         ended = () if selection.unfinished else finished(state, selection, after_id)
-        explainer = Explainer(state, self._granter, self._foresight.starts_at if foresee else {})
-        page: list[Job] = []
-        room_bytes = MAX_JOB_BYTES
-        for job in heapq.merge(unfinished(state, selection, after_id), ended):
-            job = explainer.describe(job)
-            room_bytes -= _rough_bytes(job)
-            if page and (len(page) == PAGE_JOBS or room_bytes < 0):
-                return JobList(tuple(page), True, LEVEL)
-            page.append(job)
-        return JobList(tuple(page), False, LEVEL)
-
-
-def _rough_bytes(job: Job) -> int:
-    """A frame may hold twice MAX_JOB_BYTES, which leaves room for the fields' names."""
-    spec, leases = job.spec, len(job.leases) + sum(map(len, job.earlier))
-    text = len(spec.name) + len(job.reason or "") + len(job.setback or "")
-    return 1000 + 2 * text + text_bytes(spec) + 3 * len(spec.argv) + 200 * leases
+        jobs = heapq.merge(unfinished(state, selection, after_id), ended)
+        starts_at = self._foresight.starts_at if foresee else {}
+        return Page(Explainer(state, self._granter, starts_at), starts_at).of(jobs, fold=fold)

@@ -23,6 +23,8 @@ def unknown_ids(memory: Memory, ranges: Ranges) -> Refused | None:
 def unfinished(memory: Memory, selection: Selection, after_id: int = 0) -> Iterable[Job]:
     jobs = memory.jobs
     candidates: Iterable[Job] = jobs.values() if after_id < memory.last_job_id else ()
+    if not after_id and selection._replace(unfinished=False) == Selection():
+        return candidates
     if 0 < sum(max(high - low + 1, 0) for low, high in selection.ranges) < len(jobs):
         ids = {n for low, high in selection.ranges for n in range(low, high + 1)}
         candidates = [jobs[job_id] for job_id in sorted(ids) if job_id in jobs]

@@ -21,6 +21,7 @@ import msgpack
 from fuzz.mutations import damaged, reshaped
 from gpubus.api.sweeps import array_indexes
 from gpubus.cluster import tokens
+from gpubus.messages.bundles import bundled, frames_in
 from gpubus.messages.codec import BadFrame, decode, encode
 from gpubus.messages.frames import Body, Frame
 from gpubus.messages.limits import MAX_DURATION_S, MAX_RANGES, MAX_SWEEP_JOBS
@@ -71,15 +72,15 @@ def _frames():
 
 
 def _make_frame(dice):
-    data = dice.choice(_frames())
+    (data,) = bundled(dice.choices(_frames(), k=dice.choice((1, 1, 1, 3))))
     if dice.random() < 0.5:
         return damaged(dice, data)
     return msgpack.packb(reshaped(dice, msgpack.unpackb(data)))
 
 
 def _read_frame(data):
-    frame = decode(data)
-    assert decode(encode(frame)) == frame
+    for frame in map(decode, frames_in(data)):
+        assert decode(encode(frame)) == frame
 
 
 def token_of(data):

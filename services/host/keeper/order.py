@@ -51,7 +51,7 @@ class Order(NamedTuple):
         if isinstance(env := fields["env"], dict):  # From a daemon of release 0.2.
             env = "\0".join(chain.from_iterable(env.items()))
         words = env.encode("latin-1").split(b"\0")
-        fields["env"] = dict(zip(words[::2], words[1::2]))  # noqa: B905
+        fields["env"] = dict(zip(words[::2], words[1::2]))
         fields["cwd"] = fields["cwd"].encode("latin-1")
         return cls(**fields)
 

@@ -120,7 +120,7 @@ def _summarize(jobs: list[Job]) -> None:
         more = f"; see gpubus logs {job.id} --stderr" if _stderr_may_tell(job) else ""
         say(f"job {job.id} {job.state}: {job.reason}{more}")
     if len(jobs) > 1:
-        say(f"{by_state(jobs)}.")
+        say(f"{by_state((job, 1) for job in jobs)}.")
 
 
 def _cancel(arguments: argparse.Namespace) -> int:

@@ -2,24 +2,20 @@
 
 import argparse
 import time
-from collections import defaultdict
 from collections.abc import Iterable
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from typing import NamedTuple
 
 from gpubus.api.results import fields_of
-from gpubus.bus.calls import Operation
 from gpubus.cli.arguments import add_json
 from gpubus.cli.main import Action
 from gpubus.cli.selecting import add_selection, named_by
 from gpubus.cli.tables import print_json, print_table
 from gpubus.cli.terminal import by_state, connect, say
 from gpubus.messages.jobs import FINAL_STATES, Job, Selection
-from gpubus.messages.limits import MAX_RANGES
-from gpubus.model.ranges import merged
 from gpubus.model.units import format_duration, format_size
-from gpubus.services.client import operations, reruns
-from gpubus.services.client.core import ClientCore
+from gpubus.services.client import operations
+from gpubus.services.client.folds import Group, list_groups
 from gpubus.services.client.ids import format_ids
 
 _MOST_TELLING = ("running", "unknown", "queued", "lost", "failed", "cancelled", "succeeded")
@@ -57,13 +53,14 @@ def _jobs(arguments: argparse.Namespace) -> int:
         selection = Selection(unfinished=not arguments.all)
         if unfolded or arguments.name:
             selection = session.run(named.resolve(session))
-        jobs = session.run(operations.list_jobs(session.core, selection, foresee=True))
-        if arguments.json:
-            print_json([fields_of(job) for job in jobs])
-            return 0
-        groups = [[job] for job in jobs] if unfolded else _by_sweep(jobs)
-        if selection.unfinished:
-            groups = [session.run(_whole(session.core, g)) if g[0].sweep else g for g in groups]
+        if unfolded or arguments.json:
+            jobs = session.run(operations.list_jobs(session.core, selection, foresee=True))
+            if arguments.json:
+                print_json([fields_of(job) for job in jobs])
+                return 0
+            groups = [Group.of(job) for job in jobs]
+        else:
+            groups = session.run(list_groups(session.core, selection))
     if groups:
         _print(groups, with_index=unfolded)
     elif unfolded or arguments.name:
@@ -75,34 +72,16 @@ def _jobs(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _by_sweep(jobs: list[Job]) -> list[list[Job]]:
-    groups = defaultdict(list)
-    for job in jobs:
-        groups[job.sweep or job.id].append(job)
-    return list(groups.values())
-
-
-def _whole(core: ClientCore, known: list[Job]) -> Operation[list[Job]]:
-    """With the sweep's jobs that have ended. It asks only for the ids between those known."""
-    sweep, last = known[0].sweep or 0, known[-1].id
-    spans = ((sweep - 1, sweep - 1), *merged((job.id, job.id) for job in known))
-    gaps = [(high + 1, low - 1) for (_, high), (low, _) in pairwise(spans) if high + 1 < low]
-    gaps = [*gaps, (last, operations.LAST_ID)]
-    ranges = tuple(gaps) if len(gaps) <= MAX_RANGES else ((sweep, operations.LAST_ID),)
-    others = yield from operations.list_jobs(core, Selection(ranges, sweep=sweep))
-    return sorted({job.id: job for job in (*others, *known)}.values())
-
-
-def _print(groups: list[list[Job]], *, with_index: bool) -> None:
-    rows = [_sweep_row(group) if len(group) > 1 else _job_row(group[0]) for group in groups]
+def _print(groups: list[Group], *, with_index: bool) -> None:
+    rows = [_job_row(each.first) if each.is_one_job() else _sweep_row(each) for each in groups]
     columns = dict(zip(map(str.upper, Row._fields), zip(*rows, strict=True), strict=True))
     if not any(columns["STARTS"]):
         del columns["STARTS"]
-    if with_index and any(job.spec.array_index is not None for (job,) in groups):
-        index = tuple(job.spec.array_index for (job,) in groups)
+    index = tuple(each.first.spec.array_index for each in groups)
+    if with_index and any(each is not None for each in index):
         columns = {"ID": columns["ID"], "INDEX": index, **columns}
     print_table(list(columns), list(zip(*columns.values(), strict=True)))
-    if folded := next((group[0] for group in groups if len(group) > 1), None):
+    if folded := next((each.first for each in groups if not each.is_one_job()), None):
         say(f"for a sweep's jobs one by one: gpubus jobs --sweep {folded.id}")
 
 
@@ -122,10 +101,11 @@ def _job_row(job: Job) -> Row:
     )
 
 
-def _sweep_row(every: list[Job]) -> Row:
+def _sweep_row(sweep: Group) -> Row:
     """It waits until its first job starts, and runs until its last one ends."""
-    first, jobs = every[0], reruns.newest(every)
-    states, names = {job.state for job in jobs}, {job.spec.name for job in jobs}
+    first, every, standing = sweep.first, [fold.job for fold in sweep.folds], sweep.standing()
+    jobs = [job for job, _ in standing]
+    states, names = {job.state for job in jobs}, {n for fold in sweep.folds for n in fold.names}
     ends = [job.finished_at for job in every if job.finished_at]
     span = first._replace(
         started_at=min((job.started_at for job in every if job.started_at), default=None),
@@ -133,13 +113,13 @@ def _sweep_row(every: list[Job]) -> Row:
         outcome=None,
         earlier_s=0.0,
     )
-    ids = format_ids((job.id, job.id) for job in every)
+    ids = format_ids(sweep.ids)
     in_use = sum(job.gpu_count or 0 for job in jobs if job.state in ("running", "unknown"))
     expected = [job.expected_start_at for job in jobs if job.expected_start_at is not None]
     why = next((job.reason for job in jobs if job.state == "queued" and not job.held), None)
     warned = sum(bool(job.usage and job.usage.warning) for job in jobs)
     notes = [
-        by_state(jobs),
+        by_state(standing),
         f"{warned:,} with a warning" * bool(warned),
         "running" not in states and why,
     ]

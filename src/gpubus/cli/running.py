@@ -170,7 +170,8 @@ class _SweepRun(_Run):
             jobs.append(job)
         is_whole &= self._fetch(jobs)
         again = f" Redo the failures with: gpubus rerun --sweep {first} --failed"
-        say(f"{by_state(jobs)}." + again * any(job.state in ("failed", "lost") for job in jobs))
+        tally = by_state((job, 1) for job in jobs)
+        say(f"{tally}." + again * any(job.state in ("failed", "lost") for job in jobs))
         if self._has_cancelled or len(jobs) < len(self._batch.specs):
             return 128 + signal.SIGINT
         return 0 if is_whole and all(job.state == "succeeded" for job in jobs) else 1

@@ -41,8 +41,11 @@ def listed(job_ids: Sequence[int]) -> str:
     return f"{counted(len(job_ids), 'job')} ({shown})"
 
 
-def by_state(jobs: Iterable[Job]) -> str:
-    states = Counter("held" if job.held and job.state == "queued" else job.state for job in jobs)
+def by_state(jobs: Iterable[tuple[Job, int]]) -> str:
+    """Each job comes with how many it stands for."""
+    states = Counter[str]()
+    for job, count in jobs:
+        states["held" if job.held and job.state == "queued" else job.state] += count
     return ", ".join(f"{number:,} {state}" for state, number in states.most_common())
 
 

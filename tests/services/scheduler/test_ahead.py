@@ -25,7 +25,7 @@ def leases(bench):
 
 
 def test_as_many_wait_on_the_host_as_fit_in_the_setting_each_behind_the_last(tmp_path):
-    bench = stocked(tmp_path, grant_ahead="0.035s")
+    bench = stocked(tmp_path, grant_ahead=0.035)
     assert leases(bench) == [(10, 10, 0), (11, 11, 10), (12, 12, 11), (13, 13, 12)]
     bench.done(10, SHORT)
     assert leases(bench)[4:] == [(14, 14, 13)]
@@ -48,7 +48,7 @@ def test_nothing_else_is_granted_ahead(tmp_path, difference):
 
 
 def test_it_stops_once_the_queue_order_has_a_choice(tmp_path):
-    bench = stocked(tmp_path, grant_ahead="0.025s")
+    bench = stocked(tmp_path, grant_ahead=0.025)
     urgent = bench.submit(user="bob", priority=1)
     for job_id in (10, 11, 12):
         bench.done(job_id, SHORT)
@@ -79,7 +79,7 @@ def test_the_line_outlives_a_restart(tmp_path):
 
 
 def test_what_is_handed_back_keeps_its_place_and_costs_no_attempt(tmp_path):
-    bench = stocked(tmp_path, grant_ahead="0.025s")
+    bench = stocked(tmp_path, grant_ahead=0.025)
     bench.step(bench.done_frame(11, HANDED_BACK), bench.done_frame(12, HANDED_BACK))
     assert bench.running() == [10]
     bench.done(10, SUCCESS._replace(run_s=60))
