@@ -35,6 +35,7 @@ from gpubus.messages.records import pack, unpack
 from gpubus.runtime.shell import Shell
 from gpubus.services.host import leases
 from gpubus.services.host.core import HostCore
+from gpubus.services.scheduler.foresight import FRESH_S
 from versus import usage
 from versus.contender import poll, timed
 from versus.with_gpubus import GPUBUS, cluster, command_line, succeeded
@@ -64,7 +65,10 @@ def array(home: Home, jobs: int) -> None:
     """Whole command lines, against a host of 4 slots that the first jobs fill."""
     with cluster(home, *FOUR_SLOTS):
         report(f"submit an array of {jobs:,}", timed(lambda: submit_array(home, jobs)), "s", 5)
-        listings_s = [timed(lambda: command_line(home, "jobs")) for _ in range(3)]
+        listings_s = []
+        for _ in range(3):
+            time.sleep(FRESH_S)  # So that each needs a forecast of its own.
+            listings_s.append(timed(lambda: command_line(home, "jobs")))
         report("gpubus jobs, median of 3", median(listings_s), "s", 0.5)
         peak_mib = usage.mib(scheduler_pid(home), "status", "VmHWM")
         report("the scheduler's peak memory", peak_mib, "MiB", 300)
@@ -184,7 +188,7 @@ def start_host(home: Home, name: str) -> HostCore:
         machine_id(), "boot", name, DEFAULT_VLAN, gpus, uid=os.getuid(), level=LEVEL, cpus=64
     )._replace(lines_up=True)
     core, port = HostCore(name, inventory, leases.Spent(), []), Port(credentials(home, name))
-    shell = Shell(core, [port], note=lambda _: None, persist=lambda _: None, act=act)
+    shell = Shell(core, [port], note=lambda *_: None, persist=lambda _: None, act=act)
     return core
 
 

@@ -49,7 +49,7 @@ def fault_in(spec: JobSpec, env: bytes) -> str | None:
         _fault_in_room(spec)
         or _fault_in_turn(spec)
         or _fault_in_paths(spec)
-        or fault_in_command(spec, env)
+        or fault_in_command(spec.argv, spec.name, bytes_besides_the_command(spec, env))
     )
 
 
@@ -90,21 +90,25 @@ def _fault_in_turn(spec: JobSpec) -> str | None:
     return None
 
 
-def fault_in_command(spec: JobSpec, env: bytes) -> str | None:
+def bytes_besides_the_command(spec: JobSpec, env: bytes) -> int:
+    return text_bytes(spec) - sum(map(len, spec.argv)) + len(env)
+
+
+def fault_in_command(argv: tuple[bytes, ...], name: str, other_bytes: int) -> str | None:
     """All that can be wrong with a job that is otherwise like a sound one."""
-    if not spec.argv or not spec.argv[0]:
+    if not argv or not argv[0]:
         return "the job has no command.\nGive one after --, as in: gpubus run -- python train.py"
-    if len(spec.name) > MAX_NAME_CHARS:
-        return f"the job's name has {len(spec.name)} characters; the limit is {MAX_NAME_CHARS}."
+    if len(name) > MAX_NAME_CHARS:
+        return f"the job's name has {len(name)} characters; the limit is {MAX_NAME_CHARS}."
     advice = "\nPut the long part in a file, and pass the file's name."
-    if len(spec.argv) > MAX_ARGUMENTS:
-        return f"the job has {len(spec.argv):,} arguments; the limit is {MAX_ARGUMENTS:,}.{advice}"
-    for position, argument in enumerate(spec.argv):
+    if len(argv) > MAX_ARGUMENTS:
+        return f"the job has {len(argv):,} arguments; the limit is {MAX_ARGUMENTS:,}.{advice}"
+    for position, argument in enumerate(argv):
         if b"\0" in argument:
             return f"argument {position} holds a NUL byte, which no program can be given."
         if len(argument) > MAX_ARGUMENT_BYTES:
             return f"argument {position} has {len(argument):,} bytes; the limit is 128 KiB.{advice}"
-    size = text_bytes(spec) + len(env)
+    size = sum(map(len, argv)) + other_bytes
     if size > MAX_JOB_BYTES:
         return f"the arguments and environment have {size:,} bytes; the limit is 1 MiB.{advice}"
     return None

@@ -81,6 +81,8 @@ def submit(
                     break
                 calls.append(core.ask(SCHEDULER, request._replace(quiet=core.quiet)))
                 sent += 1 + len(request.siblings)
+                if request.siblings:  # It leaves now, so the scheduler works while more are made.
+                    yield lambda: True
             if not calls:
                 break
             if not calls[0].is_answered():

@@ -6,7 +6,12 @@ from typing import NamedTuple
 from gpubus.messages.files import SnapshotId
 from gpubus.messages.frames import Accepted, Frame, JobRequest, Refused, SnapshotNeeded
 from gpubus.messages.jobs import Job, JobSpec
-from gpubus.messages.limits import MAX_SIBLINGS, fault_in, fault_in_command
+from gpubus.messages.limits import (
+    MAX_SIBLINGS,
+    bytes_besides_the_command,
+    fault_in,
+    fault_in_command,
+)
 from gpubus.messages.members import member_of
 from gpubus.model.effects import Effects, Send, answer
 from gpubus.model.shared_paths import as_shared
@@ -15,6 +20,7 @@ from gpubus.services.scheduler.pins import Pins
 from gpubus.services.scheduler.refusals import why_never, why_not_allowed
 from gpubus.services.scheduler.relations import related
 from gpubus.services.scheduler.shapes import Shape
+from gpubus.services.scheduler.siblings import sibling_of
 from gpubus.services.scheduler.state import ClusterState, Watcher
 
 MAX_KEY_CHARS = 100
@@ -95,9 +101,9 @@ class Admission:
             job = Job(state.last_job_id + 1, user, request.spec, now_s, own_vlan=frame.path[0])
             if isinstance(placed := related(job, request, state), Refused):
                 return answer(frame, placed)
-            effects += state.accept(placed, request.key, env)
-            for key, sibling in self._siblings(placed, request, env):
-                effects += state.accept(sibling, key, env)
+            effects += state.accept([(request.key, placed)], env, now_s)
+            if request.siblings:
+                effects += state.accept(self._siblings(placed, request, env), env, now_s)
             job_id, left_out = job.id, self._left_out(request, shape)
         siblings = len(request.siblings)
         if siblings and state.job_id_of(user, request.siblings[-1].key) != job_id + siblings:
@@ -115,12 +121,11 @@ class Admission:
             return []
         if max(map(len, keys)) > MAX_KEY_CHARS or state.knows_any(first.user, keys):
             return []
-        jobs = []
+        jobs, other_bytes = [], bytes_besides_the_command(first.spec, env)
         for job_id, (key, argv, name, index) in enumerate(request.siblings, first.id + 1):
-            spec = first.spec._replace(argv=argv, name=name, array_index=index)
-            if fault_in_command(spec, env):
+            if fault_in_command(argv, name, other_bytes):
                 return []
-            jobs.append((key, first._replace(id=job_id, spec=spec)))
+            jobs.append((key, sibling_of(first, job_id, argv, name, index)))
         return jobs
 
     def _is_held(self, user: str, key: str) -> bool:

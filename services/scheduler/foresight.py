@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import islice
 from math import inf
 
-from gpubus.messages.frames import Frame
+from gpubus.messages.frames import Frame, ListJobs
 from gpubus.messages.jobs import Job, Outcome
 from gpubus.services.scheduler.changes import Snapshot
 from gpubus.services.scheduler.endings import end_lease
@@ -30,6 +30,7 @@ class Foresight:
         self._state = state
         self._work: Iterator[None] | None = None
         self._begun = (-1, -inf)  # Of the latest forecast: the backlog's version, and the time.
+        self._is_brief = False  # It stops once each sweep has a start, which will do for a fold.
         self._served: dict[tuple[str, int], Frame] = {}  # By the one under way.
         self._next: dict[tuple[str, int], Frame] = {}
 
@@ -40,6 +41,7 @@ class Foresight:
         """False if `starts_at` will do as it is."""
         key, (version, begun_s) = (question.src, question.ref), self._begun
         is_fresh = version == self._state.backlog.version and now_s < begun_s + FRESH_S
+        is_fresh &= _folds(question) or not self._is_brief
         if is_fresh and not self._work:
             return False
         (self._served if is_fresh or key in self._served else self._next)[key] = question
@@ -49,6 +51,7 @@ class Foresight:
         """The questions that can be answered now."""
         if self._work is None and self._next:
             self._served, self._next = self._next, {}
+            self._is_brief = all(map(_folds, self._served.values()))
             self._work, self._begun = self._foresee(now_s), (self._state.backlog.version, now_s)
         if self._work is None or len([*islice(self._work, TURNS_IN_A_STEP)]) == TURNS_IN_A_STEP:
             return []
@@ -58,8 +61,12 @@ class Foresight:
     def _foresee(self, now_s: float) -> Iterator[None]:
         future = _Future(self._state, now_s)
         yield from future.copy(list(self._state.jobs.values()), list(self._state.hosts.values()))
-        yield from future.run()
+        yield from future.run(is_brief=self._is_brief)
         self.starts_at = future.starts_at
+
+
+def _folds(question: Frame) -> bool:
+    return isinstance(question.body, ListJobs) and question.body.fold
 
 
 class _Future:
@@ -69,6 +76,7 @@ class _Future:
         self._twin = ClusterState(state.policy, Snapshot(), state.archive, now_s)
         self._ends: list[tuple[float, int, int]] = []  # With the job's id and its attempt.
         self._cut_short: Counter[str] = Counter()  # Users not wholly copied: their jobs that were.
+        self._unseen: set[int] = set()  # Sweeps, and jobs that are in none, with no start yet.
 
     def copy(self, jobs: list[Job], hosts: list[Host]) -> Iterator[None]:
         real, twin = self._real, self._twin
@@ -95,25 +103,28 @@ class _Future:
     def _choose(self, jobs: list[Job], chosen: set[int]) -> Iterator[None]:
         """All that run, and the first of each user's that wait."""
         order, waiting = self._real.queue.order, defaultdict(list)
-        for position, job in enumerate(jobs):
-            if job.state != "queued":
-                chosen.add(job.id)
-            elif not job.held:
-                waiting[job.user].append((-job.spec.priority, order.place(job), job.id))
-            if position % 100 == 99:
-                yield
-        turns = [turn for each in waiting.values() for turn in each]
-        chosen.update(turn[2] for turn in heapq.nsmallest(FORESEEN_JOBS, turns))
-        for user, theirs in waiting.items():
+        for start in range(0, len(jobs), 200):
+            for job in jobs[start : start + 200]:
+                if job.state != "queued":
+                    chosen.add(job.id)
+                elif not job.held:
+                    waiting[job.user].append((-job.spec.priority, order.place(job), job.id))
             yield
+        firsts = {}
+        for user, theirs in waiting.items():
+            firsts[user] = sorted(theirs)[:FORESEEN_JOBS]
+            yield
+        chosen.update(turn[2] for turn in islice(heapq.merge(*firsts.values()), FORESEEN_JOBS))
+        for user, theirs in firsts.items():
             most = max(FORESEEN_JOBS // len(waiting), FEWEST_OF_A_USER)
-            chosen.update(turn[2] for turn in heapq.nsmallest(most, theirs))
-            if (copied := sum(turn[2] in chosen for turn in theirs)) < len(theirs):
+            chosen.update(turn[2] for turn in theirs[:most])
+            if (copied := sum(turn[2] in chosen for turn in theirs)) < len(waiting[user]):
                 self._cut_short[user] = copied
 
-    def run(self) -> Iterator[None]:
+    def run(self, *, is_brief: bool) -> Iterator[None]:
         twin, granter = self._twin, Granter(self._twin)
-        while twin.backlog:
+        self._unseen = {job.sweep or job.id for job in twin.jobs.values() if job.state == "queued"}
+        while twin.backlog and (self._unseen or not is_brief):
             twin.settle(self._now_s)
             while move := granter.next_move(self._now_s):
                 for job_id in dict.fromkeys(each.fields["job"] for each in move.notes):
@@ -136,6 +147,7 @@ class _Future:
         if job.must_stop() or job.state != "running" or job.id in self.starts_at:
             return True
         self.starts_at[job.id] = self._now_s
+        self._unseen.discard(job.sweep or job.id)
         self._cut_short[job.user] -= 1
         return len(self.starts_at) < FORESEEN_JOBS and self._cut_short[job.user] != 0
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from gpubus.messages.hosts import Inventory
@@ -23,6 +23,7 @@ from gpubus.services.scheduler.changes import (
     Snapshot,
     UsageChanged,
 )
+from gpubus.services.scheduler.records import pack_jobs, unpack_jobs
 
 MIGRATIONS = (
     """
@@ -48,6 +49,7 @@ MIGRATIONS = (
     """,
     "CREATE TABLE usage (user TEXT PRIMARY KEY, gpu_s REAL NOT NULL, at REAL NOT NULL)",
 )
+_OF_ONE_JOB = (JobAdded, JobChanged)
 _ALL_IDS = ((0, 2**62),)
 _PRUNABLE = "user = coalesce(?, user) AND finished_at <= ? AND (? OR NOT unfetched)"
 _PRUNABLE += " AND id NOT IN (SELECT value FROM json_each(?))"
@@ -87,11 +89,8 @@ class Journal:
         added = [each for each in changes if type(each) is JobAdded]
         with transaction(self._db):
             self._add([(latest.pop(job.id, job), key, env) for job, key, env in added])
-            erased = [
-                self._write(change)
-                for change in changes
-                if type(change) is not JobChanged or change.job is latest.get(change.job.id)
-            ]
+            self._change(latest.values())
+            erased = [self._write(each) for each in changes if type(each) not in _OF_ONE_JOB]
         if any(erased):  # Or the erased values would live on in the write-ahead log.
             give_back_space(self._db)
 
@@ -99,20 +98,25 @@ class Journal:
         digests = {env: hashlib.sha256(env).digest() for env in {env for _, _, env in jobs}}
         for env, digest in digests.items():  # A sweep stores its environment once.
             self._db.execute("INSERT OR IGNORE INTO environments VALUES (?, ?)", (digest, env))
-        for job, key, env in jobs:
-            row = (job.id, job.user, key, job.spec.name, digests[env], job.finished_at)
-            values = (*row, pack(job), job.has_unfetched_outputs())
-            self._db.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+        rows = [
+            (job.id, job.user, key, job.spec.name, bytearray(digests[env]), *_progress(job, record))
+            for (job, key, env), record in zip(jobs, pack_jobs(j for j, _, _ in jobs), strict=True)
+        ]
+        self._db.executemany("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, nullif(?, ''), ?, ?)", rows)
+
+    def _change(self, jobs: Collection[Job]) -> None:
+        self._db.executemany(
+            "UPDATE jobs SET finished_at = nullif(?, ''), record = ?, unfetched = ? WHERE id = ?",
+            [
+                (*_progress(j, record), j.id)
+                for j, record in zip(jobs, pack_jobs(jobs), strict=True)
+            ],
+        )
 
     def _write(self, change: Change) -> bool:
         """True when it erased something."""
         execute = self._db.execute
         match change:
-            case JobChanged(job):
-                execute(
-                    "UPDATE jobs SET finished_at = ?, unfetched = ?, record = ? WHERE id = ?",
-                    (job.finished_at, job.has_unfetched_outputs(), pack(job), job.id),
-                )
             case HostChanged(name, inventory):
                 execute(
                     "INSERT INTO hosts VALUES (?, ?, 0, '')"
@@ -189,8 +193,14 @@ class Journal:
             after_id = max(after_id, high)
 
     def _jobs(self, condition: str, values: Iterable[object] = ()) -> Iterator[Job]:
-        for (record,) in self._db.execute(f"SELECT record FROM jobs WHERE {condition}", [*values]):
-            yield unpack(Job, record)
+        rows = self._db.execute(f"SELECT record FROM jobs WHERE {condition}", [*values])
+        return unpack_jobs(record for (record,) in rows)
+
+
+def _progress(job: Job, record: bytes) -> tuple[float | str, bytearray, int]:
+    """In the types that sqlite3 binds without a search for an adapter, which takes longer."""
+    finished_at = "" if job.finished_at is None else job.finished_at
+    return finished_at, bytearray(record), int(job.has_unfetched_outputs())
 
 
 def _which(pruning: JobsPruned) -> tuple[object, ...]:

@@ -9,6 +9,7 @@ from gpubus.messages.jobs import Job
 from gpubus.services.scheduler.lanes import Entry, Lane, Line
 from gpubus.services.scheduler.policies.orders import QueueOrder
 from gpubus.services.scheduler.shapes import Shape
+from gpubus.services.scheduler.siblings import asks_the_same
 
 MAX_LANES = 16  # Of one line. Jobs of any further kind share one more.
 _TURN = attrgetter("turn")
@@ -38,17 +39,38 @@ class Queue:
     def add(self, job: Job) -> None:
         self.version += 1
         self.needs_paths |= bool(job.spec.needs or job.spec.shared)
-        order = self.order
-        line, kind = Line(job.user, self.shape_of(job), job.spec.priority), order.kind(job)
+        order, lane = self.order, self._lane_of_its_sweep(job) or self._lane_for(job)
+        entry = Entry(order.place(job), job.id, order.run_s(job), job)
+        if lane.entries and lane.entries[-1] < entry:
+            lane.entries.append(entry)
+        else:
+            insort(lane.entries, entry)
+            if lane.head is job:
+                self._unranked[lane] = None
+        self._lane_of[job.id], lane.shortest_s = lane, -inf
+        order.on_joined(lane, job)
+
+    def _lane_of_its_sweep(self, job: Job) -> Lane | None:
+        """A short cut, for one that asks the same as the job before it."""
+        if job.sweep and (lane := self._lane_of.get(job.id - 1)):
+            other = lane.entries[-1].job
+            is_new = not (job.attempts or other.attempts)
+            is_akin = job.sweep == other.sweep and job.own_vlan == other.own_vlan
+            if (
+                is_new
+                and is_akin
+                and job.user == other.user
+                and asks_the_same(job.spec, other.spec)
+            ):
+                return lane
+        return None
+
+    def _lane_for(self, job: Job) -> Lane:
+        line, kind = Line(job.user, self.shape_of(job), job.spec.priority), self.order.kind(job)
         lanes = self._lines.setdefault(job.user, {}).setdefault(line, {})
         if kind not in lanes and len(lanes) >= MAX_LANES:
             kind = None
-        lane = lanes.get(kind) or lanes.setdefault(kind, Lane(line, kind, lanes))
-        insort(lane.entries, Entry(order.place(job), job.id, order.run_s(job), job))
-        self._lane_of[job.id], lane.shortest_s = lane, -inf
-        if lane.head is job:
-            self._unranked[lane] = None
-        order.on_joined(lane, job)
+        return lanes.get(kind) or lanes.setdefault(kind, Lane(line, kind, lanes))
 
     def remove(self, job: Job) -> None:
         self.version += 1

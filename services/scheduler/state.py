@@ -54,12 +54,16 @@ class ClusterState(Memory):
         inventory, env = self.hosts[lease.host].inventory, self.env_of(job.id) or b""
         return orders.grant_order(job, lease, inventory, env, self._logins.get(job.user))
 
-    def accept(self, job: Job, key: str, env: bytes) -> Effects:
-        """Queues a new job, whose id must be the one after `last_job_id`."""
-        self.last_job_id = job.id
-        self._new_keys[job.user, key], self._new_envs[job.id] = job.id, env
-        self.take_in(job, job.submitted_at)
-        return Effects(persist=[changes.JobAdded(job, key, env)], notes=[job_notes.queued(job)])
+    def accept(self, jobs: Iterable[tuple[str, Job]], env: bytes, now_s: float) -> Effects:
+        """Queues new jobs, each with its key. Their ids must count on from `last_job_id`."""
+        effects = Effects()
+        for key, job in jobs:
+            self.last_job_id = self._new_keys[job.user, key] = job.id
+            self._new_envs[job.id] = env
+            self.take_in(job, now_s)
+            effects.persist.append(changes.JobAdded(job, key, env))
+            effects.notes.append(job_notes.queued(job))
+        return effects
 
     def grant(self, job: Job, shape: Shape, places: Sequence[Place], now_s: float) -> Effects:
         """A gang gets all its leases in one move."""
@@ -186,7 +190,8 @@ class ClusterState(Memory):
         for lease in job.open_leases():
             self.hosts[lease.host].disown(job.id, job.user, lease)
             effects.send.append(orders.stop_order(job, lease))
-        if stored.is_behind():
+        if stored.is_behind():  # If it ran, the report of the job before it is late.
+            effects.notes += [job_notes.granted(job, job.leases[0])] * bool(job.started_at)
             return effects
         effects.persist += self._end_attempt(stored, now_s)
         host, cards = self.hosts.get(job.leases[0].host), job.leases[0].gpus

@@ -65,7 +65,7 @@ class Workshop:
         self._orders, self._account = Orders(pool.folder, facts), environments.account_name()
         caller, driver = Caller(inf, facts.slot << REF_BITS), Driver(lambda: self._shell.wake())
         self._shell: Shell = Shell(
-            caller, [], note=lambda note: None, send=upward.send, after_step=driver.after_step
+            caller, [], note=lambda *notes: None, send=upward.send, after_step=driver.after_step
         )
         self._preparer = Preparer(self._orders, pool.family, (caller, driver), upward.post)
         self._runs = Runs(pool, self._orders, self._preparer.order, self._on_event)

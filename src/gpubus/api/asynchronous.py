@@ -69,8 +69,8 @@ class AsyncSession:
             raise GpubusError("this client is closed.")
         self._shell.wake()
 
-    def _on_note(self, note: Note) -> None:
-        if note.event == "key_refused":
+    def _on_note(self, *notes: Note) -> None:
+        if any(note.event == "key_refused" for note in notes):
             self._driver.fail_all(Unreachable("this user's key was turned away."))
 
 

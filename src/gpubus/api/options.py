@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Protocol, TypedDict, cast
 
 from gpubus.api import specs, values
@@ -10,7 +11,12 @@ from gpubus.api.project import find_project, read_project
 from gpubus.api.specs import Command
 from gpubus.home.machine import shell_words
 from gpubus.messages.jobs import JobSpec, pack_env
-from gpubus.messages.limits import MAX_SWEEP_JOBS, fault_in, fault_in_command
+from gpubus.messages.limits import (
+    MAX_SWEEP_JOBS,
+    bytes_besides_the_command,
+    fault_in,
+    fault_in_command,
+)
 from gpubus.model.errors import InputError
 
 INDEX = "{index}"
@@ -101,9 +107,10 @@ def describe_job(command: Command, options: JobOptions, array: Array | None = No
             "Have the job read GPUBUS_ARRAY_INDEX."
         )
     words, mark = maker.words_of(command), INDEX.encode()
+    varies = any(mark in word for word in words)
     for index in indexes:
-        spelled = b"%d" % index
-        maker.add(tuple([word.replace(mark, spelled) for word in words]), words, index)
+        own = tuple([word.replace(mark, b"%d" % index) for word in words]) if varies else words
+        maker.add(own, words, index)
     return maker.batch._replace(is_sweep=True)
 
 
@@ -155,7 +162,11 @@ class _Maker:
             options = _with_defaults(options, defaults)
         include = values.paths(options.get("include"), "include")
         self.batch = Batch([], given, _files(options), include, must_match)
-        self.common, self._env = specs.common_spec(options), pack_env(self.batch.environment())
+        self.common = specs.common_spec(options)
+        self._other_bytes = bytes_besides_the_command(
+            self.common, pack_env(self.batch.environment())
+        )
+        self._default_name = lru_cache(1)(specs.default_name)
         self._shell = shell_words() if options.get("shell") else ()
         if fault := fault_in(self.common._replace(argv=(b"true",)), b""):
             raise InputError(fault)
@@ -167,14 +178,10 @@ class _Maker:
         self, words: tuple[bytes, ...], named_after: tuple[bytes, ...], index: int | None = None
     ) -> None:
         name = self.common.name if index is None else self.common.name.replace(INDEX, str(index))
-        spec = self.common._replace(
-            argv=self._shell + words,
-            name=name or specs.default_name(named_after),
-            array_index=index,
-        )
-        if fault := fault_in_command(spec, self._env):
+        argv, name = self._shell + words, name or self._default_name(named_after)
+        if fault := fault_in_command(argv, name, self._other_bytes):
             raise InputError(fault)
-        self.batch.specs.append(spec)
+        self.batch.specs.append(self.common._replace(argv=argv, name=name, array_index=index))
 
 
 def _check_default(option: Any) -> None:

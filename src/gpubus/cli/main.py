@@ -141,7 +141,7 @@ def _dispatch(argv: list[str]) -> int:
     )
     collector.hold_off()
     action: Action = getattr(import_module(f"gpubus.cli.{module}"), f"define_{name}")(parser)
-    collector.settle()
+    collector.settle(stays_rare=True)  # A sweep or a listing is many objects, and no garbage.
     return action(parser.parse_args(argv[1:]))
 
 

@@ -10,7 +10,8 @@ def hold_off() -> None:
     gc.set_threshold(_WHILE_LOADING)
 
 
-def settle() -> None:
+def settle(*, stays_rare: bool = False) -> None:
     """All that exists now is kept for good, and is not walked even when the process exits."""
     gc.freeze()
-    gc.set_threshold(*_USUAL)
+    if not stays_rare:
+        gc.set_threshold(*_USUAL)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -17,7 +17,7 @@ _encode = json.JSONEncoder(default=str, check_circular=False).encode
 
 
 class _RotatedFile:
-    """Each line is one write, so it survives a `kill -9`. A full disk only loses lines."""
+    """Nothing is buffered, so each line survives a `kill -9`. A full disk only loses lines."""
 
     def __init__(self, path: Path, limit_bytes: int | None) -> None:
         self._path, self._limit_bytes = path, limit_bytes
@@ -62,12 +62,22 @@ class Log:
         self, node: str, file: _RotatedFile, echo: Callable[[dict[str, Any]], None] | None
     ) -> None:
         self._node, self._file, self._echo = node, file, echo
+        self._opening = f'{{"node": {_encode(node)}, "t": '
 
     def write(self, level: Level, event: str, t: float, fields: Mapping[str, object]) -> None:
-        line = {"node": self._node, "t": t, **fields, "event": event, "level": level}
-        self._file.append(f"{_encode(line)}\n".encode())
-        if self._echo and level != "debug":
-            self._echo(line)
+        self.write_all([(level, event, t, fields)])
+
+    def write_all(self, events: Iterable[tuple[Level, str, float, Mapping[str, object]]]) -> None:
+        lines = [
+            {"node": self._node, "t": t, **fields, "event": event, "level": level}
+            for level, event, t, fields in events
+        ]
+        # As one list, and then cut up, since starting the encoder costs as much as a line.
+        text = _encode(lines)[1:-1].replace(f", {self._opening}", f"\n{self._opening}")
+        self._file.append(f"{text}\n".encode())
+        for line in lines:
+            if self._echo and line["level"] != "debug":
+                self._echo(line)
 
     def debug(self, event: str, **fields: object) -> None:
         self.write("debug", event, now_s(), fields)

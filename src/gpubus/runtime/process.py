@@ -30,9 +30,8 @@ class Process:
     stopping: asyncio.Event
     origin_s: float = field(default_factory=now_s)  # When the run that it is part of began.
 
-    def note(self, note: Note) -> None:
-        level: Level = "warning" if note.warning else "debug" if note.routine else "info"
-        self.log.write(level, note.event, note.at_s or now_s(), note.fields)
+    def note(self, *notes: Note) -> None:
+        self.log.write_all((_level(n), n.event, n.at_s or now_s(), n.fields) for n in notes)
 
     def announce(self, *ports: Port, waits: str | None = None, notice: str | None = None) -> None:
         """It is ready once its ports work, unless it still `waits` for something else."""
@@ -48,6 +47,10 @@ class Process:
     async def unless_stopped(self, work: Awaitable[None]) -> None:
         """Does the work, but drops it when the service is told to stop."""
         await _first_of(work, self.stopping.wait())
+
+
+def _level(note: Note) -> Level:
+    return "warning" if note.warning else "debug" if note.routine else "info"
 
 
 Serve = Callable[[Process], Awaitable[None]]

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpubus.bus.port import CHECK_EVERY_S, Port
 from gpubus.home.machine import now_s
-from gpubus.model.effects import Core, Note, Send
+from gpubus.model.effects import Core, Send
 
 
 def _unexpected(effect: object) -> None:
@@ -22,7 +22,7 @@ class Shell:
         core: Core,
         ports: Sequence[Port],
         *,
-        note: Callable[[Note], None],
+        note: Callable[..., None],  # Takes any number of Notes.
         persist: Callable[[list[Any]], None] = _unexpected,
         act: Callable[[Any], None] = _unexpected,
         after_step: Callable[[], None] = lambda: None,
@@ -91,8 +91,8 @@ class Shell:
             self._act(action)
         if effects.send:
             self._send(effects.send)
-        for note in effects.notes:
-            self._note(note if note.at_s else note._replace(at_s=at_s))
+        if effects.notes:
+            self._note(*[note if note.at_s else note._replace(at_s=at_s) for note in effects.notes])
         if effects.wake_at_s < self._timer_at_s:
             if self._timer:
                 self._timer.cancel()
