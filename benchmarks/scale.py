@@ -1,4 +1,4 @@
-"""gpubus at scale: a huge array, a restart on a huge journal, and hundreds of hosts."""
+"""gpubus at scale: a huge array, a restart on a huge journal, hundreds of hosts, and a soak."""
 
 import argparse
 import asyncio
@@ -10,6 +10,7 @@ import sqlite3
 import subprocess
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from multiprocessing.synchronize import Barrier
@@ -20,6 +21,7 @@ import uvloop
 
 import gpubus
 from gpubus.bus.port import Port
+from gpubus.cluster.control import keepers
 from gpubus.cluster.plan import nodes_of
 from gpubus.cluster.provisioning import provision
 from gpubus.home.machine import machine_id
@@ -99,6 +101,24 @@ def copy_the_first_job(journal: Path, total: int) -> None:
             for n in range(2, total + 1)
         )
         db.executemany(f"INSERT INTO jobs VALUES ({', '.join(f':{key}' for key in row)})", copies)
+
+
+def soak(home: Home, jobs: int, wave: int) -> None:
+    """Empty jobs in waves, from one client. Each process is measured after every tenth of them."""
+    samples = defaultdict(list)
+    with cluster(home, *FOUR_SLOTS), gpubus.Client(home.state) as client:
+        for _ in range(10):
+            for _ in range(jobs // wave // 10):
+                for result in client.wait(client.submit_many([["true"]] * wave)):
+                    succeeded(result)
+            pids = {each.role: [each.pid] for each in all_running(home)}
+            pids |= {"keepers": [each.pid for _, each in keepers(home)], "client": [os.getpid()]}
+            for name, some in pids.items():
+                files = sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in some)
+                samples[name].append((usage.of(some).pss_mib, files))
+    for name, each in samples.items():
+        print(f"{name:<12} PSS, MiB   ", *(f"{pss_mib:6.1f}" for pss_mib, _ in each))
+        print(f"{'':<12} descriptors", *(f"{files:6}" for _, files in each))
 
 
 def hosts(home: Home, count: int, samples: int, idle_s: float) -> None:
@@ -200,6 +220,7 @@ def main() -> None:
         array: {"jobs": 100_000},
         restart: {"queued": 100_000, "finished": 1_000_000},
         hosts: {"count": 500, "samples": 200, "idle_s": 10.0},
+        soak: {"jobs": 200_000, "wave": 2000},
     }
     for measure, defaults in sizes.items():
         command = commands.add_parser(measure.__name__, help=measure.__doc__)

@@ -1,11 +1,10 @@
 """A frame on the wire: one msgpack map with a protocol version."""
 
-from typing import NamedTuple
-
 from gpubus.messages.frames import KIND_OF, Body, Frame
 from gpubus.messages.limits import MAX_FRAME_BYTES
 from gpubus.messages.members import Role
 from gpubus.messages.records import Malformed, from_plain, pack, unpack_plain
+from gpubus.messages.tuples import Record
 
 PROTOCOL = 1
 _BODY_OF = {kind: body for body, kind in KIND_OF.items()}
@@ -19,7 +18,7 @@ class BadFrame(ValueError):
         self.cause = cause
 
 
-class _Envelope(NamedTuple):
+class _Envelope(Record):
     kind: str
     src: str
     role: Role

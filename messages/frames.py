@@ -1,6 +1,6 @@
 """A frame is an envelope around a body: one of these, or of those in `files` and `joining`."""
 
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
 from gpubus.messages.files import Files
 from gpubus.messages.hosts import GpuUse, HeldLease, HostView, Inventory, PathSeen
@@ -18,11 +18,12 @@ from gpubus.messages.jobs import (
 from gpubus.messages.joining import Joining
 from gpubus.messages.members import BUS, EVERYONE, Role
 from gpubus.messages.records import Signed
+from gpubus.messages.tuples import Record
 
 # The five lifecycle frames. A bus publishes these, less `env`, as well as switching them.
 
 
-class Beacon(NamedTuple):
+class Beacon(Record):
     inventory: Inventory
     free_slots: int = 0
     use: tuple[GpuUse, ...] = ()
@@ -33,7 +34,7 @@ class Beacon(NamedTuple):
     renewal: int = 0  # If not 0, it asks for a Renewal of the leases that have a term.
 
 
-class Sibling(NamedTuple):
+class Sibling(Record):
     """One more job in a JobRequest, which is like the first but for these."""
 
     key: str
@@ -42,7 +43,7 @@ class Sibling(NamedTuple):
     array_index: int | None = None
 
 
-class JobRequest(NamedTuple):
+class JobRequest(Record):
     key: str  # A request that repeats a key gets the first one's job.
     spec: JobSpec
     env: bytes = b""
@@ -54,7 +55,7 @@ class JobRequest(NamedTuple):
     quiet: bool = False  # Its sender wants to hear of ends alone, and not of grants.
 
 
-class Rank(NamedTuple):
+class Rank(Record):
     """One lease's part in a gang."""
 
     number: int
@@ -64,7 +65,7 @@ class Rank(NamedTuple):
     local_count: int
 
 
-class LeaseGrant(NamedTuple):
+class LeaseGrant(Record):
     job_id: int
     user: str
     lease: Lease
@@ -79,14 +80,14 @@ class LeaseGrant(NamedTuple):
     folder: int | None = None  # The earlier attempt in whose copy of the snapshot it goes on.
 
 
-class JobStart(NamedTuple):
+class JobStart(Record):
     job_id: int
     user: str
     number: int
     start: Start
 
 
-class JobDone(NamedTuple):
+class JobDone(Record):
     job_id: int
     user: str
     number: int
@@ -97,11 +98,11 @@ class JobDone(NamedTuple):
 # Answers.
 
 
-class Ack(NamedTuple):
+class Ack(Record):
     """The request is carried out, durably where it changed anything."""
 
 
-class Refused(NamedTuple):
+class Refused(Record):
     message: str
     blame: Literal["input", "cluster", "link"] = "cluster"
 
@@ -109,67 +110,67 @@ class Refused(NamedTuple):
 # Between the scheduler and hosts.
 
 
-class RollCall(NamedTuple):
+class RollCall(Record):
     """The scheduler is back: send again whatever it may have missed."""
 
 
-class StopLease(NamedTuple):
+class StopLease(Record):
     job_id: int
     user: str
     number: int
 
 
-class DoneAck(NamedTuple):
+class DoneAck(Record):
     number: int
 
 
-class Renewal(NamedTuple):
+class Renewal(Record):
     """These leases last for another term, from when the beacon that asked was sent."""
 
     renewal: int
     numbers: tuple[int, ...]
 
 
-class CheckPaths(NamedTuple):
+class CheckPaths(Record):
     paths: tuple[bytes, ...]
 
 
-class PathsSeen(NamedTuple):
+class PathsSeen(Record):
     paths: tuple[PathSeen, ...]
 
 
 # Between clients and the scheduler.
 
 
-class Accepted(NamedTuple):
+class Accepted(Record):
     job_id: int
     left_out: tuple[str, ...] = ()  # Hosts that could run it, if only they saw its folder.
     siblings: int = 0  # All, with the ids after its own; or none, and they must come one by one.
 
 
-class SnapshotNeeded(NamedTuple):
+class SnapshotNeeded(Record):
     pass
 
 
-class WatchJobs(NamedTuple):
+class WatchJobs(Record):
     """Asks for a JobEnded for each job, now or when it ends. A submitter watches already."""
 
     job_ids: tuple[int, ...]
     quiet: bool = False  # As in a JobRequest.
 
 
-class JobEnded(NamedTuple):
+class JobEnded(Record):
     job: Job
 
 
-class ListJobs(NamedTuple):
+class ListJobs(Record):
     selection: Selection
     after_id: int = 0
     foresee: bool = False  # Give waiting jobs their expected starts, which takes a moment.
     fold: bool = False  # A sweep's jobs may come as Folds.
 
 
-class Fold(NamedTuple):
+class Fold(Record):
     """A sweep's jobs that are in one state, and of which none is a rerun or has a warning."""
 
     job: Job  # The first, less its command, with the earliest starts and the latest end of all.
@@ -177,23 +178,23 @@ class Fold(NamedTuple):
     names: tuple[str, str]  # The least and the greatest.
 
 
-class JobList(NamedTuple):
+class JobList(Record):
     jobs: tuple[Job, ...]
     more: bool = False
     level: int = 0  # The scheduler's, as limits.LEVEL.
     folds: tuple[Fold, ...] = ()
 
 
-class CancelJobs(NamedTuple):
+class CancelJobs(Record):
     selection: Selection
 
 
-class Cancelled(NamedTuple):
+class Cancelled(Record):
     total: int
     stopping: tuple[int, ...]  # Those that were running, and end after their grace time.
 
 
-class UpdateJobs(NamedTuple):
+class UpdateJobs(Record):
     """Changes those that have not ended, all or none. None leaves a field as it is."""
 
     selection: Selection
@@ -203,30 +204,30 @@ class UpdateJobs(NamedTuple):
     max_parallel: int | None = None  # Of the whole of each sweep that the selection touches.
 
 
-class Updated(NamedTuple):
+class Updated(Record):
     queued: int
     running: int
 
 
-class ListHosts(NamedTuple):
+class ListHosts(Record):
     pass
 
 
-class HostList(NamedTuple):
+class HostList(Record):
     hosts: tuple[HostView, ...]
     queued: int = 0
 
 
-class DrainHost(NamedTuple):
+class DrainHost(Record):
     name: str
     draining: bool
 
 
-class ForgetHost(NamedTuple):
+class ForgetHost(Record):
     name: str
 
 
-class HostJobs(NamedTuple):
+class HostJobs(Record):
     """The answer to both: the jobs that it still runs, or that were lost with it."""
 
     job_ids: tuple[int, ...]
@@ -235,7 +236,7 @@ class HostJobs(NamedTuple):
 # Between clients and hosts.
 
 
-class ReadLog(NamedTuple):
+class ReadLog(Record):
     job_id: int
     user: str
     number: int
@@ -246,7 +247,7 @@ class ReadLog(NamedTuple):
     host: str = ""  # For the Store, which has copies from them all.
 
 
-class LogChunk(NamedTuple):
+class LogChunk(Record):
     offset: int
     data: bytes
     size: int  # Of the whole stream so far, cuts included.
@@ -254,14 +255,14 @@ class LogChunk(NamedTuple):
     closed: bool = False  # The stream will not grow.
 
 
-class OfferRunner(NamedTuple):
+class OfferRunner(Record):
     """The sender's runner, a process of this uid on the host's machine, is about to connect."""
 
     uid: int
     home: str  # Names its folder. Another would know nothing of the jobs that this one took.
 
 
-class RunnerLine(NamedTuple):
+class RunnerLine(Record):
     address: str  # Of a Unix socket.
     uid: int
     ledger: str
@@ -270,15 +271,15 @@ class RunnerLine(NamedTuple):
 # Between a port and its own bus.
 
 
-class Hello(NamedTuple):
+class Hello(Record):
     bundles: bool = False  # Its sender takes them. A bus that does too answers with the same.
 
 
-class BusQuery(NamedTuple):
+class BusQuery(Record):
     pass
 
 
-class BusReport(NamedTuple):
+class BusReport(Record):
     frames: int
     refused: dict[str, int]
 
@@ -296,7 +297,7 @@ Body = (
 )
 
 
-class Frame(NamedTuple):
+class Frame(Record):
     src: str
     role: Role
     dst: str

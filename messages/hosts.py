@@ -1,11 +1,12 @@
 """Records that describe a host and its GPUs. None means unknown, never zero."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from gpubus.messages.jobs import Start, Usage
+from gpubus.messages.tuples import Record
 
 
-class Gpu(NamedTuple):
+class Gpu(Record):
     """One slot: a whole card, a MIG slice or an emulated GPU."""
 
     index: int  # type: ignore[assignment]  # Hides tuple.index, which no record needs.
@@ -20,7 +21,7 @@ class Gpu(NamedTuple):
         return cls(index, f"EMU-{host}-{index}", "emulated", memory_bytes, emulated=True)
 
 
-class GpuUse(NamedTuple):
+class GpuUse(Record):
     """The latest sample of one GPU."""
 
     gpu: int
@@ -37,7 +38,7 @@ class GpuUse(NamedTuple):
         return max((gpu.memory_bytes or 0) - (self.outside_bytes or 0), 0)
 
 
-class Inventory(NamedTuple):
+class Inventory(Record):
     """Who a host is and what it offers."""
 
     machine: str
@@ -55,7 +56,7 @@ class Inventory(NamedTuple):
     lines_up: bool = False  # It takes leases ahead. An older router drops this, as it would those.
 
 
-class HeldLease(NamedTuple):
+class HeldLease(Record):
     """A lease that a host holds and that has not ended."""
 
     number: int
@@ -72,19 +73,19 @@ class HeldLease(NamedTuple):
     usage: Usage | None = None
 
 
-class PathSeen(NamedTuple):
+class PathSeen(Record):
     path: bytes
     proof: str | None  # None: it is not there. Empty: it is, and nothing shows it to be shared.
 
 
-class GpuView(NamedTuple):
+class GpuView(Record):
     gpu: Gpu
     use: GpuUse
     jobs: tuple[int, ...]
     reserved_bytes: int = 0  # By the jobs that share it.
 
 
-class HostView(NamedTuple):
+class HostView(Record):
     """A host as the scheduler sees it."""
 
     name: str

@@ -1,12 +1,12 @@
 """Records that describe a job: what was asked for, where it runs and how it ended.
 
-Records are NamedTuples because the command line defines them all at every start, and a
-dataclass costs several times as much to define. A field added later must have a default.
+A field added later must have a default.
 """
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from gpubus.messages.records import Signed, with_quick_replace
+from gpubus.messages.records import Signed
+from gpubus.messages.tuples import Record
 
 State = Literal["queued", "running", "unknown", "succeeded", "failed", "cancelled", "lost"]
 FINAL_STATES: frozenset[State] = frozenset({"succeeded", "failed", "cancelled", "lost"})
@@ -15,15 +15,14 @@ Stream = Literal["stdout", "stderr"]
 Ranges = tuple[tuple[int, int], ...]  # Of job ids, inclusive.
 
 
-class SharedPath(NamedTuple):
+class SharedPath(Record):
     """A folder that several machines mount. Those that find the same proof there share it."""
 
     path: bytes
     proof: str
 
 
-@with_quick_replace
-class JobSpec(NamedTuple):
+class JobSpec(Record):
     """What to run. The environment is private, so it travels beside this record."""
 
     argv: tuple[bytes, ...]
@@ -70,7 +69,7 @@ class JobSpec(NamedTuple):
         return self.snapshot is None or machine == self.origin
 
 
-class Lease(NamedTuple):
+class Lease(Record):
     """The right to run one job, once, on some of a host's GPUs."""
 
     host: str
@@ -84,7 +83,7 @@ class Lease(NamedTuple):
     patience_s: float = 0.0  # For how long its host then lets it wait.
 
 
-class Start(NamedTuple):
+class Start(Record):
     """How a job's process was started."""
 
     warm: bool = False
@@ -92,7 +91,7 @@ class Start(NamedTuple):
     account: str | None = None
 
 
-class Work(NamedTuple):
+class Work(Record):
     """What a synthetic job reports. Its budget travels with it, so the receiver can judge too."""
 
     training_budget_s: float
@@ -100,14 +99,14 @@ class Work(NamedTuple):
     startup_s: float
 
 
-class Outputs(NamedTuple):
+class Outputs(Record):
     """What a job made or changed in its snapshot."""
 
     files: int
     size_bytes: int
 
 
-class Usage(NamedTuple):
+class Usage(Record):
     """What a job has been seen to do on its GPUs. None is unknown."""
 
     peak_gpu_memory_bytes: int | None = None  # On any one of them.
@@ -122,7 +121,7 @@ class Usage(NamedTuple):
         return fuller._replace(warning=self.warning or other.warning)
 
 
-class Outcome(NamedTuple):
+class Outcome(Record):
     """How a lease ended.
 
     `returned` means that its job provably never started. `fenced` is for a job with failover:
@@ -146,7 +145,7 @@ class Outcome(NamedTuple):
         return self.cause == "exited" and self.exit_code == 0
 
 
-class Meeting(NamedTuple):
+class Meeting(Record):
     """Where a gang's ranks find each other: on the host of rank 0."""
 
     address: str
@@ -154,8 +153,7 @@ class Meeting(NamedTuple):
     go: bool = False  # Every rank is ready, and has reached that port.
 
 
-@with_quick_replace
-class Job(NamedTuple):
+class Job(Record):
     """All that the scheduler knows of a job. Instants are Unix times on its clock."""
 
     id: int
@@ -242,7 +240,7 @@ class Job(NamedTuple):
         return bool(self.cancelled_by or self.preempted_for or has_failed)
 
 
-class Selection(NamedTuple):
+class Selection(Record):
     """Which jobs a request means. Every condition that is set must hold."""
 
     ranges: Ranges = ()

@@ -1,6 +1,8 @@
 """Who is on the network: members, their roles, and the addresses of their ports."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from gpubus.messages.tuples import Record
 
 Role = Literal["admin", "user", "host", "scheduler", "store", "router", "bus", "invitee"]
 PEOPLE: tuple[Role, ...] = ("admin", "user")
@@ -16,7 +18,7 @@ BUS = "bus"  # Whichever bus a port is connected to.
 EVERYONE = "*"
 
 
-class Member(NamedTuple):
+class Member(Record):
     """One key. A user who has joined from several machines is several members of one name."""
 
     name: str
@@ -27,7 +29,7 @@ class Member(NamedTuple):
     joined: bool = False  # By invitation. The others are in the head's settings.
 
 
-class BusAddress(NamedTuple):
+class BusAddress(Record):
     vlan: int
     endpoint: str  # For ports.
     publish_endpoint: str  # For subscribers.
@@ -35,7 +37,7 @@ class BusAddress(NamedTuple):
     router: str | None = None  # The joined router on whose machine it runs; else on the head.
 
 
-class Invitation(NamedTuple):
+class Invitation(Record):
     key: str  # The public half of the key in its token.
     member: Member  # Whose key is empty until the token is used.
     expires_at: float
@@ -46,7 +48,7 @@ class Invitation(NamedTuple):
         return Member(name, "invitee", self.member.vlans[:1], self.key, joined=True)
 
 
-class Roster(NamedTuple):
+class Roster(Record):
     """The whole cluster. The scheduler's journal owns it; each bus and router keeps a copy."""
 
     version: int = 0  # 0 until someone is invited: the head's settings then say it all.

@@ -60,20 +60,6 @@ def unpack(kind: type[R], data: bytes) -> R:
     return from_plain(kind, unpack_plain(data))
 
 
-def with_quick_replace(kind: type[R]) -> type[R]:
-    """For a record of many fields: the usual `_replace` looks up each, changed or not."""
-    positions = {name: n for n, name in enumerate(kind._fields)}  # type: ignore[attr-defined]
-
-    def replace(record: Any, /, **changes: Any) -> Any:
-        values = [*record]
-        for name, value in changes.items():
-            values[positions[name]] = value
-        return tuple.__new__(type(record), values)
-
-    kind._replace = replace  # type: ignore[attr-defined]
-    return kind
-
-
 def _every_field(value: Any) -> Any:
     return [*value] if type(value) is tuple else dict(zip(_layout(value.__class__)[0], value))  # noqa: B905
 

@@ -5,12 +5,11 @@ from typing import NamedTuple
 from gpubus.messages.frames import CheckPaths, Frame, LeaseGrant
 from gpubus.messages.hosts import GpuUse
 from gpubus.messages.jobs import Outcome, Start, Usage
-from gpubus.messages.records import with_quick_replace
+from gpubus.messages.tuples import Record
 from gpubus.model.ranges import merged
 
 
-@with_quick_replace
-class LeaseRecord(NamedTuple):
+class LeaseRecord(Record):
     """A lease, from when it is taken on until the scheduler has journalled its end."""
 
     number: int

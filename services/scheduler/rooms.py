@@ -5,21 +5,19 @@ from math import ceil
 
 from gpubus.messages.hosts import Gpu, GpuUse, HeldLease, Inventory
 from gpubus.messages.jobs import Lease
+from gpubus.model.cards import is_allowed, nominal_bytes
 from gpubus.services.scheduler.shapes import PLAIN, Shape, Size
 
 Claim = Lease | HeldLease
 _WHOLE_BYTES = 2**62  # What a lease on a whole card takes of it.
-_GIB = 2**30
-
-
-def nominal_bytes(gpu: Gpu) -> int:
-    """A card sold as 24 GB reports a little less."""
-    return -(-(gpu.memory_bytes or 0) // _GIB) * _GIB
 
 
 def is_wanted(gpu: Gpu, size: Size) -> bool:
-    has_the_name = size.gpu_model.casefold() in (gpu.model or "").casefold()
-    return has_the_name and nominal_bytes(gpu) >= size.min_gpu_memory_bytes
+    return is_allowed(gpu.model, gpu.memory_bytes, size.gpu_model, size.min_gpu_memory_bytes)
+
+
+def _size_bytes(gpu: Gpu) -> int:
+    return nominal_bytes(gpu.memory_bytes)
 
 
 def millis(cpus: float) -> int:
@@ -32,8 +30,8 @@ class Room:
 
     def __init__(self, inventory: Inventory, use: Mapping[int, GpuUse]) -> None:
         self.inventory = inventory
-        self.gpus = {gpu.index: gpu for gpu in sorted(inventory.gpus, key=nominal_bytes)}
-        self.card_bytes = {card: nominal_bytes(gpu) for card, gpu in self.gpus.items()}
+        self.gpus = {gpu.index: gpu for gpu in sorted(inventory.gpus, key=_size_bytes)}
+        self.card_bytes = {card: _size_bytes(gpu) for card, gpu in self.gpus.items()}
         self._has_mig = any(gpu.mig for gpu in inventory.gpus)
         self._blocked = {card for card, sample in use.items() if sample.blocked}
         self.shareable_bytes = {

@@ -1,12 +1,15 @@
+import msgpack
 import pytest
 
 from gpubus.api.session import Session
 from gpubus.home.keys import KeyPair
 from gpubus.home.network import credentials
+from gpubus.messages.bundles import bundled
 from gpubus.messages.codec import encode
-from gpubus.messages.frames import Frame, LeaseGrant
+from gpubus.messages.frames import Frame, Hello, LeaseGrant
 from gpubus.messages.jobs import JobSpec, Lease
 from gpubus.messages.limits import MAX_FRAME_BYTES
+from gpubus.messages.members import BUS
 from gpubus.model.errors import Unreachable
 from gpubus.services.client import operations
 from support.cluster import TWO_VLANS
@@ -106,6 +109,20 @@ def test_bad_senders_are_refused_and_counted_and_the_cluster_carries_on(cluster,
     assert not (cluster.work / "x").exists()
     assert not any(socket.poll(0) for socket in strangers)
     assert "service_died" not in cluster.log_text()
+
+
+def test_a_port_gets_bundles_only_once_it_has_asked_for_them(cluster, wire_to):
+    wire = wire_to(cluster)
+    dealer, me = wire.dealer(), wire.me.member
+
+    def send(*bodies):
+        frames = (Frame(f"{me.name}/1", me.role, BUS, body, (10,), ref=1) for body in bodies)
+        dealer.send(*bundled(map(encode, frames)))
+
+    send(Hello(), Hello())
+    assert [next_frame(dealer)["kind"] for _ in range(2)] == ["ack", "ack"]
+    send(Hello(bundles=True), Hello())
+    assert [msgpack.unpackb(data)["kind"] for data in next_frame(dealer)] == ["hello", "ack"]
 
 
 def test_a_stranger_is_told_that_its_key_was_refused(cluster):

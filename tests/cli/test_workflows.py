@@ -31,6 +31,13 @@ def test_a_sweep_is_listed_waited_for_and_rerun_as_one(shared, client):
     assert len(shared.ok("jobs", "--sweep", first).stdout.splitlines()) == 1 + 4
 
 
+def test_very_short_jobs_each_run_once_and_never_two_on_a_gpu(cluster):
+    line = "mkdir gpu$GPUBUS_GPUS && echo {index} >> ran && rmdir gpu$GPUBUS_GPUS"
+    first, *_ = ids_of(cluster.ok("submit", "--array", "1-300", "--shell", "--", line))
+    cluster.ok("wait", "--sweep", first)
+    assert sorted(map(int, (cluster.work / "ran").read_text().split())) == [*range(1, 301)]
+
+
 def test_a_broken_pipeline_is_redone_from_where_it_broke(shared, client):
     one = client.submit(["test", "-e", "mended"])
     two = client.submit(["true"], after=one)

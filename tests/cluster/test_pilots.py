@@ -61,6 +61,12 @@ def test_shares_cpus_and_memory_are_packed_once_a_pilots_size_is_known():
     assert decide([job(memory_bytes=60)] * 3, [], known, cap=9) == Decision(3)
 
 
+def test_a_card_that_reports_a_little_under_its_size_suits_a_job_that_asks_for_that_size():
+    hardware = Hardware((("A10", 24 * 2**30 - 2**29),))
+    assert hardware.lack(job(min_gpu_memory_bytes=24 * 2**30)) is None
+    assert "another card" in hardware.lack(job(min_gpu_memory_bytes=25 * 2**30))
+
+
 def test_blocked_jobs_call_for_no_pilot_and_particular_ones_for_one_until_it_has_joined():
     specs = [job(gpu_model="h100"), job(gpu_model="a10"), job(cpus=9), job(), job()]
     jobs = [Job(n, "ann", spec, 0, blocked=n == 5) for n, spec in enumerate(specs, 1)]

@@ -2,24 +2,25 @@
 
 from collections.abc import Sequence
 from math import inf
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Protocol, Self
 
 from gpubus.messages.frames import Body, Frame
+from gpubus.messages.tuples import Record
 
 
-class LinkUp(NamedTuple):
+class LinkUp(Record):
     """Event: a port has connected, or reconnected. Frames sent before it may be lost."""
 
     vlan: int
 
 
-class Send(NamedTuple):
+class Send(Record):
     dst: str
     body: Body
     ref: int = 0
 
 
-class Note(NamedTuple):
+class Note(Record):
     """A fact, for the log and for the statistics."""
 
     event: str

@@ -33,3 +33,9 @@ def test_a_cancel_that_came_too_late_for_one_job_does_not_stop_the_next(tmp_path
         assert "started" in json.loads(messages.readline())
         outcome = json.loads(messages.readline())["ended"]
     assert (outcome["cause"], outcome["exit_code"]) == ("exited", 0)
+
+
+def test_an_order_reads_the_same_from_a_daemon_of_release_0_2():
+    order = Order("/f", 2, [b"\xff"], {b"A": b"\xfe=", b"EMPTY": b""}, b"/", 0, None, 1, 2**20)
+    as_before = json.loads(order.encode()) | {"env": {"A": "\xfe=", "EMPTY": ""}}
+    assert Order.decode(order.encode()) == Order.decode(json.dumps(as_before).encode()) == order

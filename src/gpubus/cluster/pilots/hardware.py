@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gpubus.messages.hosts import Gpu, HostView
 from gpubus.messages.jobs import JobSpec
+from gpubus.model.cards import is_allowed
 from gpubus.model.units import format_size
 
 
@@ -27,11 +28,11 @@ class Hardware(NamedTuple):
     def lack(self, spec: JobSpec) -> str | None:
         """What it is known to lack for that job."""
         if self.cards is not None and _is_particular(spec):
-            least_bytes = max(spec.gpu_memory_bytes, spec.min_gpu_memory_bytes)
             suited = [
                 model
                 for model, memory_bytes in self.cards
-                if memory_bytes >= least_bytes and spec.gpu_model.casefold() in model.casefold()
+                if memory_bytes >= spec.gpu_memory_bytes
+                and is_allowed(model, memory_bytes, spec.gpu_model, spec.min_gpu_memory_bytes)
             ]
             if len(suited) < spec.gpus:
                 cards = {f"{m}, {format_size(n) if n else 'no known size'}" for m, n in self.cards}
