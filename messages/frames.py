@@ -63,6 +63,11 @@ class Rank(Record):
     local_gpus: tuple[int, ...]  # Of all the gang's ranks on this host.
     local_number: int
     local_count: int
+    elastic_size: int = 0  # In an elastic gang: how many ranks it has at the moment.
+    is_rendezvous: bool = False  # That gang's companion.
+
+    def picks_the_port(self) -> bool:
+        return self.is_rendezvous if self.elastic_size else self.number == 0
 
 
 class LeaseGrant(Record):
@@ -78,6 +83,13 @@ class LeaseGrant(Record):
     rank: Rank | None = None
     peers: tuple[Lease, ...] = ()  # In a client's copy: all the job's leases.
     folder: int | None = None  # The earlier attempt in whose copy of the snapshot it goes on.
+
+    def is_rendezvous(self) -> bool:
+        return self.rank is not None and self.rank.is_rendezvous
+
+    def runs_our_own_code(self) -> bool:
+        """A synthetic job or a rendezvous has nothing of its submitter's in it."""
+        return self.spec.budget_s is not None or self.is_rendezvous()
 
 
 class JobStart(Record):

@@ -61,6 +61,7 @@ class JobSpec(Record):
     after_any: Ranges = ()
     array_index: int | None = None
     max_parallel: int = 0  # Of its sweep's jobs. 0 is no limit.
+    max_nodes: int = 0  # Makes it an elastic gang, of `nodes` to this many ranks.
 
     def total_gpus(self) -> int:
         return self.gpus * self.nodes
@@ -153,6 +154,19 @@ class Meeting(Record):
     go: bool = False  # Every rank is ready, and has reached that port.
 
 
+class Elastic(Record):
+    """How an elastic gang stands in this attempt."""
+
+    rendezvous: Lease  # A companion with no GPU, on the host of rank 0. It is not a rank.
+    has_rendezvous: bool = True  # Until that lease has ended.
+    out: tuple[int, ...] = ()  # The ranks that it goes on without: lost, or given back.
+    succeeded: int = 0  # How many ranks have.
+    losses: int = 0
+    last_loss: str | None = None
+    grow_at: float = 0.0
+    unused_gpu_s: float = 0.0  # Less than if it had always had its present GPUs.
+
+
 class Job(Record):
     """All that the scheduler knows of a job. Instants are Unix times on its clock."""
 
@@ -189,20 +203,50 @@ class Job(Record):
     earlier_s: float = 0.0  # How long those ran.
     setback: str | None = None  # How the last of them ended.
     resumed: tuple[int, ...] = ()  # The attempts that went on in the folder of the one before.
+    elastic: Elastic | None = None
     # These two are never stored, and are given in listings.
     expected_start_at: float | None = None
     blocked: bool = False  # One more host would not start it.
 
     def open_leases(self) -> list[Lease]:
+        if self.elastic and self.elastic.has_rendezvous:
+            return [*self.open_ranks(), self.elastic.rendezvous]
+        return self.open_ranks()
+
+    def open_ranks(self) -> list[Lease]:
         if not self.done_on:
             return [*self.leases]
         return [lease for rank, lease in enumerate(self.leases) if rank not in self.done_on]
+
+    def members(self) -> list[Lease]:
+        """All its leases, but for those that an elastic gang goes on without."""
+        out = {*self.elastic.out} if self.elastic else ()
+        return [lease for rank, lease in enumerate(self.leases) if rank not in out]
+
+    def staying(self) -> list[Lease]:
+        gone = {*self.done_on, *(self.elastic.out if self.elastic else ())}
+        return [lease for rank, lease in enumerate(self.leases) if rank not in gone]
+
+    def is_rendezvous(self, lease: Lease) -> bool:
+        return self.elastic is not None and lease == self.elastic.rendezvous
+
+    def must_end(self, lease: Lease) -> bool:
+        """A rendezvous outlasts the ranks, which need it to stop in good order."""
+        if self.elastic is None:
+            return self.must_stop()
+        return not self.is_rendezvous(lease) and (self.must_stop() or lease not in self.staying())
 
     def leases_of(self, attempt: int) -> tuple[Lease, ...]:
         return self.earlier[attempt - 1] if 0 < attempt <= len(self.earlier) else self.leases
 
     def gpus_held(self) -> float:
         return self.spec.total_gpus() if self.gpu_count is None else self.gpu_count
+
+    def mean_gpus(self, until_s: float) -> float:
+        """Over its last attempt. Only an elastic gang's number changes."""
+        if not self.elastic or until_s <= (since_s := self.granted_at or until_s):
+            return self.gpus_held()
+        return self.gpus_held() - self.elastic.unused_gpu_s / (until_s - since_s)
 
     def folder_of(self, attempt: int) -> int:
         """The attempt that made the snapshot's copy in which that one works."""

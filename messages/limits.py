@@ -15,6 +15,7 @@ MAX_GPUS = 1024
 MAX_DURATION_S = 10 * 365 * 86400.0
 MAX_RANGES = 1000  # Separate ranges of ids in one selection.
 MAX_RANKS = 256
+MAX_ELASTIC_LEASES = 1000  # Over all its attempts. An elastic gang then grows no more.
 MAX_NEEDS = 32
 MAX_SETUP_BYTES = 2**16
 MAX_PATH_BYTES = 4096
@@ -32,8 +33,12 @@ def fault_in(spec: JobSpec, env: bytes) -> str | None:
         return f"a job asks for 0 to {MAX_GPUS} GPUs, not {spec.gpus}."
     if spec.nodes < 1:
         return "a job needs at least one host."
-    if spec.gang and spec.nodes > MAX_RANKS:
-        return f"a gang has {MAX_RANKS} ranks at most, not {spec.nodes:,}."
+    if spec.gang and (most := max(spec.nodes, spec.max_nodes)) > MAX_RANKS:
+        return f"a gang has {MAX_RANKS} ranks at most, not {most:,}."
+    if spec.max_nodes and (spec.gang != "ranks" or spec.max_nodes < spec.nodes):
+        return "in --ranks MIN:MAX, MAX must be at least MIN."
+    if spec.max_nodes and spec.failover:
+        return "an elastic gang outlives a host without --failover.\nLeave that out."
     if spec.gang == "ranks" and spec.gpus > 1:
         return "--ranks gives each rank one GPU.\nFor several GPUs on each host, use --nodes."
     if len(spec.needs) > MAX_NEEDS:

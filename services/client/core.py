@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from gpubus.bus.calls import RESEND_S, Call, Caller
 from gpubus.messages.frames import Accepted, Frame, JobEnded, JobList, JobRequest, LeaseGrant
-from gpubus.messages.jobs import FINAL_STATES, Job, Lease
+from gpubus.messages.jobs import FINAL_STATES, Job, JobSpec, Lease
 from gpubus.model.effects import Effects
 
 
@@ -18,6 +18,7 @@ class Watch:
         self.job_id = job_id
         self.attempt = 0
         self.leases: tuple[Lease, ...] = ()
+        self.is_elastic = False
         self.ended: Job | None = None
         self.renew_at_s = -inf  # A notice can be lost, so whoever waits asks again then.
         self.epoch = 0
@@ -25,9 +26,10 @@ class Watch:
         self.left_out: tuple[str, ...] = ()
         self.jct_s: float | None = None  # From request sent to end heard, on this client's clock.
 
-    def granted(self, attempt: int, leases: tuple[Lease, ...]) -> None:
-        if leases and attempt >= self.attempt:
-            self.attempt, self.leases = attempt, leases
+    def granted(self, attempt: int, leases: tuple[Lease, ...], spec: JobSpec) -> None:
+        is_known = attempt == self.attempt and self.leases[: len(leases)] == leases
+        if leases and attempt >= self.attempt and not is_known:
+            self.attempt, self.leases, self.is_elastic = attempt, leases, spec.max_nodes > 0
 
 
 class ClientCore(Caller):
@@ -59,7 +61,7 @@ class ClientCore(Caller):
 
     def learn(self, job: Job) -> None:
         if watch := self._watches.get(job.id):
-            watch.granted(job.attempts, job.leases)
+            watch.granted(job.attempts, job.leases, job.spec)
         if watch and job.state in FINAL_STATES:
             watch.ended = job
             self.news.append(watch)
@@ -74,7 +76,9 @@ class ClientCore(Caller):
     def on_notice(self, frame: Frame) -> None:
         match body := frame.body:
             case LeaseGrant() if body.job_id in self._watches:
-                self._watches[body.job_id].granted(body.attempt, body.peers or (body.lease,))
+                self._watches[body.job_id].granted(
+                    body.attempt, body.peers or (body.lease,), body.spec
+                )
             case JobEnded(job):
                 self.learn(job)
 

@@ -119,10 +119,15 @@ class Follower:
         """Turns to these leases of the attempt. Any others that it had never started."""
         if leases == self._leases:
             return
-        self._stop_reading()
-        for cursor in self._cursors:
-            cursor.end_line()
-        self._leases, self._cursors = leases, self._reader.cursors(leases)
+        is_elastic = self._watch.is_elastic or bool(self._job and self._job.spec.max_nodes)
+        known = len(self._leases) if leases[: len(self._leases)] == self._leases else 0
+        if not known:  # Else an elastic gang has grown.
+            self._stop_reading()
+            for cursor in self._cursors:
+                cursor.end_line()
+            self._cursors = []
+        self._leases = leases
+        self._cursors += self._reader.cursors(leases, is_elastic=is_elastic, known=known)
         self._reader.tail_lines = None
         if leases and self._announced < self._attempt:
             self._announced = self._attempt

@@ -71,8 +71,9 @@ class Reader:
         self.job_id, self.tail_lines = job_id, tail_lines
         self._user, self._streams, self._write, self._rank = user, streams, write, rank
 
-    def cursors(self, leases: Sequence[Lease]) -> list[Cursor]:
-        marked = self._rank is None and len(leases) > 1
+    def cursors(self, leases: Sequence[Lease], *, is_elastic: bool, known: int = 0) -> list[Cursor]:
+        """For all but the first `known` leases."""
+        marked = self._rank is None and (is_elastic or len(leases) > 1)
         return [
             Cursor(
                 ReadLog(
@@ -89,7 +90,7 @@ class Reader:
             )
             for rank, lease in enumerate(leases)
             for stream in self._streams
-            if self._rank in (None, rank)
+            if self._rank in (None, rank) and rank >= known
         ]
 
 
@@ -97,7 +98,9 @@ def read(
     caller: Caller, job: Job, reader: Reader, attempt: int | None = None, patience_s: float = 5.0
 ) -> Operation[str | None]:
     """What the job has written so far. Returns a sentence if some of it is out of reach."""
-    cursors = reader.cursors(job.leases_of(attempt or job.attempts))
+    cursors = reader.cursors(
+        job.leases_of(attempt or job.attempts), is_elastic=job.spec.max_nodes > 0
+    )
     is_last = (attempt or job.attempts) > len(job.earlier)
     return (yield from catch_up(caller, job if is_last else as_unknown(job), cursors, patience_s))
 
@@ -108,18 +111,28 @@ def catch_up(
     lacking = None
     if job.state in ("unknown", "lost"):
         patience_s = 0
+    out = {(lease.host, lease.number) for lease in {*job.leases} - {*job.members()}}
     for cursor in () if job.is_gathering() else cursors:
-        size = _size(job, cursor.request.stream)
-        # Until it has started, its host may not have a log to speak of.
-        follow = job.state not in FINAL_STATES and job.state != "unknown" and not job.start
-        while not cursor.finished and (size is None or cursor.request.offset < size):
-            chunk = yield from _next_chunk(caller, cursor, follow, patience_s)
-            cursor.advance(chunk)
-            if cursor.host_error is None or cursor.host_is_gone:  # Else the host may have more.
-                size = chunk.size if size is None else min(size, chunk.size)
-            if cursor.host_is_gone and not chunk.closed:
-                lacking = f"its host may have more than the Store's copy: {cursor.host_error}"
+        if (cursor.request.host, cursor.request.number) in out:  # Its host may well be dead.
+            with suppress(GpubusError):
+                yield from _read_on(caller, job, cursor, 0)
+        else:
+            lacking = (yield from _read_on(caller, job, cursor, patience_s)) or lacking
         cursor.end_line()
+    return lacking
+
+
+def _read_on(caller: Caller, job: Job, cursor: Cursor, patience_s: float) -> Operation[str | None]:
+    lacking, size = None, _size(job, cursor.request.stream)
+    # Until it has started, its host may not have a log to speak of.
+    follow = job.state not in FINAL_STATES and job.state != "unknown" and not job.start
+    while not cursor.finished and (size is None or cursor.request.offset < size):
+        chunk = yield from _next_chunk(caller, cursor, follow, patience_s)
+        cursor.advance(chunk)
+        if cursor.host_error is None or cursor.host_is_gone:  # Else the host may have more.
+            size = chunk.size if size is None else min(size, chunk.size)
+        if cursor.host_is_gone and not chunk.closed:
+            lacking = f"its host may have more than the Store's copy: {cursor.host_error}"
     return lacking
 
 
@@ -157,6 +170,6 @@ def as_unknown(job: Job) -> Job:
 
 
 def _size(job: Job, stream: Stream) -> int | None:
-    if job.outcome is None or job.outcome.unseen or len(job.leases) > 1:
+    if job.outcome is None or job.outcome.unseen or len(job.leases) > 1 or job.elastic:
         return None
     return job.outcome.stdout_bytes if stream == "stdout" else job.outcome.stderr_bytes

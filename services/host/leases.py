@@ -19,7 +19,7 @@ class LeaseRecord(Record):
     boot: str
     outcome: Outcome | None = None
     ended_s: float = 0.0
-    synthetic: bool = False
+    synthetic: bool = False  # Or a rendezvous. Its output is no log.
     place: str = ""  # The workshop that has it. Empty for the daemon's own.
     attempt: int = 1
     has_snapshot: bool = False
@@ -36,11 +36,11 @@ class LeaseRecord(Record):
     usage: Usage | None = None  # As last saved, for the next daemon.
     samples: int = 0  # Behind that mean utilization.
     folder: int | None = None  # As in its LeaseGrant.
-    resumable: bool = False  # A later attempt may go on in its copy of the snapshot.
+    resumable: bool = False  # A later attempt or rank may go on in its copy of the snapshot.
 
     @classmethod
     def of(cls, grant: LeaseGrant, boot: str, place: str) -> "LeaseRecord":
-        spec, synthetic = grant.spec, grant.spec.budget_s is not None
+        spec, synthetic = grant.spec, grant.runs_our_own_code()
         return cls(
             grant.lease.number,
             grant.job_id,
@@ -59,7 +59,7 @@ class LeaseRecord(Record):
             memory_bytes=grant.lease.memory_bytes,
             time_s=spec.time_s,
             folder=grant.folder,
-            resumable=spec.preemptible or grant.folder is not None,
+            resumable=spec.preemptible or spec.max_nodes > 0 or grant.folder is not None,
         )
 
     def is_gated(self) -> bool:

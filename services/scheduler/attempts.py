@@ -19,6 +19,7 @@ def unstarted(job: Job) -> Job:
         blamed=0,
         outputs=None,
         preempted_for=None,
+        elastic=None,
     )
 
 

@@ -12,6 +12,8 @@ from gpubus.services.scheduler import commands
 from gpubus.services.scheduler.admission import Admission
 from gpubus.services.scheduler.ahead import grant_ahead
 from gpubus.services.scheduler.changes import Archive, Snapshot
+from gpubus.services.scheduler.elasticity import Elasticity
+from gpubus.services.scheduler.endings import end_if_enough_succeeded
 from gpubus.services.scheduler.gangs import Gangs
 from gpubus.services.scheduler.granting import Granter
 from gpubus.services.scheduler.membership import Membership
@@ -32,6 +34,7 @@ class SchedulerCore:
         state = self.state = ClusterState(policy, snapshot, archive, now_s)
         self._granter = Granter(state)
         self._gangs, self._silence = Gangs(state), Silence(state)
+        self._elasticity = Elasticity(state)
         self._hosts = Reconciler(state, self._gangs)
         self._paths, self._pins = PathChecks(state), Pins(state, now_s)
         self._admission = Admission(state, self._paths, self._pins)
@@ -115,6 +118,8 @@ class SchedulerCore:
             self._chores_at_s = effects.wake_at_s
         if self.state.gathering:
             effects += self._gangs.keep_time(now_s)
+        for job_id in sorted(self.state.elastic):
+            effects += end_if_enough_succeeded(self.state, self.state.jobs[job_id], now_s)
         if not self.state.backlog.is_settled():
             effects += self.state.settle(now_s)
         if now_s < self._hosts.settling_until_s:
@@ -123,6 +128,8 @@ class SchedulerCore:
             effects += self._granter.grant_what_fits(now_s)
             if self.state.turned_over and self.state.policy.grant_ahead_s:
                 effects += grant_ahead(self.state, now_s)
+        if self.state.elastic and now_s >= self._hosts.settling_until_s:
+            effects += self._elasticity.adjust(now_s)
         self.state.turned_over.clear()
         self.state.queue.rank(now_s)
         effects += self._paths.keep_fresh(now_s)

@@ -16,6 +16,7 @@ from gpubus.services.scheduler.lanes import Lane, Line
 from gpubus.services.scheduler.placing import place
 from gpubus.services.scheduler.policies.placements import Offer
 from gpubus.services.scheduler.preemption import is_still_leaving, plan_eviction
+from gpubus.services.scheduler.resizing import give_back
 from gpubus.services.scheduler.shapes import Shape
 from gpubus.services.scheduler.state import ClusterState
 from gpubus.services.scheduler.walk import Walk
@@ -105,7 +106,7 @@ class Decision:
 
     def _is_full(self) -> bool:
         """Whether nothing more can be done, whatever waits."""
-        if not self._on_gpus or self._state.preemptible:
+        if not self._on_gpus or self._state.preemptible or self._state.elastic:
             return False
         holds = self.holds
         return all(any(each.takes_all_of(h) for each in holds) for h in self._pool.with_a_card)
@@ -164,7 +165,7 @@ class Decision:
 
     def _evict(self, job: Job, shape: Shape, vlan: int | None) -> Effects | None:
         state = self._state
-        if not state.preemptible or len(self._evictions) >= MAX_EVICTIONS:
+        if not (state.preemptible or state.elastic) or len(self._evictions) >= MAX_EVICTIONS:
             return None
         if vlan is not None and place(self._offers(job, shape, None)[0], shape, self._pool):
             self._borrowers.append((job, shape, self._holds_over(job), vlan))
@@ -182,6 +183,8 @@ class Decision:
         effects = Effects()
         for victim in eviction.victims:
             effects += state.preempt(state.jobs[victim], job.id, self._now_s)
+        for gang, leases in eviction.spare.items():
+            effects += give_back(state, state.jobs[gang], leases, self._now_s)
         return effects
 
     def _reserve(self, lanes: list[Lane], reserved: list[Hold], vlan: int | None) -> None:

@@ -2,7 +2,9 @@
 
 from gpubus.messages.jobs import Job, Lease, Outcome, Outputs, State
 from gpubus.model.effects import Effects
+from gpubus.model.elastic import EXCLUDED_CODE
 from gpubus.model.units import format_duration
+from gpubus.services.scheduler import resizing
 from gpubus.services.scheduler.attempts import after_an_attempt, unstarted
 from gpubus.services.scheduler.state import ClusterState
 
@@ -16,21 +18,75 @@ _LIKELY_CAUSE = {
 def end_lease(
     state: ClusterState, job: Job, lease: Lease, outcome: Outcome, at_s: float, now_s: float
 ) -> Effects:
+    was_given_back = bool(job.elastic) and lease in job.leases and lease not in job.staying()
     job = state.close_lease(job, lease)
-    has_not_run = (job.is_gathering() or len(job.leases) == 1) and job.started_at is None
-    if outcome.cause == "returned" and has_not_run and not job.cancelled_by:
+    has_not_run = job.is_gathering() or (len(job.leases) == 1 and not job.elastic)
+    is_returned = outcome.cause == "returned" and has_not_run and job.started_at is None
+    if is_returned and not job.cancelled_by:
         return state.requeue(job, unstarted(job), outcome.detail, now_s)
     if job.is_gathering() and outcome.cause == "fenced":
         return state.requeue(job, unstarted(job), outcome.detail, now_s)
-    stopping = job.must_stop()
-    job = _with_outcome(job, lease, outcome)
+    stopping, job, effects = job.must_stop(), _with_its_traces(job, outcome), Effects()
+    if job.is_rendezvous(lease):
+        job = _without_its_rendezvous(job, outcome)
+    elif job.elastic and outcome.is_success() and not was_given_back:
+        job = job._replace(elastic=job.elastic._replace(succeeded=job.elastic.succeeded + 1))
+        job = _with_outcome(job, lease, outcome)
+    elif was_given_back or _can_spare_it(job, outcome):
+        is_a_loss = not was_given_back and outcome.cause != "returned"
+        loss = _ending(job, outcome)[1] if is_a_loss else None
+        effects += resizing.go_on_without(state, job, lease, loss, now_s)
+        job = state.jobs[job.id]
+    else:
+        job = _with_outcome(job, lease, outcome)
+    if job.open_ranks() and not job.is_gathering():
+        effects += state.change(job) if stopping == job.must_stop() else state.change_and_tell(job)
+    else:
+        effects += _end_attempt(state, job, at_s, now_s)
+    return effects
+
+
+def end_if_enough_succeeded(state: ClusterState, job: Job, now_s: float) -> Effects:
+    """An elastic gang does not wait for ranks on silent hosts, once MIN others have finished."""
+    if not job.elastic or job.elastic.succeeded < job.spec.nodes:
+        return Effects()
+    effects, hosts = Effects(), sorted({lease.host for lease in job.open_ranks()})
+    if all(state.hosts[h].is_silent() for h in hosts):
+        for host in hosts:
+            effects += resizing.disown_ranks(state, state.jobs[job.id], host, "went silent", now_s)
+        effects += _end_attempt(state, state.jobs[job.id], now_s, now_s)
+    return effects
+
+
+def _end_attempt(state: ClusterState, job: Job, at_s: float, now_s: float) -> Effects:
     assert job.outcome is not None
-    if job.open_leases() and not job.is_gathering():
-        return state.change(job) if stopping == job.must_stop() else state.change_and_tell(job)
-    ending, why = _ending(job, job.outcome)
-    if why and not job.cancelled_by and (again := _next_attempt(job, job.outcome, why, at_s)):
+    outcome, (ending, why) = job.outcome, _ending(job, job.outcome)
+    if why and ending == "failed" and outcome.cause != "time_limit":
+        why = job.culprit() + why
+    if why and not job.cancelled_by and (again := _next_attempt(job, outcome, why, at_s)):
         return state.requeue(job, again, again.setback, now_s)
+    if job.elastic and job.started_at:
+        job = job._replace(outcome=outcome._replace(run_s=max(at_s - job.started_at, 0.0)))
     return state.finish(job, ending, why, at_s, now_s)
+
+
+def _can_spare_it(job: Job, outcome: Outcome) -> bool:
+    """Once a rank has finished, the training is over: a later failure is the script's own."""
+    if not job.elastic or job.must_stop() or job.is_gathering() or outcome.cause == "time_limit":
+        return False
+    is_the_scripts = outcome.cause == "exited" and outcome.exit_code != EXCLUDED_CODE
+    has_enough = len(job.staying()) + job.elastic.succeeded >= job.spec.nodes
+    return has_enough and not (job.elastic.succeeded and is_the_scripts)
+
+
+def _without_its_rendezvous(job: Job, outcome: Outcome) -> Job:
+    assert job.elastic
+    if job.must_stop() or (job.elastic.succeeded and outcome.cause != "time_limit"):
+        return job
+    if outcome.cause in ("time_limit", "cancelled"):
+        return job._replace(outcome=Outcome(outcome.cause))
+    why = _ending(job, outcome)[1] or "it exited"
+    return job._replace(outcome=Outcome("fault", detail=f"its gang's rendezvous ended: {why}"))
 
 
 def _next_attempt(job: Job, outcome: Outcome, why: str, at_s: float) -> Job | None:
@@ -49,13 +105,15 @@ def _next_attempt(job: Job, outcome: Outcome, why: str, at_s: float) -> Job | No
     return None
 
 
-def _with_outcome(job: Job, lease: Lease, outcome: Outcome) -> Job:
-    """A gang's first failure counts, unless a rank is fenced: that makes the others fail."""
+def _with_its_traces(job: Job, outcome: Outcome) -> Job:
     if outcome.outputs:
         before = job.outputs or Outputs(0, 0)
         job = job._replace(outputs=Outputs(*map(sum, zip(before, outcome.outputs, strict=True))))
-    if outcome.usage:
-        job = job._replace(usage=outcome.usage.merged(job.usage))
+    return job._replace(usage=outcome.usage.merged(job.usage)) if outcome.usage else job
+
+
+def _with_outcome(job: Job, lease: Lease, outcome: Outcome) -> Job:
+    """A gang's first failure counts, unless a rank is fenced: that makes the others fail."""
     if job.outcome and not job.outcome.is_success() and outcome.cause != "fenced":
         return job
     return job._replace(outcome=outcome, blamed=job.leases.index(lease))
@@ -74,4 +132,4 @@ def _ending(job: Job, outcome: Outcome) -> tuple[State, str | None]:
         why = f"killed by {outcome.signal}{_LIKELY_CAUSE.get(outcome.signal, '')}"
     elif outcome.cause == "fenced":
         why += f", and it has had its {MAX_ATTEMPTS} attempts"
-    return "failed", job.culprit() + why
+    return "failed", why

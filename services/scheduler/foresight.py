@@ -129,7 +129,7 @@ class _Future:
             while move := granter.next_move(self._now_s):
                 for job_id in dict.fromkeys(each.fields["job"] for each in move.notes):
                     assert isinstance(job_id, int)
-                    if not self._on_move(twin.jobs[job_id]):
+                    if job_id in twin.jobs and not self._on_move(twin.jobs[job_id]):
                         return
                 yield
             if not self._ends:
@@ -141,9 +141,11 @@ class _Future:
 
     def _on_move(self, job: Job) -> bool:
         """False once enough is known, or the jobs that were not copied would begin to matter."""
-        self._plan_its_end(job)
         if job.meeting:
-            self._twin.jobs[job.id] = job._replace(meeting=None)
+            self._twin.jobs[job.id] = job = job._replace(meeting=None)
+        self._plan_its_end(job)
+        if job.elastic and job.elastic.out:  # It has given ranks back, and did not start now.
+            return True
         if job.must_stop() or job.state != "running" or job.id in self.starts_at:
             return True
         self.starts_at[job.id] = self._now_s
@@ -154,6 +156,10 @@ class _Future:
     def _plan_its_end(self, job: Job) -> None:
         hosts = self._twin.hosts
         if job.state == "running" and all(lease.host in hosts for lease in job.open_leases()):
+            for lease in (each for each in job.open_ranks() if job.elastic and not job.must_stop()):
+                if job.must_end(lease):
+                    twin, now_s = self._twin, self._now_s
+                    end_lease(twin, twin.jobs[job.id], lease, _STOPPED, now_s, now_s)
             age_s = max(self._now_s - (job.started_at or job.granted_at or 0), 0)
             left_s = 0 if job.must_stop() else self._twin.history.expect_s(job, age_s) - age_s
             heapq.heappush(self._ends, (self._now_s + max(left_s, 0), job.id, job.attempts))

@@ -23,11 +23,13 @@ class Gangs:
         assert meeting is not None
         ready = self._ready.setdefault(job.id, set())
         ready.add(lease)
-        meeting = meeting._replace(port=meeting.port or port, go=ready.issuperset(job.leases))
+        meeting = meeting._replace(port=meeting.port or port, go=ready >= {*job.open_leases()})
         if meeting == job.meeting:
             return Effects()
         if meeting.go:
             del self._state.gathering[job.id]
+            for each in job.open_leases() if job.elastic else ():  # Some may be spare now.
+                self._state.pool.recount(self._state.hosts[each.host])
         return self._state.change_and_tell(job._replace(meeting=meeting))
 
     def keep_time(self, now_s: float) -> Effects:
@@ -41,7 +43,7 @@ class Gangs:
                 effects += state.requeue(job, unstarted(job), why, now_s)
             elif now_s >= since_s + within_s:
                 ready = self._ready.get(job_id, ())
-                late = next(lease for lease in job.leases if lease not in ready)
+                late = next((lease for lease in job.leases if lease not in ready), job.leases[0])
                 reason = (
                     f"no rank was started: rank {job.leases.index(late)} on {late.host} "
                     f"was not ready within {format_duration(within_s)}"

@@ -90,6 +90,8 @@ class Host:
     def suits(self, shape: Shape, *, perhaps: bool = False) -> bool:
         """With `perhaps`, whatever it has yet to tell, or may put right, counts in its favour."""
         limits = shape.limits
+        if shape.is_elastic and not self.inventory.level:
+            return False
         return limits is None or (
             self.is_named_by(limits)
             and self.sees_folder(limits, if_unknown=perhaps)

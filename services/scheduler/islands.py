@@ -18,10 +18,13 @@ class Islands:
             return (hosts,)
         islands: dict[tuple[int, str], list[Host]] = {}
         for host in hosts:
-            vlan, address = host.inventory.vlan, host.inventory.address
-            machine = host.inventory.machine if address.startswith(("127.", "::1")) else ""
-            islands.setdefault((self._group_of.get(vlan, vlan), machine), []).append(host)
+            islands.setdefault(self.key_of(host), []).append(host)
         return islands.values()
+
+    def key_of(self, host: Host) -> tuple[int, str]:
+        vlan, address = host.inventory.vlan, host.inventory.address
+        machine = host.inventory.machine if address.startswith(("127.", "::1")) else ""
+        return self._group_of.get(vlan, vlan), machine
 
     def enough(self, hosts: Collection[Host], ranks: Ranks, shape: Shape) -> bool:
         """Whether some island can take the whole job."""

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from gpubus.messages.files import SnapshotId
-from gpubus.messages.jobs import Job, Selection
+from gpubus.messages.jobs import Job, Lease, Selection
 from gpubus.messages.members import Roster
 from gpubus.model.choices import Policy
 from gpubus.services.scheduler.accounts import Accounts
@@ -31,6 +31,8 @@ class Memory:
         self.backlog = Backlog(self.queue, self.jobs)
         # By priority and own VLAN: how many leases of preemptible jobs each host has.
         self.preemptible: dict[tuple[int, int | None], Counter[str]] = {}
+        self.elastic: set[int] = set()  # The elastic gangs that run.
+        self.untold: set[int] = set()  # Those just granted, whose first size is not settled.
         self.pins: Counter[SnapshotId] = Counter()  # How many unfinished jobs need each.
         self.gathering: dict[int, float] = {}  # By job: since when its gang has been.
         # The hosts and cards on which a job has run to its end, since the last decision.
@@ -99,6 +101,13 @@ class Memory:
     def env_of(self, job_id: int) -> bytes | None:
         return self._new_envs[job_id] if job_id in self._new_envs else self.archive.env_of(job_id)
 
+    def gpus_of(self, lease: Lease) -> float:
+        """A shared one counts as a fraction."""
+        if not (share_bytes := lease.gpu_memory_bytes):
+            return float(len(lease.gpus))
+        room = self.hosts[lease.host].room
+        return sum(room.part_of(card, share_bytes) for card in lease.gpus if card in room.gpus)
+
     def take_in(self, job: Job, now_s: float) -> None:
         self.jobs[job.id] = job
         if job.spec.snapshot:
@@ -134,12 +143,15 @@ class Memory:
 
     def _list_as_running(self, job: Job) -> None:
         self.backlog.join_sweep(job)
+        if job.elastic:
+            self.elastic.add(job.id)
         if job.spec.preemptible:
             hosts = self.preemptible.setdefault((job.spec.priority, job.own_vlan), Counter())
             hosts.update(lease.host for lease in job.leases)
 
     def _unlist_as_running(self, job: Job) -> None:
         self.backlog.leave_sweep(job)
+        self.elastic.discard(job.id)
         if job.spec.preemptible:
             key = (job.spec.priority, job.own_vlan)
             self.preemptible[key] -= Counter(lease.host for lease in job.leases)

@@ -2,7 +2,7 @@
 
 from gpubus.messages.frames import LeaseGrant, Rank, StopLease
 from gpubus.messages.hosts import Inventory
-from gpubus.messages.jobs import Job, Lease, pack_env, unpack_env
+from gpubus.messages.jobs import Job, JobSpec, Lease, pack_env, unpack_env
 from gpubus.model.effects import Send
 
 
@@ -11,6 +11,9 @@ def stop_order(job: Job, lease: Lease) -> Send:
 
 
 def grant_order(job: Job, lease: Lease, host: Inventory, env: bytes, account: str | None) -> Send:
+    if job.is_rendezvous(lease):  # Its host knows the command, and needs nothing of the user's.
+        spec = JobSpec((b"gpubus-rendezvous",), gpus=0, time_s=job.spec.time_s, grace_s=1.0)
+        job, env = job._replace(spec=spec, resumed=()), b""
     if not job.spec.keeps_environment_on(host.machine):
         names = set(job.spec.env_names)
         env = pack_env({name: value for name, value in unpack_env(env).items() if name in names})
@@ -41,6 +44,10 @@ def public_grant(job: Job) -> LeaseGrant:
 def _rank(job: Job, lease: Lease) -> Rank | None:
     if job.meeting is None:
         return None
+    if job.elastic:  # Others come and go, so each sees its own GPU alone.
+        is_rendezvous, size = job.is_rendezvous(lease), max(len(job.staying()), 1)
+        number = 0 if is_rendezvous else job.leases.index(lease)
+        return Rank(number, job.meeting, lease.gpus, 0, 1, size, is_rendezvous)
     local = [each for each in job.leases if each.host == lease.host]
     gpus = tuple(gpu for each in local for gpu in each.gpus)
     return Rank(job.leases.index(lease), job.meeting, gpus, local.index(lease), len(local))

@@ -1,4 +1,4 @@
-"""Chooses the preemptible jobs to stop for a job that outranks them."""
+"""Chooses what to stop for a waiting job: spare ranks, and preemptible jobs that it outranks."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -6,27 +6,30 @@ from functools import partial
 from math import inf
 from typing import NamedTuple
 
-from gpubus.messages.jobs import Job
+from gpubus.messages.jobs import Job, Lease
 from gpubus.messages.limits import MAX_EARLIER_LEASES
 from gpubus.services.scheduler.holds import Bid, Hold, cheapest
 from gpubus.services.scheduler.hosts import Host
 from gpubus.services.scheduler.pool import Prospect
-from gpubus.services.scheduler.rooms import Claim, Room
+from gpubus.services.scheduler.resizing import spare_leases
+from gpubus.services.scheduler.rooms import Room
 from gpubus.services.scheduler.shapes import Shape
 from gpubus.services.scheduler.state import ClusterState
 
-_STOPPING = (-1, 0, 0)  # Ahead of every victim, since it is leaving anyway.
+_STOPPING = (-2, 0, 0)  # Ahead of every victim, since it is leaving anyway.
+_SPARE = -1  # Next, since an elastic gang loses no work.
 
 
 class Eviction(NamedTuple):
     victims: list[int]
+    spare: dict[int, list[Lease]]  # By elastic gang.
     hold: Hold  # Keeps their room until they have gone.
 
 
 class _Leaver(NamedTuple):
     order: tuple[int, int, float]  # The least important first, and then the latest to start.
     job_id: int
-    claim: Claim
+    claim: Lease
 
 
 def plan_eviction(
@@ -44,28 +47,33 @@ def plan_eviction(
             counts = room.vacancies(shape, (each.claim for each in leavers))
             if counts:
                 bids[host] = [(_cost(leavers[free:count]), host.name, host) for count in counts]
-    victims, held, is_waiting = set[int](), {}, False
+    victims, spare, held, is_waiting = set[int](), dict[int, list[Lease]](), {}, False
     for host, ranks in Counter(
         bid[2] for bid in cheapest(sorted(bids.values()), shape, state.pool, vlan)
     ).items():
         room, leavers = plans[host]
         needed = _needed(room, leavers, shape, ranks)
         is_waiting |= bool(needed)
-        victims |= {each.job_id for each in needed if each.order != _STOPPING}
+        victims |= {each.job_id for each in needed if each.order[0] > _SPARE}
+        for each in (each for each in needed if each.order[0] == _SPARE):
+            spare.setdefault(each.job_id, []).append(each.claim)
         held[host] = Prospect(ranks, frozenset(room.cards_for(shape)[: ranks * shape.gpus]))
     hold = Hold(job.id, shape, held, barred=frozenset(state.pool.offers(shape).keys() - held))
-    return Eviction(sorted(victims), hold) if is_waiting else None
+    spare = {job_id: leases for job_id, leases in spare.items() if job_id not in victims}
+    return Eviction(sorted(victims), spare, hold) if is_waiting else None
 
 
 def is_still_leaving(state: ClusterState, hold: Hold) -> bool:
     """Whether there is anything left to wait for on the hosts that an eviction holds."""
     return all(host.is_open() for host in hold.hosts) and any(
-        host.strays or any(state.jobs[job_id].must_stop() for job_id in host.job_ids())
+        host.strays or any(state.jobs[n].must_end(lease) for n, lease in host.leases.values())
         for host in hold.hosts
     )
 
 
 def _hosts_that_would_yield(state: ClusterState, job: Job) -> Iterable[Host]:
+    for other in map(state.jobs.__getitem__, state.elastic):
+        yield from (state.hosts[lease.host] for lease in spare_leases(state, other))
     owns = job.own_vlan in state.policy.owned_vlans
     for (priority, own_vlan), hosts in state.preemptible.items():
         if priority < job.spec.priority or (owns and own_vlan != job.own_vlan):
@@ -95,8 +103,10 @@ def _leavers(state: ClusterState, host: Host, job: Job) -> list[_Leaver]:
     leavers = []
     for other_id, lease in host.leases.values():
         other = state.jobs[other_id]
-        if other.must_stop():
+        if other.must_stop() or other.must_end(lease):
             leavers.append(_Leaver(_STOPPING, other_id, lease))
+        elif lease in spare_leases(state, other) and standing(other) <= standing(job):
+            leavers.append(_Leaver((_SPARE, other.spec.priority, -lease.number), other_id, lease))
         elif _can_come_back(state, other) and standing(other) < standing(job):
             leavers.append(_Leaver((*standing(other), -(other.granted_at or 0)), other_id, lease))
     return sorted(leavers, key=lambda leaver: (leaver.order, -leaver.job_id))

@@ -9,6 +9,7 @@ from gpubus.services.scheduler.granting import Granter
 from gpubus.services.scheduler.holds import Hold
 from gpubus.services.scheduler.hosts import Host
 from gpubus.services.scheduler.lanes import Line
+from gpubus.services.scheduler.resizing import heard_leases
 from gpubus.services.scheduler.shapes import Shape
 from gpubus.services.scheduler.silence import fence_s
 from gpubus.services.scheduler.state import ClusterState
@@ -34,7 +35,10 @@ class Explainer:
         for lease in job.open_leases():
             if usage := hosts[lease.host].usage.get(lease.number):
                 job = job._replace(usage=usage.merged(job.usage))
+        has_enough = job.elastic and len(heard_leases(self._state, job)) >= job.spec.nodes
         for lease in job.open_leases():
+            if hosts[lease.host].is_silent() and has_enough and not job.must_stop():
+                return job._replace(reason=f"its host {lease.host} is silent, and the rest go on")
             if hosts[lease.host].is_silent():
                 reason = f"its host {lease.host} is silent, and it may still be running"
                 return job._replace(state="unknown", reason=reason + _when_silent(job))

@@ -106,9 +106,9 @@ class Reconciler:
         if held and held.port and job.is_gathering():
             return self._gangs.on_ready(job, lease, held.port)
         is_retimed = held and host.inventory.level and held.time_s != job.spec.time_s
-        if held is None or job.must_stop() or (job.meeting and not held.start) or is_retimed:
+        if held is None or job.must_end(lease) or (job.meeting and not held.start) or is_retimed:
             return Effects(send=[self._state.order_for(job, lease)])
-        if held.start and job.id not in host.starts_journalled:
+        if held.start and job.id not in host.starts_journalled and not job.is_rendezvous(lease):
             host.starts_journalled.add(job.id)
             job = self._started(job, held.start, now_s - held.running_s)
             return Effects(persist=[JobChanged(job)])
@@ -116,7 +116,8 @@ class Reconciler:
 
     def _on_job_start(self, host_name: str, start: JobStart, now_s: float) -> None:
         # Not worth a commit of its own: the next beacon or the JobDone brings it to the journal.
-        if job := self._holder(host_name, start.number, start.job_id):
+        job = self._holder(host_name, start.number, start.job_id)
+        if job and not job.is_rendezvous(self._state.hosts[host_name].leases[start.number][1]):
             self._started(job, start.start, now_s)
 
     def _started(self, job: Job, start: Start, at_s: float) -> Job:
@@ -135,11 +136,12 @@ class Reconciler:
             return effects
         outcome = done.outcome
         ended_s = max(now_s - max(done.age_s, 0), job.granted_at or 0)
-        if outcome.start and outcome.run_s is not None:
+        lease = host.leases[done.number][1]
+        has_begun = job.elastic and (job.started_at or job.is_rendezvous(lease))
+        if outcome.start and outcome.run_s is not None and not has_begun:
             # The keeper's measure is exact, and a JobStart may have come late or never.
             started_s = max(ended_s - max(outcome.run_s, 0), job.granted_at or 0)
             job = job._replace(started_at=started_s, start=outcome.start)
-        lease = host.leases[done.number][1]
         if outcome.cause == "exited" and host.inventory.lines_up:
             self._state.turned_over[host, lease.gpus] = None
         effects += end_lease(self._state, job, lease, outcome, ended_s, now_s)

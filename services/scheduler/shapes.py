@@ -40,6 +40,7 @@ class Shape(NamedTuple):
     limits: Limits | None = None  # None for a scenario's or a trace's job: any host can run it.
     size: Size = PLAIN
     own_vlan: int | None = None
+    is_elastic: bool = False
 
     @classmethod
     def asked_by(cls, spec: JobSpec, own_vlan: int | None = None) -> "Shape":
@@ -50,9 +51,8 @@ class Shape(NamedTuple):
             *(spec.gpu_memory_bytes, spec.cpus, spec.memory_bytes),
             *(spec.min_gpu_memory_bytes, spec.gpu_model),
         )
-        return cls(
-            spec.gpus, spec.nodes, spec.gang, limits, Size(*size) if any(size) else PLAIN, own_vlan
-        )
+        room = Size(*size) if any(size) else PLAIN
+        return cls(spec.gpus, spec.nodes, spec.gang, limits, room, own_vlan, spec.max_nodes > 0)
 
     @classmethod
     def of(cls, job: Job, *, is_away: bool) -> "Shape":
@@ -60,13 +60,17 @@ class Shape(NamedTuple):
         if shape.limits and is_away:
             shape = shape._replace(limits=shape.limits._replace(away=job.user))
         if shape.limits and job.attempts + 1 in job.resumed:
-            hosts = tuple(dict.fromkeys(lease.host for lease in job.earlier[-1]))
+            hosts = tuple(dict.fromkeys(e.host for e in job.earlier[-1][: job.spec.nodes]))
             return shape._replace(limits=shape.limits._replace(resumes_on=hosts))
         return shape
 
     def anywhere(self) -> "Shape":
         """As it would be with a snapshot."""
         return self._replace(limits=self.limits and self.limits._replace(machine=None, shared=None))
+
+    def one_more_rank(self) -> "Shape":
+        """A newcomer gets the model from the others, and so needs no earlier attempt's folder."""
+        return self._replace(nodes=1, limits=self.limits and self.limits._replace(resumes_on=()))
 
     def total_gpus(self) -> int:
         return self.gpus * self.nodes

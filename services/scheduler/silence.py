@@ -5,8 +5,9 @@ from math import inf
 from gpubus.messages.jobs import Job, Outcome
 from gpubus.model.effects import Effects, warning
 from gpubus.model.units import format_duration
+from gpubus.services.scheduler import resizing
 from gpubus.services.scheduler.attempts import unstarted
-from gpubus.services.scheduler.endings import end_lease
+from gpubus.services.scheduler.endings import end_if_enough_succeeded, end_lease
 from gpubus.services.scheduler.hosts import Host
 from gpubus.services.scheduler.state import ClusterState
 
@@ -81,6 +82,16 @@ def lose_jobs(
     for job in map(state.jobs.__getitem__, host.job_ids()):  # One's end may move the next up.
         if job.is_gathering():
             effects += state.requeue(job, unstarted(job), why, now_s)
+        elif _can_do_without(job, host):
+            effects += resizing.disown_ranks(state, job, host.name, why, now_s)
+            effects += end_if_enough_succeeded(state, state.jobs[job.id], now_s)
         elif even_with_failover or not job.term_s:
             effects += state.finish(job, "lost", why, now_s, now_s)
     return effects
+
+
+def _can_do_without(job: Job, host: Host) -> bool:
+    if not job.elastic or job.elastic.rendezvous.host == host.name or job.must_stop():
+        return False
+    others = sum(lease.host != host.name for lease in job.staying())
+    return others + job.elastic.succeeded >= job.spec.nodes

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gpubus.messages.frames import JobEnded
-from gpubus.messages.jobs import Job, Lease, Meeting, State
+from gpubus.messages.jobs import Elastic, Job, Lease, Meeting, State
 from gpubus.model import job_notes
 from gpubus.model.choices import Policy
 from gpubus.model.effects import Effects, Send, note
@@ -49,7 +49,7 @@ class ClusterState(Memory):
         return effects
 
     def order_for(self, job: Job, lease: Lease) -> Send:
-        if job.must_stop():
+        if job.must_end(lease):
             return orders.stop_order(job, lease)
         inventory, env = self.hosts[lease.host].inventory, self.env_of(job.id) or b""
         return orders.grant_order(job, lease, inventory, env, self._logins.get(job.user))
@@ -67,20 +67,34 @@ class ClusterState(Memory):
 
     def grant(self, job: Job, shape: Shape, places: Sequence[Place], now_s: float) -> Effects:
         """A gang gets all its leases in one move."""
-        leases, gpu_count = [], 0.0
+        leases, gpu_count, effects = self.take(job, shape, places)
+        if job.spec.max_nodes:
+            (rendezvous,), _, counted = self.take(job, Shape(0), [(places[0][0], ())])
+            job = job._replace(elastic=Elastic(rendezvous))
+            effects += counted
+            self.untold.add(job.id)
+        effects += self._lease(job, leases, gpu_count, now_s)
+        effects += self._take_its_turn(self.jobs[job.id], now_s)
+        return effects
+
+    def take(
+        self, job: Job, shape: Shape, places: Sequence[Place]
+    ) -> tuple[list[Lease], float, Effects]:
+        """New leases, and their GPUs. The same move must put them in the job's record."""
+        leases, gpu_count, effects = [], 0.0, Effects()
         for host, cards in places:
             leases.append(lease := host.lease_on(cards, shape))
             host.hold(job.id, lease)
-            share_bytes = lease.gpu_memory_bytes
-            gpu_count += sum(host.room.part_of(c, share_bytes) if share_bytes else 1 for c in cards)
-        effects = self._lease(job, leases, gpu_count, now_s)
-        effects += self._take_its_turn(self.jobs[job.id], now_s)
-        return effects
+            gpu_count += self.gpus_of(lease)
+            effects.persist.append(changes.LeaseCounted(lease.host, lease.number))
+        return leases, gpu_count, effects
 
     def grant_behind(self, job: Job, lease: Lease, now_s: float) -> Effects:
         """It counts for nothing against its owner until the lease before it has ended."""
         self.hosts[lease.host].hold(job.id, lease)
-        return self._lease(job, [lease], float(len(lease.gpus)), now_s)
+        effects = self._lease(job, [lease], float(len(lease.gpus)), now_s)
+        effects.persist.append(changes.LeaseCounted(lease.host, lease.number))
+        return effects
 
     def _lease(self, job: Job, leases: list[Lease], gpu_count: float, now_s: float) -> Effects:
         self.backlog.remove(job)
@@ -96,9 +110,7 @@ class ClusterState(Memory):
             outputs=None,  # An attempt that resumes counts the whole folder again.
         )
         self._list_as_running(job)
-        effects = self.change_and_tell(job)
-        effects.persist += [changes.LeaseCounted(lease.host, lease.number) for lease in leases]
-        return effects
+        return self.change(job) if job.elastic else self.change_and_tell(job)
 
     def _take_its_turn(self, job: Job, now_s: float) -> Effects:
         self._begin_attempt(job, now_s)
@@ -137,9 +149,23 @@ class ClusterState(Memory):
         has_news = job.spec.time_s != before.spec.time_s
         return self.change_and_tell(job) if has_news else self.change(job)
 
+    def recharge(self, job: Job, now_s: float) -> Effects:
+        """Replaces a running job with one that holds other GPUs."""
+        before = self.jobs[job.id]
+        self._unlist_as_running(before)
+        self._list_as_running(job)
+        self.accounts.charge(job.user, job.gpus_held() - before.gpus_held())
+        effects = self.change(job)
+        effects.persist += self.queue.order.on_resize(job, now_s)
+        for lease in job.open_leases():  # Which of them are spare may have changed.
+            self.pool.recount(self.hosts[lease.host])
+        return effects
+
     def close_lease(self, job: Job, lease: Lease) -> Job:
         """Nothing of it is alive. The job that this returns must go on to another move."""
         self.hosts[lease.host].release(lease.number)
+        if job.elastic and job.is_rendezvous(lease):
+            return job._replace(elastic=job.elastic._replace(has_rendezvous=False))
         return job._replace(done_on=(*job.done_on, job.leases.index(lease)))
 
     def cancel(self, job: Job, by: str, now_s: float) -> Effects:

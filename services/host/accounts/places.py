@@ -69,7 +69,7 @@ class Places:
             remote.close()
 
     def place_of(self, grant: LeaseGrant) -> str:
-        if grant.spec.budget_s is not None:  # A synthetic job runs none of its submitter's code.
+        if grant.runs_our_own_code():
             return ""
         if not self._is_root:
             place, *_ = self._places.get(grant.user, ("",))

@@ -9,6 +9,7 @@ import time
 from gpubus.home import addresses
 from gpubus.home.addresses import Address
 from gpubus.messages.frames import LeaseGrant, Rank
+from gpubus.model.elastic import ADDRESS_VARIABLE
 from gpubus.model.errors import GpubusError
 
 REACH_WITHIN_S = 10.0
@@ -72,10 +73,12 @@ def gang_variables(grant: LeaseGrant, rank: Rank, port: int) -> dict[str, str]:
         "MASTER_ADDR": rank.meeting.address,
         "MASTER_PORT": port,
         "RANK": rank.number,
-        "WORLD_SIZE": grant.spec.nodes,
+        "WORLD_SIZE": rank.elastic_size or grant.spec.nodes,
         "LOCAL_RANK": rank.local_number,
         "LOCAL_WORLD_SIZE": rank.local_count,
     }
+    if rank.elastic_size:
+        variables[ADDRESS_VARIABLE] = Address(rank.meeting.address, port)
     if grant.spec.gang == "nodes":
         variables |= {
             "PET_MASTER_ADDR": rank.meeting.address,

@@ -12,6 +12,7 @@ from gpubus.home import rootproof
 from gpubus.messages.frames import LeaseGrant
 from gpubus.messages.jobs import Work, unpack_env
 from gpubus.messages.records import from_plain
+from gpubus.model.elastic import ADDRESS_VARIABLE
 from gpubus.services.host.keeper.folder import LeaseFolder, uptime_s
 from gpubus.services.host.keeper.order import TOKEN_LENGTH, TOKEN_VARIABLE, Order
 from gpubus.services.host.leases import LeaseRecord
@@ -20,6 +21,7 @@ from gpubus.services.host.workshop.facts import Facts
 from gpubus.services.host.workshop.workspace import Workspace
 
 SYNTHETIC_ARGV = (os.fsencode(sys.executable), b"-m", b"gpubus.train.synthetic")
+RENDEZVOUS_ARGV = (os.fsencode(sys.executable), b"-m", b"gpubus.train.rendezvous")
 _SYNTHETIC_INHERITS = (b"PATH", b"HOME", b"LD_LIBRARY_PATH", b"PYTHONPATH", b"TMPDIR")
 _ARRAY_INDEX = b"GPUBUS_ARRAY_INDEX"
 
@@ -66,6 +68,10 @@ class Orders:
         spec = grant.spec._replace(argv=(*SYNTHETIC_ARGV, *options))
         return self.order(lease, grant._replace(spec=spec, env=b""), b"/", synthetic_env())
 
+    def rendezvous(self, lease: LeaseRecord, grant: LeaseGrant) -> Order:
+        spec = grant.spec._replace(argv=RENDEZVOUS_ARGV)
+        return self.order(lease, grant._replace(spec=spec), b"/", synthetic_env())
+
     def order(
         self, lease: LeaseRecord, grant: LeaseGrant, cwd: bytes, base: dict[bytes, bytes]
     ) -> Order:
@@ -73,6 +79,7 @@ class Orders:
         env.pop(rootproof.VARIABLE, None)
         # A job that submits another passes these on.
         env.pop(b"GPUBUS_GPU_MEMORY", None)
+        env.pop(ADDRESS_VARIABLE.encode(), None)
         if spec.array_index is None and _ARRAY_INDEX not in spec.env_names:
             env.pop(_ARRAY_INDEX, None)
         count = threads.count_for(lease, spec, self.facts)

@@ -65,7 +65,9 @@ class Preparer:
     async def order(self, lease: LeaseRecord, grant: LeaseGrant) -> Order:
         """Returns when the job may start. Raises GpubusError or OSError if it never can."""
         spec = grant.spec
-        if lease.synthetic:
+        if grant.is_rendezvous():
+            order = self._orders.rendezvous(lease, grant)
+        elif lease.synthetic:
             order = self._orders.synthetic(lease, grant)
         else:
             cwd = await self._files(lease, spec.snapshot) if spec.snapshot else spec.cwd
@@ -128,7 +130,7 @@ class Preparer:
 
     async def _gather(self, gate: _Gate, order: Order, grant: LeaseGrant, rank: Rank) -> Order:
         host = rank.meeting.address
-        if rank.number == 0:
+        if rank.picks_the_port():
             gate.place = meeting.MeetingPlace(host, self._orders.facts.gang_ports, grant.job_id)
             gate.port = gate.place.port
         else:

@@ -211,7 +211,9 @@ class Workshop:
 
     def _is_in_use(self, workspace: Workspace) -> bool:
         going_on = (lease for lease in self.running.values() if lease.number not in self._ending)
-        return any(self._orders.workspace(lease).path == workspace.path for lease in going_on)
+        return any(
+            e.has_snapshot and self._orders.workspace(e).path == workspace.path for e in going_on
+        )
 
     async def _fence(self, lease: LeaseRecord) -> None:
         """The keeper ends the job when its term is over. This is for a keeper that is stuck."""

@@ -49,6 +49,9 @@ class Fair(Backfill):
     def on_stop(self, job: Job, now_s: float) -> list[Change]:
         return [UsageChanged(job.user, self._settle(job.user, now_s, 0), now_s)]
 
+    def on_resize(self, job: Job, now_s: float) -> list[Change]:
+        return self.on_stop(job, now_s)
+
     def carry_on_from(self, other: QueueOrder) -> None:
         assert isinstance(other, Fair)
         self._meters |= {

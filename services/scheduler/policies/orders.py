@@ -79,6 +79,9 @@ class QueueOrder:
     def on_stop(self, job: Job, now_s: float) -> list[Change]:
         return []
 
+    def on_resize(self, job: Job, now_s: float) -> list[Change]:
+        return []
+
     def carry_on_from(self, other: "QueueOrder") -> None:
         """Takes over what another of its class remembers, for the sake of a forecast."""
 

@@ -52,7 +52,7 @@ class JobOptions(TypedDict, total=False):
     vlan: int | None
     needs: File | Sequence[File] | None
     nodes: int | None
-    ranks: int | None
+    ranks: int | str | None
     failover: bool
     in_place: bool
     snapshot: bool

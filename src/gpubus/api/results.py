@@ -36,6 +36,7 @@ class JobResult(SimpleNamespace):
     gpus: int
     nodes: int | None
     ranks: int | None
+    max_ranks: int | None
     failover: bool
     files: str
     shared_path: str | None
@@ -95,6 +96,7 @@ def fields_of(job: Job) -> dict[str, Any]:
         "gpus": spec.gpus,
         "nodes": spec.nodes if spec.gang == "nodes" else None,
         "ranks": spec.nodes if spec.gang == "ranks" else None,
+        "max_ranks": spec.max_nodes or None,
         "failover": spec.failover,
         "files": "snapshot" if spec.snapshot else "in_place",
         "shared_path": spec.shared and os.fsdecode(spec.shared.path),
@@ -112,7 +114,7 @@ def fields_of(job: Job) -> dict[str, Any]:
         "attempts": job.attempts,
         "placement": [
             Placement(host=lease.host, vlan=lease.vlan, gpus=list(lease.gpus))
-            for lease in job.leases
+            for lease in job.members()
         ],
         "start": job.start and ("warm" if job.start.warm else "cold"),
         "start_reason": job.start and job.start.why_cold,

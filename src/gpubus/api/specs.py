@@ -25,7 +25,7 @@ def common_spec(options: Mapping[str, Any]) -> JobSpec:
     cwd, gpus = working_folder(), get("gpus", 1)
     if type(gpus) is not int:
         raise InputError(f"gpus must be a whole number, not {gpus!r}.")
-    nodes, ranks = values.count(get("nodes"), "nodes"), values.count(get("ranks"), "ranks")
+    nodes, (ranks, max_ranks) = values.count(get("nodes"), "nodes"), values.ranks(get("ranks"))
     if nodes and ranks:
         raise InputError("--nodes and --ranks are two ways to ask for a gang.\nGive one.")
     if (host := values.text(get("host"), "host")) and not is_name(host):
@@ -48,6 +48,7 @@ def common_spec(options: Mapping[str, Any]) -> JobSpec:
         wait_for_host=bool(get("wait_for_host")),
         nodes=nodes or ranks or 1,
         gang="nodes" if nodes else "ranks" if ranks else None,
+        max_nodes=max_ranks,
         failover=bool(get("failover")),
         host=host or None,
         vlan=values.count(get("vlan"), "vlan"),

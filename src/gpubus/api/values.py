@@ -1,6 +1,7 @@
 """Checks the value of one job option, which may come from Python or from a file as any type."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,6 +37,19 @@ def count(value: object, option: str, least: int = 1) -> int | None:
     if value is not None and (type(value) is not int or not least <= value < 2**31):
         raise InputError(f"{option} must be a whole number from {least} up, not {value!r}.")
     return value
+
+
+def ranks(value: object) -> tuple[int | None, int]:
+    """MIN and MAX; or N and 0 for a fixed gang."""
+    if not isinstance(value, str):
+        return count(value, "ranks"), 0
+    match = re.fullmatch(r"\s*([0-9]{1,9})(?::([0-9]{1,9}))?\s*", value)
+    if not match or not 0 < int(match[1]) <= int(match[2] or match[1]):
+        raise InputError(
+            f"{value!r} is not a number of ranks.\n"
+            "Write N from 1 up, or MIN:MAX for an elastic gang, as in 2:8."
+        )
+    return int(match[1]), int(match[2] or 0)
 
 
 def size_bytes(value: object, option: str) -> int:

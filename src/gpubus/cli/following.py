@@ -52,8 +52,8 @@ def _logs(arguments: argparse.Namespace) -> int:
         core = session.core
         job = session.run(operations.show(core, arguments.id))
         attempt, rank = attempt_of(job, arguments.attempt), arguments.rank
-        if rank is not None and rank >= job.spec.nodes:
-            raise InputError(f"job {job.id} has {counted(job.spec.nodes, 'rank')}, counted from 0.")
+        if rank is not None and rank >= (ranks := max(job.spec.nodes, len(job.leases_of(attempt)))):
+            raise InputError(f"job {job.id} has {counted(ranks, 'rank')}, counted from 0.")
         output.tell_status(job)
         # A job that has not started has no lines to skip.
         tail_lines = arguments.tail if job.leases_of(attempt) else None

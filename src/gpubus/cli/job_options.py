@@ -47,9 +47,8 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--ranks",
-        type=count,
         metavar="N",
-        help="a gang: once for each of N GPUs, wherever they are",
+        help="a gang: once for each of N GPUs, wherever they are; MIN:MAX makes it elastic",
     )
     add("--host", metavar="NAME", help="only on this host")
     add("--vlan", type=count, metavar="ID", help="only on this VLAN")

@@ -87,7 +87,7 @@ def _print(groups: list[Group], *, with_index: bool) -> None:
 
 def _job_row(job: Job) -> Row:
     gpus: dict[str, list[int]] = {}
-    for lease in job.leases:
+    for lease in job.members():
         gpus.setdefault(lease.host, []).extend(lease.gpus)
     places = [f"{host}:{indexes(numbers)}".removesuffix(":") for host, numbers in gpus.items()]
     where = " ".join(places) or str(job.spec.total_gpus())

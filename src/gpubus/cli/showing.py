@@ -11,7 +11,7 @@ from gpubus.cli.main import Action
 from gpubus.cli.tables import print_fields, print_json
 from gpubus.cli.terminal import connect
 from gpubus.messages.hosts import HostView
-from gpubus.messages.jobs import JobSpec
+from gpubus.messages.jobs import Job, JobSpec
 from gpubus.model.units import counted, format_duration, format_size
 from gpubus.services.client import operations
 from gpubus.services.client.ids import format_ids
@@ -62,6 +62,7 @@ def _show(arguments: argparse.Namespace) -> int:
             "attempts": _attempts(job),
             "last setback": record.setback,
             "placed on": "; ".join(places) or None,
+            "ranks lost": _losses(record),
             "account": job.account,
             "start": f"{job.start}, as {job.start_reason}" if job.start_reason else job.start,
             "submitted": _instant(job.submitted_at),
@@ -79,6 +80,12 @@ def _show(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _losses(job: Job) -> str | None:
+    if not (job.elastic and job.elastic.losses):
+        return None
+    return f"{job.elastic.losses}; the last was {job.elastic.last_loss}"
+
+
 def _files(job: JobResult) -> str:
     if job.snapshot:
         return f"snapshot {job.snapshot[:12]} of {job.cwd}"
@@ -93,7 +100,10 @@ def _wish(job: JobResult, spec: JobSpec) -> str:
     room += [f"{spec.cpus:g} CPU" + "s" * (spec.cpus != 1)] * bool(spec.cpus)
     room += [f"{format_size(spec.memory_bytes)} of memory"] * bool(spec.memory_bytes)
     each = f" on each of {counted(job.nodes, 'host')}" if job.nodes else ""
-    each += f" for each of {counted(job.ranks, 'rank')}" if job.ranks else ""
+    least = f"{job.ranks} to " if job.max_ranks else ""
+    each += (
+        f" for each of {least}{counted(job.max_ranks or job.ranks, 'rank')}" if job.ranks else ""
+    )
     wishes = {
         f"a card of {format_size(spec.min_gpu_memory_bytes)} or more": spec.min_gpu_memory_bytes,
         f'a card named "{spec.gpu_model}"': spec.gpu_model,

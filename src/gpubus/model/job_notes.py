@@ -13,7 +13,9 @@ def queued(job: Job) -> Note:
 def granted(job: Job, lease: Lease) -> Note:
     fields = {"job": job.id, "host": lease.host, "gpus": lease.gpus}
     if lease.gpu_memory_bytes:
-        fields["share"] = job.gpus_held() / job.spec.total_gpus()
+        fields["share"] = job.gpus_held() / (
+            job.spec.gpus * max(len(job.members()), job.spec.nodes)
+        )
     return Note("lease_granted", fields, at_s=job.granted_at)
 
 
@@ -28,7 +30,8 @@ def ended(job: Job) -> Note:
 
 
 def story(job: Job) -> list[Note]:
-    notes = [queued(job), *(granted(job, lease) for lease in job.leases)]
+    """Of an elastic gang it tells the first MIN ranks: no record says when the others ran."""
+    notes = [queued(job), *(granted(job, lease) for lease in job.leases[: job.spec.nodes])]
     if job.finished_at is not None:
         notes.append(ended(job)._replace(at_s=job.finished_at))
     return notes

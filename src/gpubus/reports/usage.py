@@ -29,7 +29,9 @@ def usage_by_user(jobs: Iterable[Job], since_s: float, now_s: float) -> list[Use
 
 
 def _usage(user: str, jobs: list[Job], since_s: float, now_s: float) -> UserUsage:
-    gpu_s = sum(job.gpus_held() * _run_s(job, since_s, now_s) for job in jobs)
+    gpu_s = sum(
+        job.mean_gpus(job.finished_at or now_s) * _run_s(job, since_s, now_s) for job in jobs
+    )
     waits = [wait_s for job in jobs if (wait_s := _wait_s(job, now_s)) is not None]
     return UserUsage(
         user,

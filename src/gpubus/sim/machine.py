@@ -177,7 +177,8 @@ class Machine:
         if rank:
             yield (
                 lambda: (
-                    number in self._steers and bool(self._steers[number].port or not rank.number)
+                    number in self._steers
+                    and bool(self._steers[number].port or rank.picks_the_port())
                 )
             )
             self.on_ready(run)
@@ -207,6 +208,8 @@ class Machine:
         self.runs[run.lease.number] = run
         if run.daemon:
             run.daemon(leases.JobStarted(run.lease.number, WARM))
+        if run.grant.is_rendezvous():
+            return  # It runs until it is stopped.
         budget_s = spec.budget_s or spec.estimate_s or 0
         work_s = self._costs.startup + self._costs.share * budget_s
         self._devices.compute(work_s, partial(self._computed, run, budget_s))

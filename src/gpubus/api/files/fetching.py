@@ -1,7 +1,7 @@
 """Brings back what a snapshot job wrote, from the hosts that ran it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -39,9 +39,14 @@ class Wanted(NamedTuple):
         return (self.folder, self.hosts().keys()) == (last.folder, last.hosts().keys())
 
     def hosts(self) -> dict[str, int]:
-        """Each with the first rank on it."""
-        leases = self.job.leases_of(self.attempt)
-        return {lease.host: [e.host for e in leases].index(lease.host) for lease in leases}
+        """Each with the first rank on it. Those that an elastic gang has left come last."""
+        names = [lease.host for lease in self.job.leases_of(self.attempt)]
+        return {host: names.index(host) for host in sorted(names, key=self.has_left)}
+
+    def has_left(self, host: str) -> bool:
+        job = self.job
+        is_last = self.attempt > len(job.earlier)
+        return is_last and all(lease.host != host for lease in job.members())
 
     def matches(self, path: bytes) -> bool:
         """A pattern may name the file, its name alone, or a folder above it."""
@@ -57,7 +62,9 @@ class Remote(NamedTuple):
     output: Output  # With the path that it gets here.
 
 
-def list_outputs(caller: Caller, wanted: Wanted) -> Operation[list[Remote]]:
+def list_outputs(
+    caller: Caller, wanted: Wanted, notice: Callable[[str], None]
+) -> Operation[list[Remote]]:
     """Where several of a gang's hosts have one path, all but the first get a suffix."""
     job, found, taken = wanted.job, list[Remote](), set[bytes]()
     if job.spec.snapshot is None:
@@ -71,7 +78,16 @@ def list_outputs(caller: Caller, wanted: Wanted) -> Operation[list[Remote]]:
     if is_settled and not job.outputs and not may_inherit:
         return []
     for host, rank in wanted.hosts().items():
-        for output in (yield from _outputs_on(caller, wanted, host)):
+        try:
+            outputs = yield from _outputs_on(caller, wanted, host)
+        except GpubusError:
+            if not wanted.has_left(host):
+                raise
+            notice(
+                f"{host}, which the gang went on without, is out of reach. Its files stay there."
+            )
+            continue
+        for output in outputs:
             path = output.entry.path
             if path in taken and output.entry.kind != "folder":
                 output = Output(output.entry._replace(path=b"%s.rank%d" % (path, rank)))
@@ -131,7 +147,7 @@ def fetch(
         Landing(home, folder, (job.id, wanted.folder), over_other_jobs=over_other_jobs)
     ) as landing:
         for _ in range(TRIES):  # A running job may change a file while it is being read.
-            listed = yield from list_outputs(caller, wanted)
+            listed = yield from list_outputs(caller, wanted, observer.notice)
             if listed:
                 os.makedirs(folder, exist_ok=True)
             transfer = _Transfer(wanted, landing, observer, listed)

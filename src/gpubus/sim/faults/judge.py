@@ -38,6 +38,7 @@ class Judge:
         self._most_gpus = {user.name: user.max_gpus for user in scenario.scheduler.user}
         self._ran: dict[int, list[Run]] = defaultdict(list)
         self._ready: set[tuple[str, int]] = set()  # Hosts and lease numbers.
+        self._left_behind: set[tuple[int, int, int]] = set()  # Jobs, attempts and ranks.
         self._acknowledged: set[int] = set()
         store.after_commit = self._check_snapshots
         laptop.on_accepted = self._on_accepted
@@ -50,6 +51,9 @@ class Judge:
             self._on_accepted(event["job"])
         elif event["event"] == "task_recv":
             check(self._jobs[event["job"]].state == event["state"], "a client was told otherwise")
+        elif event["event"] == "rank_left_behind":
+            self._left_behind.add((event["job"], event["attempt"], event["rank"]))
+            self._counts["ranks left behind"] += 1
         elif event["event"] == "job_requeued":
             self._counts["requeued"] += 1
 
@@ -68,15 +72,19 @@ class Judge:
     def _on_start(self, host: str, run: Run) -> None:
         job_id, attempt, rank = run.lease.job_id, run.lease.attempt, run.grant.rank
         check(job_id in self._jobs, f"job {job_id} runs and is not in the journal")
+        if run.grant.is_rendezvous():
+            return
         self._counts["granted ahead"] += bool(run.grant.lease.after)
         self._check_room(host, run)
         self._check_earlier_runs(run)
         self._check_turn(self._jobs[job_id], run)
         if rank:
             leases = self._jobs[job_id].leases_of(attempt)
-            are_ready = all((lease.host, lease.number) in self._ready for lease in leases)
+            founders = leases[: run.grant.spec.nodes]
+            are_ready = all((lease.host, lease.number) in self._ready for lease in founders)
             check(are_ready and run.grant.lease in leases, f"part of gang {job_id} started alone")
             self._counts["ranks started"] += 1
+            self._counts["spare ranks"] += rank.number >= len(founders)
         if root := run.grant.spec.snapshot:
             check(self._files_of(host, run) == self._laptop.contents[root], "its files are wrong")
         self._ran[job_id].append(run)
@@ -96,7 +104,8 @@ class Judge:
                 continue
             may_repeat = spec.failover or spec.preemptible or spec.retries
             check(may_repeat, f"job {job_id} was started twice")
-            check(other.outcome, f"job {job_id} started again while its first copy was alive")
+            is_over = other.outcome or (spec.max_nodes and self._is_cut_off(other))
+            check(is_over, f"job {job_id} started again while its first copy was alive")
             # With failover an end may go unheard, and a rank's may be put down to a preemption.
             if (
                 other.outcome
@@ -106,7 +115,7 @@ class Judge:
                 check(other.outcome.exit_code, f"job {job_id} ran again after it had succeeded")
                 failed.add(other.lease.attempt)
         check(len(failed) <= spec.retries, f"job {job_id} was retried too often")
-        if run.grant.folder:
+        if run.grant.folder and _rank_of(run) < spec.nodes:
             earlier = self._jobs[job_id].leases_of(run.grant.folder)
             is_there = any(lease.host == run.grant.lease.host for lease in earlier)
             check(is_there, f"job {job_id} resumed far from its folder")
@@ -115,17 +124,24 @@ class Judge:
     def _check_turn(self, job: Job, run: Run) -> None:
         for awaited, _ in job.spec.after + job.spec.after_any:
             allowed = {"succeeded"} if job.spec.after else {"succeeded", "failed", "cancelled"}
-            is_over = all(each.outcome for each in self._ran[awaited])
+            is_over = all(each.outcome or self._is_cut_off(each) for each in self._ran[awaited])
             check(self._jobs[awaited].state in allowed and is_over, f"job {job.id} did not wait")
             self._counts["waited for another"] += 1
         # A lost job may run on, and nobody can count it.
         runs = [run, *(each for machine in self._machines.values() for each in machine.running())]
         runs = [each for each in runs if self._jobs[each.lease.job_id].state == "running"]
+        runs = [each for each in runs if not self._is_cut_off(each)]
         siblings = {r.lease.job_id for r in runs if self._jobs[r.lease.job_id].sweep == job.sweep}
         check(len(siblings) <= (job.spec.max_parallel or inf), "a sweep runs too many")
         if most := self._most_gpus.get(job.user):
             gpus = sum(len(each.lease.gpus) for each in runs if each.lease.user == job.user)
             check(gpus <= most, f"{job.user} holds {gpus} GPUs, and may hold {most}")
+
+    def _is_cut_off(self, run: Run) -> bool:
+        """A rendezvous on its way out, or a rank that its gang left behind on a silent host."""
+        if run.grant.is_rendezvous():
+            return True
+        return (run.lease.job_id, run.lease.attempt, _rank_of(run)) in self._left_behind
 
     def _files_of(self, host: str, run: Run) -> dict[bytes, bytes]:
         cache, entries = self._machines[host].cache, run.tree.entries if run.tree else ()
@@ -143,11 +159,12 @@ class Judge:
 
     def _check_ending(self, job: Job) -> None:
         last = [run for run in self._ran[job.id] if run.lease.attempt == job.attempts]
-        succeeded = sum(bool(r.outcome and r.outcome.is_success()) for r in last) == job.spec.nodes
+        succeeded = sum(bool(r.outcome and r.outcome.is_success()) for r in last) >= job.spec.nodes
         check(job.state in FINAL_STATES, f"job {job.id} is still {job.state}")
         check(succeeded or job.state != "succeeded", f"job {job.id} did not really succeed")
         # With failover, a success that its host could not report in time does not count.
         may_be_unheard = job.state == "lost" or job.spec.failover
+        may_be_unheard |= len(job.leases) > job.spec.nodes  # Or a spare rank was not done yet.
         check(
             not succeeded or job.state == "succeeded" or may_be_unheard,
             f"job {job.id} is {job.state}",

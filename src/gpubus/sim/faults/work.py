@@ -26,7 +26,10 @@ def some_spec(dice: Random, slots: list[int], earlier_ids: list[int]) -> JobSpec
         spec = dice.choice((spec._replace(after=awaited), spec._replace(after_any=awaited)))
     by_nodes = spec._replace(gang="nodes", nodes=dice.randint(1, len(slots)))
     by_ranks = spec._replace(gang="ranks", nodes=dice.randint(1, sum(slots)))
-    return dice.choice((spec, spec, spec, by_nodes, by_ranks))
+    elastic = by_ranks._replace(
+        nodes=by_ranks.nodes // 2 or 1, max_nodes=sum(slots), failover=False
+    )
+    return dice.choice((spec, spec, spec, spec, by_nodes, by_ranks, elastic))
 
 
 def short_specs(dice: Random, snapshot: bytes) -> list[JobSpec]:

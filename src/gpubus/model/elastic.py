@@ -1,0 +1,4 @@
+"""What the scheduler, a host and a rank of an elastic gang must agree on."""
+
+ADDRESS_VARIABLE = "GPUBUS_RENDEZVOUS"
+EXCLUDED_CODE = 75  # EX_TEMPFAIL: the others went on without this rank, so its end fails nothing.
