@@ -4,10 +4,10 @@ READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: help venv run test test-system test-gpu faults chaos fuzz lint format bench bench-peers
-.PHONY: constraints clean
+.PHONY: bench-cadence constraints clean
 
 help: ## List these commands
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' Makefile
 
 venv: $(READY) ## Build .venv, the development environment
 
@@ -44,7 +44,7 @@ lint: $(READY) ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p gpubus
-	$(BIN)/mypy examples benchmarks
+	MYPYPATH=benchmarks $(BIN)/mypy --explicit-package-bases examples benchmarks
 	$(BIN)/lint-imports
 
 format: $(READY) ## Format the code
@@ -53,6 +53,9 @@ format: $(READY) ## Format the code
 
 bench: $(READY) ## Measure gpubus beside HyperQueue, Ray and Slurm: make bench ARGS=--help
 	$(BIN)/python -m benchmarks.versus $(ARGS)
+
+bench-cadence: $(READY) ## Measure cadence beside DistributedDataParallel; takes ARGS too
+	$(BIN)/python -m benchmarks.cadence $(ARGS)
 
 bench-peers: ## Build .venv-peers, with the HyperQueue and Ray that make bench runs
 	test -x .venv-peers/bin/pip || $(PYTHON) -m venv .venv-peers

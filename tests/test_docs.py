@@ -3,7 +3,7 @@
 import re
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from gpubus.cluster.scenario import read_scenario
 from gpubus.home.settings import (
@@ -13,6 +13,7 @@ from gpubus.home.settings import (
     StoreSettings,
     parse_settings,
 )
+from gpubus.train.cadence.settings import Settings
 from support.cluster import ROOT
 
 
@@ -25,6 +26,14 @@ def test_the_readmes_python(shared):
     (script,) = blocks("README.md", "python")
     output = subprocess.check_output([sys.executable, "-c", script], env=shared.env)
     assert output.count(b"succeeded") == 2
+
+
+def test_the_cadence_script_and_its_settings(tmp_path):
+    (script,) = blocks("docs/cadence.md", "python")
+    check = "assert (torch.load('model.pt')['weight'] - 1).abs().max() < 1e-3"
+    subprocess.run([sys.executable, "-c", script + check], cwd=tmp_path, check=True)
+    page = (ROOT / "docs/cadence.md").read_text()
+    assert [each.name for each in fields(Settings) if each.name not in page] == []
 
 
 def test_the_subscriber(shared):

@@ -1,5 +1,6 @@
 """Each format of each database, written out in full. Later releases must open these unedited."""
 
+import hashlib
 import json
 import sqlite3
 from contextlib import closing
@@ -277,3 +278,45 @@ def test_a_journal_of_format_3(tmp_path):
 def test_a_ledger_of_format_2_with_a_shared_gpu(tmp_path):
     rows = {"host": ("l", None, b"m:/home"), "leases": (4, LEASE_3)}
     assert holds(Ledger(store(tmp_path / "ledger.db", LEDGER_2, **rows)).leases(), [LEASE_3])
+
+
+SIDECAR_1 = {
+    "format": 1,
+    "epoch": 1,
+    "step": 11,
+    "averagings": 4,
+    "seed": "7",
+    "samples": 8,
+    "covered": [[0, 1], [4, 4]],
+    "controller": {"anchor": 20, "overshoot": 5, "unstable": 1, "lr": 0.5},
+    "guard_history": [0.01, 0.02],
+    "layout": {"0": "[1] float32", "the optimizer": "SGD with groups of [1]"},
+}
+
+
+def test_a_checkpoint_of_format_1(tmp_path):
+    import torch
+
+    from gpubus.train import Cadence
+
+    model = torch.nn.ParameterList([torch.zeros(1)])
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    groups = [{"params": [0], "lr": 0.5, "momentum": 0.9}]
+    saved = {"state": {0: {"momentum_buffer": torch.tensor([2.0])}}, "param_groups": groups}
+    weights = {
+        "model": {"0": torch.tensor([3.0])},
+        "optimizer": saved,
+        "momentum": None,
+        "state": {},
+    }
+    (folder := tmp_path / "checkpoint-00000004").mkdir()
+    torch.save(weights, folder / "weights.pt")
+    digest = hashlib.sha256((folder / "weights.pt").read_bytes()).hexdigest()
+    (folder / "sidecar.json").write_text(json.dumps(SIDECAR_1 | {"weights_sha256": digest}))
+
+    with Cadence(model, optimizer, range(8), batch_size=1, epochs=2, resume_from=tmp_path) as run:
+        assert run.epoch == 1 + 3 / 8
+        assert [int(sample) for sample in run] == [3, 4, 2, 1, 0]
+    assert (model[0].item(), optimizer.state[model[0]]["momentum_buffer"].item()) == (3, 2)
+    last = run.timeline[-2]
+    assert (last["step"], last["averaging"], last["anchor"], last["lr"]) == (16, 5, 20, 0.5)

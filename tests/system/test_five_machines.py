@@ -37,6 +37,26 @@ torch.save(model.state_dict(), "model.pt")
 print("saved")
 """
 
+ELASTIC = f"""
+import os, socket, time, torch
+from gpubus.train import Cadence
+
+model = torch.nn.ParameterList([torch.zeros(4, 400)])  # By rank and sample.
+optimizer, rank = torch.optim.SGD(model.parameters(), 1), int(os.environ["RANK"])
+settings = dict(batch_size=1, epochs=1, anchor=2, max_anchor=2, heartbeat_timeout=5)
+with Cadence(model, optimizer, range(400), **settings) as run:
+    for samples in run:
+        optimizer.zero_grad()
+        (-model[0][rank, samples]).sum().backward()
+        optimizer.step()
+        if run.epoch > 0.05:
+            print(rank, file=open("{RECORDS}/elastic.said", "a"))
+        time.sleep(0 if os.path.exists("{RECORDS}/elastic.go") else 0.5)
+if run.is_leader:
+    counted = model[0] > 0
+    print(counted.sum(0).unique().tolist(), counted.any(1).tolist(), file=open("counted", "w"))
+"""
+
 ALL_REDUCE = """
 import socket, torch, torch.distributed as dist
 
@@ -161,6 +181,26 @@ def test_ranks_reduce_across_hosts_with_a_plain_init_process_group(lab):
 
     ranks, hosts = zip(*re.findall(r"rank (\d) of 3 on (\w+): 6\.", said), strict=True)
     assert (sorted(ranks), set(hosts)) == (["0", "1", "2"], {"gpu1", "gpu2"})
+
+
+def test_an_elastic_gang_finishes_without_a_machine_that_is_cut_off(lab):
+    lab.ada.write("train.py", ELASTIC)
+    job_id = lab.ada.submit("--ranks", "2:4", "--", "python", "train.py")
+    until(lambda: all(host.record("elastic.said") for host in lab.hosts))
+    first, other = sorted(lab.hosts, key=lambda host: min(host.record("elastic.said")))
+
+    with lab.site.cut(first, other), lab.site.cut(lab.gateway, other):
+        first.release("elastic")
+        (job,) = lab.ada.wait(job_id)
+        lab.ada.ok("fetch", job_id)
+        lab.ada.ok("logs", job_id)
+
+    assert (job["state"], {each["host"] for each in job["placement"]}) == (
+        "succeeded",
+        {first.name},
+    )
+    assert lab.ada.sh("cat counted") == "[1] [True, True, True, True]\n"
+    until(lambda: [host["free_slots"] for host in lab.ada.json("hosts")] == [2, 2])
 
 
 def test_a_gang_behind_a_firewall_fails_naming_the_port_and_starts_no_rank(lab):

@@ -16,7 +16,7 @@ OLD_FILES = 3
 _encode = json.JSONEncoder(default=str, check_circular=False).encode
 
 
-class _RotatedFile:
+class RotatedFile:
     """Nothing is buffered, so each line survives a `kill -9`. A full disk only loses lines."""
 
     def __init__(self, path: Path, limit_bytes: int | None) -> None:
@@ -35,6 +35,9 @@ class _RotatedFile:
                 self._write(line)
         except OSError:
             pass
+
+    def close(self) -> None:
+        os.close(self._fd)
 
     def _write(self, data: bytes) -> None:
         written = os.write(self._fd, data)
@@ -59,7 +62,7 @@ class Log:
     """Each line is an event, as a run folder has them: `t`, `node`, `event` and its fields."""
 
     def __init__(
-        self, node: str, file: _RotatedFile, echo: Callable[[dict[str, Any]], None] | None
+        self, node: str, file: RotatedFile, echo: Callable[[dict[str, Any]], None] | None
     ) -> None:
         self._node, self._file, self._echo = node, file, echo
         self._opening = f'{{"node": {_encode(node)}, "t": '
@@ -96,7 +99,7 @@ class Log:
 
 
 def open_log(home: Home, name: str, *, console: bool, rotate: bool = True) -> Log:
-    file = _RotatedFile(make_private(home.logs) / f"{name}.jsonl", FILE_BYTES if rotate else None)
+    file = RotatedFile(make_private(home.logs) / f"{name}.jsonl", FILE_BYTES if rotate else None)
     if not console:
         return Log(name, file, None)
     from gpubus.home.console import Console  # Its renderer takes longer to load than a service.

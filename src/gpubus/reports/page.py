@@ -20,7 +20,11 @@ def page(history: History, summary: Summary) -> str:
 
 
 def document(
-    name: str, headline: Mapping[str, str], lines: Iterable[str], sections: Iterable[str]
+    name: str,
+    headline: Mapping[str, str],
+    lines: Iterable[str],
+    sections: Iterable[str],
+    theme: str = "auto",
 ) -> str:
     title, style = text(name), files("gpubus.reports").joinpath("page.css").read_text()
     tiles = "".join(
@@ -29,7 +33,7 @@ def document(
     )
     warnings = "".join(f'<p class="warning">{text(line)}</p>' for line in lines)
     return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
+        f'<!doctype html>\n<html lang="en" class="{text(theme)}"><head><meta charset="utf-8">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         f"<title>gpubus: {title}</title>\n<style>\n{style}</style></head>\n"

@@ -2,6 +2,7 @@
 
 import html
 from collections.abc import Callable, Iterable, Sequence
+from math import ceil, floor
 from typing import NamedTuple
 
 from gpubus.model.text import printable
@@ -16,8 +17,12 @@ def text(value: object) -> str:
 
 
 class Axis(NamedTuple):
-    top: float  # It runs from 0.
+    top: float
     ticks: Sequence[tuple[float, str]]
+    bottom: float = 0
+
+    def share(self, value: float) -> float:
+        return (value - self.bottom) / (self.top - self.bottom)
 
 
 def number_axis(
@@ -26,6 +31,13 @@ def number_axis(
     step = max(round_step((peak or 1) / 4), least)
     count = max(-int(-peak // step), 1)
     return Axis(step * count, [(step * n, label(step * n)) for n in range(count + 1)])
+
+
+def spanning_axis(low: float, high: float) -> Axis:
+    step = round_step(max(high / 4 - low / 4, abs(high) / 10**4) or 0.25)
+    first = floor(low / step)
+    values = [step * n for n in range(first, max(ceil(high / step), first + 1) + 1)]
+    return Axis(values[-1], [(value, f"{value:,g}") for value in values], values[0])
 
 
 def time_axis(end_s: float, most_ticks: int) -> Axis:
@@ -55,8 +67,8 @@ class Chart:
 
     def _at(self, x: float, y: float) -> tuple[float, float]:
         return (
-            round(self._left + (self._right - self._left) * x / self._x.top, 1),
-            round(self._bottom - (self._bottom - self._top) * y / self._y.top, 1),
+            round(self._left + (self._right - self._left) * self._x.share(x), 1),
+            round(self._bottom - (self._bottom - self._top) * self._y.share(y), 1),
         )
 
     def box(
@@ -88,9 +100,14 @@ class Chart:
                 self._parts.append(f'<path class="s{series} area" d="{area}"/>')
             self._parts.append(f'<path class="s{series} line" d="{path}"/>')
 
-    def line(self, points: Iterable[tuple[float, float]], series: int) -> None:
-        if path := "L".join("{} {}".format(*self._at(x, y)) for x, y in points):
+    def line(
+        self, points: Iterable[tuple[float, float]], series: int, *, dotted: bool = False
+    ) -> None:
+        placed = [self._at(x, y) for x, y in points]
+        if path := "L".join(f"{x} {y}" for x, y in placed):
             self._parts.append(f'<path class="s{series} line" d="M{path}"/>')
+        for x, y in placed if dotted else ():
+            self._parts.append(f'<circle class="s{series}" cx="{x}" cy="{y}" r="2.5"/>')
 
     def render(self, title: str, *, grid: bool = True) -> str:
         axes = []

@@ -8,3 +8,12 @@ import torch
 def granted_device() -> torch.device:
     """CUDA when the slot is a real GPU, even if CUDA is broken: that must fail, not crawl."""
     return torch.device("cuda" if os.environ.get("CUDA_VISIBLE_DEVICES") else "cpu")
+
+
+def rank_device() -> torch.device:
+    """This rank's GPU among those that it can see, under gpubus, torchrun or neither."""
+    is_a_job = "GPUBUS_JOB_ID" in os.environ
+    if not (granted_device().type == "cuda" if is_a_job else torch.cuda.is_available()):
+        return torch.device("cpu")
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    return torch.device("cuda", local_rank % max(torch.cuda.device_count(), 1))

@@ -1,0 +1,1 @@
+"""Cadence beside one fast rank and DistributedDataParallel, on Fashion-MNIST."""

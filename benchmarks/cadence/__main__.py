@@ -1,0 +1,126 @@
+"""Tunes each method's learning rate, and then measures them in turn on the same seeds."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import fmean
+
+from examples.fashion import BATCH_SIZE, DEBIANS_FOLDER, load
+
+from . import links
+from .rank import Result, Trial
+
+TARGET = 0.89
+TUNING_SEED = 100
+SLOW_RATE = "100mbit"
+Results = dict[str, list[Result]]  # By contender, for each seed.
+
+
+def measure(trial: Trial, network: links.Network) -> Result:
+    size = len(trial.budgets_ms)
+    env = os.environ | network.variables(size)
+    command = [sys.executable, "-m", "benchmarks.cadence.rank", json.dumps(trial)]
+    with ExitStack() as stack:
+        ranks = []
+        for rank in range(size):
+            own = env | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            line = [*network.prefixes[rank], *command]
+            ranks.append(
+                stack.enter_context(subprocess.Popen(line, env=own, stdout=subprocess.PIPE))
+            )
+            stack.callback(ranks[-1].kill)
+        output = ranks[0].communicate()[0]
+        if any(each.wait() for each in ranks):
+            raise SystemExit(f"error: a rank of {trial.method} failed.")
+    result = Result(*json.loads(output))
+    print(
+        f"{trial.method} {trial.settings or ''} lr {trial.lr} seed {trial.seed}: "
+        f"{result.seconds_to(TARGET):.1f} s, {result.accuracy():.2%}, "
+        f"{result.samples_a_second:,.0f} samples/s",
+        file=sys.stderr,
+    )
+    return result
+
+
+def tuned(trial: Trial, rates: Sequence[float], network: links.Network) -> Trial:
+    """The rate that reaches the target soonest, on images and a seed that are not measured."""
+
+    def score(lr: float) -> tuple[float, float]:
+        result = measure(trial._replace(lr=lr, seed=TUNING_SEED, is_tuning=True), network)
+        return result.seconds_to(TARGET), -result.accuracy()
+
+    return trial._replace(lr=min(rates, key=score) if len(rates) > 1 else rates[0])
+
+
+def compare(trials: dict[str, Trial], seeds: int, network: links.Network) -> Results:
+    results: Results = {name: [] for name in trials}
+    for seed in range(1, seeds + 1):
+        for name, trial in trials.items():
+            results[name].append(measure(trial._replace(seed=seed), network))
+    return results
+
+
+def show(title: str, trials: dict[str, Trial], results: Results, summed: float) -> None:
+    link_ms = fmean(each.all_reduce_ms or 0 for each in results["DistributedDataParallel"])
+    print(f"\n{title}, where an all-reduce takes {link_ms:.0f} ms:\n")
+    print(f"| | Rate | Samples a second | Of the sum | Seconds to {TARGET:.0%} | Final accuracy |")
+    print("|---" * 6 + "|")
+    for name, runs in results.items():
+        speed = fmean(each.samples_a_second for each in runs)
+        times = ", ".join(f"{each.seconds_to(TARGET):.1f}" for each in runs)
+        finals = ", ".join(f"{100 * each.accuracy():.2f}" for each in runs)
+        cells = (
+            *(name, trials[name].lr, f"{speed:,.0f}", f"{speed / summed:.1%}"),
+            f"{fmean(each.seconds_to(TARGET) for each in runs):.1f} ({times})",
+            f"{fmean(each.accuracy() for each in runs):.2%} ({finals})",
+        )
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.cadence", description=__doc__)
+    add = parser.add_argument
+    add("--data", type=Path, default=DEBIANS_FOLDER, metavar="FOLDER")
+    add(
+        "--budgets", type=float, nargs="+", default=[10, 25, 25], metavar="MS", help="fastest first"
+    )
+    add("--rates", type=float, nargs="+", default=[0.01, 0.025, 0.05, 0.1], metavar="LR")
+    add("--epochs", type=int, default=5)
+    add("--seeds", type=int, default=3)
+    add("--samples", type=int, help="train on the first so many images")
+    add("--link", action=argparse.BooleanOptionalAction, default=True, help="also at 100 Mbit/s")
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = parse()
+    load(arguments.data, "t10k")  # So that only one process says that it is missing.
+    budgets, network = arguments.budgets, links.loopback(len(arguments.budgets))
+    ddp = Trial("ddp", budgets, str(arguments.data), 0, 0, arguments.epochs, arguments.samples)
+    solo = ddp._replace(method="solo", budgets_ms=budgets[:1])
+    trials = {"The fast rank alone": solo, "DistributedDataParallel": ddp}
+    trials["Cadence"] = ddp._replace(method="cadence")
+    trials = {name: tuned(trial, arguments.rates, network) for name, trial in trials.items()}
+
+    results = compare(trials, arguments.seeds, network)
+    summed = fmean(each.samples_a_second for each in results["The fast rank alone"])
+    brief = solo._replace(lr=0.01, epochs=1, samples=arguments.samples or 400 * BATCH_SIZE)
+    for budget_ms in budgets[1:]:
+        summed += measure(brief._replace(budgets_ms=[budget_ms]), network).samples_a_second
+    print(f"Steps of {budgets} ms. Alone, the ranks add up to {summed:,.0f} samples a second.")
+    show("On loopback", trials, results, summed)
+
+    if arguments.link:
+        del trials["The fast rank alone"]
+        trials["Cadence, int8"] = trials["Cadence"]._replace(settings={"compress": "int8"})
+        with links.limited(len(budgets), SLOW_RATE) as network:
+            show("At 100 Mbit/s", trials, compare(trials, arguments.seeds, network), summed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,206 @@
+"""Checkpoints: each is a folder, which appears whole or not at all, and never changes.
+
+checkpoint-00000042/weights.pt     tensors and plain values, for `torch.load(weights_only=True)`
+checkpoint-00000042/sidecar.json   where the run stood, and the digest of those weights
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import astuple
+from pathlib import Path
+from typing import NamedTuple
+
+from gpubus.home.files import check_format, read_decoded
+from gpubus.messages.jobs import Ranges
+from gpubus.messages.records import Malformed, from_plain, to_plain
+from gpubus.model.errors import GpubusError, InputError
+from gpubus.model.ranges import merged
+from gpubus.train.cadence.controller import Tuning
+from gpubus.train.cadence.deck import Deck
+from gpubus.train.cadence.progress import Progress
+from gpubus.train.cadence.replica import Layout, difference
+from gpubus.train.cadence.settings import File, Settings
+
+FORMAT = 1
+SIDECAR, WEIGHTS = "sidecar.json", "weights.pt"
+MAX_SIDECAR_BYTES = 64 * 2**20
+KEPT = 2
+_NAME = re.compile(r"checkpoint-([0-9]{8,})")
+
+
+class ControllerState(NamedTuple):
+    anchor: int
+    overshoot: int
+    unstable: int
+    lr: float | None
+
+
+class Sidecar(NamedTuple):
+    epoch: int
+    step: int
+    averagings: int
+    seed: str  # In digits, since not every reader of JSON holds 64 bits.
+    samples: int
+    covered: Ranges  # Places in this epoch's permutation.
+    controller: ControllerState
+    guard_history: tuple[float, ...]
+    layout: dict[str, str]
+    weights_sha256: str
+
+
+class Checkpoint(NamedTuple):
+    serial: int
+    sidecar: Sidecar
+    weights: bytes
+
+    def progress(self, settings: Settings) -> Progress:
+        sidecar, tuning = self.sidecar, Tuning(*self.sidecar.controller)
+        tuning.anchor = min(max(tuning.anchor, settings.min_anchor), settings.max_anchor)
+        deck, counts = Deck(sidecar.samples, sidecar.covered), sidecar[:3]
+        return Progress(int(sidecar.seed), deck, tuning, *counts, [*sidecar.guard_history])
+
+
+def path_of(file: File) -> Path:
+    return Path(file).expanduser().absolute()
+
+
+def serials_in(folder: Path) -> dict[int, Path]:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return {int(m[1]): path for path in folder.iterdir() if (m := _NAME.fullmatch(path.name))}
+    return {}
+
+
+def find(path: Path) -> Path | None:
+    """That checkpoint, or the newest in that folder. None if this machine has neither."""
+    if path.name in (SIDECAR, WEIGHTS):
+        path = path.parent
+    if serials := serials_in(path):
+        return serials[max(serials)]
+    is_one = path.is_file() or any((path / name).exists() for name in (SIDECAR, WEIGHTS))
+    return path if is_one else None
+
+
+def read(folder: Path, layout: Layout, samples: int) -> Checkpoint:
+    sidecar = _read_sidecar(folder / SIDECAR)
+    if differs := difference(layout | {"the dataset's size": samples}, _layout_of(sidecar)):
+        raise InputError(
+            "{} is of another run: {} is {} here, and {} in it.\n".format(folder, *differs)
+            + "Resume with the model, optimizer and data that it was saved with."
+        )
+    try:
+        weights = (folder / WEIGHTS).read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {folder / WEIGHTS}: {error.strerror}.") from None
+    if hashlib.sha256(weights).hexdigest() != sidecar.weights_sha256:
+        raise InputError(
+            f"{folder / WEIGHTS} is not the file that its sidecar describes.\n"
+            "Copy the whole checkpoint again, or give resume_from an earlier one."
+        )
+    match = _NAME.fullmatch(folder.name)
+    return Checkpoint(int(match[1]) if match else 0, sidecar, weights)
+
+
+def _layout_of(sidecar: Sidecar) -> dict[str, object]:
+    return {**sidecar.layout, "the dataset's size": sidecar.samples}
+
+
+def _read_sidecar(path: Path) -> Sidecar:
+    advice = (
+        "Without it the run cannot go on. Restore it, or give resume_from an earlier checkpoint."
+    )
+    if not path.is_file():
+        raise InputError(f"{path.parent} has no sidecar, {SIDECAR}.\n{advice}")
+    text = read_decoded(str(path), str(path), MAX_SIDECAR_BYTES)
+    try:
+        plain = json.loads(text)
+        check_format(path, plain["format"], FORMAT)
+        sidecar = from_plain(Sidecar, plain)
+        spans = sidecar.covered
+        if spans != merged(spans) or not all(low <= high < sidecar.samples for low, high in spans):
+            raise Malformed("covered: expected rising ranges of samples")
+        if not 0 <= int(sidecar.seed) < 2**64:
+            raise Malformed("seed: expected 64 bits")
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(f"the sidecar {path} is damaged: {error}.\n{advice}") from None
+    return sidecar
+
+
+class Writer:
+    """Removes only checkpoints that it wrote itself, and never a milestone."""
+
+    def __init__(self, folder: Path, layout: Layout) -> None:
+        self._folder, self._layout = folder, layout
+        self._written: list[Path] = []
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise InputError(
+                f"cannot write in {folder}, the save_path: {error.strerror}."
+            ) from None
+
+    def write(
+        self,
+        progress: Progress,
+        weights: Callable[[], bytes],
+        may_commit: Callable[[], bool],
+        *,
+        is_a_milestone: bool = False,
+    ) -> Path | None:
+        """None if there was no need, or if this rank's membership is no longer the current one."""
+        folder = self._folder / f"checkpoint-{progress.first_serial + progress.averagings:08}"
+        if folder.exists():
+            return None
+        draft = self._folder / f".draft-{os.urandom(8).hex()}"
+        try:
+            draft.mkdir()
+            _write_durably(draft / WEIGHTS, data := weights())
+            _write_durably(draft / SIDECAR, self._sidecar(progress, data))
+            _sync(draft)
+            if not may_commit():
+                return None
+            draft.rename(folder)
+            _sync(self._folder)
+        except OSError as error:
+            if not folder.exists():
+                raise GpubusError(f"cannot write {folder}: {error.strerror}.") from None
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        self._written += [folder] * (not is_a_milestone)
+        while len(self._written) > KEPT:
+            with suppress(OSError):  # Out of sight first, so that half of one is never found.
+                shutil.rmtree(self._written.pop(0).rename(draft))
+        return folder
+
+    def _sidecar(self, progress: Progress, weights: bytes) -> bytes:
+        sidecar = Sidecar(
+            *(progress.epoch, progress.step, progress.averagings, str(progress.seed)),
+            *(
+                progress.deck.size,
+                progress.deck.covered,
+                ControllerState(*astuple(progress.tuning)),
+            ),
+            *(tuple(progress.divergences), self._layout, hashlib.sha256(weights).hexdigest()),
+        )
+        return json.dumps({"format": FORMAT, **to_plain(sidecar)}, indent=1).encode() + b"\n"
+
+
+def _write_durably(path: Path, data: bytes) -> None:
+    with path.open("xb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _sync(folder: Path) -> None:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

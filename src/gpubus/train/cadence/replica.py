@@ -1,0 +1,153 @@
+"""This rank's copy of the model and the optimizer: as one flat tensor, and as bytes."""
+
+import io
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gpubus.model.errors import InputError
+
+Layout = dict[str, str]  # By name: a shape and a type.
+
+
+class Replica:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        others: Mapping[str, Any],
+        *,
+        sets_own_lr: bool,
+    ) -> None:
+        self.model, self.optimizer = model, optimizer
+        self._others, self._sets_own_lr = others, sets_own_lr
+        stepped = {p for group in optimizer.param_groups for p in group["params"]}
+        if not stepped or not stepped <= set(model.parameters()):
+            raise InputError(
+                "the optimizer has parameters that are not the model's, so they would never be "
+                "averaged.\nPut everything that is trained in one nn.Module, such as a ModuleList."
+            )
+        self.parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
+        self._frozen = [p for p in model.parameters() if not p.requires_grad]
+        if not self.parameters or any(p.is_complex() for p in self.parameters):
+            raise InputError("Cadence needs a model with real parameters that require gradients.")
+        self.parameter_count = sum(p.numel() for p in self.parameters)
+        self.device = self.parameters[0].device
+        is_double = any(p.dtype == torch.float64 for p in self.parameters)
+        self._dtype = torch.float64 if is_double else torch.float32
+        names = model.state_dict().keys()  # Others are caches, whose sizes may differ by rank.
+        self._buffers = [
+            n for n, b in model.named_buffers() if b.is_floating_point() and n in names
+        ]
+        # The common model as of the last averaging. Under `sync`, or alone, that is this one.
+        self.common: Tensor | None = None
+        self.momentum: Tensor | None = None
+
+    def buffers(self) -> list[Tensor]:
+        """By name each time, since a module may replace its own."""
+        return [self.model.get_buffer(name) for name in self._buffers]
+
+    def flat(self, tensors: Sequence[Tensor] | None = None) -> Tensor:
+        """A copy of the weights and then the buffers, or of these."""
+        tensors = [*self.parameters, *self.buffers()] if tensors is None else tensors
+        return torch.cat([each.detach().reshape(-1).to(self._dtype) for each in tensors])
+
+    def parts_of(self, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each weight and buffer, with its part of `flat`."""
+        tensors = [*self.parameters, *self.buffers()]
+        for tensor, part in zip(
+            tensors, torch.split(flat, [t.numel() for t in tensors]), strict=True
+        ):
+            yield tensor, part.view(tensor.shape)
+
+    def load_flat(self, flat: Tensor) -> None:
+        for tensor, part in self.parts_of(flat):
+            tensor.data.copy_(part)
+
+    def round_as_stored(self, flat: Tensor) -> None:
+        """Or a newcomer, who gets the model, would not quite have the others' `common`."""
+        for tensor, part in self.parts_of(flat):
+            if tensor.dtype != flat.dtype:
+                part.copy_(part.to(tensor.dtype))
+
+    @contextmanager
+    def as_common(self) -> Iterator[None]:
+        """Sets this rank's own steps aside for a moment."""
+        own = None if self.common is None else self.flat()
+        if self.common is not None:
+            self.load_flat(self.common)
+        try:
+            yield
+        finally:
+            if own is not None:
+                self.load_flat(own)
+
+    def is_finite(self) -> bool:
+        return bool(torch.stack([p.detach().isfinite().all() for p in self.parameters]).all())
+
+    def has_thawed(self) -> bool:
+        return any(p.requires_grad for p in self._frozen)
+
+    def lr(self) -> float:
+        return max(float(group.get("lr") or 0) for group in self.optimizer.param_groups)
+
+    def layout(self) -> Layout:
+        layout = {
+            name: f"{list(each.shape)} {str(each.dtype).removeprefix('torch.')}"
+            for name, each in self.model.state_dict().items()
+            if isinstance(each, Tensor)
+        }
+        sizes = [len(group["params"]) for group in self.optimizer.param_groups]
+        layout["the optimizer"] = f"{type(self.optimizer).__name__} with groups of {sizes}"
+        return layout | {f"state[{name!r}]": "given" for name in self._others}
+
+    def dump(self, *, only_the_model: bool = False) -> bytes:
+        with self.as_common():
+            state: dict[str, Any] = {"model": self.model.state_dict()}
+            if not only_the_model:
+                state["optimizer"], state["momentum"] = self.optimizer.state_dict(), self.momentum
+                state["state"] = {name: each.state_dict() for name, each in self._others.items()}
+            torch.save(state, data := io.BytesIO())
+        return data.getvalue()
+
+    def check_that_it_loads(self) -> None:
+        """Or that would be found out only when a checkpoint is needed. Weights are left out."""
+        plain = {n: v for n, v in self.model.state_dict().items() if not isinstance(v, Tensor)}
+        others = [each.state_dict() for each in self._others.values()]
+        groups = self.optimizer.state_dict()["param_groups"]
+        torch.save([plain, others, groups], data := io.BytesIO())
+        _loaded(data.getvalue())
+
+    def load(self, data: bytes) -> None:
+        state = _loaded(data)
+        self.model.load_state_dict(state["model"])
+        self.common = None
+        if "optimizer" in state:
+            if self._sets_own_lr:
+                state["optimizer"]["param_groups"] = self.optimizer.state_dict()["param_groups"]
+            self.optimizer.load_state_dict(state["optimizer"])
+            self.momentum = None if state["momentum"] is None else state["momentum"].to(self.device)
+            for name, each in self._others.items():
+                each.load_state_dict(state["state"][name])
+
+
+def _loaded(data: bytes) -> Any:
+    try:
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise InputError(
+            "the saved state holds more than tensors and plain values, so it is not loaded.\n"
+            "Keep other objects out of each state_dict(), and out of the optimizer's settings."
+        ) from None
+
+
+def difference(ours: Mapping[str, object], theirs: Mapping[str, object]) -> tuple[str, ...]:
+    """The first name on which they differ, with our value and theirs. Empty if there is none."""
+    for name in {**ours, **theirs}:
+        if ours.get(name) != theirs.get(name):
+            return name, *(str(each.get(name, "missing")) for each in (ours, theirs))
+    return ()
