@@ -13,10 +13,11 @@ from statistics import fmean
 from examples.fashion import BATCH_SIZE, DEBIANS_FOLDER, load
 
 from . import links
-from .rank import Result, Trial
+from .rank import COPIES_AN_EPOCH, Result, Trial
 
 TARGET = 0.89
 TUNING_SEED = 100
+SOLO, DDP = "The fast rank alone", "DistributedDataParallel"
 SLOW_RATE = "100mbit"
 Results = dict[str, list[Result]]  # By contender, for each seed.
 
@@ -66,7 +67,7 @@ def compare(trials: dict[str, Trial], seeds: int, network: links.Network) -> Res
 
 
 def show(title: str, trials: dict[str, Trial], results: Results, summed: float) -> None:
-    link_ms = fmean(each.all_reduce_ms or 0 for each in results["DistributedDataParallel"])
+    link_ms = fmean(each.all_reduce_ms or 0 for each in results[DDP])
     print(f"\n{title}, where an all-reduce takes {link_ms:.0f} ms:\n")
     print(f"| | Rate | Samples a second | Of the sum | Seconds to {TARGET:.0%} | Final accuracy |")
     print("|---" * 6 + "|")
@@ -74,10 +75,13 @@ def show(title: str, trials: dict[str, Trial], results: Results, summed: float) 
         speed = fmean(each.samples_a_second for each in runs)
         times = ", ".join(f"{each.seconds_to(TARGET):.1f}" for each in runs)
         finals = ", ".join(f"{100 * each.accuracy():.2f}" for each in runs)
+        is_whole = trials[name].until_epoch >= trials[name].epochs
         cells = (
             *(name, trials[name].lr, f"{speed:,.0f}", f"{speed / summed:.1%}"),
             f"{fmean(each.seconds_to(TARGET) for each in runs):.1f} ({times})",
-            f"{fmean(each.accuracy() for each in runs):.2%} ({finals})",
+            f"{fmean(each.accuracy() for each in runs):.2%} ({finals})"
+            if is_whole
+            else "cut short",
         )
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
@@ -87,9 +91,9 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--data", type=Path, default=DEBIANS_FOLDER, metavar="FOLDER")
     add(
-        "--budgets", type=float, nargs="+", default=[10, 25, 25], metavar="MS", help="fastest first"
+        "--budgets", type=float, nargs="+", default=[20, 50, 50], metavar="MS", help="fastest first"
     )
-    add("--rates", type=float, nargs="+", default=[0.01, 0.025, 0.05, 0.1], metavar="LR")
+    add("--rates", type=float, nargs="+", default=[0.0125, 0.025, 0.05, 0.1], metavar="LR")
     add("--epochs", type=int, default=5)
     add("--seeds", type=int, default=3)
     add("--samples", type=int, help="train on the first so many images")
@@ -103,12 +107,12 @@ def main() -> None:
     budgets, network = arguments.budgets, links.loopback(len(arguments.budgets))
     ddp = Trial("ddp", budgets, str(arguments.data), 0, 0, arguments.epochs, arguments.samples)
     solo = ddp._replace(method="solo", budgets_ms=budgets[:1])
-    trials = {"The fast rank alone": solo, "DistributedDataParallel": ddp}
+    trials = {SOLO: solo, DDP: ddp}
     trials["Cadence"] = ddp._replace(method="cadence")
     trials = {name: tuned(trial, arguments.rates, network) for name, trial in trials.items()}
 
     results = compare(trials, arguments.seeds, network)
-    summed = fmean(each.samples_a_second for each in results["The fast rank alone"])
+    summed = fmean(each.samples_a_second for each in results[SOLO])
     brief = solo._replace(lr=0.01, epochs=1, samples=arguments.samples or 400 * BATCH_SIZE)
     for budget_ms in budgets[1:]:
         summed += measure(brief._replace(budgets_ms=[budget_ms]), network).samples_a_second
@@ -116,7 +120,10 @@ def main() -> None:
     show("On loopback", trials, results, summed)
 
     if arguments.link:
-        del trials["The fast rank alone"]
+        del trials[SOLO]
+        # Its steps do not depend on the link, and the rest of its run would take minutes.
+        last = max(each.epochs_to(TARGET) for each in results[DDP]) + 1 / COPIES_AN_EPOCH
+        trials[DDP] = trials[DDP]._replace(until_epoch=last)
         trials["Cadence, int8"] = trials["Cadence"]._replace(settings={"compress": "int8"})
         with links.limited(len(budgets), SLOW_RATE) as network:
             show("At 100 Mbit/s", trials, compare(trials, arguments.seeds, network), summed)

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Iterator
 from copy import deepcopy
-from math import ceil
+from math import ceil, inf
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -37,6 +37,7 @@ class Trial(NamedTuple):
     epochs: int
     samples: int | None = None  # Only the first so many.
     is_tuning: bool = False  # It is scored on the last of the training images, and not the tests.
+    until_epoch: float = inf  # It is cut short there.
     settings: dict[str, Any] = {}  # noqa: RUF012
 
 
@@ -46,7 +47,12 @@ class Result(NamedTuple):
     all_reduce_ms: float | None
 
     def seconds_to(self, target: float) -> float:
-        return next((at_s for at_s, share in self.curve if share >= target), float("inf"))
+        return next((at_s for at_s, share in self.curve if share >= target), inf)
+
+    def epochs_to(self, target: float) -> float:
+        """For a method that takes every copy."""
+        reached = (n for n, (_, share) in enumerate(self.curve, 1) if share >= target)
+        return next(reached, inf) / COPIES_AN_EPOCH
 
     def accuracy(self) -> float:
         return self.curve[-1][1]
@@ -107,6 +113,8 @@ def main() -> None:
 
     copies, began_s, mark = [], 0.0, 0
     for epoch, x, y in batches:
+        if epoch >= trial.until_epoch:
+            break
         step_began_s = time.monotonic()
         began_s = began_s or step_began_s
         if not rank and int(epoch * COPIES_AN_EPOCH) > mark:
@@ -126,7 +134,11 @@ def main() -> None:
             model.load_state_dict(state)
             with torch.no_grad():
                 curve.append((at_s, accuracy(model.eval(), test)))
-        print(json.dumps(Result(curve, trial.epochs * len(train) / whole_s, link_ms)))
+        print(
+            json.dumps(
+                Result(curve, min(trial.epochs, trial.until_epoch) * len(train) / whole_s, link_ms)
+            )
+        )
 
 
 if __name__ == "__main__":
