@@ -84,12 +84,9 @@ class LeaseGrant(Record):
     peers: tuple[Lease, ...] = ()  # In a client's copy: all the job's leases.
     folder: int | None = None  # The earlier attempt in whose copy of the snapshot it goes on.
 
-    def is_rendezvous(self) -> bool:
-        return self.rank is not None and self.rank.is_rendezvous
-
     def runs_our_own_code(self) -> bool:
         """A synthetic job or a rendezvous has nothing of its submitter's in it."""
-        return self.spec.budget_s is not None or self.is_rendezvous()
+        return self.spec.budget_s is not None or self.lease.is_rendezvous
 
 
 class JobStart(Record):

@@ -82,6 +82,7 @@ class Lease(Record):
     memory_bytes: int = 0
     after: int = 0  # While it is granted ahead: the lease before it on the same GPUs.
     patience_s: float = 0.0  # For how long its host then lets it wait.
+    is_rendezvous: bool = False  # An elastic gang's, which takes none of its host's room.
 
 
 class Start(Record):
@@ -204,6 +205,9 @@ class Job(Record):
     setback: str | None = None  # How the last of them ended.
     resumed: tuple[int, ...] = ()  # The attempts that went on in the folder of the one before.
     elastic: Elastic | None = None
+    core_hosts: tuple[
+        str, ...
+    ] = ()  # Of an elastic gang's oldest ranks, as its last attempt ended.
     # These two are never stored, and are given in listings.
     expected_start_at: float | None = None
     blocked: bool = False  # One more host would not start it.
@@ -227,14 +231,24 @@ class Job(Record):
         gone = {*self.done_on, *(self.elastic.out if self.elastic else ())}
         return [lease for rank, lease in enumerate(self.leases) if rank not in gone]
 
-    def is_rendezvous(self, lease: Lease) -> bool:
-        return self.elastic is not None and lease == self.elastic.rendezvous
+    def founders(self) -> list[Lease]:
+        """The leases that start all or none. An elastic gang's others merely join."""
+        return [
+            *self.leases[: self.spec.nodes],
+            *([self.elastic.rendezvous] if self.elastic else []),
+        ]
+
+    def resumes_on(self) -> tuple[str, ...]:
+        """The hosts that have the folder in which its next attempt goes on, if it does."""
+        if self.attempts + 1 not in self.resumed:
+            return ()
+        return tuple(dict.fromkeys(self.core_hosts or (lease.host for lease in self.earlier[-1])))
 
     def must_end(self, lease: Lease) -> bool:
         """A rendezvous outlasts the ranks, which need it to stop in good order."""
         if self.elastic is None:
             return self.must_stop()
-        return not self.is_rendezvous(lease) and (self.must_stop() or lease not in self.staying())
+        return not lease.is_rendezvous and (self.must_stop() or lease not in self.staying())
 
     def leases_of(self, attempt: int) -> tuple[Lease, ...]:
         return self.earlier[attempt - 1] if 0 < attempt <= len(self.earlier) else self.leases

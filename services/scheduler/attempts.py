@@ -26,11 +26,13 @@ def unstarted(job: Job) -> Job:
 def after_an_attempt(job: Job, setback: str, at_s: float, *, same_folder: bool = False) -> Job:
     """Every process of its last attempt is dead, and its owner has allowed another."""
     resumes = same_folder and job.spec.snapshot
+    core = job.members()[: job.spec.nodes] if job.elastic else ()
     return unstarted(job)._replace(
         attempts=job.attempts,
         earlier=(*job.earlier, job.leases),
         earlier_s=job.earlier_s + max(at_s - (job.started_at or at_s), 0),
         setback=setback,
+        core_hosts=tuple(lease.host for lease in core),
         outputs=job.outputs if resumes else None,
         resumed=(*job.resumed, job.attempts + 1) if resumes else job.resumed,
     )

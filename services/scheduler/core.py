@@ -13,7 +13,7 @@ from gpubus.services.scheduler.admission import Admission
 from gpubus.services.scheduler.ahead import grant_ahead
 from gpubus.services.scheduler.changes import Archive, Snapshot
 from gpubus.services.scheduler.elasticity import Elasticity
-from gpubus.services.scheduler.endings import end_if_enough_succeeded
+from gpubus.services.scheduler.endings import end_despite_silence
 from gpubus.services.scheduler.gangs import Gangs
 from gpubus.services.scheduler.granting import Granter
 from gpubus.services.scheduler.membership import Membership
@@ -119,7 +119,7 @@ class SchedulerCore:
         if self.state.gathering:
             effects += self._gangs.keep_time(now_s)
         for job_id in sorted(self.state.elastic):
-            effects += end_if_enough_succeeded(self.state, self.state.jobs[job_id], now_s)
+            effects += end_despite_silence(self.state, self.state.jobs[job_id], now_s)
         if not self.state.backlog.is_settled():
             effects += self.state.settle(now_s)
         if now_s < self._hosts.settling_until_s:

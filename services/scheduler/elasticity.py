@@ -24,6 +24,8 @@ class Elasticity:
         if self._seen != (state.queue.version, state.pool.version) or now_s >= self._due_s:
             for job_id in sorted(state.elastic):
                 effects += self._shed(state.jobs[job_id], now_s)
+            for user in sorted({state.jobs[job_id].user for job_id in state.elastic}):
+                effects += self._make_way_within_limit(user, now_s)
             effects += self._grow_all(now_s)
             self._seen = (state.queue.version, state.pool.version)
             pauses = (e.grow_at for job_id in state.elastic if (e := state.jobs[job_id].elastic))
@@ -35,29 +37,33 @@ class Elasticity:
         return effects
 
     def _shed(self, job: Job, now_s: float) -> Effects:
-        """Room for other jobs is made by `preemption`. These are the other reasons to shrink."""
-        state = self._state
-        if not (spare := resizing.spare_leases(state, job)):
-            return Effects()
-        going = [lease for lease in spare if not state.hosts[lease.host].is_open()]
-        spare = [lease for lease in spare if lease not in going]
-        going += spare[job.spec.max_nodes - job.spec.nodes :]  # A silent host has come back.
-        going = going or self._in_their_owners_way(job, spare)
-        return resizing.give_back(state, job, going, now_s) if going else Effects()
+        """Room for other jobs is made by `preemption`. This is for hosts that drain or return."""
+        spare, hosts = resizing.spare_leases(self._state, job), self._state.hosts
+        going = [each for each in spare if hosts[each.host].draining or hosts[each.host].closing]
+        going += [each for each in spare if each not in going][
+            job.spec.max_nodes - job.spec.nodes :
+        ]
+        return resizing.give_back(self._state, job, going, now_s) if going else Effects()
 
-    def _in_their_owners_way(self, job: Job, spare: list[Lease]) -> list[Lease]:
-        """The fewest whose end would let a waiting job of the same user within their GPU limit."""
-        state = self._state
-        leaving = [lease for lease in job.open_ranks() if lease not in job.staying()]
-        for shape, priority in self._waiting(job.user):
+    def _make_way_within_limit(self, user: str, now_s: float) -> Effects:
+        """Gives back the fewest ranks that let a job of the user's within their GPU limit."""
+        state, effects = self._state, Effects()
+        gangs = [job for n in sorted(state.elastic) if (job := state.jobs[n]).user == user]
+        leaving = [e for job in gangs for e in job.open_ranks() if job.must_end(e)]
+        for shape, priority in self._waiting(user):
             wanted = state.pool.gpu_count(shape) - sum(map(state.gpus_of, leaving))
-            for count in range(len(spare) + 1) if priority >= job.spec.priority else ():
-                going = spare[len(spare) - count :]
-                if state.accounts.may_have(job.user, wanted - sum(map(state.gpus_of, going))):
-                    if going:
-                        return going
-                    break
-        return []
+            yielding = (job for job in gangs if job.spec.priority <= priority)
+            spare = [(job.id, e) for job in yielding for e in resizing.spare_leases(state, job)]
+            going: dict[int, list[Lease]] = {}
+            while spare and not state.accounts.may_have(user, wanted):
+                job_id, lease = spare.pop()
+                going.setdefault(job_id, []).append(lease)
+                wanted -= state.gpus_of(lease)
+            if going and state.accounts.may_have(user, wanted):
+                for job_id, leases in going.items():
+                    effects += resizing.give_back(state, state.jobs[job_id], leases, now_s)
+                break
+        return effects
 
     def _waiting(self, user: str | None = None) -> Iterator[tuple[Shape, int]]:
         """The shapes and priorities of the jobs that only other jobs hold up."""

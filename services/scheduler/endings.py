@@ -20,35 +20,38 @@ def end_lease(
 ) -> Effects:
     was_given_back = bool(job.elastic) and lease in job.leases and lease not in job.staying()
     job = state.close_lease(job, lease)
-    has_not_run = job.is_gathering() or (len(job.leases) == 1 and not job.elastic)
+    is_gathering = job.is_gathering() and lease in job.founders()
+    has_not_run = is_gathering or (len(job.leases) == 1 and not job.elastic)
     is_returned = outcome.cause == "returned" and has_not_run and job.started_at is None
     if is_returned and not job.cancelled_by:
         return state.requeue(job, unstarted(job), outcome.detail, now_s)
-    if job.is_gathering() and outcome.cause == "fenced":
+    if is_gathering and outcome.cause == "fenced":
         return state.requeue(job, unstarted(job), outcome.detail, now_s)
     stopping, job, effects = job.must_stop(), _with_its_traces(job, outcome), Effects()
-    if job.is_rendezvous(lease):
+    if lease.is_rendezvous:
         job = _without_its_rendezvous(job, outcome)
     elif job.elastic and outcome.is_success() and not was_given_back:
         job = job._replace(elastic=job.elastic._replace(succeeded=job.elastic.succeeded + 1))
         job = _with_outcome(job, lease, outcome)
-    elif was_given_back or _can_spare_it(job, outcome):
+    elif was_given_back or (not is_gathering and _can_spare_it(job, outcome)):
         is_a_loss = not was_given_back and outcome.cause != "returned"
         loss = _ending(job, outcome)[1] if is_a_loss else None
         effects += resizing.go_on_without(state, job, lease, loss, now_s)
         job = state.jobs[job.id]
     else:
         job = _with_outcome(job, lease, outcome)
-    if job.open_ranks() and not job.is_gathering():
+    if job.open_ranks() and not is_gathering:
         effects += state.change(job) if stopping == job.must_stop() else state.change_and_tell(job)
     else:
         effects += _end_attempt(state, job, at_s, now_s)
     return effects
 
 
-def end_if_enough_succeeded(state: ClusterState, job: Job, now_s: float) -> Effects:
-    """An elastic gang does not wait for ranks on silent hosts, once MIN others have finished."""
-    if not job.elastic or job.elastic.succeeded < job.spec.nodes:
+def end_despite_silence(state: ClusterState, job: Job, now_s: float) -> Effects:
+    """An elastic gang does not wait for ranks on silent hosts, once the others have settled it."""
+    assert job.elastic
+    has_stopped = job.must_stop() and job.outcome and len(job.members()) > len(job.staying())
+    if job.elastic.succeeded < job.spec.nodes and not has_stopped:
         return Effects()
     effects, hosts = Effects(), sorted({lease.host for lease in job.open_ranks()})
     if all(state.hosts[h].is_silent() for h in hosts):
@@ -72,7 +75,7 @@ def _end_attempt(state: ClusterState, job: Job, at_s: float, now_s: float) -> Ef
 
 def _can_spare_it(job: Job, outcome: Outcome) -> bool:
     """Once a rank has finished, the training is over: a later failure is the script's own."""
-    if not job.elastic or job.must_stop() or job.is_gathering() or outcome.cause == "time_limit":
+    if not job.elastic or job.must_stop() or outcome.cause == "time_limit":
         return False
     is_the_scripts = outcome.cause == "exited" and outcome.exit_code != EXCLUDED_CODE
     has_enough = len(job.staying()) + job.elastic.succeeded >= job.spec.nodes

@@ -23,13 +23,12 @@ class Gangs:
         assert meeting is not None
         ready = self._ready.setdefault(job.id, set())
         ready.add(lease)
-        meeting = meeting._replace(port=meeting.port or port, go=ready >= {*job.open_leases()})
+        meeting = meeting._replace(port=meeting.port or port, go=ready >= {*job.founders()})
         if meeting == job.meeting:
             return Effects()
         if meeting.go:
             del self._state.gathering[job.id]
-            for each in job.open_leases() if job.elastic else ():  # Some may be spare now.
-                self._state.pool.recount(self._state.hosts[each.host])
+            self._state.recount_hosts_of(job)
         return self._state.change_and_tell(job._replace(meeting=meeting))
 
     def keep_time(self, now_s: float) -> Effects:
@@ -38,12 +37,12 @@ class Gangs:
         within_s = state.policy.gang_start_s
         for job_id, since_s in list(state.gathering.items()):
             job = state.jobs[job_id]
-            if silent := [e.host for e in job.leases if state.hosts[e.host].is_silent()]:
+            if silent := [e.host for e in job.founders() if state.hosts[e.host].is_silent()]:
                 why = f"{silent[0]} went silent before the gang started"
                 effects += state.requeue(job, unstarted(job), why, now_s)
             elif now_s >= since_s + within_s:
                 ready = self._ready.get(job_id, ())
-                late = next((lease for lease in job.leases if lease not in ready), job.leases[0])
+                late = next((e for e in job.leases if e not in ready), job.leases[0])
                 reason = (
                     f"no rank was started: rank {job.leases.index(late)} on {late.host} "
                     f"was not ready within {format_duration(within_s)}"

@@ -101,6 +101,11 @@ class Memory:
     def env_of(self, job_id: int) -> bytes | None:
         return self._new_envs[job_id] if job_id in self._new_envs else self.archive.env_of(job_id)
 
+    def recount_hosts_of(self, job: Job) -> None:
+        """For when it changes which of an elastic gang's ranks are spare."""
+        for lease in job.open_leases() if job.elastic else ():
+            self.pool.recount(self.hosts[lease.host])
+
     def gpus_of(self, lease: Lease) -> float:
         """A shared one counts as a fraction."""
         if not (share_bytes := lease.gpu_memory_bytes):
@@ -145,6 +150,7 @@ class Memory:
         self.backlog.join_sweep(job)
         if job.elastic:
             self.elastic.add(job.id)
+            self.queue.needs_paths |= bool(job.spec.needs or job.spec.shared)
         if job.spec.preemptible:
             hosts = self.preemptible.setdefault((job.spec.priority, job.own_vlan), Counter())
             hosts.update(lease.host for lease in job.leases)

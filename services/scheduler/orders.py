@@ -11,7 +11,7 @@ def stop_order(job: Job, lease: Lease) -> Send:
 
 
 def grant_order(job: Job, lease: Lease, host: Inventory, env: bytes, account: str | None) -> Send:
-    if job.is_rendezvous(lease):  # Its host knows the command, and needs nothing of the user's.
+    if lease.is_rendezvous:  # Its host knows the command, and needs nothing of the user's.
         spec = JobSpec((b"gpubus-rendezvous",), gpus=0, time_s=job.spec.time_s, grace_s=1.0)
         job, env = job._replace(spec=spec, resumed=()), b""
     if not job.spec.keeps_environment_on(host.machine):
@@ -45,9 +45,9 @@ def _rank(job: Job, lease: Lease) -> Rank | None:
     if job.meeting is None:
         return None
     if job.elastic:  # Others come and go, so each sees its own GPU alone.
-        is_rendezvous, size = job.is_rendezvous(lease), max(len(job.staying()), 1)
-        number = 0 if is_rendezvous else job.leases.index(lease)
-        return Rank(number, job.meeting, lease.gpus, 0, 1, size, is_rendezvous)
+        number = 0 if lease.is_rendezvous else job.leases.index(lease)
+        size = max(len(job.staying()), 1)
+        return Rank(number, job.meeting, lease.gpus, 0, 1, size, lease.is_rendezvous)
     local = [each for each in job.leases if each.host == lease.host]
     gpus = tuple(gpu for each in local for gpu in each.gpus)
     return Rank(job.leases.index(lease), job.meeting, gpus, local.index(lease), len(local))

@@ -40,13 +40,15 @@ class PathChecks:
         return _questions([h for h in hosts if not all(has_told(h, p) for p in paths)], paths)
 
     def keep_fresh(self, now_s: float) -> Effects:
-        """For as long as a queued job depends on them."""
+        """For as long as a queued job, or a gang that may grow, depends on them."""
         if self._state.queue.needs_paths:
             self._state.queue.needs_paths = False
             self._ask_at_s = min(self._ask_at_s, now_s + ASK_EVERY_S)
         if now_s < self._ask_at_s:
             return Effects(wake_at_s=self._ask_at_s)
-        limits = [shape.limits for shape in self._state.queue.shapes if shape.limits]
+        queue, jobs = self._state.queue, self._state.jobs
+        shapes = (*queue.shapes, *(queue.shape_of(jobs[job_id]) for job_id in self._state.elastic))
+        limits = [shape.limits for shape in shapes if shape.limits]
         wanted = {path for each in limits for path in each.paths()}
         hosts = self._state.hosts.values()
         for host in hosts:

@@ -66,9 +66,13 @@ def plan_eviction(
 def is_still_leaving(state: ClusterState, hold: Hold) -> bool:
     """Whether there is anything left to wait for on the hosts that an eviction holds."""
     return all(host.is_open() for host in hold.hosts) and any(
-        host.strays or any(state.jobs[n].must_end(lease) for n, lease in host.leases.values())
+        host.strays or any(_is_stopping(state.jobs[n], lease) for n, lease in host.leases.values())
         for host in hold.hosts
     )
+
+
+def _is_stopping(job: Job, lease: Lease) -> bool:
+    return job.must_stop() or job.must_end(lease)
 
 
 def _hosts_that_would_yield(state: ClusterState, job: Job) -> Iterable[Host]:
@@ -103,7 +107,7 @@ def _leavers(state: ClusterState, host: Host, job: Job) -> list[_Leaver]:
     leavers = []
     for other_id, lease in host.leases.values():
         other = state.jobs[other_id]
-        if other.must_stop() or other.must_end(lease):
+        if _is_stopping(other, lease):
             leavers.append(_Leaver(_STOPPING, other_id, lease))
         elif lease in spare_leases(state, other) and standing(other) <= standing(job):
             leavers.append(_Leaver((_SPARE, other.spec.priority, -lease.number), other_id, lease))

@@ -36,6 +36,9 @@ class Explainer:
             if usage := hosts[lease.host].usage.get(lease.number):
                 job = job._replace(usage=usage.merged(job.usage))
         has_enough = job.elastic and len(heard_leases(self._state, job)) >= job.spec.nodes
+        has_enough = has_enough and not any(
+            e.is_rendezvous and hosts[e.host].is_silent() for e in job.open_leases()
+        )
         for lease in job.open_leases():
             if hosts[lease.host].is_silent() and has_enough and not job.must_stop():
                 return job._replace(reason=f"its host {lease.host} is silent, and the rest go on")

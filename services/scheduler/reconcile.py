@@ -62,6 +62,8 @@ class Reconciler:
         host.last_lease = max(host.last_lease, beacon.highest_lease)
         if host.update(beacon.inventory, beacon.use, beacon.leases) or is_news:
             self._state.pool.reconsider(host)
+            for job_id in self._state.elastic.intersection(host.job_ids()):
+                self._state.recount_hosts_of(self._state.jobs[job_id])
         effects += self._compare_leases(host, beacon, now_s)
         if frame.ref:
             effects += answer(frame, Ack())
@@ -108,7 +110,7 @@ class Reconciler:
         is_retimed = held and host.inventory.level and held.time_s != job.spec.time_s
         if held is None or job.must_end(lease) or (job.meeting and not held.start) or is_retimed:
             return Effects(send=[self._state.order_for(job, lease)])
-        if held.start and job.id not in host.starts_journalled and not job.is_rendezvous(lease):
+        if held.start and job.id not in host.starts_journalled and not lease.is_rendezvous:
             host.starts_journalled.add(job.id)
             job = self._started(job, held.start, now_s - held.running_s)
             return Effects(persist=[JobChanged(job)])
@@ -117,7 +119,7 @@ class Reconciler:
     def _on_job_start(self, host_name: str, start: JobStart, now_s: float) -> None:
         # Not worth a commit of its own: the next beacon or the JobDone brings it to the journal.
         job = self._holder(host_name, start.number, start.job_id)
-        if job and not job.is_rendezvous(self._state.hosts[host_name].leases[start.number][1]):
+        if job and not self._state.hosts[host_name].leases[start.number][1].is_rendezvous:
             self._started(job, start.start, now_s)
 
     def _started(self, job: Job, start: Start, at_s: float) -> Job:
@@ -137,7 +139,7 @@ class Reconciler:
         outcome = done.outcome
         ended_s = max(now_s - max(done.age_s, 0), job.granted_at or 0)
         lease = host.leases[done.number][1]
-        has_begun = job.elastic and (job.started_at or job.is_rendezvous(lease))
+        has_begun = job.elastic and (job.started_at or lease.is_rendezvous)
         if outcome.start and outcome.run_s is not None and not has_begun:
             # The keeper's measure is exact, and a JobStart may have come late or never.
             started_s = max(ended_s - max(outcome.run_s, 0), job.granted_at or 0)

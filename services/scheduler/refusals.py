@@ -20,6 +20,10 @@ def why_never(shape: Shape, state: ClusterState) -> str | None:
         return None
     if not hosts:
         return f"this cluster has no host.\nAdd one with `gpubus up --host`, or {_LATER}"
+    if shape.is_elastic:
+        return why_never(shape._replace(is_elastic=False), state) or (
+            "too few hosts have a gpubus that knows elastic gangs.\nUpgrade it, or use --ranks N."
+        )
     suited = [host for host in hosts if host.suits(shape, perhaps=True)]
     if state.pool.islands.enough(hosts, Host.could_ever_fit, shape.anywhere()):
         return _why_not_in_place(suited)

@@ -56,7 +56,7 @@ class Room:
                 self.free.add(card)
             else:
                 self.free.discard(card)
-        if not claim.gpus:
+        if not claim.gpus and not (isinstance(claim, Lease) and claim.is_rendezvous):
             self.cpu_jobs -= times
         if claim.cpus or claim.memory_bytes:
             self.millicpus -= times * millis(claim.cpus)

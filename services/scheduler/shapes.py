@@ -59,8 +59,7 @@ class Shape(NamedTuple):
         shape = cls.asked_by(job.spec, job.own_vlan)
         if shape.limits and is_away:
             shape = shape._replace(limits=shape.limits._replace(away=job.user))
-        if shape.limits and job.attempts + 1 in job.resumed:
-            hosts = tuple(dict.fromkeys(e.host for e in job.earlier[-1][: job.spec.nodes]))
+        if shape.limits and job.resumed and (hosts := job.resumes_on()):
             return shape._replace(limits=shape.limits._replace(resumes_on=hosts))
         return shape
 

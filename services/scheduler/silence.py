@@ -7,7 +7,7 @@ from gpubus.model.effects import Effects, warning
 from gpubus.model.units import format_duration
 from gpubus.services.scheduler import resizing
 from gpubus.services.scheduler.attempts import unstarted
-from gpubus.services.scheduler.endings import end_if_enough_succeeded, end_lease
+from gpubus.services.scheduler.endings import end_despite_silence, end_lease
 from gpubus.services.scheduler.hosts import Host
 from gpubus.services.scheduler.state import ClusterState
 
@@ -84,7 +84,7 @@ def lose_jobs(
             effects += state.requeue(job, unstarted(job), why, now_s)
         elif _can_do_without(job, host):
             effects += resizing.disown_ranks(state, job, host.name, why, now_s)
-            effects += end_if_enough_succeeded(state, state.jobs[job.id], now_s)
+            effects += end_despite_silence(state, state.jobs[job.id], now_s)
         elif even_with_failover or not job.term_s:
             effects += state.finish(job, "lost", why, now_s, now_s)
     return effects

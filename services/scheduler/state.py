@@ -69,9 +69,10 @@ class ClusterState(Memory):
         """A gang gets all its leases in one move."""
         leases, gpu_count, effects = self.take(job, shape, places)
         if job.spec.max_nodes:
-            (rendezvous,), _, counted = self.take(job, Shape(0), [(places[0][0], ())])
-            job = job._replace(elastic=Elastic(rendezvous))
-            effects += counted
+            host = places[0][0]
+            host.hold(job.id, lease := host.lease_on((), Shape(0))._replace(is_rendezvous=True))
+            effects.persist.append(changes.LeaseCounted(lease.host, lease.number))
+            job = job._replace(elastic=Elastic(lease))
             self.untold.add(job.id)
         effects += self._lease(job, leases, gpu_count, now_s)
         effects += self._take_its_turn(self.jobs[job.id], now_s)
@@ -157,14 +158,13 @@ class ClusterState(Memory):
         self.accounts.charge(job.user, job.gpus_held() - before.gpus_held())
         effects = self.change(job)
         effects.persist += self.queue.order.on_resize(job, now_s)
-        for lease in job.open_leases():  # Which of them are spare may have changed.
-            self.pool.recount(self.hosts[lease.host])
+        self.recount_hosts_of(job)
         return effects
 
     def close_lease(self, job: Job, lease: Lease) -> Job:
         """Nothing of it is alive. The job that this returns must go on to another move."""
         self.hosts[lease.host].release(lease.number)
-        if job.elastic and job.is_rendezvous(lease):
+        if job.elastic and lease.is_rendezvous:
             return job._replace(elastic=job.elastic._replace(has_rendezvous=False))
         return job._replace(done_on=(*job.done_on, job.leases.index(lease)))
 
@@ -221,7 +221,7 @@ class ClusterState(Memory):
             return effects
         effects.persist += self._end_attempt(stored, now_s)
         host, cards = self.hosts.get(job.leases[0].host), job.leases[0].gpus
-        if host and host.count_behind(cards):
+        if host and not job.spec.gang and host.count_behind(cards):
             job_id, lease = host.move_up(cards)
             next_job = self.jobs[job_id]
             granted_at = max(at_s, next_job.granted_at or 0)

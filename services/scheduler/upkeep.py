@@ -94,9 +94,8 @@ def forget_host(state: ClusterState, host: Host, why: str, now_s: float) -> Effe
     effects.notes.append(note("host_forgotten", host=host.name))
     effects += fall_silent(state, host, now_s)
     effects += lose_jobs(state, host, why, now_s)
-    for job in [job for job in state.jobs.values() if job.attempts + 1 in job.resumed]:
-        if any(lease.host == host.name for lease in job.earlier[-1]):
-            effects += state.amend(afresh(job))
+    for job in [job for job in state.jobs.values() if host.name in job.resumes_on()]:
+        effects += state.amend(afresh(job))
     state.retire_if_forgotten(host)
     return effects
 

@@ -5,6 +5,7 @@ import json
 import signal
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 
@@ -172,7 +173,7 @@ def test_loading_runs_no_pickled_code():
 def test_a_nan_loss_on_one_rank_stops_all_and_spoils_no_checkpoint(gang, policy, is_recorded):
     def script(rank):
         model = toys.network()
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
         settings = {"policy": policy, "save_path": "saved", "checkpoint_every": 1 / 60}
         with Cadence(model, optimizer, toys.blobs(), batch_size=8, epochs=9, **settings) as run:
             for x, y in run:
@@ -206,3 +207,22 @@ def test_ranks_that_differ_all_stop_before_a_step(gang, other, said):
     before = contents()
     assert all(said in each.error for each in gang(script, 2).ends())
     assert contents() == before
+
+
+def test_a_buffer_that_turns_nan_reaches_no_checkpoint():
+    model = toys.network(norm=True)
+    spoil = toys.at_step(70, lambda run: model[1].running_var.fill_(torch.nan))
+    with pytest.raises(GpubusError, match="no longer finite"):
+        toys.train(model, spoil, save_path="saved")
+    assert [each["step"] for each in sidecars()] == [60]
+
+
+def test_a_rate_that_numpy_worked_out_is_resumed_with_a_warning_that_the_scripts_is_not():
+    model = toys.network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    with Cadence(model, optimizer, toys.blobs(), batch_size=80, epochs=1, save_path="s") as run:
+        for _ in run:
+            optimizer.param_groups[0]["lr"] = numpy.float64(0.25)
+    with pytest.warns(UserWarning, match="lr has no effect: the checkpoint's is 0.25") as heard:
+        _, run = toys.train(resume_from="s")
+    assert (run.timeline[-2]["lr"], heard[0].filename) == (0.25, toys.__file__)

@@ -37,3 +37,14 @@ def test_the_end_of_an_epoch_is_shared_so_that_the_ranks_finish_together():
 def test_the_permutation_is_the_one_that_stored_checkpoints_rely_on():
     assert permutation(7, 1, 8).tolist() == PERMUTATION
     assert permutation(7, 2, 8).tolist() != PERMUTATION != permutation(2**40 + 7, 1, 8).tolist()
+
+
+def test_no_batch_is_too_large_and_the_last_is_never_of_one_sample():
+    windowed, in_step = Deck(17), Deck(17)
+    windowed.start_epoch(), in_step.start_epoch()
+    windowed.top_up({0: 9}, 8), in_step.top_up_in_step({0: 1, 1: 1}, 9, 8)
+    assert [size_of(batch) for batch in windowed.hands[0]] == [8, 7, 2]
+    assert [[size_of(batch) for batch in hand] for hand in in_step.hands.values()] == [
+        [6, 2],
+        [7, 2],
+    ]

@@ -231,3 +231,12 @@ def test_a_users_guard_hears_each_divergence_and_its_verdict_counts(gang):
     heard, rounds = gang(script, 2).values()[0]
     assert heard == [each["divergence"] for each in rounds] and min(heard) > 0
     assert {(each["stable"], each["anchor"]) for each in rounds} == {(False, 10)}
+
+
+def test_an_attention_mask_is_left_as_it_is(gang):
+    def script(rank):
+        model = toys.network()
+        model.register_buffer("mask", torch.full((2, 2), -torch.inf).triu(1))
+        return toys.train(model)[0].mask.tolist()
+
+    assert gang(script, 2).values() == [[[0, -torch.inf], [0, 0]]] * 2

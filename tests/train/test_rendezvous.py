@@ -1,5 +1,7 @@
 """The rendezvous's core, with no socket."""
 
+import pytest
+
 from gpubus.train.rendezvous.core import FIRST_WAIT_S, PROTOCOL, Rendezvous
 
 
@@ -48,10 +50,12 @@ def test_a_silent_rank_is_excluded_and_its_membership_is_no_longer_current():
         assert heard(core, "current")[1]["yes"] is (number == 2)
 
 
-def test_a_rank_that_beats_and_never_comes_to_an_averaging_is_excluded():
+@pytest.mark.parametrize(("has_stalled", "within_s"), [(True, 30), (False, 1830)])
+def test_a_rank_that_beats_and_never_comes_to_an_averaging_is_excluded(has_stalled, within_s):
     core = met(2)
-    ready(core, 0, has_failed=True, has_stalled=True)
-    for now_s in (20, 30):
+    ready(core, 0, has_failed=True, has_stalled=has_stalled)
+    for now_s in range(10, within_s + 1, 10):
+        assert not heard(core, "excluded")
         for rank in (0, 1):
             core.on_message(rank, {"say": "beat"}, now_s)
     assert list(heard(core, "excluded")) == [1]

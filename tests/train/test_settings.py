@@ -1,5 +1,6 @@
 """What Cadence refuses, what it warns of, and the settings that it passes on."""
 
+import multiprocessing
 import re
 import warnings
 
@@ -138,3 +139,27 @@ def test_under_sync_a_rank_that_skips_a_backward_pass_is_an_error_and_no_hang(ga
                     model.weight.sum().backward()
 
     assert all("rank 1 skipped backward()" in each.error for each in gang(script, 2).ends())
+
+
+def test_under_sync_ranks_whose_optimizers_step_apart_are_stopped(gang):
+    def script(rank):
+        optimizer = torch.optim.SGD((model := nn.Linear(1, 1)).parameters())
+        with cadence(model, optimizer=optimizer, policy="sync") as run:
+            for _ in run:
+                model.weight.sum().backward()
+                if rank:
+                    optimizer.step()
+
+    assert all(
+        "some ranks stepped their optimizers" in each.error for each in gang(script, 2).ends()
+    )
+
+
+def test_an_error_in_a_worker_leaves_no_worker_behind(gang):
+    def script(rank):
+        with pytest.raises(ZeroDivisionError) as kept:  # noqa: SIM117
+            with cadence(nn.Linear(1, 1), num_workers=2, collate_fn=lambda _: 1 / 0) as run:
+                list(run)
+        return kept.tb is not None, multiprocessing.active_children()
+
+    assert gang(script, 1).values() == [(True, [])]

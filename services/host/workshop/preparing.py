@@ -65,7 +65,7 @@ class Preparer:
     async def order(self, lease: LeaseRecord, grant: LeaseGrant) -> Order:
         """Returns when the job may start. Raises GpubusError or OSError if it never can."""
         spec = grant.spec
-        if grant.is_rendezvous():
+        if grant.lease.is_rendezvous:
             order = self._orders.rendezvous(lease, grant)
         elif lease.synthetic:
             order = self._orders.synthetic(lease, grant)

@@ -40,7 +40,11 @@ def _fetch(arguments: argparse.Namespace) -> int:
     with connect() as session:
         job = session.run(operations.show(session.core, arguments.id))
         wanted = fetching.Wanted(job, attempt_of(job, arguments.attempt), arguments.only)
-        listed = session.run(fetching.list_outputs(session.core, wanted, say))
+        listed = session.run(
+            fetching.list_outputs(
+                session.core, wanted, lambda host: say(fetching.out_of_reach(host))
+            )
+        )
         entries = [each.output.entry for each in listed if each.output.entry.kind != "folder"]
         if not entries:
             so_far = "" if job.finished_at else " so far"

@@ -208,7 +208,7 @@ class Machine:
         self.runs[run.lease.number] = run
         if run.daemon:
             run.daemon(leases.JobStarted(run.lease.number, WARM))
-        if run.grant.is_rendezvous():
+        if run.grant.lease.is_rendezvous:
             return  # It runs until it is stopped.
         budget_s = spec.budget_s or spec.estimate_s or 0
         work_s = self._costs.startup + self._costs.share * budget_s

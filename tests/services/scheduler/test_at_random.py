@@ -51,7 +51,7 @@ class Lab(SchedulerBench):
     def beacon_frames(self):
         for name, beacon in self.beacons.items():
             leases = tuple(
-                HeldLease(number, g.job_id, g.user, g.lease.gpus, None, 0, 1, *g.lease[4:])
+                HeldLease(number, g.job_id, g.user, g.lease.gpus, None, 0, 1, *g.lease[4:7])
                 for (host, number), g in self.held.items()
                 if host == name
             )

@@ -4,7 +4,7 @@ import pytest
 
 from gpubus.home.settings import UserSettings
 from gpubus.messages import frames
-from gpubus.messages.hosts import HeldLease
+from gpubus.messages.hosts import HeldLease, PathSeen
 from gpubus.messages.jobs import Outcome, Start
 from gpubus.reports.usage import usage_by_user
 from gpubus.services.client.operations import only
@@ -203,3 +203,62 @@ def test_its_owner_is_charged_for_the_gpus_that_it_held_at_each_time(lab):
     lab.end(SUCCESS, *range(6), job_id=gang)
     (usage,) = usage_by_user([lab.job(gang)], 0, lab.now_s)
     assert usage.gpu_s == pytest.approx(2 * 100 + 6 * 100, rel=0.03)
+
+
+def test_a_restart_of_the_scheduler_costs_no_rank_and_a_drain_only_spare_ones(lab):
+    lab.gang(1, 6)
+    lab.restart(), lab.step(), lab.beacons()
+    assert len(lab.ranks()) == 6
+    lab.step(from_user(frames.DrainHost("a", True), role="admin"))
+    assert lab.ranks() == [0, 4, 5]
+
+
+def test_a_rank_beyond_the_least_neither_delays_the_start_nor_fails_it(lab):
+    lab.submit(gang="ranks", nodes=2, max_nodes=6)
+    lab.end(Outcome("fault", detail="it cannot connect"), 4)
+    lab.quiet.add("c")
+    lab.beacons()
+    assert (lab.ranks(), lab.job().meeting.go) == ([0, 1, 2, 3, 5], True)
+
+
+def test_it_goes_on_growing_onto_hosts_that_have_what_it_needs(lab):
+    def tell_of_paths():
+        lab.step(*(from_host(h, frames.PathsSeen((PathSeen(b"/data", ""),))) for h in "abc"))
+
+    blocker = lab.submit(gpus=4)
+    request = lab.request(gang="ranks", nodes=1, max_nodes=6, needs=(b"/data",))
+    lab.step(request), tell_of_paths(), lab.step(request)
+    lab.wait(20), lab.done(blocker)
+    assert len(lab.ranks(2)) == 6
+
+
+def test_preempted_it_waits_for_no_silent_rank_and_resumes_where_its_oldest_were(lab):
+    lab.gang(1, 6)
+    job = lab.job()
+    spec = job.spec._replace(preemptible=True, snapshot=b"root")
+    lab.core.state.amend(job._replace(spec=spec))
+    lab.end(KILLED, 0, 1, 2, 3)
+    lab.quiet.add("c")
+    lab.wait(20)
+    lab.submit(host="b", priority=5), lab.end(STOPPED, 4)
+    assert (lab.job().preemptions, lab.job().resumes_on()) == (1, ("b",))
+
+
+def test_its_rendezvous_is_in_no_other_jobs_way(lab):
+    lab.beacon("a", 4, address="10.0.0.0", cpu_jobs=1)
+    lab.gang(5, 5, preemptible=True)
+    waiter = lab.submit(gpus=0, host="a", priority=5)
+    assert (lab.job(waiter).state, lab.job().must_stop()) == ("running", False)
+
+
+def test_two_gangs_of_one_owner_make_way_together(new_lab):
+    lab = new_lab(user=(UserSettings(name="ann", max_gpus=4),))
+    lab.gang(1, 2, host="a"), lab.gang(1, 2, host="a")
+    lab.submit(gpus=2)
+    assert (lab.ranks(1), lab.ranks(2)) == ([0], [0])
+
+
+def test_it_is_refused_where_no_host_is_new_enough(bench):
+    bench.beacon("old", 4, level=0)
+    refusal = bench.answer(bench.request(gang="ranks", max_nodes=2))
+    assert "knows elastic gangs" in refusal.message

@@ -63,7 +63,7 @@ class Remote(NamedTuple):
 
 
 def list_outputs(
-    caller: Caller, wanted: Wanted, notice: Callable[[str], None]
+    caller: Caller, wanted: Wanted, on_skipped: Callable[[str], None]
 ) -> Operation[list[Remote]]:
     """Where several of a gang's hosts have one path, all but the first get a suffix."""
     job, found, taken = wanted.job, list[Remote](), set[bytes]()
@@ -83,9 +83,7 @@ def list_outputs(
         except GpubusError:
             if not wanted.has_left(host):
                 raise
-            notice(
-                f"{host}, which the gang went on without, is out of reach. Its files stay there."
-            )
+            on_skipped(host)
             continue
         for output in outputs:
             path = output.entry.path
@@ -96,6 +94,10 @@ def list_outputs(
     if is_settled and job.outputs and job.outputs.files and not found:
         raise GpubusError(f"the outputs of job {job.id} have been pruned from its host.")
     return [remote for remote in found if wanted.matches(remote.path)]
+
+
+def out_of_reach(host: str) -> str:
+    return f"{host}, which the gang went on without, is out of reach. Its files stay there."
 
 
 def _outputs_on(caller: Caller, wanted: Wanted, host: str) -> Operation[list[Output]]:
@@ -142,12 +144,12 @@ def fetch(
     over_other_jobs: bool = False,
 ) -> Operation[list[bytes]]:
     """Returns the paths written. If it raises, running it again goes on from where it was."""
-    job, failed = wanted.job, dict[bytes, str]()
+    job, failed, skipped = wanted.job, dict[bytes, str](), set[str]()
     with closing(
         Landing(home, folder, (job.id, wanted.folder), over_other_jobs=over_other_jobs)
     ) as landing:
         for _ in range(TRIES):  # A running job may change a file while it is being read.
-            listed = yield from list_outputs(caller, wanted, observer.notice)
+            listed = yield from list_outputs(caller, wanted, skipped.add)
             if listed:
                 os.makedirs(folder, exist_ok=True)
             transfer = _Transfer(wanted, landing, observer, listed)
@@ -171,7 +173,9 @@ def fetch(
             )
             + f"\nThey stay on its host. Try an empty folder: gpubus fetch {job.id} DIR"
         )
-    if listed and not wanted.only:
+    for host in sorted(skipped):
+        observer.notice(out_of_reach(host))
+    if listed and not wanted.only and not skipped:
         yield from _say_fetched(caller, wanted)
     return landing.written
 

@@ -72,7 +72,7 @@ class Judge:
     def _on_start(self, host: str, run: Run) -> None:
         job_id, attempt, rank = run.lease.job_id, run.lease.attempt, run.grant.rank
         check(job_id in self._jobs, f"job {job_id} runs and is not in the journal")
-        if run.grant.is_rendezvous():
+        if run.grant.lease.is_rendezvous:
             return
         self._counts["granted ahead"] += bool(run.grant.lease.after)
         self._check_room(host, run)
@@ -139,7 +139,7 @@ class Judge:
 
     def _is_cut_off(self, run: Run) -> bool:
         """A rendezvous on its way out, or a rank that its gang left behind on a silent host."""
-        if run.grant.is_rendezvous():
+        if run.grant.lease.is_rendezvous:
             return True
         return (run.lease.job_id, run.lease.attempt, _rank_of(run)) in self._left_behind
 

@@ -62,18 +62,25 @@ class Deck:
             short = apportion(left, {rank: max(fair[rank] - held[rank], 0) for rank in wanted})
             wanted = {rank: held[rank] + short[rank] for rank in wanted}
         for rank, count in wanted.items():
-            self.hands[rank] += [self._draw(batch_size) for _ in range(count - held[rank])]
+            for _ in range(count - held[rank]):
+                self.hands[rank].append(self._draw(self._next_size(batch_size, SMALLEST_BATCH)))
 
     def top_up_in_step(self, shares: Mapping[int, float], steps: int, batch_size: int) -> None:
         """Every rank gets a batch for every step. It is empty if there are too few samples."""
         for _ in range(steps - len(self.hands.get(next(iter(shares)), ()))):
-            left, total = size_of(self.pool), batch_size * len(shares)
-            if not left:
+            if not (
+                total := self._next_size(batch_size * len(shares), SMALLEST_BATCH * len(shares))
+            ):
                 return
-            if left < total + SMALLEST_BATCH * len(shares):
-                total = left
             for rank, count in apportion(total, shares).items():
                 self.hands.setdefault(rank, []).append(self._draw(count))
+
+    def _next_size(self, usual: int, least: int) -> int:
+        """A little less, where that keeps the last from being too small."""
+        left = size_of(self.pool)
+        return (
+            left - least if max(usual, 2 * least - 1) < left < usual + least else min(usual, left)
+        )
 
     def _draw(self, count: int) -> Batch:
         drawn, pool = [], list(self.pool)

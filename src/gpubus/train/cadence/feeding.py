@@ -62,6 +62,12 @@ class Feeder:
         return self._give(next(self._loaded))
 
     def close(self) -> None:
+        """A traceback may keep the loader alive, and at exit its workers would ignore SIGTERM."""
+        loading: Any = getattr(self._loader, "_iterator", None)
+        if workers := getattr(loading, "_workers", ()):
+            loading._shutdown_workers()
+        for worker in workers:
+            worker.kill()
         self._loader, self._loaded = None, iter(())
 
     def _give(self, batch: Any) -> Any:

@@ -45,7 +45,7 @@ def average_gradients(group: Group, replica: Replica, report: Report, *, has_any
         flat = replica.flat([*dense, *replica.buffers()])
         report = report._replace(
             no_gradient=[n for n, gradient in enumerate(gradients) if gradient is None],
-            has_overflowed=not flat[: replica.parameter_count].isfinite().all(),
+            has_overflowed=not flat.isfinite().all(),
         )
     reports = exchange_reports(group, report)
     having = [each for each in reports if each.no_gradient is not None]
@@ -54,6 +54,12 @@ def average_gradients(group: Group, replica: Replica, report: Report, *, has_any
     if len(having) < len(reports):
         _check_that_the_idle_are_ending(reports)
         return Round([each._replace(batches=0) for each in reports])
+    if len({each.has_stepped for each in reports}) > 1:
+        raise GpubusError(
+            "some ranks stepped their optimizers after the last batch, and some did not.\n"
+            "Under policy='sync' all must. With gradient accumulation in an elastic gang, a "
+            f"newcomer counts from 0: use policy='cadence'.\n{UNSPOILT}"
+        )
     mean = group.add_up(flat.mul_(report.samples / sum(each.samples for each in reports)))
     unused = set.intersection(*(set(each.no_gradient or ()) for each in having))
     for n, (tensor, part) in enumerate(replica.parts_of(mean)):

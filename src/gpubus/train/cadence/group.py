@@ -12,8 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
+from gpubus.train.rendezvous.core import STALL_S
+
 BUCKET_BYTES = 16 * 2**20
-STALL = timedelta(minutes=30)  # For a rank that is alive and does not come.
+STALL = timedelta(seconds=STALL_S)
 LOOK_EVERY = timedelta(milliseconds=50)
 FIRST_BYTES = 1024  # Most messages fit, and so take one collective.
 _LENGTH = struct.Struct("<q")
@@ -110,11 +112,11 @@ class Group:
 
     def close(self) -> None:
         """Destroying a gloo group waits for its collectives, so one that has any is set aside."""
-        if self._nccl:
-            self._nccl.abort() if self._pending else self._nccl.shutdown()
         _abandoned.append(((self._gloo, self._store), self._pending))
         _abandoned[:] = [each for each in _abandoned if not all(w.is_completed() for w in each[1])]
-        self._gloo, self._nccl, self._pending = None, None, []
+        nccl, self._gloo, self._nccl, self._pending = self._nccl, None, None, []
+        if nccl:  # Its shutdown would wait for peers, which may be waiting for this rank in gloo.
+            nccl.abort()
 
     def _gather_bytes(self, data: bytes, size: int) -> list[bytes]:
         return [each.numpy().tobytes() for each in self._gather(self._gloo, _as_tensor(data, size))]

@@ -78,6 +78,7 @@ class Joiner:
         saved = checkpoints.path_of(settings.save_path) if settings.save_path else None
         signature = {**self._replica.layout(), "the dataset's size": self._samples}
         signature |= {"the count of trained weights": self._replica.parameter_count}
+        signature |= {"the count of averaged buffers": len(self._replica.buffers())}
         return Standing(
             meeting.rank,
             progress.rounds if progress else -1,
@@ -92,12 +93,16 @@ class Joiner:
     def _begin(self, every: Sequence[Standing]) -> Progress:
         settings = self._settings
         if self._checkpoint:
+            wanted = self._replica.first_lrs()
             self._replica.load(self._checkpoint.weights)
+            if (saved := self._replica.first_lrs()) != wanted:
+                advice = "To change it, set it inside the `with` block."
+                _warn(
+                    f"the optimizer's lr has no effect: the checkpoint's is {max(saved)}. {advice}"
+                )
             progress = self._checkpoint.progress(settings)
             if settings.seed not in (None, progress.seed):
-                warnings.warn(
-                    f"seed has no effect: the checkpoint's is {progress.seed}.", stacklevel=6
-                )
+                _warn(f"seed has no effect: the checkpoint's is {progress.seed}.")
         else:
             seed = torch.initial_seed() if settings.seed is None else settings.seed
             progress = Progress(seed, Deck(self._samples), Tuning(settings.anchor))
@@ -105,6 +110,10 @@ class Joiner:
             max(each.last_serial for each in every) - progress.averagings, 0
         )
         return progress
+
+
+def _warn(line: str) -> None:
+    warnings.warn(line, stacklevel=8)  # At the script's `with`.
 
 
 def _name_of_gpu(device: torch.device) -> str:

@@ -51,8 +51,8 @@ class Fixed:
         return group.ranks
 
     def own_address(self) -> str:
-        master = addresses.Address(addresses.numeric(os.environ["MASTER_ADDR"]))
-        return addresses.towards(master) or addresses.LOOPBACK
+        """Of the leader, for the others. They resolve a name themselves."""
+        return os.environ["MASTER_ADDR"]
 
     def is_wanted(self) -> bool:
         """Whether a newcomer waits."""
@@ -126,6 +126,9 @@ class Elastic(Fixed):
                 "If the run has a save_path, resume it from there."
             )
         return link.ending["ranks"] if link.ending else None
+
+    def own_address(self) -> str:
+        return addresses.towards(addresses.Address(super().own_address())) or addresses.LOOPBACK
 
     def _is_broken(self) -> bool:
         return self._link.is_broken or self._link.is_excluded()

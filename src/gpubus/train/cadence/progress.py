@@ -39,6 +39,7 @@ class Report(NamedTuple):
     samples: int = 0
     no_gradient: Sequence[int] | None = None  # Its parameters that have none. None: no backward.
     has_overflowed: bool = False
+    has_stepped: bool = False  # Its optimizer, since its last report.
 
 
 class Round(NamedTuple):

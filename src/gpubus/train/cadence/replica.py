@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -40,8 +41,10 @@ class Replica:
         is_double = any(p.dtype == torch.float64 for p in self.parameters)
         self._dtype = torch.float64 if is_double else torch.float32
         names = model.state_dict().keys()  # Others are caches, whose sizes may differ by rank.
-        self._buffers = [
-            n for n, b in model.named_buffers() if b.is_floating_point() and n in names
+        self._buffers = [  # One that is not finite is a constant, such as an attention mask.
+            name
+            for name, buffer in model.named_buffers()
+            if name in names and buffer.is_floating_point() and buffer.isfinite().all()
         ]
         # The common model as of the last averaging. Under `sync`, or alone, that is this one.
         self.common: Tensor | None = None
@@ -87,13 +90,19 @@ class Replica:
                 self.load_flat(own)
 
     def is_finite(self) -> bool:
-        return bool(torch.stack([p.detach().isfinite().all() for p in self.parameters]).all())
+        tensors = [*self.parameters, *self.buffers()]
+        return bool(torch.stack([each.detach().isfinite().all() for each in tensors]).all())
 
     def has_thawed(self) -> bool:
         return any(p.requires_grad for p in self._frozen)
 
     def lr(self) -> float:
         return max(float(group.get("lr") or 0) for group in self.optimizer.param_groups)
+
+    def first_lrs(self) -> list[float]:
+        """Before any scheduler had its say."""
+        groups = self.optimizer.param_groups
+        return [float(group.get("initial_lr", group.get("lr")) or 0) for group in groups]
 
     def layout(self) -> Layout:
         layout = {
@@ -109,17 +118,20 @@ class Replica:
         with self.as_common():
             state: dict[str, Any] = {"model": self.model.state_dict()}
             if not only_the_model:
-                state["optimizer"], state["momentum"] = self.optimizer.state_dict(), self.momentum
-                state["state"] = {name: each.state_dict() for name, each in self._others.items()}
+                state["optimizer"] = _plain(self.optimizer.state_dict())
+                state["momentum"] = self.momentum
+                state["state"] = self._states()
             torch.save(state, data := io.BytesIO())
         return data.getvalue()
+
+    def _states(self) -> dict[str, Any]:
+        return {name: _plain(each.state_dict()) for name, each in self._others.items()}
 
     def check_that_it_loads(self) -> None:
         """Or that would be found out only when a checkpoint is needed. Weights are left out."""
         plain = {n: v for n, v in self.model.state_dict().items() if not isinstance(v, Tensor)}
-        others = [each.state_dict() for each in self._others.values()]
-        groups = self.optimizer.state_dict()["param_groups"]
-        torch.save([plain, others, groups], data := io.BytesIO())
+        groups = _plain(self.optimizer.state_dict()["param_groups"])
+        torch.save([plain, self._states(), groups], data := io.BytesIO())
         _loaded(data.getvalue())
 
     def load(self, data: bytes) -> None:
@@ -133,6 +145,15 @@ class Replica:
             self.momentum = None if state["momentum"] is None else state["momentum"].to(self.device)
             for name, each in self._others.items():
                 each.load_state_dict(state["state"][name])
+
+
+def _plain(value: Any) -> Any:
+    """A schedule that uses NumPy leaves its scalars about, which `_loaded` would refuse."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in value.items()}
+    return value.item() if isinstance(value, numpy.generic) else value
 
 
 def _loaded(data: bytes) -> Any:

@@ -55,7 +55,6 @@ class Cadence:
         for line in idle_settings(chosen, settings, meeting.size > 1 and not meeting.is_elastic):
             warnings.warn(line, stacklevel=2)
         self._open: ExitStack | None = None
-        self._has_stepped = False
         self._names: set[str] = set()
 
     @property
@@ -102,7 +101,8 @@ class Cadence:
             raise InputError("a Cadence runs once.\nMake a new one to train further.")
         with ExitStack() as stack:
             stack.callback(self._trainer.close)
-            stack.callback(self._optimizer.register_step_post_hook(self._note_step).remove)
+            hook = self._optimizer.register_step_post_hook(self._trainer.window.on_optimizer_step)
+            stack.callback(hook.remove)
             self._trainer.start()
             self._leave_on_sigterm(stack)
             self._open = stack.pop_all()
@@ -115,7 +115,6 @@ class Cadence:
                 "That one loop covers every epoch; `run.epoch` says where it is."
             )
         while found := self._trainer.next_batch():
-            self._has_stepped = False
             yield found[0]
 
     def __exit__(
@@ -128,12 +127,9 @@ class Cadence:
         with self._open:
             self._open = None
             if kind is None:
-                self._trainer.window.end_step(counts=self._has_stepped)
+                self._trainer.window.end_step(counts=self._trainer.window.has_stepped)
                 self.stop()
                 self._trainer.next_batch()
-
-    def _note_step(self, *_: object) -> None:
-        self._has_stepped = True
 
     def _leave_on_sigterm(self, stack: ExitStack) -> None:
         """So that a rank hands in its steps, and a whole gang writes a checkpoint."""

@@ -17,6 +17,8 @@ class Window:
     def __init__(self, replica: Replica, rank: int) -> None:
         self.rank, self._replica = rank, replica
         self.batches = 0
+        self.has_stepped = False  # The optimizer, since this batch was given.
+        self._has_news_of_a_step = False
         self.wishes: set[Wish] = set()
         self.evaluations: list[dict[str, float]] = []
         self.averaging_s = (0.0, 0.0)  # When the last round began and ended.
@@ -30,7 +32,10 @@ class Window:
         return "stop" in self.wishes or "leave" in self.wishes
 
     def begin_step(self) -> None:
-        self._step_began_s = time.monotonic()
+        self._step_began_s, self.has_stepped = time.monotonic(), False
+
+    def on_optimizer_step(self, *_: object) -> None:
+        self.has_stepped = self._has_news_of_a_step = True
 
     def end_step(self, *, counts: bool = True) -> None:
         """The first is not timed, since it also starts workers and compiles kernels."""
@@ -60,10 +65,12 @@ class Window:
         if self._replica.has_thawed():
             self._fault = "a frozen parameter was unfrozen.\nTrain each stage in its own Cadence."
         began_s, ended_s = self.averaging_s
+        has_stepped, self._has_news_of_a_step = self._has_news_of_a_step, False
         return Report(
             *(self.rank, rounds, self.batches, step_ms, 1000 * (ended_s - began_s)),
             *(self._replica.lr(), [*self.wishes.copy()], {**self._tallies}, [*self.evaluations]),
             self._fault,
+            has_stepped=has_stepped,
         )
 
     def settle(self, report: Report) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 Message = dict[str, Any]
 FIRST_WAIT_S = 10.0  # After the latest arrival. A rank that is later still joins the running gang.
+STALL_S = 1800.0  # For a rank that is alive and does not come.
 PROTOCOL = 1
 
 
@@ -82,8 +83,7 @@ class Rendezvous:
 
     def _on_ready(self, rank: int, known: _Rank, ready: Message, now_s: float) -> None:
         known.is_ready, known.is_done = True, bool(ready["is_done"])
-        if ready["has_stalled"]:
-            self._stalled_at_s = min(self._stalled_at_s, now_s)
+        self._stalled_at_s = min(self._stalled_at_s, now_s + STALL_S * (not ready["has_stalled"]))
         if ready["has_failed"]:
             self._break()
 

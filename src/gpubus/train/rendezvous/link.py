@@ -5,8 +5,8 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from gpubus.home.addresses import Address
@@ -41,7 +41,7 @@ class Link:
 
     def say(self, what: str, **fields: Any) -> None:
         line = json.dumps({"say": what, "number": self.members["number"], **fields}) + "\n"
-        with self._sending, suppress(OSError):  # The listener finds out.
+        with self._sending, self._minding_errors():
             self._socket.sendall(line.encode())
 
     def wait_for(self, holds: Callable[[], object], timeout_s: float | None = None) -> None:
@@ -67,6 +67,17 @@ class Link:
             thread.join()
         self._socket.close()
 
+    @contextmanager
+    def _minding_errors(self) -> Iterator[None]:
+        """A reset shows that the rendezvous has gone. After a timeout it may have dropped us."""
+        try:
+            yield
+        except ConnectionError:
+            pass
+        except OSError:
+            why = "it could not reach its rendezvous"
+            self.ending = self.ending or {"say": "excluded", "why": why}
+
     def _beat(self) -> None:
         while not self._closed.wait(self._timeout_s / BEATS_IN_A_TIMEOUT):
             self.say("beat")
@@ -74,7 +85,7 @@ class Link:
                 os._exit(EXCLUDED_CODE)  # Its training hangs, and holds a GPU.
 
     def _listen(self) -> None:
-        with suppress(OSError, ValueError), self._socket.makefile("rb") as lines:
+        with suppress(ValueError), self._minding_errors(), self._socket.makefile("rb") as lines:
             for line in lines:
                 with self._news:
                     self._hear(json.loads(line))
