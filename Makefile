@@ -44,7 +44,8 @@ lint: $(READY) ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p gpubus
-	MYPYPATH=benchmarks $(BIN)/mypy --explicit-package-bases examples benchmarks
+	$(BIN)/mypy examples
+	MYPYPATH=benchmarks $(BIN)/mypy --explicit-package-bases benchmarks
 	$(BIN)/lint-imports
 
 format: $(READY) ## Format the code

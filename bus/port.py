@@ -25,13 +25,18 @@ _DONTWAIT = int(zmq.DONTWAIT)
 
 class Port:
     def __init__(
-        self, credentials: Credentials, vlan: int | None = None, *, for_a_command: bool = False
+        self,
+        credentials: Credentials,
+        vlan: int | None = None,
+        *,
+        for_a_command: bool = False,
+        part: str = "",
     ) -> None:
         member = credentials.member
         self.vlan = vlan or member.vlans[0]
         self.address = member.name
         if member.role in MANY_PORTS and (for_a_command or member.role != "router"):
-            self.address += f"/{os.urandom(8).hex()}_{self.vlan}"
+            self.address += f"/{part or os.urandom(8).hex()}_{self.vlan}"
         self.linked = False
         self.trouble: str | None = None  # The best guess at why nothing gets through.
         self.dropped = 0

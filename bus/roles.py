@@ -1,6 +1,6 @@
 """Which kinds of frame each role may send."""
 
-from gpubus.messages import files, frames, joining
+from gpubus.messages import files, frames, joining, runs
 from gpubus.messages.members import Role, Roster
 
 _ANYONE = (frames.Hello, frames.BusQuery)
@@ -10,13 +10,14 @@ _USER = (
     *(frames.JobRequest, frames.WatchJobs, frames.ListJobs, frames.CancelJobs, frames.UpdateJobs),
     *(frames.ListHosts, joining.ListMembers, frames.ReadLog, frames.OfferRunner),
     *(files.AskRoom, files.FindMissing, files.PutChunks, files.Seal),
-    *(files.ListOutputs, files.ReadOutput, files.Fetched, files.Prune),
+    *(files.ListOutputs, files.ReadOutput, files.Fetched, files.Prune, runs.OpenRun),
 )
 
 MAY_SEND: dict[Role, tuple[type, ...]] = {
     "user": _USER,
     "admin": (*_USER, frames.DrainHost, frames.ForgetHost, joining.Invite, joining.Revoke),
     "invitee": (frames.Hello, joining.Join),
+    "run": (frames.Hello, frames.Ack, runs.Piece),
     "host": (
         *_SERVER,
         *(frames.Beacon, frames.JobStart, frames.JobDone, frames.PathsSeen),

@@ -39,6 +39,7 @@ from gpubus.model.meter import Meter
 FORGET_PORT_AFTER_S = 60.0
 PORT_HELD_S = 12.0  # A live port says hello more than twice in this time.
 REMEMBERED_FRAMES = 2**15
+GUESTS = ("invitee", "run")  # They hear only what is addressed to them.
 
 
 class Delivery(NamedTuple):
@@ -87,7 +88,7 @@ class Switch:
 
     def admits(self, key: str, *, to_subscribe: bool) -> bool:
         member = self._by_key.get(key)
-        return member is not None and not (to_subscribe and member.role == "invitee")
+        return member is not None and not (to_subscribe and member.role in GUESTS)
 
     def refuse(self, refusal: BadFrame) -> list[Note]:
         self.refused[refusal.cause] += 1
@@ -154,7 +155,8 @@ class Switch:
         return False
 
     def _on_roster(self, frame: Frame, roster: Roster) -> Verdict:
-        admitted, is_new = set(self._by_key), roster.version > self._version
+        admitted = {key for key in self._by_key if self._by_key[key].role != "run"}
+        is_new = roster.version > self._version
         if is_new:
             self._follow(roster)
         held = Frame(frame.dst, "bus", frame.src, RosterHeld(self._version), (self.vlan,))
@@ -228,6 +230,8 @@ class Switch:
             raise BadFrame("role", f"the role {source.role} may not send {KIND_OF[kind]}")
         if frame.dst == EVERYONE and source.role != "scheduler":
             raise BadFrame("role", "only the scheduler may address everyone")
+        if source.role == "run" and member_of(frame.dst) not in (name, BUS):
+            raise BadFrame("role", "a run's key may address only that run")
         return sender
 
     def _check_for_a_twin(self, src: str, sender: Member, connection: bytes, now_s: float) -> None:
@@ -243,7 +247,7 @@ class Switch:
     def _connections_to(self, address: str) -> list[bytes]:
         if address == EVERYONE:
             ports = self._ports.values()
-            return [p.connection for p in ports if self._by_key[p.key].role != "invitee"]
+            return [p.connection for p in ports if self._by_key[p.key].role not in GUESTS]
         vlans = self._directory.vlans_of(address)
         addresses: Iterable[str] = self._routers if vlans and self.vlan not in vlans else [address]
         return [self._ports[name].connection for name in addresses if name in self._ports]

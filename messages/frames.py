@@ -1,4 +1,4 @@
-"""A frame is an envelope around a body: one of these, or of those in `files` and `joining`."""
+"""A frame is an envelope around a body: one of these, or one from `files`, `joining` and `runs`."""
 
 from typing import Literal, get_args
 
@@ -18,6 +18,7 @@ from gpubus.messages.jobs import (
 from gpubus.messages.joining import Joining
 from gpubus.messages.members import BUS, EVERYONE, Role
 from gpubus.messages.records import Signed
+from gpubus.messages.runs import Runs
 from gpubus.messages.tuples import Record
 
 # The five lifecycle frames. A bus publishes these, less `env`, as well as switching them.
@@ -303,6 +304,7 @@ Body = (
     | (ReadLog | LogChunk | OfferRunner | RunnerLine | Hello | BusQuery | BusReport)
     | Files
     | Joining
+    | Runs
 )
 
 

@@ -4,18 +4,20 @@ from typing import Literal
 
 from gpubus.messages.tuples import Record
 
-Role = Literal["admin", "user", "host", "scheduler", "store", "router", "bus", "invitee"]
+Role = Literal["admin", "user", "host", "scheduler", "store", "router", "bus", "invitee", "run"]
 PEOPLE: tuple[Role, ...] = ("admin", "user")
 MANY_PORTS: tuple[Role, ...] = (
     *PEOPLE,
     "invitee",
     "router",
+    "run",
 )  # One for each command that is running.
 
 SCHEDULER = "scheduler"
 STORE = "store.0"  # No chosen name has a dot, so a machine may still be called `store`.
 BUS = "bus"  # Whichever bus a port is connected to.
 EVERYONE = "*"
+BUS_VARIABLE = "GPUBUS_BUS"  # Tells a job of its host's bus.
 
 
 class Member(Record):
@@ -36,6 +38,14 @@ class BusAddress(Record):
     key: str
     router: str | None = None  # The joined router on whose machine it runs; else on the head.
 
+    def as_text(self) -> str:
+        return f"{self.vlan} {self.endpoint} {self.key}"
+
+    @classmethod
+    def from_text(cls, text: str) -> "BusAddress":
+        vlan, endpoint, key = text.split()
+        return cls(int(vlan), endpoint, "", key)
+
 
 class Invitation(Record):
     key: str  # The public half of the key in its token.
@@ -48,6 +58,17 @@ class Invitation(Record):
         return Member(name, "invitee", self.member.vlans[:1], self.key, joined=True)
 
 
+class Pass(Record):
+    """The key of one training run. Its holders may address each other, on any VLAN."""
+
+    key: str
+    user: str = ""
+    jobs: tuple[tuple[int, int], ...] = ()
+
+    def member(self, vlans: tuple[int, ...]) -> Member:
+        return Member("run." + self.key.encode().hex()[:16], "run", vlans, self.key)
+
+
 class Roster(Record):
     """The whole cluster. The scheduler's journal owns it; each bus and router keeps a copy."""
 
@@ -55,6 +76,7 @@ class Roster(Record):
     members: tuple[Member, ...] = ()
     buses: tuple[BusAddress, ...] = ()
     invitations: tuple[Invitation, ...] = ()
+    passes: tuple[Pass, ...] = ()  # Apart, since release 0.2 knows no such role.
 
     def with_founders(self, members: tuple[Member, ...], buses: tuple[BusAddress, ...]) -> "Roster":
         """With the head's own nodes as they are now."""

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from dataclasses import fields, replace
 
+import pytest
+
 from gpubus.cluster.scenario import read_scenario
 from gpubus.home.settings import (
     BusSettings,
@@ -14,6 +16,7 @@ from gpubus.home.settings import (
     parse_settings,
 )
 from gpubus.train.cadence.settings import Settings
+from gpubus.train.runs.kinds import config_of
 from support.cluster import ROOT
 
 
@@ -34,6 +37,19 @@ def test_the_cadence_script_and_its_settings(tmp_path):
     subprocess.run([sys.executable, "-c", script + check], cwd=tmp_path, check=True)
     page = (ROOT / "docs/cadence.md").read_text()
     assert [each.name for each in fields(Settings) if each.name not in page] == []
+
+
+@pytest.mark.parametrize("kind", ["federated", "split"])
+def test_the_training_configs_read_and_every_key_is_explained(kind, tmp_path):
+    (tmp_path / "parts.py").touch()
+    (tmp_path / "run.toml").write_text(*blocks(f"docs/{kind}.md", "toml"))
+    config_of(kind, ROOT / f"examples/{kind}.toml", None)
+    config = config_of(kind, tmp_path / "run.toml", None)
+    text = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("federated", "split"))
+    keys = (
+        key.name for each in (config, config.compression, *config.spokes()) for key in fields(each)
+    )
+    assert [key for key in keys if key not in text] == []
 
 
 def test_the_subscriber(shared):

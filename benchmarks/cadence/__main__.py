@@ -94,6 +94,7 @@ def parse() -> argparse.Namespace:
         "--budgets", type=float, nargs="+", default=[20, 50, 50], metavar="MS", help="fastest first"
     )
     add("--rates", type=float, nargs="+", default=[0.0125, 0.025, 0.05, 0.1], metavar="LR")
+    add("--tuned", type=float, nargs=3, metavar="LR", help="each method's, from an earlier run")
     add("--epochs", type=int, default=5)
     add("--seeds", type=int, default=3)
     add("--samples", type=int, help="train on the first so many images")
@@ -109,7 +110,9 @@ def main() -> None:
     solo = ddp._replace(method="solo", budgets_ms=budgets[:1])
     trials = {SOLO: solo, DDP: ddp}
     trials["Cadence"] = ddp._replace(method="cadence")
-    trials = {name: tuned(trial, arguments.rates, network) for name, trial in trials.items()}
+    for n, (name, trial) in enumerate(trials.items()):
+        rates = [arguments.tuned[n]] if arguments.tuned else arguments.rates
+        trials[name] = tuned(trial, rates, network)
 
     results = compare(trials, arguments.seeds, network)
     summed = fmean(each.samples_a_second for each in results[SOLO])

@@ -60,6 +60,7 @@ class HostDaemon:
         self._devices = Devices(
             settings, folder, has_jobs=bool(ledger.leases()), may_emulate=not has_joined(home)
         )
+        mine = credentials(home, settings.name)
         self._facts = Facts(
             settings.name,
             ledger.id,
@@ -73,6 +74,7 @@ class HostDaemon:
             None if settings.keep_logs == inf else settings.keep_logs,
             cpus=settings.cpus or capacity.usable_cpus(),
             cpu_jobs=settings.cpu_jobs,
+            bus=mine.network.bus(settings.vlan).as_text(),
         )
         self._pool = Pool(folder, Family())
         self._preloaded = False

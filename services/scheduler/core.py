@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import inf
 
-from gpubus.messages import files, frames, joining
+from gpubus.messages import files, frames, joining, runs
 from gpubus.messages.frames import Frame
 from gpubus.messages.members import EVERYONE
 from gpubus.model.choices import Policy
@@ -17,6 +17,7 @@ from gpubus.services.scheduler.endings import end_despite_silence
 from gpubus.services.scheduler.gangs import Gangs
 from gpubus.services.scheduler.granting import Granter
 from gpubus.services.scheduler.membership import Membership
+from gpubus.services.scheduler.passes import Passes
 from gpubus.services.scheduler.paths import PathChecks
 from gpubus.services.scheduler.pins import Pins
 from gpubus.services.scheduler.pushing import RosterPush
@@ -39,7 +40,7 @@ class SchedulerCore:
         self._paths, self._pins = PathChecks(state), Pins(state, now_s)
         self._admission = Admission(state, self._paths, self._pins)
         self._push = RosterPush(state)
-        self._members = Membership(state, self._push)
+        self._members, self._passes = Membership(state, self._push), Passes(state, self._push)
         self._clients, self._upkeep = Requests(state, self._granter), Upkeep(state, now_s)
         self._has_news, self._chores_at_s = False, -inf
 
@@ -65,6 +66,9 @@ class SchedulerCore:
         if self._has_news or self._admission.is_busy():
             effects += self._admission.end_batch(now_s, has_news=self._has_news)
         effects += self._keep_time(now_s)
+        if self.state.roster.passes and (expired := self._passes.expire()).persist:
+            effects += expired
+            self._chores_at_s = effects.wake_at_s = now_s  # Which send the new roster.
         for frame in questions:
             if not self._clients.must_wait(frame, now_s):
                 effects += self.on_question(frame)
@@ -106,6 +110,8 @@ class SchedulerCore:
                 return self._push.on_held(frame.src, held)
             case joining.Invite() | joining.Join() | joining.Revoke() | joining.AddVlan():
                 return self._members.on_request(frame, now_s)
+            case runs.OpenRun() as opening:
+                return self._passes.open(frame, opening, now_s)
         return self._upkeep.on_request(frame, now_s)
 
     def _keep_time(self, now_s: float) -> Effects:

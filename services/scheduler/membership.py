@@ -121,7 +121,9 @@ class Membership:
                 effects += state.cancel(job, member_of(frame.src), now_s)
         if state.retired.pop(name, None) is not None:
             effects.persist.append(HostRemoved(name))
-        roster = Roster(roster.version, members, tuple(filter(None, buses)), invitations)
+        roster = Roster(
+            roster.version, members, tuple(filter(None, buses)), invitations, roster.passes
+        )
         reply = MemberList(roster, ended=tuple(ended[:1000]))
         effects += self._push.change(roster, frame, reply, now_s)
         return effects

@@ -51,12 +51,12 @@ class RosterPush:
         for_bus = None if vlan is None else bus_name(vlan)
         waiting = _Waiting(request, reply, now_s + ANSWER_WITHIN_S, for_bus)
         self._waiting[request.src, request.ref] = waiting
-        return self._renew(roster, roster.version)
+        return self.renew(roster, roster.version)
 
     def on_held(self, keeper: str, held: RosterHeld) -> Effects:
         roster = self._state.roster
         if held.version > roster.version:  # The journal was restored from a backup.
-            return self._renew(roster, held.version)
+            return self.renew(roster, held.version)
         if held.version == roster.version:
             self.behind.discard(keeper)
         return Effects()
@@ -83,7 +83,7 @@ class RosterPush:
     def listing(self) -> MemberList:
         return MemberList(self._state.roster, tuple(sorted(self.behind)))
 
-    def _renew(self, roster: Roster, after_version: int) -> Effects:
+    def renew(self, roster: Roster, after_version: int) -> Effects:
         self._state.set_roster(roster._replace(version=after_version + 1))
         self.start_over()
         return Effects(persist=[self._state.roster])

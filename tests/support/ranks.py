@@ -17,7 +17,9 @@ from gpubus.model.errors import GpubusError
 from support.waiting import until
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["torch._dynamo", "gpubus.train.cadence.run", "support.toys"])
+_FORKS.set_forkserver_preload(
+    ["torch._dynamo", "gpubus.train.cadence.run", "support.toys", "gpubus.train.runs.part"]
+)
 
 
 class Ended(NamedTuple):

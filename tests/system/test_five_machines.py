@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from support import learning
 from support.machines import RECORDS, Site, finish
 from support.waiting import until
 
@@ -201,6 +202,30 @@ def test_an_elastic_gang_finishes_without_a_machine_that_is_cut_off(lab):
     )
     assert lab.ada.sh("cat counted") == "[1] [True, True, True, True]\n"
     until(lambda: [host["free_slots"] for host in lab.ada.json("hosts")] == [2, 2])
+
+
+@pytest.mark.parametrize(
+    ("command", "config"),
+    [
+        ("federate", 'rounds = 5\n[aggregator]\nhost = "near"\n[[trainer]]\n{}\n[[trainer]]\n{}'),
+        ("split", 'epochs = 3\ncut = 3\n[server]\nhost = "near"\n[[client]]\n{}\n[[client]]\n{}'),
+    ],
+)
+def test_learning_crosses_two_vlans_that_have_no_route(lab, command, config):
+    owner = lab.head.add_account(f"for-{command}")
+    owner.ok("join", lab.admin.invite("--host", "near"), "--emulate-gpus", 1)
+    lab.ada.write("parts.py", learning.SCRIPT.replace("UNEVEN", "False"))
+    places = (f'host = "{host.name}"' for host in lab.hosts)
+    lab.ada.write("run.toml", 'script = "parts.py"\n' + config.format(*places))
+    try:
+        summary = lab.ada.json(command, "run.toml")
+    finally:
+        owner.ok("down", "--cancel")
+        lab.admin.ok("revoke", "near")
+
+    assert summary["accuracy"] > 0.9 and all(each["rounds"] for each in summary["members"].values())
+    assert {job["state"] for job in lab.ada.json("jobs", "--all")[-3:]} == {"succeeded"}
+    assert (lab.ada.work / "runs/run/model.pt").exists()
 
 
 def test_a_gang_behind_a_firewall_fails_naming_the_port_and_starts_no_rank(lab):

@@ -16,3 +16,10 @@ def gang(tmp_path, monkeypatch):
     yield start
     for each in gangs:
         each.destroy()
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty folder, on a machine with no cluster."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GPUBUS_HOME", str(tmp_path / "home"))

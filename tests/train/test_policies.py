@@ -108,7 +108,7 @@ def walk(rank, samples=4, **settings):
     [
         (4, {"outer_lr": 1}, 2),  # Three quarters of +3, and one of -1.
         (4, {"outer_lr": 1.5}, 3),
-        (4, {}, 2 / (0.75**2 + 0.25**2) ** 0.5),
+        (4, {}, 2 * (2 - 0.75**2 - 0.25**2)),
         (8, {"outer_lr": 1, "outer_momentum": 0.5}, (2 + 1) + (2 + 1.5)),
     ],
 )

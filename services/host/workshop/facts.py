@@ -21,3 +21,4 @@ class Facts(NamedTuple):
     slot: int = 1  # Its refs' upper bits.
     cpus: int = 0
     cpu_jobs: int = 0
+    bus: str = ""  # As a job is told of it.

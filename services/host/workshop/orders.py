@@ -11,6 +11,7 @@ from pathlib import Path
 from gpubus.home import rootproof
 from gpubus.messages.frames import LeaseGrant
 from gpubus.messages.jobs import Work, unpack_env
+from gpubus.messages.members import BUS_VARIABLE
 from gpubus.messages.records import from_plain
 from gpubus.model.elastic import ADDRESS_VARIABLE
 from gpubus.services.host.keeper.folder import LeaseFolder, uptime_s
@@ -126,5 +127,6 @@ class Orders:
             "GPUBUS_JOB_ID": str(lease.job_id),
             "GPUBUS_HOST": self.facts.name,
             "GPUBUS_ATTEMPT": str(grant.attempt),
+            BUS_VARIABLE: self.facts.bus,
             TOKEN_VARIABLE: self.token(lease),
         }

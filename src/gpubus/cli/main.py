@@ -68,8 +68,13 @@ COMMANDS = {
         "play a scenario or a trace in virtual time",
         "--trace jobs.csv --cluster 16x8 --queue fifo,auto",
     ),
+    "federate": Command("learning", "train on data that stays on its machines", "fashion.toml"),
+    "split": Command(
+        "learning", "train a model that is cut between clients and a server", "fashion.toml"
+    ),
     "report": Command("reporting", "summarize a run or this cluster, with an HTML page", "real"),
     "parity": Command("reporting", "check that two runs agree", "real simulated --plot-out p.png"),
+    "plot": Command("plotting", "draw a split run's timeline", "timeline runs/fashion --out t.pdf"),
     "serve": Command(
         "serve", "run one service in the foreground", "host --scenario lab.toml --name host0"
     ),

@@ -14,9 +14,11 @@ from gpubus.home.paths import Home
 from gpubus.model.errors import InputError
 from gpubus.model.events import rounded
 from gpubus.model.history import History
-from gpubus.reports.folder import PAGE, read_run
+from gpubus.reports import learning, learning_page
+from gpubus.reports.federated_parity import FEDERATED_CHECKS
+from gpubus.reports.folder import PAGE, read_any_run
 from gpubus.reports.page import page
-from gpubus.reports.parity import compare
+from gpubus.reports.parity import CHECKS, compare
 from gpubus.reports.plots import plot_parity
 from gpubus.reports.summary import summarize
 
@@ -40,24 +42,32 @@ def define_parity(parser: argparse.ArgumentParser) -> Action:
 
 
 def _report(arguments: argparse.Namespace) -> int:
-    if arguments.run:
-        history = read_run(arguments.run)
+    history = read_any_run(arguments.run) if arguments.run else _live_history()
+    if isinstance(history, learning.Learning):
+        text = learning_page.page(history, summary := learning.summarize(history))
     else:
-        history = History()
-        with connect() as session:
-            for event in live_run(Home.locate(), session):
-                history.add(rounded(event))
-    summary = summarize(history)
+        text = page(history, summary := summarize(history))
     print_summary(summary, as_json=arguments.json)
     path = arguments.out or (arguments.run / PAGE if arguments.run else LIVE_PAGE)
-    path.write_text(page(history, summary), encoding="utf-8")
+    path.write_text(text, encoding="utf-8")
     say(f"the page is {path}")
     return 0
 
 
+def _live_history() -> History:
+    history = History()
+    with connect() as session:
+        for event in live_run(Home.locate(), session):
+            history.add(rounded(event))
+    return history
+
+
 def _parity(arguments: argparse.Namespace) -> int:
-    runs = [read_run(path) for path in arguments.runs]
-    results = compare(*runs)
+    runs = a, b = [read_any_run(path) for path in arguments.runs]
+    kind, other = (run.about.get("kind", "cluster") for run in runs)
+    if kind != other:
+        raise InputError(f"one is a {kind} run and the other a {other} run.\nGive two of a kind.")
+    results = compare(a, b, CHECKS if kind == "cluster" else FEDERATED_CHECKS)
     verdicts = Counter(result.verdict for result in results)
     if arguments.json:
         print_json([result._asdict() for result in results])

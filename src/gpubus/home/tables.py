@@ -81,7 +81,7 @@ def read_table(kind: type[T], table: object, place: Place) -> T:
             raise InputError(f"{place.of(key)}: unknown key {key!r}.\n{suggestion(key, fields)}")
         values[key] = _read_value(fields[key].type, value, place, key)
     for name, field in fields.items():
-        if name not in values and field.default is dataclasses.MISSING:
+        if name not in values and field.default is field.default_factory:  # Neither is given.
             raise InputError(f"{place.of()}: {name} is missing.")
     return kind(**values)
 

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from gpubus.messages import files, frames, joining
+from gpubus.messages import files, frames, joining, runs
 from gpubus.model.errors import InputError
 
 # What a scheduler and its hosts say to each other always crosses, or no job could end.
@@ -13,6 +13,7 @@ TRAFFIC: dict[str, tuple[type, ...]] = {
     "logs": (frames.ReadLog, files.PutLog),
     "fetch": (files.ListOutputs, files.ReadOutput),
     "snapshots": (files.GetChunks,),
+    "tensors": (runs.Piece,),
     "admin": (frames.DrainHost, frames.ForgetHost, joining.Invite, joining.Revoke, files.Prune),
 }
 

@@ -10,6 +10,7 @@ from typing import Any, TextIO
 from gpubus.model.errors import GpubusError, InputError
 from gpubus.model.events import RUN_FORMAT, Event, Sink, line_of, rounded
 from gpubus.model.history import History
+from gpubus.reports.learning import Learning
 from gpubus.reports.summary import Summary, summarize
 
 EVENTS = "events.jsonl"
@@ -17,6 +18,7 @@ SUMMARY = "summary.json"
 JOBS = "jobs.csv"
 SCENARIO = "scenario.toml"  # An emulated run's, for `simulate --like`.
 PAGE = "report.html"
+CHECKPOINT, MODEL = "checkpoint.pt", "model.pt"  # Of a federated or a split run.
 JOB_COLUMNS = (
     "id",
     "client",
@@ -40,6 +42,8 @@ def check_writable(folder: Path) -> None:
     """An earlier run is replaced, but never a file of the user's own that has one of our names."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file.\nGive --out a folder.")
+    if any((folder / name).exists() for name in (CHECKPOINT, MODEL)) and (folder / EVENTS).exists():
+        raise InputError(f"{folder} holds a trained model.\nGive --out a new folder.")
     if not (folder / EVENTS).exists():
         for name in (SUMMARY, JOBS, SCENARIO):
             if (folder / name).exists():
@@ -102,7 +106,14 @@ def _csv_cell(value: object) -> object:
 
 
 def read_run(folder: Path) -> History:
-    path, history = folder / EVENTS, History()
+    if isinstance(history := read_any_run(folder), Learning):
+        raise InputError(f"{folder} is a {history.about['kind']} run, and not a cluster's.")
+    return history
+
+
+def read_any_run(folder: Path) -> History | Learning:
+    path = folder / EVENTS
+    history: History | Learning = History()
     if not path.is_file():
         raise InputError(
             f"{folder} is not a run folder: it has no {EVENTS}.\n"
@@ -111,13 +122,13 @@ def read_run(folder: Path) -> History:
     with path.open(encoding="utf-8-sig", errors="replace") as lines:
         for number, line in enumerate(lines, 1):
             if line.strip():
-                _add_line(history, line, f"{path}, line {number}")
+                history = _add_line(history, line, f"{path}, line {number}")
     if "mode" not in history.about:
         raise InputError(f"{path} has no run_started event.\nMake the run again.")
     return history
 
 
-def _add_line(history: History, line: str, where: str) -> None:
+def _add_line(history: History | Learning, line: str, where: str) -> History | Learning:
     try:
         event: Any = json.loads(line, parse_constant=int)
         if event["event"] == "run_started" and event["format"] > RUN_FORMAT:
@@ -127,6 +138,10 @@ def _add_line(history: History, line: str, where: str) -> None:
             )
         if any(isinstance(v, str | list | dict) for k, v in event.items() if k.endswith("_s")):
             raise TypeError
+        if event["event"] == "run_started" and "kind" in event and not history.about:
+            history = Learning()
+            history.about["members"] = list(event["members"])
         history.add(event)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{where}: this is not a whole event.\nMake the run again.") from None
+    return history

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
 from statistics import fmean
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gpubus.model.history import History, JobStory
 from gpubus.model.timing import TOLERANCE_S, overran
@@ -22,7 +22,7 @@ class Result(NamedTuple):
     detail: str
 
 
-class _Lacking(Exception):
+class Lacking(Exception):
     """A run lacks what this check needs. The message says what."""
 
 
@@ -36,10 +36,10 @@ def units_of(run: History) -> dict[Unit, JobStory]:
     return units
 
 
-def ks_distance(a: Sequence[float], b: Sequence[float]) -> float:
+def ks_distance(a: Sequence[float], b: Sequence[float], *, tolerance: float = TOLERANCE_S) -> float:
     """The Kolmogorov-Smirnov distance of two sorted samples, with close times as equal."""
     return max(
-        bisect_right(one, x) / len(one) - bisect_right(other, x + TOLERANCE_S) / len(other)
+        bisect_right(one, x) / len(one) - bisect_right(other, x + tolerance) / len(other)
         for one, other in ((a, b), (b, a))
         for x in one
     )
@@ -49,13 +49,13 @@ def _in_start_order(run: History) -> list[tuple[Unit, JobStory]]:
     # By grant: which of two hosts was the quicker to fork is no decision of the scheduler's.
     started = [(unit, job) for unit, job in units_of(run).items() if job.granted_s is not None]
     if not started:
-        raise _Lacking("a run started no job")
+        raise Lacking("a run started no job")
     return sorted(started, key=lambda item: (item[1].granted_s, item[1].id))
 
 
 def _completed(run: History) -> list[JobStory]:
     if not (jobs := [job for job in run.jobs.values() if job.completed]):
-        raise _Lacking("a run completed no job")
+        raise Lacking("a run completed no job")
     return jobs
 
 
@@ -75,7 +75,7 @@ def _order(*runs: History) -> float:
 
 def _lag(*runs: History) -> float:
     if not all(run.jobs for run in runs):
-        raise _Lacking("a run queued no job")
+        raise Lacking("a run queued no job")
     a, b = (run.queue.means(run.end_s, 1)[0] for run in runs)
     return abs(a - b)
 
@@ -96,7 +96,7 @@ def _duration(*runs: History) -> float:
 
 def _clock(*runs: History) -> float:
     if not all(run.stamps["received"] for run in runs):
-        raise _Lacking("a run has no task_recv events")
+        raise Lacking("a run has no task_recv events")
     return sum(run.stamps["wrong"] for run in runs)
 
 
@@ -106,14 +106,14 @@ def _contention(*runs: History) -> float:
         timed = [(j.compute_s, j.budget_s) for j in run.jobs.values()]
         late = [overran(c, b) for c, b in timed if c is not None and b is not None]
         if not late:
-            raise _Lacking("a run has no time budgets")
+            raise Lacking("a run has no time budgets")
         shares.append(fmean(late))
     return max(shares)
 
 
-class _Check(NamedTuple):
+class Check(NamedTuple):
     name: str
-    measure: Callable[[History, History], float]
+    measure: Callable[[Any, Any], float]
     what: str  # Formats the value.
     sign: Literal[">=", "<", "<="]
     passes: float
@@ -127,24 +127,24 @@ class _Check(NamedTuple):
 
 
 CHECKS = (
-    _Check("selection", _selection, "Jaccard of the (job, host) pairs {:.2f}", ">=", 0.7, 0.4),
-    _Check("score", _score, "KS distance of waits {:.2f}", "<", 0.2, 0.35),
-    _Check("order", _order, "share of jobs with the same start rank {:.2f}", ">=", 0.7, 0.4),
-    _Check("lag", _lag, "gap in mean queue length {:.2f}", "<", 1, 2),
-    _Check("participation", _participation, "largest gap in jobs per host {:.0f}", "<", 10, 25),
-    _Check("outcome", _outcome, "relative gap in mean JCT {:.4f}", "<", 0.05, 0.10),
-    _Check("duration", _duration, "KS distance of JCTs {:.2f}", "<", 0.2, 0.4),
-    _Check("clock", _clock, "sends unstamped or after their receipt {:.0f}", "<=", 0, 0),
-    _Check("contention", _contention, "share of jobs that overran {:.2f}", "<=", 0.10, 0.25),
+    Check("selection", _selection, "Jaccard of the (job, host) pairs {:.2f}", ">=", 0.7, 0.4),
+    Check("score", _score, "KS distance of waits {:.2f}", "<", 0.2, 0.35),
+    Check("order", _order, "share of jobs with the same start rank {:.2f}", ">=", 0.7, 0.4),
+    Check("lag", _lag, "gap in mean queue length {:.2f}", "<", 1, 2),
+    Check("participation", _participation, "largest gap in jobs per host {:.0f}", "<", 10, 25),
+    Check("outcome", _outcome, "relative gap in mean JCT {:.4f}", "<", 0.05, 0.10),
+    Check("duration", _duration, "KS distance of JCTs {:.2f}", "<", 0.2, 0.4),
+    Check("clock", _clock, "sends unstamped or after their receipt {:.0f}", "<=", 0, 0),
+    Check("contention", _contention, "share of jobs that overran {:.2f}", "<=", 0.10, 0.25),
 )
 
 
-def compare(a: History, b: History) -> list[Result]:
+def compare(a: object, b: object, checks: Sequence[Check] = CHECKS) -> list[Result]:
     results = []
-    for number, check in enumerate(CHECKS, 1):
+    for number, check in enumerate(checks, 1):
         try:
             value = check.measure(a, b)
-        except _Lacking as why:
+        except Lacking as why:
             results.append(Result(number, check.name, "SKIP", None, str(why)))
         else:
             detail = f"{check.what.format(value)} (pass: {check.sign} {check.passes:g})"

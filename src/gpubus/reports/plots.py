@@ -1,19 +1,26 @@
-"""The picture for `gpubus parity --plot-out`. Only this module needs matplotlib."""
+"""The picture for `gpubus parity --plot-out`. matplotlib is loaded only when it is needed."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 from gpubus.model.errors import GpubusError, InputError
 from gpubus.model.history import History
-from gpubus.reports.parity import Unit, units_of
+from gpubus.reports.learning import Learning
+from gpubus.reports.parity import units_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 COLOURS = ("#2a6fbb", "#e07b28")
 
 
-def _timings(run: History) -> dict[Unit, tuple[str, float, float]]:
+def _timings(run: History | Learning) -> Mapping[Any, tuple[str, float, float]]:
     """Each unit's worker, compute time and budget."""
+    if isinstance(run, Learning):
+        return run.timings()
     return {
         unit: (job.places[0][0], job.compute_s, job.budget_s)
         for unit, job in units_of(run).items()
@@ -21,14 +28,16 @@ def _timings(run: History) -> dict[Unit, tuple[str, float, float]]:
     }
 
 
-def plot_parity(runs: Sequence[tuple[str, History]], path: Path) -> None:
+def new_figure(what: str, size_inches: tuple[float, float]) -> "Figure":
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise GpubusError(
-            "--plot-out needs matplotlib.\nInstall it: pip install matplotlib"
-        ) from None
-    figure = Figure(figsize=(12, 4.5), layout="constrained")
+        raise GpubusError(f"{what} needs matplotlib.\nInstall it: pip install matplotlib") from None
+    return Figure(figsize=size_inches, layout="constrained")
+
+
+def plot_parity(runs: Sequence[tuple[str, History | Learning]], path: Path) -> None:
+    figure = new_figure("--plot-out", (12, 4.5))
     if (kind := path.suffix[1:].lower() or "png") not in figure.canvas.get_supported_filetypes():
         raise InputError(f"--plot-out cannot write {path.suffix} files.\nUse .png, .svg or .pdf.")
     left, right = figure.subplots(1, 2)

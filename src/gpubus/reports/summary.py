@@ -68,7 +68,7 @@ def summarize(history: History) -> Summary:
             for name, events in sorted(history.routed.items())
         },
     }
-    rounded: Summary = _rounded(summary)
+    rounded: Summary = rounded_figures(summary)
     return rounded
 
 
@@ -165,9 +165,9 @@ def _added(events: list[Event], key: str) -> dict[str, int]:
     return dict(sorted(total.items()))
 
 
-def _rounded(value: Any) -> Any:
+def rounded_figures(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _rounded(item) for key, item in value.items()}
+        return {key: rounded_figures(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_rounded(item) for item in value]
+        return [rounded_figures(item) for item in value]
     return round(value, 6) if isinstance(value, float) else value

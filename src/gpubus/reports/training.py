@@ -85,13 +85,20 @@ def _ranks(rounds: Iterable[Event]) -> list[str]:
 def _over_epochs(
     title: str, lines: Mapping[str, Line], epochs: float, *also: float, has_legend: bool = False
 ) -> Panel:
+    return curves(f"{title}, by epoch", lines, number_axis(epochs), *also, has_legend=has_legend)
+
+
+def curves(
+    title: str, lines: Mapping[str, Line], x: Axis, *also: float, has_legend: bool = False
+) -> Panel:
+    """The y axis takes in `also`, such as 0."""
     values = [*also, *(value for line in lines.values() for _, value in line)]
-    chart = Chart(number_axis(epochs), spanning_axis(min(values), max(values)))
+    chart = Chart(x, spanning_axis(min(values), max(values)))
     for series, line in enumerate(lines.values()):
         chart.line(line, min(series, COLOURS), dotted=len(line) < 30)
     names = list(lines) if has_legend else []
     legend = (*names[:COLOURS], *["others"] * (len(names) > COLOURS))
-    return Panel(f"{title}, by epoch", chart.render(title), legend)
+    return Panel(title, chart.render(title), legend)
 
 
 def _last_windows(latest: Sequence[Event]) -> Iterable[Panel]:

@@ -1,16 +1,17 @@
 """Code that runs inside jobs. Only this package imports torch, and only when it is needed."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from gpubus.train.cadence.run import Cadence
+    from gpubus.train.runs.config import Member
 
-__all__ = ["Cadence"]
+__all__ = ["Cadence", "Member"]
+_MODULES = {"Cadence": "cadence.run", "Member": "runs.config"}
 
 
 def __getattr__(name: str) -> object:
-    if name != "Cadence":
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from gpubus.train.cadence.run import Cadence
-
-    return Cadence
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

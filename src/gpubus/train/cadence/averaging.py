@@ -1,7 +1,6 @@
 """Averages the replicas' weights at the end of a window, and takes the outer step."""
 
 from collections.abc import Sequence
-from math import sqrt
 from typing import NamedTuple
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from gpubus.model.errors import GpubusError, InputError
 from gpubus.train import codec
+from gpubus.train.adaptive import Encoding
 from gpubus.train.cadence.group import Group
 from gpubus.train.cadence.progress import Report, Round
 from gpubus.train.cadence.replica import Replica
@@ -26,12 +26,12 @@ class Averaged(NamedTuple):
     residual: Tensor | None = None
 
 
-def default_outer_lr(shares: Sequence[float]) -> float:
-    """The average of independent changes is smaller than each by this much.
+def default_momentum(shares: Sequence[float]) -> float:
+    """With this, a steady drift moves the model as far as all the ranks' steps put end to end.
 
-    Where the ranks all reached the same optimum, a factor of 2 would land as far beyond it.
+    Where they all reached the same optimum, Nesterov's form settles on it in two windows.
     """
-    return min(1 / sqrt(sum(share**2 for share in shares)), 1.8)
+    return min(1 - sum(share**2 for share in shares), 0.9)
 
 
 class Averager:
@@ -39,14 +39,16 @@ class Averager:
         self._replica, self._settings = replica, settings
         self._residual: Tensor | None = None  # What compression has left unsent so far.
 
-    def average(self, group: Group, report: Report, before: Tensor | None) -> Averaged:
+    def average(
+        self, group: Group, report: Report, before: Tensor | None, encoding: Encoding
+    ) -> Averaged:
         """Touches nothing that the training does, so it may run in another thread."""
         reports = exchange_reports(group, report)
         total, common = sum(each.batches for each in reports), self._replica.common
         if not total or before is None or common is None:
             return Averaged(Round(reports))
         mine = (before - common).mul_(report.batches / total)
-        change, residual = self._add_up(group, mine)
+        change, residual = self._add_up(group, mine, encoding)
         momentum = self._take_outer_step(change, [each.batches / total for each in reports])
         after = change.add_(common)
         self._replica.round_as_stored(after)
@@ -73,12 +75,15 @@ class Averager:
         replica.load_flat(target)
         replica.common, replica.momentum, self._residual = common, momentum, residual
 
-    def _add_up(self, group: Group, mine: Tensor) -> tuple[Tensor, Tensor | None]:
-        if self._settings.compress is None:
+    def _add_up(
+        self, group: Group, mine: Tensor, encoding: Encoding
+    ) -> tuple[Tensor, Tensor | None]:
+        weights = mine[: (count := self._replica.parameter_count)]
+        if self._residual is not None:
+            weights += self._residual
+        if encoding == "float32":
             return group.add_up(mine), None
-        count = self._replica.parameter_count
-        weights = mine[:count] if self._residual is None else mine[:count] + self._residual
-        if self._settings.compress == "float16":
+        if encoding == "float16":
             sent = weights.half()
             residual = weights - sent
             total = group.add_up(sent).to(mine.dtype)
@@ -96,11 +101,13 @@ class Averager:
         """In place, and for the weights alone. Returns the new momentum."""
         settings, momentum = self._settings, None
         weights = change[: self._replica.parameter_count]
-        if beta := settings.outer_momentum:
+        if (beta := settings.outer_momentum) is None:
+            beta = 0 if settings.outer_lr else default_momentum(shares)
+        if beta:
             earlier = self._replica.momentum
             momentum = weights.clone() if earlier is None else weights + beta * earlier
             weights.add_(momentum, alpha=beta)
-        weights.mul_(settings.outer_lr or (1 if beta else default_outer_lr(shares)))
+        weights.mul_(settings.outer_lr or 1)
         return momentum
 
     def _ask_the_guard(self, group: Group, divergence: float) -> bool | None:

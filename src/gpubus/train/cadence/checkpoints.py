@@ -16,7 +16,7 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import NamedTuple
 
-from gpubus.home.files import check_format, read_decoded
+from gpubus.home.files import check_format, read_decoded, sync_folder, write_new
 from gpubus.messages.jobs import Ranges
 from gpubus.messages.records import Malformed, from_plain, to_plain
 from gpubus.model.errors import GpubusError, InputError
@@ -160,13 +160,13 @@ class Writer:
         draft = self._folder / f".draft-{os.urandom(8).hex()}"
         try:
             draft.mkdir()
-            _write_durably(draft / WEIGHTS, data := weights())
-            _write_durably(draft / SIDECAR, self._sidecar(progress, data))
-            _sync(draft)
+            write_new(draft / WEIGHTS, data := weights())
+            write_new(draft / SIDECAR, self._sidecar(progress, data))
+            sync_folder(draft)
             if not may_commit():
                 return None
             draft.rename(folder)
-            _sync(self._folder)
+            sync_folder(self._folder)
         except OSError as error:
             if not folder.exists():
                 raise GpubusError(f"cannot write {folder}: {error.strerror}.") from None
@@ -189,18 +189,3 @@ class Writer:
             *(tuple(progress.divergences), self._layout, hashlib.sha256(weights).hexdigest()),
         )
         return json.dumps({"format": FORMAT, **to_plain(sidecar)}, indent=1).encode() + b"\n"
-
-
-def _write_durably(path: Path, data: bytes) -> None:
-    with path.open("xb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _sync(folder: Path) -> None:
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)

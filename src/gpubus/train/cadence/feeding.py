@@ -1,7 +1,7 @@
 """Loads the batches of this rank's hand, through one DataLoader whose workers stay."""
 
 import signal
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from gpubus.train.cadence.deck import SMALLEST_BATCH, Batch, places_in
 from gpubus.train.cadence.progress import Progress
 from gpubus.train.cadence.settings import Settings
+from gpubus.train.device import moved
 
 
 def permutation(seed: int, epoch: int, size: int) -> "numpy.ndarray[Any, Any]":
@@ -72,7 +73,7 @@ class Feeder:
 
     def _give(self, batch: Any) -> Any:
         self._given, self._position = self._given + 1, self._position + 1
-        return _moved(batch, self._device)
+        return moved(batch, self._device)
 
     def _start(self, progress: Progress) -> None:
         assert self._loader is not None
@@ -100,16 +101,3 @@ def _start_worker(users: Callable[[int], None] | None, worker: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if users:
         users(worker)
-
-
-def _moved(batch: Any, device: torch.device) -> Any:
-    if device.type == "cpu":
-        return batch
-    if hasattr(batch, "to"):
-        return batch.to(device, non_blocking=True) if torch.is_tensor(batch) else batch.to(device)
-    if isinstance(batch, Mapping):
-        return {key: _moved(value, device) for key, value in batch.items()}
-    if isinstance(batch, list | tuple):
-        items = [_moved(item, device) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    return batch

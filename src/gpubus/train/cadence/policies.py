@@ -38,7 +38,9 @@ class InWindows:
         report = self._window.report(progress.rounds)
         with self._window.averaging():
             before = None if self._replica.common is None else self._replica.flat()
-            return self._apply(self._averager.average(group, report, before))
+            return self._apply(
+                self._averager.average(group, report, before, progress.encoding(self._settings))
+            )
 
     def close(self) -> None:
         pass
@@ -82,7 +84,9 @@ class InTheBackground(InWindows):
     def _average(self, group: Group, report: Report, before: torch.Tensor) -> Averaged:
         on_its_gpu = torch.cuda.device(before.device) if before.is_cuda else nullcontext()
         with on_its_gpu, self._window.averaging():
-            return self._averager.average(group, report, before)
+            return self._averager.average(
+                group, report, before, self._now()[1].encoding(self._settings)
+            )
 
 
 class InLockstep(InWindows):

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 import msgpack
 
+from gpubus.train.adaptive import Adaptive, Encoding, Rule
 from gpubus.train.cadence import guard
 from gpubus.train.cadence.controller import Controller, Speeds, Tuning
 from gpubus.train.cadence.deck import Deck, apportion, size_of
@@ -64,6 +65,7 @@ class Progress:
     first_serial: int = 0  # So that its checkpoints come after any that were there.
     plan: dict[int, int] = field(default_factory=dict)  # By rank: its steps in this window.
     speeds: Speeds = field(default_factory=Speeds)
+    adaptive: Adaptive = field(default_factory=Adaptive)
     tallies: dict[str, Tally] = field(default_factory=dict)
     owes_metrics: bool = False
     # Of the last round.
@@ -77,6 +79,11 @@ class Progress:
 
     def controller(self, settings: Settings) -> Controller:
         return Controller(settings, self.tuning, self.speeds)
+
+    def encoding(self, settings: Settings) -> Encoding:
+        if settings.compress == "adaptive":
+            return self.adaptive.encoding
+        return settings.compress or "float32"
 
     def commit(self, done: Round, settings: Settings, *, is_elastic: bool) -> None:
         reports, before = done.reports, self.position()
@@ -107,6 +114,7 @@ class Progress:
             self.is_stable = done.is_stable
         ranks, lrs = [each.rank for each in done.reports], [each.lr for each in done.reports]
         cost_ms = min(each.cost_ms for each in done.reports)
+        self.adaptive.observe(cost_ms, Rule(*settings.compress_thresholds))
         self.controller(settings).on_window(ranks, cost_ms, min(lrs), self.is_stable)
 
     def _turn_phase(self, reports: list[Report], settings: Settings, is_elastic: bool) -> None:
@@ -178,6 +186,7 @@ def unpacked(data: bytes) -> Progress:
     deck.hands = {rank: list(hand) for rank, hand in deck.hands.items()}
     plain["tallies"] = {name: Tally(*values) for name, values in plain["tallies"].items()}
     plain["tuning"], plain["speeds"] = Tuning(**plain["tuning"]), Speeds(**plain["speeds"])
+    plain["adaptive"] = Adaptive(**plain["adaptive"])
     return Progress(deck=deck, **plain)
 
 

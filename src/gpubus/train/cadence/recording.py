@@ -44,7 +44,9 @@ class Recorder:
             self._log = self._log or RotatedFile(self._log_path, limit_bytes)
             self._log.append(json.dumps(record).encode() + b"\n")
 
-    def note_round(self, done: Round, progress: Progress, span_s: tuple[float, float]) -> None:
+    def note_round(
+        self, done: Round, progress: Progress, span_s: tuple[float, float], encoding: str
+    ) -> None:
         reports = done.reports
         for results in (each for report in reports for each in report.evaluations):
             self.note("eval", span_s[0], values=results)
@@ -62,6 +64,7 @@ class Recorder:
                 anchor=progress.tuning.anchor,
                 divergence=done.divergence,
                 stable=progress.is_stable,
+                encoding=encoding,
             )
         if "metrics" in progress.duties:
             self.note("metrics", values=progress.metrics)

@@ -1,8 +1,8 @@
-"""This rank's copy of the model and the optimizer: as one flat tensor, and as bytes."""
+"""This rank's copy of the model and the optimizer, beside the common model."""
 
 import io
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from gpubus.model.errors import InputError
+from gpubus.train.weights import Weights
 
 Layout = dict[str, str]  # By name: a shape and a type.
 
 
-class Replica:
+class Replica(Weights):
     def __init__(
         self,
         model: nn.Module,
@@ -24,7 +25,7 @@ class Replica:
         *,
         sets_own_lr: bool,
     ) -> None:
-        self.model, self.optimizer = model, optimizer
+        self.optimizer = optimizer
         self._others, self._sets_own_lr = others, sets_own_lr
         stepped = {p for group in optimizer.param_groups for p in group["params"]}
         if not stepped or not stepped <= set(model.parameters()):
@@ -32,44 +33,11 @@ class Replica:
                 "the optimizer has parameters that are not the model's, so they would never be "
                 "averaged.\nPut everything that is trained in one nn.Module, such as a ModuleList."
             )
-        self.parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
+        super().__init__(model)
         self._frozen = [p for p in model.parameters() if not p.requires_grad]
-        if not self.parameters or any(p.is_complex() for p in self.parameters):
-            raise InputError("Cadence needs a model with real parameters that require gradients.")
-        self.parameter_count = sum(p.numel() for p in self.parameters)
-        self.device = self.parameters[0].device
-        is_double = any(p.dtype == torch.float64 for p in self.parameters)
-        self._dtype = torch.float64 if is_double else torch.float32
-        names = model.state_dict().keys()  # Others are caches, whose sizes may differ by rank.
-        self._buffers = [  # One that is not finite is a constant, such as an attention mask.
-            name
-            for name, buffer in model.named_buffers()
-            if name in names and buffer.is_floating_point() and buffer.isfinite().all()
-        ]
         # The common model as of the last averaging. Under `sync`, or alone, that is this one.
         self.common: Tensor | None = None
         self.momentum: Tensor | None = None
-
-    def buffers(self) -> list[Tensor]:
-        """By name each time, since a module may replace its own."""
-        return [self.model.get_buffer(name) for name in self._buffers]
-
-    def flat(self, tensors: Sequence[Tensor] | None = None) -> Tensor:
-        """A copy of the weights and then the buffers, or of these."""
-        tensors = [*self.parameters, *self.buffers()] if tensors is None else tensors
-        return torch.cat([each.detach().reshape(-1).to(self._dtype) for each in tensors])
-
-    def parts_of(self, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each weight and buffer, with its part of `flat`."""
-        tensors = [*self.parameters, *self.buffers()]
-        for tensor, part in zip(
-            tensors, torch.split(flat, [t.numel() for t in tensors]), strict=True
-        ):
-            yield tensor, part.view(tensor.shape)
-
-    def load_flat(self, flat: Tensor) -> None:
-        for tensor, part in self.parts_of(flat):
-            tensor.data.copy_(part)
 
     def round_as_stored(self, flat: Tensor) -> None:
         """Or a newcomer, who gets the model, would not quite have the others' `common`."""
@@ -88,10 +56,6 @@ class Replica:
         finally:
             if own is not None:
                 self.load_flat(own)
-
-    def is_finite(self) -> bool:
-        tensors = [*self.parameters, *self.buffers()]
-        return bool(torch.stack([each.detach().isfinite().all() for each in tensors]).all())
 
     def has_thawed(self) -> bool:
         return any(p.requires_grad for p in self._frozen)

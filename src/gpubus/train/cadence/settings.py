@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 from gpubus.home.tables import suggestion
 from gpubus.model.errors import InputError
 from gpubus.model.units import parse_duration, parse_size
+from gpubus.train.adaptive import FOR_WHOLE_MODELS
 
 File = str | os.PathLike[str]
 Reduction = Literal["mean", "sum", "min", "max", "last"]
@@ -23,7 +24,8 @@ class Settings:
     seed: int | None = None
     policy: Literal["cadence", "async", "sync"] = "cadence"
     backend: Literal["auto", "gloo", "nccl"] = "auto"
-    compress: Literal["float16", "int8", None] = None
+    compress: Literal["float16", "int8", "adaptive", None] = None
+    compress_thresholds: Sequence[float] = FOR_WHOLE_MODELS[:2]
     device: object = None
 
     anchor: int = 10
@@ -38,7 +40,7 @@ class Settings:
     max_overshoot: int | None = None
 
     outer_lr: float | None = None
-    outer_momentum: float = 0.0
+    outer_momentum: float | None = None
     easgd_alpha: float | None = None
     divergence_threshold: float | None = None
     guard: Callable[[float], bool] | None = None
@@ -155,6 +157,13 @@ def _broken_rule_of_its_own(name: str, value: Any) -> str | None:
             isinstance(value, list | tuple) and value and all(map(_is_positive, value))
         ):
             return "a list with a number above 0 for each rank"
+        case "compress_thresholds" if not (
+            isinstance(value, list | tuple)
+            and len(value) == 2
+            and all(map(_is_positive, value))
+            and value[0] <= value[1]
+        ):
+            return "two rising numbers of milliseconds, for float16 and for int8"
         case "callback_rank" if value != "fastest" and (type(value) is not int or value < 0):
             return "a rank's number, or 'fastest'"
         case "reductions" if not (
@@ -184,6 +193,8 @@ def idle_settings(settings: Settings, given: Mapping[str, Any], is_fixed: bool) 
 def _why_idle(name: str, settings: Settings, is_fixed: bool) -> str | None:
     if settings.policy == "sync" and name in (*_OF_WINDOWS, "progressive"):
         return "under policy='sync', which averages gradients at every step"
+    if name == "compress_thresholds" and settings.compress != "adaptive":
+        return "unless compress='adaptive'"
     if name == "max_overshoot" and settings.policy != "async":
         return "unless policy='async'"
     if name in _NEEDS and not getattr(settings, _NEEDS[name]):

@@ -87,10 +87,11 @@ class Trainer:
     def _commit(self, done: Round, progress: Progress) -> None:
         window, settings = self.window, self._settings
         window.settle(next(each for each in done.reports if each.rank == window.rank))
+        encoding = progress.encoding(settings)
         progress.commit(done, settings, is_elastic=self.meeting.is_elastic)
         if len(self.ranks) == 1:
             self._replica.common = None
-        self.recorder.note_round(done, progress, window.averaging_s)
+        self.recorder.note_round(done, progress, window.averaging_s, encoding)
         self._duties.perform(progress, self.ranks, window, self.meeting)
         wishes = {each.rank: each.wishes for each in done.reports}
         if progress.phase != "training":

@@ -1,0 +1,92 @@
+"""The nine parity checks, as they are measured on two federated runs."""
+
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import TypeVar
+
+from gpubus.model.timing import overran
+from gpubus.reports.learning import Learning
+from gpubus.reports.parity import CHECKS, Lacking, ks_distance
+
+T = TypeVar("T")
+
+
+def _each(runs: Sequence[Learning], of: Callable[[Learning], T | None], lack: str) -> list[T]:
+    found = [value for value in map(of, runs) if value]
+    if len(found) < len(runs):
+        raise Lacking(f"a run has no {lack}")
+    return found
+
+
+def _selection(*runs: Learning) -> float:
+    a, b = _each(runs, lambda run: run.picked, "selections")
+    pairs = ((a.get(n, set()), b.get(n, set())) for n in a.keys() | b.keys())
+    return fmean(len(one & other) / len(one | other) for one, other in pairs)
+
+
+def _score(*runs: Learning) -> float:
+    def utilities(run: Learning) -> list[float]:
+        return sorted(e["utility"] for e in run.updates.values() if e.get("utility") is not None)
+
+    a, b = _each(runs, utilities, "utilities")
+    return ks_distance(a, b, tolerance=0)
+
+
+def _order(*runs: Learning) -> float:
+    a, b = _each(runs, lambda run: run.aggregations if run.updates else None, "aggregations")
+    same = [
+        n
+        for n in a.keys() & b.keys()
+        if sorted(a[n]["contributors"]) == sorted(b[n]["contributors"])
+    ]
+    return len(same) / max(len(a), len(b))
+
+
+def _lag(*runs: Learning) -> float:
+    a, b = _each(runs, Learning.staleness, "staleness")
+    return abs(fmean(a) - fmean(b))
+
+
+def _participation(*runs: Learning) -> float:
+    a, b = _each(runs, Learning.contributions, "aggregations")
+    return max(abs(a[name] - b[name]) for name in a | b)
+
+
+def _outcome(*runs: Learning) -> float:
+    a, b = (run.last("accuracy") for run in runs)
+    if a is None or b is None:
+        raise Lacking("a run has no accuracy")
+    return abs(a - b)
+
+
+def _duration(*runs: Learning) -> float:
+    a, b = _each(runs, lambda run: sorted(filter(None, map(run.duration_s, run.updates))), "rounds")
+    return ks_distance(a, b)
+
+
+def _clock(*runs: Learning) -> float:
+    _each(runs, lambda run: run.updates, "task_recv events")
+    durations_s = [run.duration_s(unit) for run in runs for unit in run.updates]
+    return sum(each is None or each < 0 for each in durations_s)
+
+
+def _contention(*runs: Learning) -> float:
+    timed = _each(runs, Learning.timings, "time budgets")
+    return max(fmean(overran(*times) for _, *times in each.values()) for each in timed)
+
+
+_MEASURES: tuple[tuple[Callable[..., float], str], ...] = (
+    (_selection, "mean Jaccard of the trainers picked each round {:.2f}"),
+    (_score, "KS distance of utilities {:.2f}"),
+    (_order, "share of aggregations with the same contributors {:.2f}"),
+    (_lag, "gap in mean staleness {:.2f}"),
+    (_participation, "largest gap in rounds per trainer {:.0f}"),
+    (_outcome, "gap in final accuracy {:.4f}"),
+    (_duration, "KS distance of round durations {:.2f}"),
+    (_clock, "sends unstamped or after their receipt {:.0f}"),
+    (_contention, "share of rounds that overran {:.2f}"),
+)
+FEDERATED_CHECKS = tuple(
+    check._replace(measure=measure, what=what)
+    for check, (measure, what) in zip(CHECKS, _MEASURES, strict=True)
+)

@@ -1,0 +1,1 @@
+"""Federated training. `aggregator.py` and `selection.py` decide; the rest carry it out."""

@@ -1,0 +1,38 @@
+"""A run, as its parts are told of it."""
+
+import json
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from gpubus.home.keys import KeyPair
+from gpubus.train.channel.line import Ticket
+from gpubus.train.federated.config import Federated
+from gpubus.train.runs.config import Config, read_config
+from gpubus.train.split.config import Split
+
+VARIABLE = "GPUBUS_RUN"
+Kind = Literal["federated", "split"]
+
+
+def config_of(kind: Kind, path: Path, seed: int | None) -> Config:
+    return (
+        read_config(Federated, path, seed)
+        if kind == "federated"
+        else read_config(Split, path, seed)
+    )
+
+
+class Brief(NamedTuple):
+    kind: Kind
+    config: str
+    seed: int
+    ticket: Ticket
+    devices: str | None = None  # The folder in which parts of one machine take turns.
+
+    def as_text(self) -> str:
+        return json.dumps(self)
+
+    @classmethod
+    def from_text(cls, text: str) -> "Brief":
+        kind, config, seed, (keys, vlans, timeout_s), devices = json.loads(text)
+        return cls(kind, config, seed, Ticket(KeyPair(*keys), tuple(vlans), timeout_s), devices)

@@ -1,0 +1,48 @@
+"""Decides when the clients' halves are averaged. It has no socket or clock.
+
+Averagings are numbered alike for all clients, and each says which it will come to next. One that
+has fallen behind is not waited for until it has caught up.
+"""
+
+from math import inf
+from typing import NamedTuple
+
+
+class Averaging(NamedTuple):
+    present: list[int]
+    late: list[int]
+
+
+class Barrier:
+    def __init__(self, deadline_s: float) -> None:
+        self._deadline_s, self._highest = deadline_s, 0
+        self._due: dict[int, int] = {}  # By client.
+        self._waiting_since_s: dict[int, float] = {}
+
+    def expect(self, client: int, number: int) -> None:
+        self._due[client] = number
+
+    def arrive(self, client: int, now_s: float) -> None:
+        self._waiting_since_s[client] = now_s
+
+    def forget(self, client: int) -> None:
+        self._due.pop(client, None)
+        self._waiting_since_s.pop(client, None)
+
+    def wake_at_s(self) -> float:
+        return min(self._waiting_since_s.values(), default=inf) + self._deadline_s
+
+    def release(self, now_s: float) -> Averaging | None:
+        if not (waiting := self._waiting_since_s):
+            return None
+        number = min(self._due[client] for client in waiting)
+        late = [
+            c for c, due in self._due.items() if self._highest < due <= number and c not in waiting
+        ]
+        if late and now_s < self.wake_at_s():
+            return None
+        present = sorted(client for client in waiting if self._due[client] == number)
+        for client in present:
+            self.forget(client)
+        self._highest = max(self._highest, number)
+        return Averaging(present, late)

@@ -1,0 +1,30 @@
+"""The two halves of the user's model."""
+
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from gpubus.model.errors import InputError
+
+
+class Halves(NamedTuple):
+    whole: nn.Module  # With the names that the user's own model has.
+    front: nn.Module
+    back: nn.Module
+
+
+def halves_of(model: Any, cut: int | None) -> Halves:
+    if isinstance(model, list | tuple) and [isinstance(m, nn.Module) for m in model] == [True] * 2:
+        if cut:
+            raise InputError("model() gives two modules already.\nTake cut out of the config.")
+        halves = Halves(nn.Sequential(*model), *model)
+    elif not isinstance(model, nn.Sequential):
+        raise InputError("model() must return an nn.Sequential, or two modules.")
+    elif not cut or cut >= len(model):
+        raise InputError(f"cut must say how many layers a client has: from 1 to {len(model) - 1}.")
+    else:
+        halves = Halves(model, model[:cut], model[cut:])
+    front, back = ({*half.parameters()} for half in halves[1:])
+    if front & back or not all(any(p.requires_grad for p in each) for each in (front, back)):
+        raise InputError("each half needs weights of its own to train.\nCut it elsewhere.")
+    return halves

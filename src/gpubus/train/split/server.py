@@ -1,0 +1,203 @@
+"""The server: trains the back half for every client in turn, and averages their front halves."""
+
+from collections import Counter
+from math import inf
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpubus.model.effects import note, warning
+from gpubus.model.errors import GpubusError
+from gpubus.reports.folder import CHECKPOINT, MODEL
+from gpubus.train import codec
+from gpubus.train.channel.core import Head, Message
+from gpubus.train.runs import saving
+from gpubus.train.runs.hub import Outlet
+from gpubus.train.runs.script import Script
+from gpubus.train.runs.shared import SharedModel
+from gpubus.train.split.barrier import Averaging, Barrier
+from gpubus.train.split.config import Split
+from gpubus.train.split.cutting import halves_of
+
+STRIKES = 3
+
+
+class _Arrival(NamedTuple):
+    head: Head
+    change: list[Tensor] | None  # None if it was refused.
+
+
+class Server:
+    def __init__(self, config: Split, script: Script, saved: bytes, outlet: Outlet) -> None:
+        self._config, self._script, self._outlet = config, script, outlet
+        self._whole, front, self._back = halves_of(script.model(), config.cut)
+        self._whole.to(script.device)
+        self._front, self._optimizer = (
+            SharedModel(front, script.device),
+            script.optimizer(self._back),
+        )
+        self._tests, self._names = script.test_data(), [str(each.name) for each in config.spokes()]
+        self._round, self._steps = 0, dict[str, int]()  # Those of each client that are averaged in.
+        if saved:
+            state = saving.restore(self._whole, saved)
+            self._optimizer.load_state_dict(state["optimizer"])
+            self._round, self._steps = state["round"], state["steps"]
+            outlet.tell([note("resumed", round=self._round)])
+        self._joins: dict[int, Head] = {}  # Of the clients that have steps to take.
+        self._heard: set[int] = set()
+        self._unwelcomed: list[int] = []
+        self._arrivals: dict[int, _Arrival] = {}
+        self._strikes: Counter[int] = Counter()
+        self._barrier, self._start_at_s = Barrier(config.deadline or inf), inf
+        self._has_finisher = self.is_over = False
+
+    def on_message(self, spoke: int, message: Message) -> None:
+        head, name = message.head, self._names[spoke]
+        self._outlet.tell(note("step", member=name, **row) for row in head.get("rows", ()))
+        if head["say"] == "join" and self._strikes[spoke] < STRIKES:
+            self._joins[spoke] = head
+            self._heard.add(spoke)
+            self._unwelcomed.append(spoke)
+            self._start_at_s = min(self._start_at_s, message.at_s + self._config.start_within)
+            self._outlet.tell([note("joined", member=name, pid=head["pid"], host=head["host"])])
+        elif head["say"] == "failed":
+            self._heard.add(spoke)
+            self._set_aside(spoke, head["why"], for_good=True)
+        elif spoke in self._joins and spoke not in self._unwelcomed:
+            (self._on_step if head["say"] == "step" else self._on_arrival)(spoke, message)
+
+    def on_gone(self, spoke: int, why: str) -> None:
+        if spoke in self._joins:
+            self._set_aside(spoke, why, for_good=True)
+
+    def step(self) -> float:
+        now_s = self._outlet.now_s()
+        if len(self._heard) < len(self._names) and now_s < self._start_at_s:
+            return self._start_at_s
+        while self._unwelcomed:
+            self._welcome(spoke := self._unwelcomed.pop(), self._steps.get(self._names[spoke], 0))
+        while averaging := self._barrier.release(now_s):
+            self._average(averaging)
+        if self._has_finisher and not self._joins:
+            self._keep(is_last=True)
+            self._outlet.save(MODEL, saving.as_bytes(saving.state_of(self._whole)))
+            self.is_over = True
+        return self._barrier.wake_at_s()
+
+    def _on_step(self, spoke: int, message: Message) -> None:
+        self._optimizer.zero_grad()
+        try:
+            loss, gradient = self._backward(*codec.unpack(message.head["labels"], message.payload))
+        except (RuntimeError, ValueError, IndexError, TypeError) as error:
+            self._strike(spoke, f"its step was refused: {str(error).splitlines()[0]}")
+            head, data = dict[str, Any](labels=None), b""
+        else:
+            self._strikes[spoke] = 0
+            self._optimizer.step()
+            guards = self._config.compression.overflow_guard
+            labels, data = codec.joined(
+                codec.pack(gradient, message.head["encoding"], guards=guards)
+            )
+            head = {"labels": labels, "loss": loss}
+        head |= {"say": "gradient", "server_s": self._outlet.now_s() - message.at_s}
+        self._outlet.send(spoke, head, data)
+
+    def _backward(self, activations: Tensor, targets: Tensor) -> tuple[float, Tensor]:
+        """A step that is refused leaves no trace, not even in BatchNorm's statistics."""
+        if not activations.isfinite().all():
+            raise ValueError("its activations are not finite")
+        device, kept = self._script.device, [each.clone() for each in self._back.buffers()]
+        given = activations.to(device, next(self._back.parameters()).dtype).requires_grad_()
+        try:
+            loss = self._script.losses(self._back(given.clone()), targets.to(device)).mean()
+            torch.autograd.backward(loss)
+            if given.grad is None or not (loss.isfinite() and given.grad.isfinite().all()):
+                raise ValueError("its loss is not finite")
+        except Exception:
+            for buffer, before in zip(self._back.buffers(), kept, strict=True):
+                buffer.copy_(before)
+            raise
+        return loss.item(), given.grad
+
+    def _on_arrival(self, spoke: int, message: Message) -> None:
+        try:
+            change = self._front.checked(codec.unpack(message.head["labels"], message.payload))
+        except codec.BadTensors as error:
+            change = None
+            self._strike(spoke, str(error))
+        if spoke in self._joins:
+            self._arrivals[spoke] = _Arrival(message.head, change)
+            self._barrier.arrive(spoke, message.at_s)
+
+    def _average(self, averaging: Averaging) -> None:
+        """By samples. Whoever is absent brings their share of the change to a later one."""
+        for spoke in averaging.late:
+            self._set_aside(
+                spoke, f"it missed an averaging's deadline of {self._config.deadline:g} s"
+            )
+        arrivals = {spoke: self._arrivals.pop(spoke) for spoke in averaging.present}
+        samples = sum(head["samples"] for head in self._joins.values())
+        (weights, buffers), before = self._front.halves(), self._front.halves()[1]
+        for spoke, (head, change) in arrivals.items():
+            self._steps[self._names[spoke]] = head["step"]
+            if change:
+                share = self._joins[spoke]["samples"] / samples
+                weights.add_(change[0], alpha=share)
+                buffers.add_(change[1] - before, alpha=share)
+        self._front.load_halves(weights, buffers)
+        self._round += 1
+        names = [self._names[spoke] for spoke, each in arrivals.items() if each.change]
+        self._outlet.tell(
+            [note("aggregation", round=self._round, contributors=names, staleness=[])]
+        )
+        figures = self._keep(is_last=False)
+        for spoke, (head, _) in arrivals.items():
+            self._welcome(spoke, head["step"], head["stride"], figures)
+
+    def _welcome(self, spoke: int, step: int, stride: int = 1, figures: object = None) -> None:
+        """A client goes on from the common half, as far as its next averaging."""
+        if not (join := self._joins.get(spoke)):
+            return
+        labels, data = self._front.packed()
+        number = min(
+            (step // join["period"] // stride + 1) * stride, -(-join["steps"] // join["period"])
+        )
+        until = min(number * join["period"], join["steps"])
+        head = {"say": "go", "labels": labels, "step": step, "until": until, "figures": figures}
+        self._outlet.send(spoke, head, data)
+        if step < join["steps"]:
+            self._barrier.expect(spoke, number)
+        else:
+            self._has_finisher = True
+            del self._joins[spoke]
+
+    def _keep(self, *, is_last: bool) -> dict[str, float] | None:
+        config, figures = self._config, None
+        if self._tests is not None and is_last != (self._round % config.eval_every == 0):
+            figures = self._script.evaluate(self._whole, self._tests)
+            self._outlet.tell([note("evaluation", round=self._round, **figures)])
+        if is_last or self._round % config.checkpoint_every == 0:
+            state = {
+                "round": self._round,
+                "steps": self._steps,
+                "optimizer": self._optimizer.state_dict(),
+            }
+            self._outlet.save(CHECKPOINT, saving.checkpoint(self._whole, **state))
+        return figures
+
+    def _strike(self, spoke: int, why: str) -> None:
+        self._strikes[spoke] += 1
+        if is_out := self._strikes[spoke] >= STRIKES:
+            why += f". After {STRIKES} in a row, it is not served again"
+            self._outlet.send(spoke, {"say": "done"})
+        self._set_aside(spoke, why, for_good=is_out)
+        if sum(count >= STRIKES for count in self._strikes.values()) == len(self._names):
+            raise GpubusError(f"every client has been set aside. The last: {why}.")
+
+    def _set_aside(self, spoke: int, why: str, *, for_good: bool = False) -> None:
+        self._outlet.tell([warning("set_aside", member=self._names[spoke], why=why)])
+        if for_good:
+            self._joins.pop(spoke, None)
+            self._arrivals.pop(spoke, None)
+            self._barrier.forget(spoke)
