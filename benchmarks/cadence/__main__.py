@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from examples.fashion import BATCH_SIZE, DEBIANS_FOLDER, load
 
@@ -90,9 +91,9 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cadence", description=__doc__)
     add = parser.add_argument
     add("--data", type=Path, default=DEBIANS_FOLDER, metavar="FOLDER")
-    add(
-        "--budgets", type=float, nargs="+", default=[20, 50, 50], metavar="MS", help="fastest first"
-    )
+    steps: dict[str, Any] = {"type": float, "nargs": "+", "metavar": "MS"}
+    add("--budgets", default=[40, 100, 100], help="of a step, fastest first", **steps)
+    add("--link-budgets", default=[23, 57.5, 57.5], help="the same, at 100 Mbit/s", **steps)
     add("--rates", type=float, nargs="+", default=[0.0125, 0.025, 0.05, 0.1], metavar="LR")
     add("--tuned", type=float, nargs=3, metavar="LR", help="each method's, from an earlier run")
     add("--epochs", type=int, default=5)
@@ -128,8 +129,12 @@ def main() -> None:
         last = max(each.epochs_to(TARGET) for each in results[DDP]) + 1 / COPIES_AN_EPOCH
         trials[DDP] = trials[DDP]._replace(until_epoch=last)
         trials["Cadence, int8"] = trials["Cadence"]._replace(settings={"compress": "int8"})
+        budgets = arguments.link_budgets
+        trials = {name: trial._replace(budgets_ms=budgets) for name, trial in trials.items()}
         with links.limited(len(budgets), SLOW_RATE) as network:
-            show("At 100 Mbit/s", trials, compare(trials, arguments.seeds, network), summed)
+            results = compare(trials, arguments.seeds, network)
+        summed = sum(1000 * BATCH_SIZE / budget_ms for budget_ms in budgets)
+        show(f"At 100 Mbit/s, with steps of {budgets} ms", trials, results, summed)
 
 
 if __name__ == "__main__":
