@@ -141,6 +141,10 @@ def call(
     return answer_of(request, expected)
 
 
+def until(condition: Condition) -> Operation[None]:
+    yield condition
+
+
 def answer_of(request: Call, expected: type[T]) -> T:
     if isinstance(request.answer, Refused):
         raise ERRORS[request.answer.blame](request.answer.message)

@@ -1,6 +1,6 @@
 """Which kinds of frame each role may send."""
 
-from gpubus.messages import files, frames, joining, runs
+from gpubus.messages import calls, files, frames, joining, runs
 from gpubus.messages.members import Role, Roster
 
 _ANYONE = (frames.Hello, frames.BusQuery)
@@ -11,6 +11,7 @@ _USER = (
     *(frames.ListHosts, joining.ListMembers, frames.ReadLog, frames.OfferRunner),
     *(files.AskRoom, files.FindMissing, files.PutChunks, files.Seal),
     *(files.ListOutputs, files.ReadOutput, files.Fetched, files.Prune, runs.OpenRun),
+    *(frames.ListEnded, calls.Relay, calls.ReadResult),
 )
 
 MAY_SEND: dict[Role, tuple[type, ...]] = {
@@ -22,7 +23,7 @@ MAY_SEND: dict[Role, tuple[type, ...]] = {
         *_SERVER,
         *(frames.Beacon, frames.JobStart, frames.JobDone, frames.PathsSeen),
         *(frames.LogChunk, frames.RunnerLine, files.OutputList, files.OutputChunk, files.Pruned),
-        *(files.GetChunks, files.PutLog),
+        *(files.GetChunks, files.PutLog, calls.Relayed),
     ),
     "scheduler": (
         *_SERVER,
@@ -39,5 +40,5 @@ MAY_SEND: dict[Role, tuple[type, ...]] = {
     ),
     # Of its own. It also carries other members' frames, as they were.
     "router": (*_ANYONE, frames.Refused, joining.RosterHeld, joining.AddVlan),
-    "bus": (joining.RosterHeld,),  # All else that a bus says is to its own ports.
+    "bus": (joining.RosterHeld, frames.BusReport),  # All else is to its own ports.
 }

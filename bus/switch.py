@@ -77,7 +77,7 @@ class Switch:
         self._carried: set[tuple[str, int]] = set()
         self._carried_before: set[tuple[str, int]] = set()
         self._link, self._meter = link, Meter("traffic", origin_s, vlan=vlan)
-        self._frames = 0
+        self._frames = self._bytes = 0
         self._follow(roster)
 
     def _follow(self, roster: Roster) -> None:
@@ -128,7 +128,9 @@ class Switch:
             return Verdict()
         if isinstance(frame.body, Roster) and frame.dst == bus_name(self.vlan):
             return self._on_roster(frame, frame.body)
-        if isinstance(frame.body, BusQuery):
+        if isinstance(frame.body, BusQuery) and frame.dst == bus_name(self.vlan):
+            return Verdict(self._answer_afar(frame, self.report()))
+        if isinstance(frame.body, BusQuery) and frame.dst == BUS:
             return Verdict(
                 [self._answer(connection, frame, self.report())], notes=self.flush(now_s)
             )
@@ -159,8 +161,7 @@ class Switch:
         is_new = roster.version > self._version
         if is_new:
             self._follow(roster)
-        held = Frame(frame.dst, "bus", frame.src, RosterHeld(self._version), (self.vlan,))
-        deliveries = [Delivery(to, held, encode(held)) for to in self._connections_to(frame.src)]
+        deliveries = self._answer_afar(frame, RosterHeld(self._version))
         evicts = not admitted <= self._by_key.keys()
         return Verdict(deliveries, roster=roster if is_new else None, evicts=evicts)
 
@@ -187,6 +188,7 @@ class Switch:
         if isinstance(frame.body, Beacon) and len(frame.path) == 1:
             counts["beacons", frame.src] += 1
         self._frames += 1
+        self._bytes += len(data)
         return notes
 
     def _turn_away(self, connection: bytes, frame: Frame | None, refusal: BadFrame) -> Verdict:
@@ -207,7 +209,7 @@ class Switch:
         self.takes_bundles &= {port.connection for port in self._ports.values()}
 
     def report(self) -> BusReport:
-        return BusReport(self._frames, dict(self.refused))
+        return BusReport(self._frames, dict(self.refused), self._bytes)
 
     def _check(self, frame: Frame, key: str) -> Member:
         sender = self._by_key.get(key)
@@ -268,3 +270,8 @@ class Switch:
     def _answer(self, connection: bytes, request: Frame | None, body: Body) -> Delivery:
         frame = Frame(BUS, "bus", "", body, (self.vlan,), request.ref if request else 0)
         return Delivery(connection, frame, encode(frame))
+
+    def _answer_afar(self, request: Frame, body: Body) -> list[Delivery]:
+        """To one who has addressed this bus by its name, perhaps through a router."""
+        frame = Frame(request.dst, "bus", request.src, body, (self.vlan,), request.ref)
+        return [Delivery(to, frame, encode(frame)) for to in self._connections_to(request.src)]

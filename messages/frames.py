@@ -1,7 +1,8 @@
-"""A frame is an envelope around a body: one of these, or one from `files`, `joining` and `runs`."""
+"""A frame is an envelope around a body: one of these, or of `files`, `joining`, `runs`, `calls`."""
 
 from typing import Literal, get_args
 
+from gpubus.messages.calls import Calls
 from gpubus.messages.files import Files
 from gpubus.messages.hosts import GpuUse, HeldLease, HostView, Inventory, PathSeen
 from gpubus.messages.jobs import (
@@ -84,6 +85,7 @@ class LeaseGrant(Record):
     rank: Rank | None = None
     peers: tuple[Lease, ...] = ()  # In a client's copy: all the job's leases.
     folder: int | None = None  # The earlier attempt in whose copy of the snapshot it goes on.
+    waited_s: float = 0.0  # Since it was submitted.
 
     def runs_our_own_code(self) -> bool:
         """A synthetic job or a rendezvous has nothing of its submitter's in it."""
@@ -180,6 +182,13 @@ class ListJobs(Record):
     fold: bool = False  # A sweep's jobs may come as Folds.
 
 
+class ListEnded(Record):
+    """The jobs that have ended since then, the latest first."""
+
+    since_at: float
+    before: tuple[float, int] | None = None  # The end and the id of the last page's last job.
+
+
 class Fold(Record):
     """A sweep's jobs that are in one state, and of which none is a rerun or has a warning."""
 
@@ -226,6 +235,8 @@ class ListHosts(Record):
 class HostList(Record):
     hosts: tuple[HostView, ...]
     queued: int = 0
+    now_at: float = 0.0  # By the scheduler's clock.
+    version: str = ""
 
 
 class DrainHost(Record):
@@ -286,12 +297,13 @@ class Hello(Record):
 
 
 class BusQuery(Record):
-    pass
+    """To a port's own bus, or by name to any."""
 
 
 class BusReport(Record):
     frames: int
     refused: dict[str, int]
+    size_bytes: int = 0
 
 
 Lifecycle = Beacon | JobRequest | LeaseGrant | JobStart | JobDone
@@ -300,11 +312,12 @@ Body = (
     | (Ack | Refused | RollCall | StopLease | DoneAck | Renewal | CheckPaths | PathsSeen)
     | (Accepted | SnapshotNeeded | WatchJobs | JobEnded | ListJobs | JobList)
     | (CancelJobs | Cancelled | ListHosts | HostList | DrainHost | ForgetHost | HostJobs)
-    | (UpdateJobs | Updated)
+    | (UpdateJobs | Updated | ListEnded)
     | (ReadLog | LogChunk | OfferRunner | RunnerLine | Hello | BusQuery | BusReport)
     | Files
     | Joining
     | Runs
+    | Calls
 )
 
 

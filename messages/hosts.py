@@ -54,6 +54,7 @@ class Inventory(Record):
     cpus: int = 0
     memory_bytes: int = 0
     lines_up: bool = False  # It takes leases ahead. An older router drops this, as it would those.
+    version: str = ""
 
 
 class HeldLease(Record):
@@ -100,3 +101,4 @@ class HostView(Record):
     reserved_cpus: float = 0.0
     memory_bytes: int = 0
     reserved_memory_bytes: int = 0
+    version: str = ""  # Empty before release 0.3.

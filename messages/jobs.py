@@ -11,6 +11,9 @@ from gpubus.messages.tuples import Record
 State = Literal["queued", "running", "unknown", "succeeded", "failed", "cancelled", "lost"]
 FINAL_STATES: frozenset[State] = frozenset({"succeeded", "failed", "cancelled", "lost"})
 
+TIME_LIMIT_CODE = 124
+CANCELLED_CODE = 143  # 128 + SIGTERM.
+
 Stream = Literal["stdout", "stderr"]
 Ranges = tuple[tuple[int, int], ...]  # Of job ids, inclusive.
 
@@ -62,6 +65,7 @@ class JobSpec(Record):
     array_index: int | None = None
     max_parallel: int = 0  # Of its sweep's jobs. 0 is no limit.
     max_nodes: int = 0  # Makes it an elastic gang, of `nodes` to this many ranks.
+    notify: bool = False  # When it ends, another job is made to tell of that.
 
     def total_gpus(self) -> int:
         return self.gpus * self.nodes
@@ -91,6 +95,7 @@ class Start(Record):
     warm: bool = False
     why_cold: str | None = None  # Set when a warm start was asked for and not given.
     account: str | None = None
+    warning: str | None = None  # Its code was edited while it waited.
 
 
 class Work(Record):
@@ -113,7 +118,7 @@ class Usage(Record):
 
     peak_gpu_memory_bytes: int | None = None  # On any one of them.
     mean_utilization: float | None = None  # From 0 to 1.
-    warning: str | None = None  # It went over its reservation, or used a GPU that is not its own.
+    warning: str | None = None  # It took what is not its own, or left its GPU idle.
 
     def merged(self, other: "Usage | None") -> "Usage":
         """A gang is described by its fullest rank."""
@@ -279,6 +284,18 @@ class Job(Record):
     def has_unfetched_outputs(self) -> bool:
         may_have_some = self.outputs or self.earlier or not self.knows_its_files()
         return bool(self.spec.snapshot and may_have_some and not self.fetched)
+
+    def exit_code(self) -> int | None:
+        """Never 0 unless the job succeeded, even if it answered SIGTERM with a clean exit."""
+        if self.outcome is None or self.outcome.exit_code is None:
+            return None
+        if self.outcome.cause == "time_limit":
+            return TIME_LIMIT_CODE
+        return self.outcome.exit_code or (0 if self.state == "succeeded" else CANCELLED_CODE)
+
+    def warning(self) -> str | None:
+        warnings = (each.warning for each in (self.start, self.usage) if each and each.warning)
+        return "; ".join(warnings) or None
 
     def culprit(self) -> str:
         """Goes before a sentence about its outcome."""

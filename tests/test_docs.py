@@ -1,5 +1,6 @@
 """The manual's examples are run, and its defaults are the real ones."""
 
+import argparse
 import re
 import subprocess
 import sys
@@ -7,6 +8,10 @@ from dataclasses import fields, replace
 
 import pytest
 
+import gpubus
+from gpubus.api.options import JobOptions
+from gpubus.api.results import JobResult
+from gpubus.cli.main import COMMANDS, define
 from gpubus.cluster.scenario import read_scenario
 from gpubus.home.settings import (
     BusSettings,
@@ -24,11 +29,23 @@ def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def test_the_readmes_python(shared):
-    (shared.work / "train.py").touch()
-    (script,) = blocks("README.md", "python")
+def test_the_python_page(shared):
+    (script,) = blocks("docs/python.md", "python")
     output = subprocess.check_output([sys.executable, "-c", script], env=shared.env)
-    assert output.count(b"succeeded") == 2
+    assert output.count(b"succeeded") == 3 and output.endswith(b"[0.5, 0.75]\n")
+
+
+def test_the_reference_names_every_command_option_and_export():
+    pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("reference", "jobs"))
+    names = [*COMMANDS, *gpubus.__all__, *JobOptions.__annotations__, *JobResult.__annotations__]
+    for command in COMMANDS:
+        define(command, parser := argparse.ArgumentParser(add_help=False))
+        names += [
+            max(a.option_strings[:2], key=lambda o: o[:2] == "--")
+            for a in parser._actions
+            if a.option_strings
+        ]
+    assert {name for name in names if name not in pages} == set()
 
 
 def test_the_cadence_script_and_its_settings(tmp_path):
@@ -52,15 +69,6 @@ def test_the_training_configs_read_and_every_key_is_explained(kind, tmp_path):
     assert [key for key in keys if key not in text] == []
 
 
-def test_the_subscriber(shared):
-    (script,) = blocks("docs/protocol.md", "python")
-    command = [sys.executable, "-c", script]
-    with subprocess.Popen(command, env=shared.env, stdout=subprocess.PIPE) as subscriber:
-        first = subscriber.stdout.readline()
-        subscriber.kill()
-    assert first == b"vlan.10.beacon.box. beacon\n"
-
-
 def test_the_settings_shown_are_the_defaults():
     settings = parse_settings("\n".join(blocks("docs/cluster.md", "toml")), ROOT)
     assert settings.scheduler == SchedulerSettings()
@@ -75,5 +83,9 @@ def test_the_scenario_reads(tmp_path):
 
 def test_every_link_leads_somewhere():
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for target, part in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if part else []
+            anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert not part or part in anchors, (page.name, target, part)

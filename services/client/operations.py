@@ -13,6 +13,7 @@ from gpubus.messages.frames import (
     HostList,
     JobList,
     JobRequest,
+    ListEnded,
     ListHosts,
     ListJobs,
     Refused,
@@ -158,6 +159,17 @@ def list_jobs(
         jobs += page.jobs
         if not page.more:
             return jobs
+
+
+def list_ended(core: ClientCore, since_at: float, most: int) -> Operation[list[Job]]:
+    """The latest first."""
+    jobs: list[Job] = []
+    while True:
+        before = (jobs[-1].finished_at or 0.0, jobs[-1].id) if jobs else None
+        page = yield from call(core, SCHEDULER, ListEnded(since_at, before), JobList)
+        jobs += page.jobs
+        if not page.more or len(jobs) >= most:
+            return jobs[:most]
 
 
 def only(job_id: int) -> Selection:

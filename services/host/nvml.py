@@ -34,6 +34,19 @@ class Sample(NamedTuple):
     loads: tuple[tuple[int, float], ...] | None = None  # Each a pid and its utilization.
 
 
+class Driver(NamedTuple):
+    version: str | None = None
+    cuda: tuple[int, int] | None = None  # The newest that it runs.
+
+
+def driver() -> Driver:
+    """After `discover`."""
+    cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
+    return Driver(
+        _ask(pynvml.nvmlSystemGetDriverVersion), cuda and (cuda // 1000, cuda % 1000 // 10)
+    )
+
+
 def discover(visible: str | None) -> list[Card]:
     """The cards and MIG slices that `visible` names, as CUDA_VISIBLE_DEVICES would."""
     try:

@@ -1,7 +1,8 @@
 """Which frames a host's core passes on to a workshop, and who may send them."""
 
-from gpubus.messages import files, frames
-from gpubus.messages.frames import Frame
+from gpubus.messages import calls, files, frames
+from gpubus.messages.frames import Frame, Refused
+from gpubus.messages.members import member_of
 from gpubus.model.effects import Effects, answer
 from gpubus.model.ownership import refusal_for
 from gpubus.services.host.leases import Serve
@@ -13,6 +14,9 @@ def for_a_workshop(frame: Frame) -> Effects:
             refusal = refusal_for(frame, body.user, f"job {body.job_id}", "read its log")
         case files.ListOutputs() | files.ReadOutput() | files.Fetched():
             refusal = refusal_for(frame, body.user, f"job {body.job_id}", "fetch its files")
+        case calls.Relay() | calls.ReadResult():
+            is_own = body.user == member_of(frame.src)
+            refusal = None if is_own else Refused(f"only its owner may talk to job {body.job_id}.")
         case files.Prune():
             refusal = refusal_for(frame, body.user, "that history", "prune it")
         case frames.OfferRunner():

@@ -8,6 +8,7 @@ import signal
 from collections.abc import AsyncIterator
 from math import inf
 
+import gpubus
 from gpubus.bus.port import Port
 from gpubus.home import addresses
 from gpubus.home.machine import as_uptime, boot_id, machine_id, now_s
@@ -135,8 +136,11 @@ class HostDaemon:
             self._facts.cpus,
             settings.memory or capacity.usable_memory_bytes(),
             lines_up=True,
+            version=gpubus.__version__,
         )
-        tolerance = Tolerance(settings.cuda_context, settings.stop_overuse_after)
+        tolerance = Tolerance(
+            settings.cuda_context, settings.stop_overuse_after, settings.warn_idle_after
+        )
         self._core = HostCore(
             settings.name, inventory, ledger.spent(), ledger.leases(), self._place_of, tolerance
         )

@@ -1,4 +1,4 @@
-"""Keeps each job's use of its GPUs, warns one that takes what is not its own, and stops it."""
+"""Keeps each job's use of its GPUs, warns one that misuses them, and stops one that overuses."""
 
 import math
 from collections.abc import Sequence
@@ -12,12 +12,14 @@ from gpubus.services.host.leases import Amend, Footprint, LeaseRecord, StopJob
 from gpubus.services.host.room import Room
 
 HEADROOM = 1.1  # Over its peak, in the size that a stopped job is told to ask for.
+IDLE_BELOW = 0.02  # Of utilization.
 WORTH_SAVING = 1.05  # A peak is written to the ledger when it has grown by this much.
 
 
 class Tolerance(NamedTuple):
     context_bytes: int = 2**29  # Of each process: not counted against its job's reservation.
     overuse_s: float = 5.0
+    idle_s: float = 900.0
 
 
 @dataclass(slots=True)
@@ -25,7 +27,8 @@ class _Watched:
     usage: Usage
     samples: int  # Behind its mean utilization.
     over_since_s: float | None = None
-    warnings: dict[int | None, str] = field(default_factory=dict)  # By the GPU trespassed on.
+    busy_s: dict[int, float] = field(default_factory=dict)  # By GPU: when it last may have been.
+    warnings: dict[object, str] = field(default_factory=dict)  # By their matter.
 
 
 class Watch:
@@ -55,6 +58,7 @@ class Watch:
             _measure(watched, lease, its)
             for gpu in (each.gpu for each in its if each.gpu not in lease.gpus):
                 effects += _warn(watched, lease, gpu, _trespass(gpu))
+            effects += self._mind_idleness(watched, lease, its, now_s)
             if lease.gpu_memory_bytes and not lease.verdict:
                 effects += self._hold_to_reservation(watched, lease, footprints, now_s)
             lease = self._running[number]
@@ -64,10 +68,23 @@ class Watch:
                 effects.persist.append(lease)
         return effects
 
+    def _mind_idleness(
+        self, watched: _Watched, lease: LeaseRecord, its: list[Footprint], now_s: float
+    ) -> Effects:
+        for each in (each for each in its if each.gpu in lease.gpus):
+            may_be_busy = each.utilization is None or each.utilization >= IDLE_BELOW
+            if may_be_busy or each.gpu not in watched.busy_s:
+                watched.busy_s[each.gpu] = now_s
+        idle_s = self._tolerance.idle_s
+        if not (idle := [gpu for gpu, at_s in watched.busy_s.items() if now_s - at_s > idle_s]):
+            return Effects()
+        fact = f"it left GPU {','.join(map(str, idle))} idle for {format_duration(idle_s)}"
+        return _warn(watched, lease, "idle", f"{fact}: see if it is stuck, or ask for fewer --gpus")
+
     def _hold_to_reservation(
         self, watched: _Watched, lease: LeaseRecord, everyones: Sequence[Footprint], now_s: float
     ) -> Effects:
-        context_bytes, overuse_s = self._tolerance
+        context_bytes, overuse_s, _ = self._tolerance
         over = [
             each
             for each in everyones
@@ -131,7 +148,7 @@ def _trespass(gpu: int) -> str:
 
 
 def _warn(
-    watched: _Watched, lease: LeaseRecord, about: int | None, text: str, threat: str = ""
+    watched: _Watched, lease: LeaseRecord, about: object, text: str, threat: str = ""
 ) -> Effects:
     """Once for each matter, however often it comes and goes."""
     if about in watched.warnings:

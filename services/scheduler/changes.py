@@ -88,3 +88,6 @@ class Archive(Protocol):
 
     def finished(self, selection: Selection, after_id: int) -> Iterator[Job]:
         """In the order of their ids."""
+
+    def ended_between(self, since_at: float, before: tuple[float, int]) -> Iterator[Job]:
+        """By their ends and then their ids, the latest first."""

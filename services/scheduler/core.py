@@ -17,6 +17,7 @@ from gpubus.services.scheduler.endings import end_despite_silence
 from gpubus.services.scheduler.gangs import Gangs
 from gpubus.services.scheduler.granting import Granter
 from gpubus.services.scheduler.membership import Membership
+from gpubus.services.scheduler.notices import queue_notices
 from gpubus.services.scheduler.passes import Passes
 from gpubus.services.scheduler.paths import PathChecks
 from gpubus.services.scheduler.pins import Pins
@@ -27,7 +28,13 @@ from gpubus.services.scheduler.silence import Silence
 from gpubus.services.scheduler.state import ClusterState
 from gpubus.services.scheduler.upkeep import Upkeep
 
-QUESTIONS = (frames.WatchJobs, frames.ListJobs, frames.ListHosts, joining.ListMembers)
+QUESTIONS = (
+    frames.WatchJobs,
+    frames.ListJobs,
+    frames.ListEnded,
+    frames.ListHosts,
+    joining.ListMembers,
+)
 
 
 class SchedulerCore:
@@ -66,23 +73,25 @@ class SchedulerCore:
         if self._has_news or self._admission.is_busy():
             effects += self._admission.end_batch(now_s, has_news=self._has_news)
         effects += self._keep_time(now_s)
+        if self.state.to_notify:
+            effects += queue_notices(self.state, now_s)
         if self.state.roster.passes and (expired := self._passes.expire()).persist:
             effects += expired
             self._chores_at_s = effects.wake_at_s = now_s  # Which send the new roster.
         for frame in questions:
             if not self._clients.must_wait(frame, now_s):
-                effects += self.on_question(frame)
+                effects += self.on_question(frame, now_s)
         if self._clients.is_busy():
             effects += self._clients.keep_time(now_s)
         return effects
 
-    def on_question(self, frame: Frame) -> Effects:
+    def on_question(self, frame: Frame, now_s: float) -> Effects:
         match frame.body:
             case files.Release() as release:
                 return answer(frame, self._pins.release(release))
             case joining.ListMembers():
                 return answer(frame, self._push.listing())
-        return self._clients.on_question(frame)
+        return self._clients.on_question(frame, now_s)
 
     def _on_report(self, frame: Frame, now_s: float) -> Effects:
         if isinstance(frame.body, frames.PathsSeen):

@@ -22,7 +22,7 @@ class FullDiskCore:
         effects = Effects()
         for frame in (event for event in events if isinstance(event, Frame)):
             if isinstance(frame.body, QUESTIONS):
-                effects += self._core.on_question(frame)
+                effects += self._core.on_question(frame, now_s)
             elif isinstance(frame.body, Beacon):
                 effects += self._on_beacon(frame, frame.body)
             elif isinstance(frame.body, JobRequest):

@@ -193,4 +193,5 @@ class Host:
             inventory.cpus - self.room.millicpus / 1000,
             inventory.memory_bytes,
             inventory.memory_bytes - self.room.memory_bytes,
+            inventory.version,
         )

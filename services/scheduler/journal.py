@@ -192,6 +192,13 @@ class Journal:
             )
             after_id = max(after_id, high)
 
+    def ended_between(self, since_at: float, before: tuple[float, int]) -> Iterator[Job]:
+        return self._jobs(
+            "finished_at BETWEEN ?1 AND ?2 AND (finished_at < ?2 OR id < ?3)"
+            " ORDER BY finished_at DESC, id DESC",
+            (since_at, *before),
+        )
+
     def _jobs(self, condition: str, values: Iterable[object] = ()) -> Iterator[Job]:
         rows = self._db.execute(f"SELECT record FROM jobs WHERE {condition}", [*values])
         return unpack_jobs(record for (record,) in rows)

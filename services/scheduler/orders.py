@@ -33,6 +33,7 @@ def grant_order(job: Job, lease: Lease, host: Inventory, env: bytes, account: st
         job.term_s,
         _rank(job, lease),
         folder=job.folder_of(job.attempts) if job.attempts in job.resumed else None,
+        waited_s=max((job.granted_at or 0.0) - job.submitted_at, 0.0),
     )
     return Send(lease.host, grant)
 

@@ -24,7 +24,7 @@ class Page:
         self._room_bytes, self._ended = MAX_JOB_BYTES, 0
 
     def of(self, jobs: Iterable[Job], *, fold: bool) -> JobList:
-        """As many of them as it has room for. They come in the order of their ids."""
+        """As many of them as it has room for. To be folded, they come in the order of their ids."""
         runs = _runs(jobs) if fold else ([job] for job in jobs)
         for run in runs:
             if self._is_full():

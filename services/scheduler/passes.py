@@ -52,6 +52,8 @@ class Passes:
             return (
                 f"a cluster has {MAX_PASSES} training runs at once at most.\nWait for one to end."
             )
-        if sum(high - low + 1 for low, high in new.jobs) > MAX_JOBS or not self._has_a_job(new):
+        if sum(abs(high - low) + 1 for low, high in new.jobs) > MAX_JOBS or not self._has_a_job(
+            new
+        ):
             return f"a run's key needs from 1 to {MAX_JOBS:,} unfinished jobs of your own."
         return None

@@ -1,12 +1,15 @@
 """The scheduler's answers to clients' questions: watch and list."""
 
 import heapq
+from math import inf
 
+import gpubus
 from gpubus.messages.frames import (
     Ack,
     Frame,
     HostList,
     JobList,
+    ListEnded,
     ListHosts,
     ListJobs,
     Refused,
@@ -26,7 +29,7 @@ class Requests:
     def __init__(self, state: ClusterState, granter: Granter) -> None:
         self._state, self._granter, self._foresight = state, granter, Foresight(state)
 
-    def on_question(self, frame: Frame) -> Effects:
+    def on_question(self, frame: Frame, now_s: float) -> Effects:
         state = self._state
         match frame.body:
             case WatchJobs(job_ids, quiet):
@@ -34,9 +37,13 @@ class Requests:
             case ListJobs() as query:
                 refusal = unknown_ids(state, query.selection.ranges)
                 return answer(frame, refusal or self._list(query))
+            case ListEnded(since_at, before):
+                jobs = state.archive.ended_between(since_at, before or (inf, 0))
+                page = Page(Explainer(state, self._granter, {}), {})
+                return answer(frame, page.of(jobs, fold=False))
             case ListHosts():
                 views = tuple(host.view() for host in state.hosts.values())
-                return answer(frame, HostList(views, len(state.backlog)))
+                return answer(frame, HostList(views, len(state.backlog), now_s, gpubus.__version__))
         return Effects()
 
     def must_wait(self, frame: Frame, now_s: float) -> bool:
@@ -53,7 +60,7 @@ class Requests:
     def keep_time(self, now_s: float) -> Effects:
         effects = Effects()
         for frame in self._foresight.work_a_little(now_s):
-            effects += self.on_question(frame)
+            effects += self.on_question(frame, now_s)
         if self._foresight.is_busy():
             effects.wake_at_s = now_s
         return effects

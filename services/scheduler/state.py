@@ -35,6 +35,7 @@ class ClusterState(Memory):
     ) -> None:
         super().__init__(policy, snapshot, archive, now_s)
         self.watchers: dict[int, tuple[Watcher, ...]] = {}
+        self.to_notify: list[Job] = []  # They have ended in this batch.
 
     def notify(self, watcher: Watcher, job_ids: Iterable[int]) -> Effects:
         """Tells it how each job ended, now or when it does. Of a pruned one it says nothing."""
@@ -184,6 +185,8 @@ class ClusterState(Memory):
         job = job._replace(state=state, reason=reason, finished_at=max(at_s, job.submitted_at))
         effects += self.change(job)
         self._let_go(job)
+        if job.spec.notify:
+            self.to_notify.append(job)
         effects.send += [Send(w.address, JobEnded(job)) for w in self.watchers.pop(job.id, ())]
         effects.notes.append(job_notes.ended(job))
         return effects

@@ -8,6 +8,7 @@ __all__ = [
     "AsyncClient",
     "AsyncJob",
     "Client",
+    "Executor",
     "GpubusError",
     "InputError",
     "Job",
@@ -19,6 +20,7 @@ __all__ = [
 if TYPE_CHECKING:
     from gpubus.api.asynchronous import AsyncClient, AsyncJob
     from gpubus.api.blocking import Client, Job
+    from gpubus.api.executor import Executor
     from gpubus.api.results import JobResult
     from gpubus.model.errors import GpubusError, InputError, SubmitError, Unreachable
 else:
@@ -26,6 +28,7 @@ else:
         "AsyncClient": "api.asynchronous",
         "AsyncJob": "api.asynchronous",
         "Client": "api.blocking",
+        "Executor": "api.executor",
         "Job": "api.blocking",
         "JobResult": "api.results",
     }

@@ -66,6 +66,7 @@ int nvmlInitWithFlags(unsigned flags) {
     number(0, "init_error", &error);
     return error;
 }
+int nvmlSystemGetCudaDriverVersion(int *version) { return *version = 12040, SUCCESS; }
 int nvmlShutdown(void) { return SUCCESS; }
 const char *nvmlErrorString(int status) { return "an error of the stub"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { return number(0, "count", count); }

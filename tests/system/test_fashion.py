@@ -20,7 +20,8 @@ def test_the_example_learns_as_an_elastic_gang_and_resumes_alone(cluster):
 
 
 def test_the_benchmark_measures_each_method_on_both_networks():
-    options = ("--budgets", "1", "2", "--rates=0.05", "--epochs=1", "--seeds=1", "--samples=640")
+    steps = ("--budgets", "1", "2", "--link-budgets", "1", "2")
+    options = (*steps, "--rates=0.05", "--epochs=1", "--seeds=1", "--samples=640")
     command = [sys.executable, "-m", "benchmarks.cadence", *options]
     output = subprocess.check_output(command, cwd=ROOT, text=True)
     assert output.count("| Cadence") == 3 and output.count("| DistributedDataParallel") == 2

@@ -10,6 +10,7 @@ import pytest
 from support.cluster import ROOT
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(600)]
+PAGE = "from gpubus.views.dashboard.page import *; print(page(dict.fromkeys(ORDER), 0))"
 
 
 def run(*command, **options):
@@ -51,6 +52,9 @@ def test_a_clean_install_runs_a_job_with_no_set_up_and_no_torch(
     assert run("gpubus", "run", "--warm", "--", "python", "-c", "print(2)", env=env) == "2\n"
     (site,) = tmp_path.glob("venv/lib/*/site-packages")
     assert not any((site / name).exists() for name in ("bus", "messages", "services"))
+    call = "import gpubus; print(gpubus.Executor().submit(lambda: 3).result())"
+    assert run("python", "-c", call, env=env) == "3\n"
+    assert "<script>" in run("python", "-c", PAGE, env=env)
     run("gpubus", "down", env=env)
 
 

@@ -86,6 +86,21 @@ def test_a_trainer_that_leaves_or_keeps_failing_is_done_without():
             alone.answer("a", at_s, fault="NaN")
 
 
+def test_an_update_is_held_for_a_moment_at_most():
+    bench = Bench(60, 10, mode="async", goal=1)
+    for turn in range(1, 9):  # With 5 s on the link, b falls ever further behind its budgets.
+        bench.answer("b", 15 * turn - 0.1)
+        bench.step(15 * turn - 0.1 + HOLD_S)
+        assert len(bench.merges) == turn
+
+
+def test_a_run_whose_every_update_is_late_fails():
+    bench = Bench(2, deadline=1)
+    with pytest.raises(GpubusError, match="raise deadline"):
+        for turn in range(1, 5):
+            bench.answer("a", 2 * turn)
+
+
 def test_it_starts_without_a_trainer_that_does_not_come():
     config = Federated(script="", rounds=1, start_within=7, trainer=(Trainer(count=2),))
     core = Aggregator(config, Standing())
@@ -148,6 +163,7 @@ def test_a_budget_follows_its_wave_and_never_falls_under_half_a_second():
     "text",
     [
         "time,latitude,longitude\n100,10.5,179\n110,20.5,-179\n",
+        "time_s,lat,lon\n40000.5,10.5,179\n40010.5,20.5,-179\n",
         "\ufeffsep=;\r\nLon;Lat;Time (s)\r\n-179;20,5;110\r\n\r\n179;10,5;100\r\n",
         "timestamp\tlat\tlng\n2024-05-01 10:00:00\t10.5\t179\n2024-05-01 10:00:10\t20.5\t-179",
     ],

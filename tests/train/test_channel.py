@@ -97,6 +97,8 @@ def test_a_key_is_good_while_its_owners_job_is_unfinished(cluster):
 
         with pytest.raises(GpubusError, match="unfinished jobs of your own"):
             ask(OpenRun(ticket.keys.public, ((99, 99),)))
+        with pytest.raises(GpubusError, match="from 1 to"):
+            ask(OpenRun(ticket.keys.public, ((9, 10**15), (2 * 10**15, 10**15 + 9))))
         with Line(ticket, bus, "hub") as hub, Line(ticket, bus, "spoke0") as spoke:
             until(lambda: "refused this key" in (hub.diagnosis() or ""))
             ask(OpenRun(ticket.keys.public, ((job_id, job_id),)))

@@ -18,7 +18,7 @@ from support.learning import (
     summary,
     write_project,
 )
-from support.waiting import until
+from support.waiting import alive, until
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -161,6 +161,25 @@ def test_a_mistake_is_explained_and_leaves_no_folder(capsys, config, more, said)
     write_project(f'timeout = "3s"\n{config}', more=more)
     assert in_process("federate", "run.toml", "--out", "out") > 0
     assert said in capsys.readouterr().err and not Path("out").exists()
+
+
+def test_a_command_that_was_suspended_goes_on_to_the_end(blank):
+    write_project('rounds = 12\ntimeout = "2s"\n[[trainer]]\nbudget = "0.2s"')
+    with blank.spawn("federate", "run.toml", "--out", "out") as command:
+        until(Path("out/checkpoint.pt").exists)
+        command.send_signal(signal.SIGSTOP)
+        until(lambda: not alive(events("hub_started")[0]["pid"]))
+        command.send_signal(signal.SIGCONT)
+        assert command.wait() == 0
+    assert (summary()["rounds"], summary()["resumes"]) == (12, 1) and final_model()
+
+
+def test_the_parts_of_a_killed_command_end(blank):
+    write_project('rounds = 1000\n[[trainer]]\nbudget = "0.2s"')
+    with blank.spawn("federate", "run.toml", "--out", "out") as command:
+        (trainer,) = until(lambda: events("joined"))
+        command.kill()
+    until(lambda: not alive(trainer["pid"]))
 
 
 def test_on_a_cluster_it_crosses_a_router_outlives_its_aggregator_and_leaves_no_job(blank):

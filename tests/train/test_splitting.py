@@ -26,6 +26,11 @@ from support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("project")
 FLOAT32 = '[compression]\nmode = "float32"\n'
+OWN_CLASS = """
+class model(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(8, 9), nn.Tanh(), nn.Linear(9, 4))
+"""
 
 
 def split():
@@ -50,6 +55,7 @@ def uncut_training(epochs):
     ("cut", "more"),
     [
         ("cut = 2", "def optimizer(parameters): return torch.optim.Adam(parameters, 0.01)"),
+        ("cut = 2", OWN_CLASS),
         ("", "def model(): return nn.Linear(8, 9), nn.Sequential(nn.ReLU(True), nn.Linear(9, 4))"),
     ],
 )
@@ -115,6 +121,16 @@ def test_a_killed_server_goes_on_from_its_checkpoint_to_the_same_model():
         assert split()["resumes"] == 1
     killing.result()
     torch.testing.assert_close(final_model(), uncut_training(8), atol=1e-5, rtol=1e-4)
+
+
+def test_a_client_that_is_queued_for_a_finishers_gpu_still_trains_and_logs_its_tests(blank):
+    blank.configure('[[host]]\nname = "box"\nemulate_gpus = 2\n')
+    blank.up()
+    write_project('epochs = 1\ncut = 3\nstart_within = "20s"\n[[client]]\ncount = 2')
+    said = blank.ok("split", "run.toml", "--out", "out").stderr
+    assert "client2 is set aside: it has not come yet" in said
+    assert [each["steps"] for each in summary()["members"].values()] == [8, 8]
+    assert [path.read_text().count("TEST") for path in Path("out").glob("*.csv")] == [1, 1]
 
 
 @pytest.mark.parametrize(("cut", "said"), [("", "from 1 to 3"), ("cut = 4", "from 1 to 3")])

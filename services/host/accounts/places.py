@@ -162,7 +162,7 @@ class Places:
                 self._send_on(Send(frame.src, self._on_offer(frame, request), frame.ref))
             case files.Prune(user):
                 self._prune(frame, user)
-            case ReadLog() | files.ListOutputs() | files.ReadOutput() | files.Fetched():
+            case _ if isinstance(request, FileRequest):
                 if not (place := self._place_with_files(request)):
                     self.own.act(leases.Serve(frame))
                 elif remote := self._attached(place):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpubus.messages import files
+from gpubus.messages.calls import Relayed
 from gpubus.messages.frames import Ack, Frame, LogChunk, Refused
 from gpubus.messages.jobs import Outcome
 from gpubus.messages.members import STORE
@@ -21,7 +22,7 @@ BACK_AFTER_A_REBOOT_S = 30.0
 GIVE_UP_AFTER_S = 600.0
 STARTS_TRIED = 3
 _STILLBORN = "its account's runner dies as it starts: see runners.log in its host's folder"
-_ANSWERS = (Ack, Refused, LogChunk, files.OutputList, files.OutputChunk, files.Pruned)
+_ANSWERS = (Ack, Refused, LogChunk, files.OutputList, files.OutputChunk, files.Pruned, Relayed)
 _GONE = "its runner stopped and did not come back, so nobody saw how it ended"
 
 

@@ -5,8 +5,10 @@ import os
 import time
 from pathlib import Path
 
+from gpubus.messages.calls import ReadResult, Relay
 from gpubus.messages.files import CHUNK_BYTES
 from gpubus.messages.frames import LogChunk, ReadLog, Refused
+from gpubus.model.carried import RESULT
 from gpubus.services.host.keeper.folder import LeaseFolder
 from gpubus.services.host.keeper.logfiles import Segment, segments
 from gpubus.services.host.workshop.orders import lease_folder
@@ -15,13 +17,18 @@ HOLD_S = 0.7  # Under a client's time to resend.
 POLL_S = 0.025
 
 
-def folder_for(host_folder: Path, request: ReadLog) -> LeaseFolder:
+LeaseRequest = ReadLog | ReadResult | Relay
+
+
+def folder_for(host_folder: Path, request: LeaseRequest) -> LeaseFolder:
     return lease_folder(host_folder, request.user, request.job_id, request.number)
 
 
-async def answer(host_folder: Path, request: ReadLog) -> LogChunk | Refused:
+async def answer(host_folder: Path, request: ReadLog | ReadResult) -> LogChunk | Refused:
     folder = folder_for(host_folder, request)
     try:
+        if isinstance(request, ReadResult):
+            return read_chunk(folder, RESULT, request.offset)
         return await _read(folder, request)
     except FileNotFoundError:
         return Refused(f"the log of job {request.job_id} is no longer on its host.")

@@ -13,6 +13,7 @@ from gpubus.messages.frames import LeaseGrant
 from gpubus.messages.jobs import Work, unpack_env
 from gpubus.messages.members import BUS_VARIABLE
 from gpubus.messages.records import from_plain
+from gpubus.model.carried import FOLDER_VARIABLE
 from gpubus.model.elastic import ADDRESS_VARIABLE
 from gpubus.services.host.keeper.folder import LeaseFolder, uptime_s
 from gpubus.services.host.keeper.order import TOKEN_LENGTH, TOKEN_VARIABLE, Order
@@ -92,8 +93,9 @@ class Orders:
         # Output is a pipe, where Python would otherwise hold a training's lines for hours.
         env.setdefault(b"PYTHONUNBUFFERED", b"1")
         env.update({k.encode(): v.encode() for k, v in self._variables(lease, grant).items()})
+        env[FOLDER_VARIABLE.encode()] = os.fsencode(folder := self.folder(lease).path)
         return Order(
-            folder=self.folder(lease).path,
+            folder=folder,
             job_id=lease.job_id,
             argv=list(spec.argv),
             env=env,

@@ -18,6 +18,7 @@ from gpubus.services.host.leases import LeaseRecord, RankReady, Steer
 from gpubus.services.host.workshop import environments, meeting
 from gpubus.services.host.workshop.cache import ChunkCache
 from gpubus.services.host.workshop.downloads import download
+from gpubus.services.host.workshop.edits import Edits
 from gpubus.services.host.workshop.family import Family
 from gpubus.services.host.workshop.orders import Orders
 from gpubus.services.host.workshop.workspace import Evicted, Workspace
@@ -44,6 +45,8 @@ class Preparer:
         self._caller, self._driver = store
         self._login = environments.LoginEnvironment(family, orders.host_folder)
         self._gates: dict[int, _Gate] = {}
+        self._edits = Edits()
+        self.warnings: dict[int, str] = {}  # By lease, until it is released.
         self._turns = WeakValueDictionary[SnapshotId, asyncio.Lock]()
 
     def expect(self, lease: LeaseRecord) -> None:
@@ -59,6 +62,7 @@ class Preparer:
                 gate.open.set()
 
     def release(self, lease: LeaseRecord) -> None:
+        self.warnings.pop(lease.number, None)
         if (gate := self._gates.pop(lease.number, None)) and gate.place:
             gate.place.close()
 
@@ -76,6 +80,9 @@ class Preparer:
                 lease, grant, cwd, {} if at_home else await self._login.get()
             )
             order = await self._with_scripts(order, grant)
+            waited_s = 0 if spec.snapshot else grant.waited_s
+            if warning := await self._edits.warning(cwd, spec.argv, waited_s):
+                self.warnings[lease.number] = warning
         if gate := self._gates.get(lease.number):
             if grant.rank:
                 order = await self._gather(gate, order, grant, grant.rank)

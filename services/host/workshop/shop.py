@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from gpubus.bus.calls import Caller
 from gpubus.home.folders import remove_tree
 from gpubus.messages import files
+from gpubus.messages.calls import ReadResult, Relay
 from gpubus.messages.frames import Ack, Body, Frame, ReadLog
-from gpubus.messages.jobs import Outcome, Outputs
+from gpubus.messages.jobs import Outcome, Outputs, Start
 from gpubus.model.effects import Send
 from gpubus.runtime.driver import Driver
 from gpubus.runtime.shell import Shell
@@ -30,13 +31,14 @@ from gpubus.services.host.workshop.orders import Orders
 from gpubus.services.host.workshop.pool import Pool
 from gpubus.services.host.workshop.preparing import Preparer
 from gpubus.services.host.workshop.pruning import Pruner
+from gpubus.services.host.workshop.relay import relay
 from gpubus.services.host.workshop.runs import Runs
 from gpubus.services.host.workshop.workspace import Workspace
 
 TIDY_EVERY_S = 1.0
 EXPIRE_EVERY_S = 600.0
 FENCE_EVERY_S = 0.25
-FileRequest = ReadLog | files.ListOutputs | files.ReadOutput | files.Fetched
+FileRequest = logserver.LeaseRequest | files.ListOutputs | files.ReadOutput | files.Fetched
 
 
 class Upward(NamedTuple):
@@ -47,7 +49,7 @@ class Upward(NamedTuple):
 
 
 def has_files_for(folder: Path, request: FileRequest) -> bool:
-    if isinstance(request, ReadLog):
+    if isinstance(request, logserver.LeaseRequest):
         return os.path.isdir(logserver.folder_for(folder, request).path)
     return os.path.isdir(_meant(folder, request).path)
 
@@ -119,8 +121,11 @@ class Workshop:
         key, request = (frame.src, frame.ref), frame.body
         if key in self._tasks:  # A resend, and the answer is on its way.
             return
-        if isinstance(request, ReadLog):
+        if isinstance(request, ReadLog | ReadResult):
             self._spawn(key, self._answer(frame, logserver.answer(self._folder, request)))
+        elif isinstance(request, Relay):
+            folder = logserver.folder_for(self._folder, request)
+            self._spawn(key, self._answer(frame, relay(folder.path, request.data)))
         elif isinstance(request, files.Fetched) and self._is_in_use(_meant(self._folder, request)):
             self._upward.send(Send(frame.src, Ack(), frame.ref))  # There is more to come.
         elif isinstance(request, files.ListOutputs | files.ReadOutput | files.Fetched):
@@ -148,10 +153,10 @@ class Workshop:
         if isinstance(event, JobStarted):
             if not lease.synthetic:
                 self._copier.follow(log)
-            self._upward.post(event._replace(start=event.start._replace(account=self._account)))
+            self._upward.post(event._replace(start=self._described(lease, event.start)))
             return
-        self._preparer.release(lease)
         outcome = self._explained(lease, event)
+        self._preparer.release(lease)
         has_output = bool(outcome.stdout_bytes or outcome.stderr_bytes or lease.gang)
         self._copier.finish(log, has_output=has_output and not lease.synthetic)
         if lease.has_snapshot:
@@ -162,10 +167,14 @@ class Workshop:
             del self.running[lease.number]
             self._upward.post(event._replace(outcome=outcome))
 
+    def _described(self, lease: LeaseRecord, start: Start) -> Start:
+        warning = self._preparer.warnings.get(lease.number)
+        return start._replace(account=self._account, warning=warning)
+
     def _explained(self, lease: LeaseRecord, event: JobExited) -> Outcome:
         outcome, folder = event.outcome, self._orders.folder(lease)
         if outcome.start:
-            outcome = outcome._replace(start=outcome.start._replace(account=self._account))
+            outcome = outcome._replace(start=self._described(lease, outcome.start))
         if lease.synthetic:
             outcome = outcome._replace(work=self._orders.reported_work(lease))
         if outcome.cause == "exited" and outcome.exit_code and not outcome.detail:

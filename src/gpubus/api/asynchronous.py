@@ -27,8 +27,8 @@ T = TypeVar("T")
 class AsyncSession:
     """Drives any number of operations at once over one port, which it opens on first use."""
 
-    def __init__(self, home: Home) -> None:
-        self.core = new_core(quiet=True)
+    def __init__(self, home: Home, *, start: bool = True, quiet: bool = True) -> None:
+        self.core, self._start = new_core(quiet=quiet), start
         self.home, self.user = home, ""
         self._shell: Shell | None = None
         self._opening = asyncio.Lock()
@@ -38,7 +38,7 @@ class AsyncSession:
     async def open(self) -> Shell:
         async with self._opening:
             if self._shell is None and not self._closed:
-                mine = await asyncio.to_thread(find_cluster, self.home, start=True)
+                mine = await asyncio.to_thread(find_cluster, self.home, start=self._start)
                 self._port, self.user = Port(mine), mine.member.name
                 self._shell = Shell(
                     self.core, [self._port], note=self._on_note, after_step=self._driver.after_step

@@ -1,11 +1,13 @@
 """Turns commands and their options into what the scheduler is sent."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Protocol, TypedDict, cast
 
 from gpubus.api import specs, values
+from gpubus.api.carried import source_of
 from gpubus.api.environment import File, given_variables
 from gpubus.api.project import find_project, read_project
 from gpubus.api.specs import Command
@@ -17,6 +19,7 @@ from gpubus.messages.limits import (
     fault_in,
     fault_in_command,
 )
+from gpubus.model.carried import NOTICE, NOTIFY_VARIABLE, command_for
 from gpubus.model.errors import InputError
 
 INDEX = "{index}"
@@ -70,6 +73,7 @@ class JobOptions(TypedDict, total=False):
     after: Awaited | None
     after_any: Awaited | None
     max_parallel: int | None
+    notify: str | None
 
 
 class Batch(NamedTuple):
@@ -81,6 +85,7 @@ class Batch(NamedTuple):
     include: Sequence[str]
     must_match: Sequence[str]  # Those given, and not a project's: it has other folders too.
     is_sweep: bool = False
+    runs_our_python: bool = False  # In a snapshot, the host's `python` stands in for it.
 
     def environment(self) -> dict[bytes, bytes]:
         return {**os.environb, **self.given}
@@ -112,6 +117,22 @@ def describe_job(command: Command, options: JobOptions, array: Array | None = No
         own = tuple([word.replace(mark, b"%d" % index) for word in words]) if varies else words
         maker.add(own, words, index)
     return maker.batch._replace(is_sweep=True)
+
+
+def describe_carried(
+    program: str, words: Sequence[str], variables: Mapping[str, str], options: JobOptions
+) -> Batch:
+    """One job that runs a program of ours, in this Python unless it has an environment to enter."""
+    env = {**(options.get("env") or {}), **variables, program: source_of(program)}
+    command = [*command_for(program, sys.executable), *words]
+    batch = describe_job(command, {**options, "env": env, "shell": False})
+    if (spec := batch.specs[0]).requirements or spec.setup:
+        return batch._replace(specs=[with_any_python(spec)])
+    return batch._replace(runs_our_python=True)
+
+
+def with_any_python(spec: JobSpec) -> JobSpec:
+    return spec._replace(argv=(b"python", *spec.argv[1:]))
 
 
 def describe_lines(path: str, options: JobOptions) -> Batch:
@@ -160,6 +181,8 @@ class _Maker:
             defaults = read_project(project, known, _check_default)
             given = given_variables(defaults.get("env_file"), defaults.get("env")) | given
             options = _with_defaults(options, defaults)
+        if target := values.notify_target(options.get("notify")):
+            given |= given_variables(None, {NOTIFY_VARIABLE: target, NOTICE: source_of(NOTICE)})
         include = values.paths(options.get("include"), "include")
         self.batch = Batch([], given, _files(options), include, must_match)
         self.common = specs.common_spec(options)

@@ -7,8 +7,6 @@ from typing import Any, TypedDict
 from gpubus.messages.jobs import Job, Ranges, State, Usage
 from gpubus.model.ranges import merged
 
-TIME_LIMIT_CODE = 124
-CANCELLED_CODE = 143  # 128 + SIGTERM.
 SIZE_MARGIN = 1.1
 SIZE_STEP_BYTES = 2**28
 
@@ -108,7 +106,7 @@ def fields_of(job: Job) -> dict[str, Any]:
         and Outputs(files=job.outputs.files, bytes=job.outputs.size_bytes, fetched=job.fetched),
         "account": job.start and job.start.account,
         "state": job.state,
-        "exit_code": _exit_code(job),
+        "exit_code": job.exit_code(),
         "signal": outcome and outcome.signal,
         "reason": job.reason,
         "attempts": job.attempts,
@@ -146,21 +144,12 @@ def fields_of(job: Job) -> dict[str, Any]:
         "peak_gpu_memory_bytes": usage.peak_gpu_memory_bytes,
         "mean_utilization": usage.mean_utilization,
         "suggested_gpu_memory_bytes": _suggested_bytes(usage.peak_gpu_memory_bytes),
-        "warning": usage.warning,
+        "warning": job.warning(),
     }
 
 
 def result_of(job: Job) -> JobResult:
     return JobResult(**fields_of(job))
-
-
-def _exit_code(job: Job) -> int | None:
-    """Never 0 unless the job succeeded, even if it answered SIGTERM with a clean exit."""
-    if job.outcome is None or job.outcome.exit_code is None:
-        return None
-    if job.outcome.cause == "time_limit":
-        return TIME_LIMIT_CODE
-    return job.outcome.exit_code or (0 if job.state == "succeeded" else CANCELLED_CODE)
 
 
 def _pairs(ranges: Ranges) -> list[list[int]] | None:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from gpubus.api.local import require_current_services
 from gpubus.api.observer import Observer
-from gpubus.api.options import Batch
+from gpubus.api.options import Batch, with_any_python
 from gpubus.bus.calls import Operation
 from gpubus.home import rootproof
 from gpubus.home.paths import Home
@@ -67,7 +67,7 @@ def send(
             requirements=requirements,
             env_names=names,
         )
-        for spec in batch.specs
+        for spec in (map(with_any_python, batch.specs) if batch.runs_our_python else batch.specs)
     )
     requests = [
         JobRequest(key, spec, packed, sweep=sweep) for key, spec in zip(keys, specs, strict=True)

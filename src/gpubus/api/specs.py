@@ -66,6 +66,7 @@ def common_spec(options: Mapping[str, Any]) -> JobSpec:
         after=ids_in(get("after"), "after"),
         after_any=ids_in(get("after_any"), "after_any"),
         max_parallel=values.count(get("max_parallel"), "max_parallel") or 0,
+        notify=bool(values.notify_target(get("notify"))),
     )
     return spec if grace is None else spec._replace(grace_s=parse_duration(grace))
 

@@ -88,3 +88,20 @@ def gpu_model(value: object) -> str:
     if not (model := as_name(text(value, "gpu_model")).strip()) and value is not None:
         raise InputError("--gpu-model is empty.\nGive a part of a name that `gpubus hosts` lists.")
     return model
+
+
+def notify_target(value: object) -> str:
+    """A command, or a webhook's address."""
+    target = text(value, "notify").strip()
+    if re.fullmatch(r"[\w.+-]+@[\w.-]+", target):
+        raise InputError(
+            "--notify takes a command or a webhook, and sends no mail itself.\n"
+            f"Try: --notify 'mail -s \"$GPUBUS_MESSAGE\" {target}'"
+        )
+    is_webhook = re.fullmatch(r"(?i:https?)://[\w\[][\w.:\[\]-]*(/[!-~]*)?", target, re.ASCII)
+    if "\0" in target or (re.match(r"\w+://", target) and not is_webhook):
+        raise InputError(
+            "that is no address that --notify can post to.\n"
+            "Write it as https://HOST/PATH; for anything else, give a curl command."
+        )
+    return target

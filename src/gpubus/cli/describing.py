@@ -51,7 +51,7 @@ def _of_router(name: str, vlans: tuple[int, ...]) -> str:
 
 def _of_the_queue(home: Home) -> list[str]:
     with closing(Session(credentials(home))) as session:
-        hosts, queued = session.run(call(session.core, SCHEDULER, ListHosts(), HostList))
+        hosts, queued, *_ = session.run(call(session.core, SCHEDULER, ListHosts(), HostList))
     lines = []
     if not hosts:
         lines.append("the cluster is up, with no host: `gpubus up --host` adds this machine.")

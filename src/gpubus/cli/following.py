@@ -4,16 +4,17 @@ import argparse
 import json
 from contextlib import closing, suppress
 
-from gpubus.api.results import TIME_LIMIT_CODE, fields_of
+from gpubus.api.results import fields_of
 from gpubus.api.session import Session
 from gpubus.bus.calls import Operation
 from gpubus.cli.arguments import add_json, attempt_of, count, duration
 from gpubus.cli.main import Action
 from gpubus.cli.selecting import add_selection, require_the_name, selection_of
-from gpubus.cli.terminal import JobOutput, by_state, connect, say
+from gpubus.cli.terminal import JobOutput, connect, say
 from gpubus.home.machine import now_s
-from gpubus.messages.jobs import FINAL_STATES, Job, Selection, Stream
+from gpubus.messages.jobs import FINAL_STATES, TIME_LIMIT_CODE, Job, Selection, Stream
 from gpubus.model.errors import InputError
+from gpubus.model.tallies import by_state
 from gpubus.model.units import counted, format_duration
 from gpubus.services.client import logs, operations, reruns
 from gpubus.services.client.following import Follower
@@ -119,6 +120,10 @@ def _summarize(jobs: list[Job]) -> None:
     for job in failures[-FAILURES_SHOWN:]:
         more = f"; see gpubus logs {job.id} --stderr" if _stderr_may_tell(job) else ""
         say(f"job {job.id} {job.state}: {job.reason}{more}")
+    for job in [job for job in jobs if job.state == "succeeded" and job.warning()][
+        -FAILURES_SHOWN:
+    ]:
+        say(f"job {job.id} had a warning: {job.warning()}")
     if len(jobs) > 1:
         say(f"{by_state((job, 1) for job in jobs)}.")
 

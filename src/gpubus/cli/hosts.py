@@ -10,6 +10,7 @@ from gpubus.cli.terminal import connect, say
 from gpubus.messages.hosts import GpuView, HostView
 from gpubus.model.units import format_size
 from gpubus.services.client import operations
+from gpubus.views.rows import gpu_memory, gpu_use, percent
 
 
 def define_hosts(parser: argparse.ArgumentParser) -> Action:
@@ -79,16 +80,5 @@ def _reserved(host: HostView) -> str:
 
 
 def _gpu_row(host: HostView, view: GpuView) -> tuple[object, ...]:
-    gpu, use, jobs, reserved_bytes = view
-    sizes = [format_size(size) for size in (use.used_bytes, gpu.memory_bytes) if size is not None]
-    memory = " / ".join(sizes) if gpu.memory_bytes else None
-    utilization = None if use.utilization is None else f"{use.utilization:.0%}"
-    uses = [f"job {job_id}" for job_id in jobs]
-    if reserved_bytes:
-        uses = [f"{format_size(reserved_bytes)} reserved: {', '.join(uses)}"]
-    uses += [f"job {job_id} intrudes" for job_id in use.intruders]
-    if use.blocked:
-        uses.append(use.blocked.removeprefix("is "))
-    idle = "free" if host.state == "up" else None
-    cells = (gpu.index, gpu.model, memory, utilization, "; ".join(uses) or idle)
-    return host.name, host.vlan, host.state, *cells
+    cells = (gpu_memory(view), percent(view.use.utilization), gpu_use(host, view))
+    return host.name, host.vlan, host.state, view.gpu.index, view.gpu.model, *cells

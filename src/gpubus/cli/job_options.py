@@ -1,8 +1,9 @@
-"""The options of `run` and `submit`."""
+"""The options of `run`, `submit` and `shell`."""
 
 import argparse
 import os
 import re
+from collections.abc import Callable, Collection
 from typing import cast
 
 from gpubus.api.options import Batch, JobOptions, describe_job, describe_lines
@@ -12,22 +13,29 @@ from gpubus.model.errors import InputError
 _SWITCH = argparse.BooleanOptionalAction  # So that --no-warm overrides a project's default.
 
 
-def add_job_options(parser: argparse.ArgumentParser) -> None:
+def add_job_options(parser: argparse.ArgumentParser, *, without: Collection[str] = ()) -> None:
+    def group(title: str) -> Callable[..., object]:
+        add_to_it = parser.add_argument_group(title).add_argument
+        return lambda flag, **rest: flag in without or add_to_it(flag, **rest)
+
     parser.usage = "%(prog)s [OPTIONS] -- COMMAND..."
-    add = parser.add_argument_group("the job").add_argument
+    add = group("the job")
     add("--name", help="a name to list, wait for and cancel it by (default: its script's)")
     add("--shell", action=_SWITCH, help="run the one argument with the shell")
     add("--warm", action=_SWITCH, help="fork a python command from a process with torch loaded")
     add("--time", type=duration, metavar="T", help="stop it after this long, such as 90s or 1h30m")
     add("--grace", type=duration, metavar="T", help="from SIGTERM to SIGKILL (default 10s)")
     add("--estimate", type=duration, metavar="T", help="its likely run time, a hint for the queue")
+    add(
+        "--notify", metavar="TARGET", help="a command to run, or a webhook to post to, when it ends"
+    )
 
-    add = parser.add_argument_group("many jobs: a sweep").add_argument
+    add = group("many jobs: a sweep")
     add("--array", metavar="1-100", help="a job for each index, with {index} replaced in COMMAND")
     add("--each-line", metavar="FILE", help="a job for each shell command in FILE; - is stdin")
     add("--max-parallel", type=count, metavar="N", help="run only this many of them at once")
 
-    add = parser.add_argument_group("when it runs").add_argument
+    add = group("when it runs")
     add("--priority", type=signed, metavar="N", help="higher goes first (default 0)")
     add("--after", action="append", metavar="ID", help="once these have succeeded; repeatable")
     add("--after-any", action="append", metavar="ID", help="once these have ended; repeatable")
@@ -35,7 +43,7 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     add("--preemptible", action=_SWITCH, help="it may be stopped to make room, and run again")
     add("--failover", action=_SWITCH, help="start it again elsewhere if its host goes silent")
 
-    add = parser.add_argument_group("where it runs").add_argument
+    add = group("where it runs")
     add("--gpus", type=count, metavar="N", help="whole GPUs on one host (default 1)")
     add("--gpu-memory", metavar="SIZE", help="share a GPU, reserving this much of it, such as 10G")
     add("--cpus", type=number, metavar="N", help="cores to reserve on its host, such as 4 or 0.5")
@@ -55,7 +63,7 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     add("--needs", action="append", metavar="PATH", help="only where this path exists; repeatable")
     add("--wait-for-host", action=_SWITCH, help="queue it although no known host could run it")
 
-    add = parser.add_argument_group("its files and environment").add_argument
+    add = group("its files and environment")
     add("--in-place", action="store_const", const=True, help="in this folder, on hosts that see it")
     add(
         "--snapshot", action="store_const", const=True, help="in a copy of this folder, on any host"
@@ -75,7 +83,17 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def batch_of(arguments: argparse.Namespace) -> Batch:
+def command_of(arguments: argparse.Namespace) -> list[str]:
+    command: list[str] = arguments.command[arguments.command[:1] == ["--"] :]
+    if command and re.fullmatch(r"\w+=.*", command[0]) and not vars(arguments).get("shell"):
+        name = command[0].partition("=")[0]
+        raise InputError(
+            f"the command starts with a variable, {name}.\nGive each with its own --env."
+        )
+    return command
+
+
+def options_of(arguments: argparse.Namespace) -> JobOptions:
     env = {}
     for entry in arguments.env:
         key, given, value = entry.partition("=")
@@ -84,16 +102,14 @@ def batch_of(arguments: argparse.Namespace) -> Batch:
                 f"--env {key}: that variable is not set here.\nWrite --env NAME=VALUE."
             )
         env[key] = value if given else os.environ[key]
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    if command and re.fullmatch(r"\w+=.*", command[0]) and not arguments.shell:
-        name = command[0].partition("=")[0]
-        raise InputError(
-            f"the command starts with a variable, {name}.\nGive each with its own --env."
-        )
-    chosen = {key: getattr(arguments, key) for key in JobOptions.__annotations__} | {"env": env}
-    options = {key: value for key, value in chosen.items() if value is not None}
+    chosen = {key: vars(arguments).get(key) for key in JobOptions.__annotations__} | {"env": env}
+    return cast(JobOptions, {key: value for key, value in chosen.items() if value is not None})
+
+
+def batch_of(arguments: argparse.Namespace) -> Batch:
+    options, command = options_of(arguments), command_of(arguments)
     if arguments.each_line is None:
-        return describe_job(command, cast(JobOptions, options), arguments.array)
+        return describe_job(command, options, arguments.array)
     if arguments.array is not None:
         raise InputError("--array and --each-line are two ways to write a sweep.\nGive one.")
     if command or arguments.shell is False:
@@ -101,4 +117,4 @@ def batch_of(arguments: argparse.Namespace) -> Batch:
             "--each-line runs each line of its file with the shell.\n"
             f"Leave out {'the command after --' if command else '--no-shell'}."
         )
-    return describe_lines(arguments.each_line, cast(JobOptions, options))
+    return describe_lines(arguments.each_line, options)

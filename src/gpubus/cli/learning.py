@@ -142,7 +142,7 @@ class _Progress:
         match event["event"]:
             case "aggregation" if self._of:
                 self._where = f"{at}: round {event['round']:,}{self._of}"
-            case "step":
+            case "step" if event["status"] == "TRAIN":
                 self._where = (
                     f"{at}: {event['member']} is at epoch {event['epoch']}, in {event['next']}"
                 )

@@ -43,6 +43,9 @@ COMMANDS = {
     ),
     "prune": Command("upkeep", "free the disk that ended jobs hold", "--older-than 30d --history"),
     "hosts": Command("hosts", "list the hosts and what their GPUs are doing", "--json"),
+    "top": Command("watching", "watch the GPUs and the queue, live", ""),
+    "dashboard": Command("watching", "serve the same to a browser, and metrics", "--port 8470"),
+    "shell": Command("shelling", "open a terminal on a GPU", "--time 2h"),
     "usage": Command("usage", "give GPU-hours and waits by user", "--since 7d"),
     "up": Command("services", "start this home's services", "--emulate-gpus 4x24G"),
     "down": Command("services", "stop this home's services", "--drain"),
@@ -50,6 +53,8 @@ COMMANDS = {
         "services", "replace the services, as after an upgrade; jobs keep running", ""
     ),
     "status": Command("status", "show the services, endpoints and versions", "--json"),
+    "doctor": Command("checking", "check this machine and its cluster, and say what to fix", ""),
+    "tap": Command("tapping", "print a VLAN's frames as they pass", "--kind job_done --json"),
     "invite": Command("members", "print a token that lets one member join", "--host box2"),
     "join": Command("members", "join the cluster that a token is for", "TOKEN"),
     "members": Command("members", "list the users, hosts, routers and invitations", "--json"),
@@ -78,6 +83,7 @@ COMMANDS = {
     "serve": Command(
         "serve", "run one service in the foreground", "host --scenario lab.toml --name host0"
     ),
+    "completion": Command("completing", "print a script for a shell's Tab key", "bash"),
 }
 
 
@@ -135,7 +141,7 @@ def _dispatch(argv: list[str]) -> int:
         from gpubus.home.tables import suggestion
 
         raise InputError(f"{name!r} is not a gpubus command.\n{suggestion(name, COMMANDS)}")
-    module, summary, example = COMMANDS[name]
+    _, summary, example = COMMANDS[name]
     parser = Parser(
         f"gpubus {name}",
         description=f"{summary[0].upper()}{summary[1:]}.",
@@ -145,13 +151,19 @@ def _dispatch(argv: list[str]) -> int:
         allow_abbrev=False,
     )
     collector.hold_off()
-    action: Action = getattr(import_module(f"gpubus.cli.{module}"), f"define_{name}")(parser)
+    action = define(name, parser)
     collector.settle(stays_rare=True)  # A sweep or a listing is many objects, and no garbage.
     return action(parser.parse_args(argv[1:]))
 
 
+def define(name: str, parser: argparse.ArgumentParser) -> Action:
+    module = import_module(f"gpubus.cli.{COMMANDS[name].module}")
+    action: Action = getattr(module, f"define_{name}")(parser)
+    return action
+
+
 def _overview() -> str:
-    lines = "".join(f"  {name:<10}{command.summary}\n" for name, command in COMMANDS.items())
+    lines = "".join(f"  {name:<12}{command.summary}\n" for name, command in COMMANDS.items())
     return (
         "usage: gpubus COMMAND [OPTIONS]\n\nOne job queue for a lab's GPUs.\n\n"
         f"commands:\n{lines}\n`gpubus COMMAND --help` has the options.\n\n"

@@ -15,9 +15,10 @@ from gpubus.cli.tables import print_json, print_table
 from gpubus.cli.terminal import connect, listed, say
 from gpubus.cluster import control, inviting, joining, vlans
 from gpubus.cluster.boot import starting
-from gpubus.cluster.configure import Draft
+from gpubus.cluster.configure import Draft, Flags
+from gpubus.cluster.listening import check_is_local
 from gpubus.cluster.tokens import MAX_CHARS, parse_token
-from gpubus.home.addresses import parse_address
+from gpubus.home.addresses import Address, parse_address
 from gpubus.home.files import locked
 from gpubus.home.paths import Home, make_private
 from gpubus.home.settings import account_name
@@ -58,6 +59,12 @@ def define_invite(parser: argparse.ArgumentParser) -> Action:
         default=inviting.EXPIRES_S,
         metavar="T",
         help="how long the token is good for (default 1d)",
+    )
+    add(
+        "--listen",
+        type=checked(parse_address),
+        metavar="ADDR",
+        help="first let other machines reach this one there, as `gpubus up --listen` does",
     )
     add_json(parser)
     return _invite
@@ -109,6 +116,8 @@ def _invite(arguments: argparse.Namespace) -> int:
     member = Member(
         arguments.name, role, tuple(dict.fromkeys(arguments.vlan)), "", arguments.account
     )
+    if arguments.listen:
+        _listen(Home.locate(), arguments.listen)
     with connect(start=True) as session:
         require_current_services(Home.locate())
         token, expires_at, listing = inviting.invite(session, member, arguments.expires)
@@ -123,10 +132,19 @@ def _invite(arguments: argparse.Namespace) -> int:
     if others := listing.roster.named(token.name):
         say(f"{token.name} is a member already: this adds a key, as {others[0].role}.")
     if parse_address(token.endpoint).is_loopback():
-        say("it works on this machine only. For others, first run: gpubus up --listen ADDRESS")
+        say("it works on this machine only. For another, add: --listen THIS_MACHINES_ADDRESS")
     if bus_name(token.vlan) in listing.behind:
         say(f"the bus of VLAN {token.vlan} does not answer. The token works once it is back.")
     return 0
+
+
+def _listen(home: Home, address: Address) -> None:
+    make_private(home.state)
+    with locked(home.run / "control.lock"):
+        draft = Draft(home).apply(Flags(listen=address))
+        check_is_local(address)
+        control.configure(home, draft)
+        starting.bring_up(home, say)
 
 
 def _join(arguments: argparse.Namespace) -> int:

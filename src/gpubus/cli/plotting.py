@@ -39,7 +39,8 @@ def _timeline(arguments: argparse.Namespace) -> int:
         )
     clients: dict[int, Steps | str] = {}
     for number in numbers:
-        steps = read_steps(logs[number], rule) if number in logs else None
+        has_log = number in logs and logs[number].stat().st_size
+        steps = read_steps(logs[number], rule) if has_log else None
         clients[number] = "no log" if not steps else steps if steps.modes else "no TRAIN rows"
     paths = plot_timeline(clients, rule[:2], out.with_suffix(""))
     say(f"the figure is {paths[0]} and {paths[1]}")

@@ -7,15 +7,15 @@ from math import inf
 
 from gpubus.api import sending
 from gpubus.api.options import Batch
-from gpubus.api.results import CANCELLED_CODE, result_of
 from gpubus.api.session import Session
 from gpubus.cli.job_options import add_job_options, batch_of
 from gpubus.cli.main import Action
 from gpubus.cli.signals import Detached, Signals
-from gpubus.cli.terminal import JobOutput, Narrator, by_state, connect, say
+from gpubus.cli.terminal import JobOutput, Narrator, connect, say
 from gpubus.home.paths import Home
-from gpubus.messages.jobs import Job, Selection, Stream
+from gpubus.messages.jobs import CANCELLED_CODE, Job, Selection, Stream
 from gpubus.model.errors import SubmitError, Unreachable
+from gpubus.model.tallies import by_state
 from gpubus.model.units import counted, format_duration, format_size
 from gpubus.services.client import operations
 from gpubus.services.client.core import Watch
@@ -61,7 +61,7 @@ class _Run:
         _tell_of_end(job, bool(job.reason and not job.reason.startswith("exited with code")))
         if job.state == "cancelled" and self._signals.interrupted:
             return 128 + signal.SIGINT
-        code = result_of(job).exit_code
+        code = job.exit_code()
         if code == 0 and not fetched:
             return 1
         return code if code is not None else CANCELLED_CODE if job.state == "cancelled" else 1
@@ -196,7 +196,7 @@ def _tell_of_end(job: Job, with_reason: bool) -> None:
     if job.start and job.start.why_cold:
         say(f"job {job.id} started cold: {job.start.why_cold}")
     # A job that was stopped for it has it as its reason.
-    if job.usage and job.usage.warning and job.usage.warning not in (job.reason or ""):
-        say(f"job {job.id} had a warning: {job.usage.warning}")
+    if (warning := job.warning()) and warning not in (job.reason or ""):
+        say(f"job {job.id} had a warning: {warning}")
     if with_reason:
         say(f"job {job.id} {job.state}: {job.reason}")

@@ -173,7 +173,7 @@ def _what_is_left(home: Home) -> str:
     with suppress(GpubusError):
         if running(home, SCHEDULER) and home.settings.exists():
             with closing(Session(credentials(home), patience_s=2)) as session:
-                hosts, queued = session.run(call(session.core, SCHEDULER, ListHosts(), HostList))
+                hosts, queued, *_ = session.run(call(session.core, SCHEDULER, ListHosts(), HostList))
             elsewhere = len({job_id for host in hosts for job_id in host.jobs})
             kept = f" It keeps {counted(queued, 'queued job')} for the next `gpubus up`."
             going_on = f" Other machines go on with {counted(elsewhere, 'job')}."

@@ -6,7 +6,6 @@ import time
 
 from gpubus.api.results import JobResult, result_of
 from gpubus.cli.arguments import add_json, count
-from gpubus.cli.listing import indexes, starts_in, wait_and_run
 from gpubus.cli.main import Action
 from gpubus.cli.tables import print_fields, print_json
 from gpubus.cli.terminal import connect
@@ -15,6 +14,7 @@ from gpubus.messages.jobs import Job, JobSpec
 from gpubus.model.units import counted, format_duration, format_size
 from gpubus.services.client import operations
 from gpubus.services.client.ids import format_ids
+from gpubus.views.rows import indexes, starts_in, wait_and_run
 
 
 def define_show(parser: argparse.ArgumentParser) -> Action:
@@ -112,6 +112,7 @@ def _wish(job: JobResult, spec: JobSpec) -> str:
         **dict.fromkeys(job.needs, True),
         "failover": spec.failover,
         "preemptible": spec.preemptible,
+        "a notice of its end": spec.notify,
         f"{spec.retries:,} {'retry' if spec.retries == 1 else 'retries'}": spec.retries,
     }
     return ", ".join([", ".join(room) + each, *(wish for wish, given in wishes.items() if given)])

@@ -13,13 +13,12 @@ from gpubus.cli.main import Action
 from gpubus.cli.tables import print_fields, print_json, print_table
 from gpubus.cli.terminal import say
 from gpubus.cluster import control
-from gpubus.cluster.plan import nodes_of
-from gpubus.home.network import credentials, has_joined, own_network
+from gpubus.cluster.plan import expected_services
+from gpubus.home.network import credentials, has_joined, own_key_file, own_network
 from gpubus.home.paths import Home
-from gpubus.home.presence import SUPERVISOR, all_running, last_error, running, this_build
-from gpubus.home.settings import read_settings
+from gpubus.home.presence import SUPERVISOR, all_running, last_error, this_build
 from gpubus.messages.frames import BusQuery, BusReport
-from gpubus.messages.members import BUS, PEOPLE, BusAddress, bus_name
+from gpubus.messages.members import BUS, BusAddress, bus_name
 from gpubus.model.errors import GpubusError
 
 _ORDER = (SUPERVISOR, "bus", "router", "scheduler", "store", "host", "runner", "client")
@@ -51,13 +50,14 @@ def _status(arguments: argparse.Namespace) -> int:
         {"role": "keeper", "name": host, "pid": pid, "vlan": vlans.get(host), "job": job_id}
         for host, (pid, job_id) in control.keepers(home)
     ]
-    joined, expected = has_joined(home), _expected(home)
+    joined, expected = has_joined(home), expected_services(home)
     buses = [_bus_fields(home, bus, vlans) for bus in _buses(home)] if alive or joined else []
     missing = [name for name in expected if name not in vlans] if alive else []
     only_submits = joined and not expected
     if arguments.json:
         fields = {"home": str(home.state), "version": gpubus.__version__}
-        print_json({**fields, "services": services, "buses": buses})
+        key_file = str(path) if (path := own_key_file(home)).exists() else None
+        print_json({**fields, "key_file": key_file, "services": services, "buses": buses})
     elif services or buses:
         _print(home, services, buses)
     if only_submits:
@@ -76,15 +76,6 @@ def _status(arguments: argparse.Namespace) -> int:
     if any(service.get("stale") for service in services):
         say("gpubus was installed again since these services started: run `gpubus restart`.")
     return 0 if alive and not missing and not stuck else 1
-
-
-def _expected(home: Home) -> list[str]:
-    with suppress(GpubusError):
-        path = home.applied_settings if running(home, SUPERVISOR) else home.settings
-        return [node.name for node in nodes_of(read_settings(path), path)]
-    network = own_network(home)  # A scenario's home has no settings.
-    nodes = [m.name for m in network.members if m.role not in PEOPLE] if network else []
-    return [*(bus_name(bus.vlan) for bus in network.buses), *nodes] if network else []
 
 
 def _buses(home: Home) -> tuple[BusAddress, ...]:

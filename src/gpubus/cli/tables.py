@@ -8,14 +8,8 @@ from collections.abc import Sequence
 from rich.cells import cell_len, set_cell_size
 
 from gpubus.model.text import printable
+from gpubus.views.rows import STATE_STYLES
 
-STATE_STYLES = {
-    **dict.fromkeys(("running", "starting", "connecting"), "cyan"),
-    **dict.fromkeys(("succeeded", "up", "ready"), "green"),
-    **dict.fromkeys(("failed", "lost", "silent"), "red"),
-    **dict.fromkeys(("queued", "unknown", "draining"), "yellow"),
-    "cancelled": "dim",
-}
 LAST_CELLS = 22
 
 

@@ -6,8 +6,7 @@ import re
 import select
 import sys
 import time
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
 from gpubus.api.local import find_cluster
@@ -39,14 +38,6 @@ def say(message: str) -> None:
 def listed(job_ids: Sequence[int]) -> str:
     shown = ", ".join(map(str, job_ids[:10])) + ", ..." * (len(job_ids) > 10)
     return f"{counted(len(job_ids), 'job')} ({shown})"
-
-
-def by_state(jobs: Iterable[tuple[Job, int]]) -> str:
-    """Each job comes with how many it stands for."""
-    states = Counter[str]()
-    for job, count in jobs:
-        states["held" if job.held and job.state == "queued" else job.state] += count
-    return ", ".join(f"{number:,} {state}" for state, number in states.most_common())
 
 
 class Narrator(Observer):

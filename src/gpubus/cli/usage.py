@@ -11,9 +11,10 @@ from gpubus.cli.tables import print_json, print_table
 from gpubus.cli.terminal import connect, say
 from gpubus.messages.jobs import Selection
 from gpubus.model.errors import InputError
-from gpubus.model.units import format_duration, parse_duration
-from gpubus.reports.usage import UserUsage, usage_by_user
+from gpubus.model.units import parse_duration
+from gpubus.reports.usage import usage_by_user
 from gpubus.services.client import operations
+from gpubus.views.rows import USAGE_HEADER, usage_row
 
 
 def define_usage(parser: argparse.ArgumentParser) -> Action:
@@ -46,16 +47,7 @@ def _usage(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json([usage._asdict() for usage in usages])
     elif usages:
-        header = ("USER", "JOBS", "GPU-HOURS", "MEAN WAIT", "LONGEST WAIT", "RUNNING", "WAITING")
-        print_table(header, [_row(usage) for usage in usages])
+        print_table([title.upper() for title in USAGE_HEADER], list(map(usage_row, usages)))
     else:
         say("no job has waited or run in that time." if jobs else "no job was submitted yet.")
     return 0
-
-
-def _row(usage: UserUsage) -> tuple[object, ...]:
-    waits = (
-        None if s is None else format_duration(s) for s in (usage.mean_wait_s, usage.max_wait_s)
-    )
-    hours = "<0.01" if 0 < usage.gpu_hours < 0.005 else f"{usage.gpu_hours:.2f}"
-    return usage.user, usage.jobs, hours, *waits, usage.running, usage.waiting

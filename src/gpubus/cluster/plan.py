@@ -5,12 +5,16 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from gpubus.home.settings import NodeSettings, Settings
-from gpubus.messages.members import BUS, SCHEDULER, STORE, Role, bus_name
-from gpubus.model.errors import InputError
+from gpubus.home.network import own_network
+from gpubus.home.paths import Home
+from gpubus.home.presence import SUPERVISOR, running
+from gpubus.home.settings import NodeSettings, Settings, read_settings
+from gpubus.messages.members import BUS, PEOPLE, SCHEDULER, STORE, Role, bus_name
+from gpubus.model.errors import GpubusError, InputError
 
 RUNNER = "runner.0"
 ROLES: dict[str, Role] = {
@@ -77,3 +81,12 @@ def login_name() -> str:
 
 def plain_name(text: str, default: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "-", text)[:50] or default
+
+
+def expected_services(home: Home) -> list[str]:
+    with suppress(GpubusError):
+        path = home.applied_settings if running(home, SUPERVISOR) else home.settings
+        return [node.name for node in nodes_of(read_settings(path), path)]
+    network = own_network(home)  # A scenario's home has no settings.
+    nodes = [m.name for m in network.members if m.role not in PEOPLE] if network else []
+    return [*(bus_name(bus.vlan) for bus in network.buses), *nodes] if network else []

@@ -4,6 +4,7 @@ The **head** is the home that runs the scheduler, and its `network.json` names e
 runs. Any other home has joined, and knows only its own nodes, its user and their buses.
 """
 
+from pathlib import Path
 from typing import NamedTuple
 
 from gpubus.home.files import read_record, write_record
@@ -71,9 +72,14 @@ def _as_a_member(home: Home) -> Credentials:
         )
     network = read_record(home.membership, Network)
     member = network.member(network.user)
-    return Credentials(
-        network, member, read_key(home.member_key if member.joined else home.user_key)
-    )
+    return Credentials(network, member, read_key(own_key_file(home)))
+
+
+def own_key_file(home: Home) -> Path:
+    if not (has_joined(home) and home.membership.exists()):
+        return home.user_key
+    network = read_record(home.membership, Network)
+    return home.member_key if network.member(network.user).joined else home.user_key
 
 
 def roster_of(home: Home, keeper: str) -> Roster:

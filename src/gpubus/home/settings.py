@@ -175,6 +175,7 @@ class HostSettings:
     outsider_utilization: Annotated[float, fraction] = 0.1
     cuda_context: Size = 2**29
     stop_overuse_after: Interval = 5.0
+    warn_idle_after: Retention = 900.0
     address: Annotated[str | None, _host_address] = None
     gang_ports: Annotated[range, _port_range] = range(29500, 30000)
     account: Annotated[str, account_name] = "nobody"

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from math import ceil
 from typing import NamedTuple
 
@@ -24,29 +25,33 @@ class Panel(NamedTuple):
 
 
 def panels(history: History, summary: Summary) -> list[Panel]:
-    found = [_placement(history), _queue(history), _utilization(history)]
+    found = [
+        placement(history, time_axis(history.end_s, 10)),
+        _queue(history),
+        _utilization(history),
+    ]
     if summary["jct_histogram_edges_s"]:
         found += [_histogram(summary), _distribution(history, summary)]
     return [*found, *([_traffic(history)] if history.traffic else []), _hosts(history)]
 
 
-def _lanes(labels: list[str], end_s: float) -> Chart:
+def _lanes(labels: list[str], x: Axis) -> Chart:
     every = ceil(len(labels) / 32) or 1
     ticks = [
         (len(labels) - n - 0.5, label[-20:]) for n, label in enumerate(labels) if n % every == 0
     ]
     height = 36 + max(min(24 * len(labels), 520), 48)
-    return Chart(time_axis(end_s, 10), Axis(len(labels) or 1, ticks), WIDE, height, left=130)
+    return Chart(x, Axis(len(labels) or 1, ticks), WIDE, height, left=130)
 
 
-def _placement(history: History) -> Panel:
+def placement(history: History, x: Axis) -> Panel:
     spans = list(busy_spans(history))
     slots = {(host, gpu) for host, gpus in history.hosts.items() for gpu in gpus}
     slots |= {(host, gpu) for _, host, gpus, _, _ in spans for gpu in gpus}
     if len(slots) > MOST_LANES or sum(len(span[2]) for span in spans) > MOST_BOXES:
-        return _load_by_host(history)
+        return _load_by_host(history, x)
     lanes = {slot: len(slots) - n - 1 for n, slot in enumerate(sorted(slots))}
-    chart = _lanes([f"{host}:{gpu}" for host, gpu in lanes], history.end_s)
+    chart = _lanes([f"{host}:{gpu}" for host, gpu in lanes], x)
     clients = [name for name, _ in Counter(job.client for job, *_ in spans).most_common()]
     named = sorted(clients[:COLOURS])
     for job, host, gpus, start_s, end_s in spans:
@@ -59,14 +64,14 @@ def _placement(history: History) -> Panel:
                 (lane + 0.12, lane + 0.88),
                 series,
                 tip,
-                1 if job.completed else 0.45,
+                1 if job.completed or job.state is None else 0.45,
             )
     title = "Jobs on GPUs over time"
     legend = (*named, *["others"] * (len(clients) > COLOURS))
     return Panel(title, chart.render(title, grid=False), legend, wide=True)
 
 
-def _load_by_host(history: History) -> Panel:
+def _load_by_host(history: History, x: Axis) -> Panel:
     """With too many jobs to draw each, a lane shows how busy a few hosts are."""
     hosts = sorted(history.hosts)
     size = ceil(len(hosts) / MOST_LANES) or 1
@@ -75,7 +80,7 @@ def _load_by_host(history: History) -> Panel:
     spans = defaultdict(list)
     for job, host, gpus, start_s, end_s in busy_spans(history):
         spans[group_of.get(host)].append((job.share * len(gpus), start_s, end_s))
-    chart = _lanes([group[0] for group in groups], history.end_s)
+    chart = _lanes([group[0] for group in groups], x)
     width_s = history.end_s / BINS
     for n, group in enumerate(groups):
         slots, lane = sum(len(history.hosts[host]) for host in group), len(groups) - n - 1
@@ -164,13 +169,20 @@ def _traffic(history: History) -> Panel:
                 )
                 rate.set(event["t"], 0)
         lines.append([point for point in _points(rate, history.end_s) if point[0] < history.end_s])
-    peak = max((level for line in lines for _, level in line), default=0)
+    return traffic(
+        dict(zip(sorted(history.traffic), lines, strict=True)), time_axis(history.end_s, 6)
+    )
+
+
+def traffic(lines: Mapping[int, Sequence[tuple[float, float]]], x: Axis) -> Panel:
+    """Each VLAN's bytes a second."""
+    peak = max((level for line in lines.values() for _, level in line), default=0)
     unit = 1024 ** (max(int(peak).bit_length() - 1, 0) // 10)
     scaled = number_axis(peak / unit, lambda value: format_size(int(value * unit)))
-    chart = Chart(time_axis(history.end_s, 6), scaled)
-    for series, line in enumerate(lines):
+    chart = Chart(x, scaled)
+    for series, line in enumerate(lines.values()):
         chart.steps(((t, level / unit) for t, level in line), min(series, COLOURS), filled=False)
-    legend = tuple(f"VLAN {vlan}" for vlan in sorted(history.traffic))
+    legend = tuple(f"VLAN {vlan}" for vlan in lines)
     return Panel(
         "Traffic per VLAN, each second", chart.render("Traffic per VLAN"), legend[: COLOURS + 1]
     )

@@ -1,7 +1,6 @@
 """A federated or split run in words, tables and charts, for the terminal and for its page."""
 
 from collections.abc import Iterable
-from math import ceil
 
 from gpubus.model.overruns import OVERRUN, OVERRUN_SEEN
 from gpubus.model.units import counted, format_duration, format_size
@@ -11,9 +10,8 @@ from gpubus.reports.learning import Learning
 from gpubus.reports.page import document, figure, table
 from gpubus.reports.summary import Summary
 from gpubus.reports.svg import number_axis, time_axis
-from gpubus.reports.training import curves
+from gpubus.reports.training import Line, curves, thinned
 
-POINTS = 400
 MOST_SET_ASIDE = 200
 
 
@@ -76,11 +74,11 @@ def page(run: Learning, summary: Summary) -> str:
         *tables(summary),
         *[Table(("Set aside", "At", "Why"), aside[:MOST_SET_ASIDE])] * bool(aside),
     ]
-    sections = [*map(figure, _panels(run)), *map(table, every)]
+    sections = [*map(figure, panels(run)), *map(table, every)]
     return document(title(summary), headline(summary), warnings(summary), sections)
 
 
-def _panels(run: Learning) -> Iterable[Panel]:
+def panels(run: Learning) -> Iterable[Panel]:
     over_time, tests = time_axis(run.end_s, 6), run.evaluations.values()
     lines = {
         name: [(e["t"], e[name.lower()]) for e in tests if name.lower() in e]
@@ -94,15 +92,11 @@ def _panels(run: Learning) -> Iterable[Panel]:
         ]
     for name, line in lines.items():
         if line:
-            yield curves(f"{name} over time", {name: _thinned(line)}, over_time)
+            yield curves(f"{name} over time", {name: thinned(line)}, over_time)
     if run.steps:
         by_step = number_axis(max(max(steps) for steps in run.steps.values()), least=1)
-        latencies = {
-            name: _thinned([(n, each.get("average_ms") or 0) for n, each in sorted(steps.items())])
+        latencies: dict[str, Line] = {
+            name: thinned([(n, each.get("average_ms") or 0) for n, each in sorted(steps.items())])
             for name, steps in sorted(run.steps.items())
         }
         yield curves("Average latency in ms, by step", latencies, by_step, 0, has_legend=True)
-
-
-def _thinned(line: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    return line[:: -ceil(len(line) / POINTS)][::-1]

@@ -27,20 +27,21 @@ def document(
     theme: str = "auto",
 ) -> str:
     title, style = text(name), files("gpubus.reports").joinpath("page.css").read_text()
-    tiles = "".join(
-        f"<div><dt>{text(label)}</dt><dd>{text(value)}</dd></div>"
-        for label, value in headline.items()
-    )
     warnings = "".join(f'<p class="warning">{text(line)}</p>' for line in lines)
     return (
         f'<!doctype html>\n<html lang="en" class="{text(theme)}"><head><meta charset="utf-8">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         f"<title>gpubus: {title}</title>\n<style>\n{style}</style></head>\n"
-        f"<body><h1>{title}</h1>\n<dl>{tiles}</dl>\n{warnings}\n<main>\n"
+        f"<body><h1>{title}</h1>\n{tiles(headline)}\n{warnings}\n<main>\n"
         + "\n".join(sections)
         + "\n</main></body></html>\n"
     )
+
+
+def tiles(headline: Mapping[str, str]) -> str:
+    pairs = (f"<dt>{text(label)}</dt><dd>{text(value)}</dd>" for label, value in headline.items())
+    return f"<dl>{''.join(f'<div>{pair}</div>' for pair in pairs)}</dl>"
 
 
 def figure(panel: Panel) -> str:

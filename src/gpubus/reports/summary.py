@@ -76,6 +76,10 @@ def jcts_of(jobs: Iterable[JobStory]) -> list[float]:
     return sorted(job.jct_s for job in jobs if job.completed and job.jct_s is not None)
 
 
+def percentile(ordered: Sequence[float], share: float) -> float:
+    return ordered[ceil(share * len(ordered)) - 1]
+
+
 def busy_spans(history: History) -> Iterator[tuple[JobStory, str, tuple[int, ...], float, float]]:
     """Each job's time on each of its hosts, with its GPUs there."""
     for job in history.jobs.values():
@@ -121,7 +125,7 @@ def _job_figures(jobs: list[JobStory], unanswered: int, edges_s: list[float]) ->
         "submitted": len(jobs) + unanswered,
         "completed": len(jcts_s),
         "mean_jct_s": fmean(jcts_s) if jcts_s else None,
-        "p99_jct_s": jcts_s[ceil(0.99 * len(jcts_s)) - 1] if jcts_s else None,
+        "p99_jct_s": percentile(jcts_s, 0.99) if jcts_s else None,
         "max_jct_s": max(jcts_s, default=None),
         "mean_wait_s": fmean(waits_s) if waits_s else None,
         "max_wait_s": max(waits_s, default=None),

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from math import ceil
+from typing import Any, TypeVar
 
 from gpubus.model.units import format_duration
 from gpubus.reports.charts import COLOURS, WIDE, Panel
@@ -12,7 +13,9 @@ from gpubus.reports.svg import Axis, Chart, number_axis, spanning_axis, time_axi
 
 Event = dict[str, Any]
 Line = list[tuple[float, float]]
+T = TypeVar("T")
 LAST_WINDOWS = 12
+POINTS = 400
 
 
 def dashboard(
@@ -20,21 +23,30 @@ def dashboard(
 ) -> str:
     """`kinds` samples the whole run, and `latest` has every recent event."""
     rounds, members = kinds.get("sync_end", []), kinds.get("members", [])
-    scalars, evaluations = (_curves(kinds.get(kind, [])) for kind in ("metrics", "eval"))
-    epochs = max((each["epoch"] for each in rounds), default=0)
-    panels = [_over_epochs(name, {name: line}, epochs) for name, line in scalars.items()]
-    panels += [_over_epochs(f"Evaluation: {k}", {k: v}, epochs) for k, v in evaluations.items()]
-    if rounds:
-        panels += [*_of_rounds(rounds, epochs), *_last_windows(latest)]
+    drawn = [*panels(kinds), *_last_windows(latest)]
     headline = _headline(rounds, members)
-    for name, line in list(evaluations.items())[:3]:
+    for name, line in list(_curves(kinds.get("eval", [])).items())[:3]:
         headline[name] = f"{line[-1][1]:.4g}"
     rows: list[tuple[object, ...]] = [
         (format_duration(each["t"]), ", ".join(map(str, each["ranks"])), each["dropped"])
         for each in members
     ]
-    sections = [*map(figure, panels), table(Table(("From", "Ranks", "Dropped so far"), rows))]
+    sections = [*map(figure, drawn), table(Table(("From", "Ranks", "Dropped so far"), rows))]
     return document(title, headline, [], sections, theme)
+
+
+def panels(kinds: Mapping[str, Sequence[Event]]) -> list[Panel]:
+    rounds = kinds.get("sync_end", [])
+    scalars, evaluations = (_curves(kinds.get(kind, [])) for kind in ("metrics", "eval"))
+    epochs = max((each["epoch"] for each in rounds), default=0)
+    found = [_over_epochs(name, {name: line}, epochs) for name, line in scalars.items()]
+    found += [_over_epochs(f"Evaluation: {k}", {k: v}, epochs) for k, v in evaluations.items()]
+    return [*found, *(_of_rounds(rounds, epochs) if rounds else ())]
+
+
+def thinned(items: list[T]) -> list[T]:
+    """Evenly spaced ones, which end with the last."""
+    return items[:: -(ceil(len(items) / POINTS) or 1)][::-1]
 
 
 def _headline(rounds: Sequence[Event], members: Sequence[Event]) -> dict[str, str]:

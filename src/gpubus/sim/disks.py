@@ -67,6 +67,11 @@ class MemoryJournal:
             if job and job_id > after_id and job.state in FINAL_STATES and selection.matches(job):
                 yield job
 
+    def ended_between(self, since_at: float, before: tuple[float, int]) -> Iterator[Job]:
+        ends = ((job.finished_at, job.id) for job in self.jobs.values() if job.finished_at)
+        wanted = sorted((end for end in ends if (since_at, 0) <= end < before), reverse=True)
+        return (self.jobs[job_id] for _, job_id in wanted)
+
 
 class MemoryLedger:
     def __init__(self) -> None:

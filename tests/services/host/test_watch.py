@@ -176,3 +176,16 @@ def test_a_job_whose_older_keeper_kept_its_first_limit_says_so(box):
     box.takes(1)
     box.grant(1, time_s=600.0)
     assert "could not be raised" in box.end(1, Outcome("time_limit", run_s=60.0)).usage.warning
+
+
+@pytest.mark.parametrize(("load", "is_warned"), [(0.0, True), (0.3, False), (None, False)])
+def test_a_job_that_leaves_its_gpu_idle_is_warned_once_and_goes_on(box, load, is_warned):
+    box.takes(1)
+    said = []
+    for sample in (0.0, 0.9, load, load, load, load):
+        box.now_s += 600
+        effects = box.sees(1, GIB, load=sample)
+        said.append([amend.notice for amend in acts(effects, Amend)])
+        assert not acts(effects, StopJob)
+    assert [len(each) for each in said] == [0, 0, 0, is_warned, 0, 0]
+    assert not is_warned or "it left GPU 0 idle for 15m" in box.end(1).usage.warning

@@ -66,6 +66,7 @@ class Line:
         self._news: SimpleQueue[News | Exception] = SimpleQueue()
         self._bell, self._is_closed = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), False
         self._idle, self._posting = threading.Event(), threading.Lock()
+        self.is_broken = False
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
@@ -88,7 +89,8 @@ class Line:
 
     def flush(self, timeout_s: float | None = None) -> None:
         """Until all that was sent has arrived, or its addressee has gone."""
-        self._idle.wait(timeout_s)
+        if not self.is_broken:
+            self._idle.wait(timeout_s)
 
     def receive(self, timeout_s: float) -> list[News]:
         """All that is at hand, once there is any."""
@@ -121,6 +123,7 @@ class Line:
                     if self._bell in select.select(waited, [], [], max(until_s - now_s(), 0))[0]:
                         os.eventfd_read(self._bell)
         except Exception as error:  # Such as a router's refusal.
+            self.is_broken = True
             self._news.put(error)
             self._idle.set()
 

@@ -16,10 +16,19 @@ from gpubus.model.overruns import late_result_warnings, overrun_warnings
 from gpubus.model.timing import duration_s
 from gpubus.train.adaptive import Adaptive
 from gpubus.train.federated.config import Federated
-from gpubus.train.federated.records import Discard, Joined, Left, Merge, Standing, Task, Update
+from gpubus.train.federated.records import (
+    Discard,
+    Dismiss,
+    Joined,
+    Left,
+    Merge,
+    Standing,
+    Task,
+    Update,
+)
 from gpubus.train.federated.selection import pick_by_oort
 
-HOLD_S = 0.25  # Past a task's budget, for how long later updates wait for it.
+HOLD_S = 0.25  # For how long an update waits for one whose budget ended sooner.
 STRIKES = 3
 
 
@@ -35,7 +44,7 @@ class Aggregator:
         self._buffer: list[tuple[Task, Update, int]] = []  # Each with its staleness.
         self._strikes: Counter[str] = Counter()
         self._links: dict[str, Adaptive] = defaultdict(Adaptive)
-        self._start_at_s = inf
+        self._late_in_a_row, self._start_at_s = 0, inf
         self._effects = Effects()
 
     def is_over(self) -> bool:
@@ -102,8 +111,9 @@ class Aggregator:
         for task in sorted(self._out.values(), key=self._end_of) if self._held else ():
             if task.unit in self._held:
                 return self._held[task.unit]
-            until_s = task.sent_s + task.budget_s + HOLD_S
-            if task.budget_s and task.unit not in self._late and now_s < until_s:
+            until_s = min(each.at_s for each in self._held.values()) + HOLD_S
+            is_due = task.budget_s and task.sent_s + task.budget_s < until_s
+            if is_due and task.unit not in self._late and now_s < until_s:
                 self._effects.wake_at_s = until_s
                 return None
         return None
@@ -119,6 +129,12 @@ class Aggregator:
             self._refuse(name, update.fault)
         else:
             standing.experience.learn(name, update.utility, lasted_s, task.version + 1)
+        self._late_in_a_row = self._late_in_a_row + 1 if is_late else 0
+        if self._late_in_a_row > STRIKES * len(self._trainers):
+            raise GpubusError(
+                f"the last {self._late_in_a_row} updates have all missed the deadline.\n"
+                f"The latest took {update.at_s - task.sent_s:.1f} s: raise deadline in the config."
+            )
         if update.fault or is_late:
             self._late.discard(task.unit)
             self._effects.act.append(Discard(task.unit))
@@ -129,6 +145,7 @@ class Aggregator:
     def _refuse(self, name: str, fault: str) -> None:
         if self._strikes[name] >= STRIKES:
             self._present.discard(name)
+            self._effects.act.append(Dismiss(name))
             fault += f", {STRIKES} times in a row. It is not asked again"
         self._set_aside(name, fault)
         if sum(count >= STRIKES for count in self._strikes.values()) == len(self._trainers):

@@ -12,7 +12,16 @@ from gpubus.train import codec
 from gpubus.train.channel.core import Message
 from gpubus.train.federated.aggregator import Aggregator
 from gpubus.train.federated.config import Federated
-from gpubus.train.federated.records import Discard, Joined, Left, Merge, Standing, Task, Update
+from gpubus.train.federated.records import (
+    Discard,
+    Dismiss,
+    Joined,
+    Left,
+    Merge,
+    Standing,
+    Task,
+    Update,
+)
 from gpubus.train.runs import saving
 from gpubus.train.runs.hub import Outlet
 from gpubus.train.runs.script import Script
@@ -31,6 +40,7 @@ class Federation:
         self._events: list[object] = []
         self._joined: set[int] = set()
         self._changes: dict[int, list[Tensor]] = {}
+        self._sent_s: dict[int, float] = {}  # By spoke.
         self._packed = self._shared.packed()
         self.is_over = False
         outlet.tell([note("resumed", round=standing.version)] * bool(saved))
@@ -60,7 +70,10 @@ class Federation:
             if isinstance(action, Task):
                 labels, data = self._packed
                 head = {"say": "task", "task": action, "labels": labels}
-                self._outlet.send(self._names.index(action.trainer), head, data)
+                self._sent_s[spoke := self._names.index(action.trainer)] = self._outlet.now_s()
+                self._outlet.send(spoke, head, data)
+            elif isinstance(action, Dismiss):
+                self._outlet.send(self._names.index(action.trainer), {"say": "done"})
             elif isinstance(action, Discard):
                 self._changes.pop(action.unit, None)
             else:
@@ -76,7 +89,7 @@ class Federation:
         return effects.wake_at_s
 
     def _update(self, spoke: int, message: Message) -> Update:
-        head, link = message.head, self._config.spokes()[spoke]
+        head, size_bytes = message.head, len(message.payload)
         utility: Any = head["utility"]
         fault = None if isfinite(utility) else "its loss is not finite"
         try:
@@ -84,11 +97,11 @@ class Federation:
             self._changes[head["unit"]] = change
         except codec.BadTensors as error:
             fault = str(error)
-        upload_s = max(message.took_s, link.crossing_s(len(message.payload)))
-        link_s = upload_s + max(head["download_s"], link.crossing_s(len(self._packed[1])))
+        link_s = max(message.at_s - self._sent_s.get(spoke, message.at_s) - head["held_s"], 0)
+        upload_s = max(message.took_s, link_s * size_bytes / (size_bytes + len(self._packed[1])))
         return Update(
             *(head["unit"], message.at_s, head["compute_s"], head["samples"], utility),
-            *(link_s + 2 * link.jitter, upload_s, len(message.payload), head["position"], fault),
+            *(link_s, upload_s, size_bytes, head["position"], fault),
         )
 
     def _merge(self, merge: Merge) -> None:

@@ -7,7 +7,7 @@ from gpubus.model.errors import InputError
 from gpubus.train.sheets import read_sheet
 
 _TITLES = {
-    "time": ("time", "times", "timestamp", "t", "seconds", "datetime"),
+    "time": ("time", "times", "timestamp", "t", "seconds", "datetime", "timedays"),
     "latitude": ("latitude", "lat"),
     "longitude": ("longitude", "lon", "lng", "long"),
 }

@@ -56,6 +56,10 @@ class Discard(NamedTuple):
     unit: int
 
 
+class Dismiss(NamedTuple):
+    trainer: str
+
+
 @dataclass
 class Standing:
     version: int = 0

@@ -48,8 +48,9 @@ class Simulation:
         return self._clock.now_s
 
     def send(self, spoke: int, head: Head, payload: bytes = b"") -> None:
-        message = Message("", head, payload)
-        self._clock.after(self._crossing_s(spoke, payload), self._train, spoke, message)
+        if head["say"] == "task":
+            message = Message("", head, payload)
+            self._clock.after(self._crossing_s(spoke, payload), self._train, spoke, message)
 
     def tell(self, notes: Iterable[Note]) -> None:
         at_s = self._clock.now_s
@@ -72,7 +73,7 @@ class Simulation:
             compute_s += max(self._free_at_s[me.device] - self._clock.now_s, 0)
             self._free_at_s[me.device] = self._clock.now_s + compute_s
         lasts_s = duration_s(compute_s, Task(*message.head["task"]).budget_s)
-        answer = Message("", head | {"compute_s": compute_s}, data)
+        answer = Message("", head | {"compute_s": compute_s, "held_s": lasts_s}, data)
         self._clock.after(lasts_s + self._crossing_s(spoke, data), self._deliver, spoke, answer)
 
     def _deliver(self, spoke: int, message: Message) -> None:

@@ -51,7 +51,7 @@ class Worker:
         head = {"say": "update", "unit": task.unit, "labels": labels, "samples": len(self._data)}
         head["utility"] = len(self._data) * torch.cat(squares).mean().sqrt().item()
         head["position"] = self._mobility.position(task.clock_s) if self._mobility else None
-        return head | {"download_s": message.took_s}, data
+        return head, data
 
     def _indexes(self, task: Task) -> Iterator[list[int]]:
         config, size = self._config, len(self._data)
@@ -77,4 +77,4 @@ def serve(config: Federated, folder: Path, number: int, hub: ToHub, devices: str
             if task.budget_s and not devices:  # On one machine the desk says it.
                 print(each.event, *(f"{k}={v}" for k, v in each.fields.items()), file=sys.stderr)
         time.sleep(max(began_s + duration_s(compute_s, task.budget_s) - now_s(), 0))
-        hub.send(head | {"compute_s": compute_s}, data)
+        hub.send(head | {"compute_s": compute_s, "held_s": now_s() - message.at_s}, data)

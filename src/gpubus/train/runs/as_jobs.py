@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from gpubus.api import sending
@@ -32,6 +33,16 @@ _FIND_PYTHON = 'if [ -x "$0" ] && [ -z "$VIRTUAL_ENV" ]; then exec "$0" "$@"; fi
 LEAVE_WITHIN_S = 5.0
 
 
+class _Once(Observer):
+    """Every part's submit has the same to say."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = cache(say)
+
+    def notice(self, text: str) -> None:
+        self._say(text.replace("--snapshot", "snapshot = true in .gpubus.toml"))
+
+
 class Jobs:
     def __init__(
         self, session: Session, kind: Kind, path: Path, config: Config, say: Callable[[str], None]
@@ -44,6 +55,7 @@ class Jobs:
         self.bus = session.network.bus(session.network.member(session.user).vlans[0])
         self._ids: dict[int, str] = {}
         self._said: dict[int, str] = {}
+        self._observer = _Once(say)
 
     def start_hub(self) -> None:
         is_split = self.brief.kind == "split"
@@ -53,10 +65,12 @@ class Jobs:
 
     def start_spokes(self) -> None:
         for number, each in enumerate(self._config.spokes()):
-            needs = [each.data] if each.data and os.path.isabs(each.data) else []
-            self._submit(
-                part_of(number), str(each.name), each, 1, {"needs": needs} if needs else {}
-            )
+            options: JobOptions = {}
+            if each.data and os.path.isabs(each.data):
+                options["needs"] = [each.data]
+                if not os.path.exists(each.data):  # Then its host may well not see this folder.
+                    options["snapshot"] = True
+            self._submit(part_of(number), str(each.name), each, 1, options)
         self._open()
         self._say(f"its parts are jobs {min(self._ids)} to {max(self._ids)}.")
 
@@ -104,7 +118,7 @@ class Jobs:
         session, batch = self._session, describe_job(command, options)
         try:
             (watch,) = session.run(
-                sending.send(session.core, Home.locate(), session.user, batch, Observer())
+                sending.send(session.core, Home.locate(), session.user, batch, self._observer)
             )
         except InputError as error:
             raise InputError(f"{name}: {error}") from None

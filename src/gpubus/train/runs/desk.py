@@ -44,6 +44,8 @@ def attend(crew: Crew, folder: RunFolder, show: Callable[[list[Event]], None]) -
                 elif isinstance(news, Message):
                     if _take(news, folder, show):
                         return
+                    if news.head["say"] == "file":
+                        line.send(HUB, {"say": "saved"})
                     if not has_spokes:
                         crew.start_spokes()
                     has_spokes, trouble = True, None

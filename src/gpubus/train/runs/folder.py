@@ -62,6 +62,8 @@ class RunFolder:
     def _earlier(self) -> Learning:
         if not (self.path / CHECKPOINT).is_file():
             raise InputError(f"{self.path} has no {CHECKPOINT} to resume from.")
+        if not (self.path / CHECKPOINT).stat().st_size:
+            raise InputError(f"{self.path / CHECKPOINT} is empty.\nRestore it, or start a new run.")
         if (events := self.path / EVENTS).is_file():  # A kill may have cut its last line short.
             with events.open("rb+") as file:
                 file.truncate(file.read().rfind(b"\n") + 1)

@@ -35,6 +35,10 @@ class Hub(Protocol):
         """Returns when it wants to step again."""
 
 
+class DeskLost(Exception):
+    """What was on its way there is gone, so a new hub must go on from the desk's checkpoint."""
+
+
 def part_of(spoke: int) -> str:
     return f"spoke{spoke}"
 
@@ -45,7 +49,8 @@ class HubShell:
         self._origin_s, self._told_s = now_s(), -inf
         self._events: list[Event] = []
         self._present: set[str] = set()
-        self._has_desk = True
+        self._unsent: dict[str, bytes] = {}  # Files. On a slow link only the newest of each goes.
+        self._is_saving = False
 
     def now_s(self) -> float:
         return now_s() - self._origin_s
@@ -60,18 +65,20 @@ class HubShell:
             )
 
     def save(self, name: str, data: bytes) -> None:
-        self._tell_the_desk()
-        self._line.send(DESK, {"say": "file", "name": name}, data)
+        self._unsent[name] = data
+        if not self._is_saving:
+            self._send_files()
 
     def serve(self, make: Callable[[bytes], Hub]) -> None:
         """`make` is given the checkpoint, which may be empty."""
         if not (found := self._wait_for_the_desk()):
+            self.say_goodbye({"say": "failed", "why": "the run's hub gave up waiting for you."})
             return
         start, news = found
         self._origin_s = now_s() - start.head["t"]
         hub = make(start.payload)
         self.tell([note("hub_started", pid=os.getpid(), host=os.environ.get("GPUBUS_HOST"))])
-        while self._has_desk:
+        while True:
             for each in news:
                 self._pass_on(each, hub)
             wake_at_s = hub.step()
@@ -83,7 +90,7 @@ class HubShell:
         self.say_goodbye({"say": "finished"})
 
     def say_goodbye(self, to_the_desk: Head) -> None:
-        self._tell_the_desk()
+        self._send_files()
         for part in self._present - {DESK}:
             self._line.send(part, {"say": "done"})
         self._line.send(DESK, to_the_desk)
@@ -93,6 +100,7 @@ class HubShell:
         news, until_s = list[News](), now_s() + max(DESK_WITHIN_S, self._timeout_s)
         while now_s() < until_s and Went(DESK) not in (e for e in news if type(e) is Went):
             news += self._line.receive(TELL_EVERY_S)
+            self._present.update(each.part for each in news)
             until_s = inf if any(each.part == DESK for each in news) else until_s
             for each in news:
                 if isinstance(each, Message) and each.part == DESK:
@@ -101,8 +109,10 @@ class HubShell:
 
     def _pass_on(self, news: News, hub: Hub) -> None:
         (self._present.discard if isinstance(news, Went) else self._present.add)(news.part)
+        if news.part == DESK and not isinstance(news, Message):
+            raise DeskLost
         if not news.part.removeprefix("spoke").isdigit():
-            self._has_desk &= not isinstance(news, Went)
+            self._send_files()  # The desk has saved the last.
             return
         spoke = int(news.part.removeprefix("spoke"))
         if isinstance(news, Went):
@@ -111,6 +121,12 @@ class HubShell:
             hub.on_gone(spoke, "it has started again")
         else:
             hub.on_message(spoke, news._replace(at_s=news.at_s - self._origin_s))
+
+    def _send_files(self) -> None:
+        self._tell_the_desk()
+        self._is_saving, files, self._unsent = bool(self._unsent), self._unsent, {}
+        for name, data in files.items():
+            self._line.send(DESK, {"say": "file", "name": name}, data)
 
     def _tell_the_desk(self) -> None:
         if self._events:

@@ -72,10 +72,18 @@ def _play(part: str, brief: Brief, bus: BusAddress, rank: int, threads: int) -> 
     from gpubus.train.runs.part import play
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The desk ends it.
+    threading.Thread(target=_end_with_the_desk, daemon=True).start()
     os.dup2(2, 1)  # The command's own output is its summary.
     os.environ["LOCAL_RANK"] = str(rank)
     torch.set_num_threads(threads)
     sys.exit(play(part, brief, bus))
+
+
+def _end_with_the_desk() -> None:
+    """The bus goes with it, so nothing else would tell."""
+    if desk := multiprocessing.parent_process():
+        desk.join()
+        os._exit(1)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from gpubus.train.federated import trainer
 from gpubus.train.federated.config import Federated
 from gpubus.train.federated.hub import Federation
 from gpubus.train.runs.config import Config
-from gpubus.train.runs.hub import Hub, HubShell
+from gpubus.train.runs.hub import DeskLost, Hub, HubShell
 from gpubus.train.runs.kinds import VARIABLE, Brief, config_of
 from gpubus.train.runs.script import Script
 from gpubus.train.runs.spoke import Done, ToHub
@@ -34,8 +34,13 @@ def play(part: str, brief: Brief, bus: BusAddress) -> int:
             shell = HubShell(line, config.timeout)
             try:
                 shell.serve(partial(_hub, config, folder, shell))
+            except DeskLost:
+                print("the command that runs this has not been heard from.", file=sys.stderr)
+                return 1
             except Exception as error:  # It would fail again, so it is not to be restarted.
                 shell.say_goodbye({"say": "failed", "why": _told(error)})
+                if line.is_broken:
+                    raise
         return 0
     number = int(part.removeprefix("spoke"))
     with Line(brief.ticket, bus, part, config.spokes()[number].link()) as line:

@@ -25,6 +25,13 @@ def state_of(model: nn.Module) -> dict[str, Any]:
     return {name: each.cpu() for name, each in model.state_dict().items()}
 
 
+def optimizer_state_of(optimizer: torch.optim.Optimizer) -> dict[int, dict[str, Any]]:
+    return {
+        number: {key: each.cpu() if torch.is_tensor(each) else each for key, each in state.items()}
+        for number, state in optimizer.state_dict()["state"].items()
+    }
+
+
 def checkpoint(model: nn.Module, **rest: object) -> bytes:
     return as_bytes({"format": FORMAT, "model": state_of(model), **rest})
 

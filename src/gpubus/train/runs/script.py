@@ -45,9 +45,12 @@ class Script:
         return self._module.model()
 
     def data(self, number: int) -> Any:
+        """From one seed, so that a random split is the same split for every member."""
+        torch.manual_seed(self._config.seed)
         return self._sized(self._module.data(self._config.member(number)), "data")
 
     def test_data(self) -> Any:
+        torch.manual_seed(self._config.seed)
         make = getattr(self._module, "test_data", None)
         return self._sized(make(), "test_data") if make else None
 

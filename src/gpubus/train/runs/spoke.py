@@ -29,13 +29,13 @@ class ToHub:
         """It joins each hub that comes, and skips what an earlier one said."""
         while True:
             self._news += self._line.receive(0 if self._news else 1)
-            is_stale = sum(not isinstance(each, Message) for each in self._news) > 0
             news = self._news.popleft() if self._news else None
+            is_stale = any(not isinstance(each, Message) for each in self._news)
             if isinstance(news, Message) and news.head["say"] == "done":
                 raise Done
             if isinstance(news, Message) and not is_stale:
                 return news
-            if isinstance(news, Came):
+            if isinstance(news, Came) and not is_stale:
                 place = {"pid": os.getpid(), "host": os.environ.get("GPUBUS_HOST")}
                 self.send({"say": "join", **self.introduction, **place})
             if isinstance(news, Came | Went):

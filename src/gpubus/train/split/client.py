@@ -43,8 +43,6 @@ class Client:
         while True:
             head = message.head
             base = self._front.load_packed(head["labels"], message.payload)
-            if head["figures"]:
-                self._log("TEST", head["step"], **head["figures"])
             message = self._train(head["step"], head["until"]) or self._average(head, base)
 
     def _encoding(self) -> Encoding:
@@ -82,12 +80,10 @@ class Client:
                 self._link.observe(latency_ms, self._rule)
                 size_bytes = len(data) + len(answer.payload)
                 facts = {"loss": answer.head["loss"], "encoding": encoding, "bytes": size_bytes}
-                self._log("TRAIN", step, latency_ms=latency_ms, **facts)
+                self._log(step, latency_ms=latency_ms, **facts)
         return None
 
     def _average(self, go: Head, base: Tensor) -> Message:
-        if go["step"] >= self._steps:
-            return self._hub.next()
         labels, data = self._front.change_since(base, self._feedback, self._encoding())
         stride = self._config.slow_sync**self._link.level
         self._send(
@@ -95,7 +91,7 @@ class Client:
         )
         return self._hub.next()
 
-    def _log(self, status: str, step: int, **facts: Any) -> None:
-        epoch = max(step - 1, 0) // self._in_an_epoch + 1
-        row = {"client": self._number + 1, "status": status, "epoch": epoch, "step": step, **facts}
+    def _log(self, step: int, **facts: Any) -> None:
+        epoch = (step - 1) // self._in_an_epoch + 1
+        row = {"client": self._number + 1, "status": "TRAIN", "epoch": epoch, "step": step, **facts}
         self._rows.append(row | {"average_ms": self._link.average_ms, "next": self._encoding()})

@@ -23,7 +23,8 @@ def halves_of(model: Any, cut: int | None) -> Halves:
     elif not cut or cut >= len(model):
         raise InputError(f"cut must say how many layers a client has: from 1 to {len(model) - 1}.")
     else:
-        halves = Halves(model, model[:cut], model[cut:])
+        layers = list(model)  # A slice would call a subclass's own constructor.
+        halves = Halves(model, nn.Sequential(*layers[:cut]), nn.Sequential(*layers[cut:]))
     front, back = ({*half.parameters()} for half in halves[1:])
     if front & back or not all(any(p.requires_grad for p in each) for each in (front, back)):
         raise InputError("each half needs weights of its own to train.\nCut it elsewhere.")

@@ -1,14 +1,15 @@
 """The server: trains the back half for every client in turn, and averages their front halves."""
 
 from collections import Counter
+from collections.abc import Iterable
 from math import inf
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpubus.model.effects import note, warning
-from gpubus.model.errors import GpubusError
+from gpubus.model.effects import Note, note, warning
+from gpubus.model.errors import GpubusError, InputError
 from gpubus.reports.folder import CHECKPOINT, MODEL
 from gpubus.train import codec
 from gpubus.train.channel.core import Head, Message
@@ -19,6 +20,7 @@ from gpubus.train.runs.shared import SharedModel
 from gpubus.train.split.barrier import Averaging, Barrier
 from gpubus.train.split.config import Split
 from gpubus.train.split.cutting import halves_of
+from gpubus.train.split.roll import Roll
 
 STRIKES = 3
 
@@ -40,57 +42,76 @@ class Server:
         self._tests, self._names = script.test_data(), [str(each.name) for each in config.spokes()]
         self._round, self._steps = 0, dict[str, int]()  # Those of each client that are averaged in.
         if saved:
-            state = saving.restore(self._whole, saved)
-            self._optimizer.load_state_dict(state["optimizer"])
-            self._round, self._steps = state["round"], state["steps"]
-            outlet.tell([note("resumed", round=self._round)])
+            self._resume(saving.restore(self._whole, saved))
         self._joins: dict[int, Head] = {}  # Of the clients that have steps to take.
-        self._heard: set[int] = set()
+        self._roll = Roll(len(self._names), config.start_within, config.timeout)
+        self._in_an_epoch: dict[int, int] = {}
         self._unwelcomed: list[int] = []
         self._arrivals: dict[int, _Arrival] = {}
         self._strikes: Counter[int] = Counter()
-        self._barrier, self._start_at_s = Barrier(config.deadline or inf), inf
-        self._has_finisher = self.is_over = False
+        self._barrier = Barrier(config.deadline or inf)
+        self._has_started = self.is_over = False
+
+    def _resume(self, state: dict[str, Any]) -> None:
+        if state["batch_size"] != self._config.batch_size:
+            raise InputError("a run cannot go on with another batch_size.\nPut the old one back.")
+        groups = self._optimizer.state_dict()["param_groups"]  # As the clients now have them.
+        self._optimizer.load_state_dict({"state": state["optimizer"], "param_groups": groups})
+        self._round, self._steps = state["round"], state["steps"]
+        self._outlet.tell([note("resumed", round=self._round)])
 
     def on_message(self, spoke: int, message: Message) -> None:
         head, name = message.head, self._names[spoke]
         self._outlet.tell(note("step", member=name, **row) for row in head.get("rows", ()))
-        if head["say"] == "join" and self._strikes[spoke] < STRIKES:
-            self._joins[spoke] = head
-            self._heard.add(spoke)
+        if head["say"] == "join":
+            if spoke in self._joins or self._strikes[spoke] >= STRIKES:
+                return
+            self._joins[spoke], self._in_an_epoch[spoke] = (
+                head,
+                head["steps"] // self._config.epochs,
+            )
+            self._roll.hear(spoke, message.at_s)
             self._unwelcomed.append(spoke)
-            self._start_at_s = min(self._start_at_s, message.at_s + self._config.start_within)
             self._outlet.tell([note("joined", member=name, pid=head["pid"], host=head["host"])])
         elif head["say"] == "failed":
-            self._heard.add(spoke)
+            self._roll.hear(spoke, message.at_s)
             self._set_aside(spoke, head["why"], for_good=True)
         elif spoke in self._joins and spoke not in self._unwelcomed:
             (self._on_step if head["say"] == "step" else self._on_arrival)(spoke, message)
 
     def on_gone(self, spoke: int, why: str) -> None:
         if spoke in self._joins:
+            self._roll.miss(spoke, self._outlet.now_s())
             self._set_aside(spoke, why, for_good=True)
 
     def step(self) -> float:
-        now_s = self._outlet.now_s()
-        if len(self._heard) < len(self._names) and now_s < self._start_at_s:
-            return self._start_at_s
+        now_s, roll = self._outlet.now_s(), self._roll
+        if now_s < roll.start_at_s:
+            return roll.start_at_s
+        for spoke in () if self._has_started else sorted(roll.unheard):
+            self._set_aside(spoke, "it has not come yet, and joins when it does")
+        self._has_started = True
         while self._unwelcomed:
             self._welcome(spoke := self._unwelcomed.pop(), self._steps.get(self._names[spoke], 0))
         while averaging := self._barrier.release(now_s):
             self._average(averaging)
-        if self._has_finisher and not self._joins:
-            self._keep(is_last=True)
+        if not self._joins and now_s >= roll.end_at_s():
+            for spoke in sorted(roll.unfinished):
+                self._set_aside(spoke, "the run ends without the rest of its epochs")
+            self._keep(self._in_an_epoch, is_last=True)
             self._outlet.save(MODEL, saving.as_bytes(saving.state_of(self._whole)))
             self.is_over = True
-        return self._barrier.wake_at_s()
+        return self._barrier.wake_at_s() if self._joins else roll.end_at_s()
 
     def _on_step(self, spoke: int, message: Message) -> None:
         self._optimizer.zero_grad()
         try:
             loss, gradient = self._backward(*codec.unpack(message.head["labels"], message.payload))
-        except (RuntimeError, ValueError, IndexError, TypeError) as error:
-            self._strike(spoke, f"its step was refused: {str(error).splitlines()[0]}")
+        except GpubusError:
+            raise
+        except Exception as error:  # Each layer has its own way to refuse a shape.
+            why = str(error).partition("\n")[0] or type(error).__name__
+            self._strike(spoke, f"its step was refused: {why}")
             head, data = dict[str, Any](labels=None), b""
         else:
             self._strikes[spoke] = 0
@@ -151,40 +172,47 @@ class Server:
         self._outlet.tell(
             [note("aggregation", round=self._round, contributors=names, staleness=[])]
         )
-        figures = self._keep(is_last=False)
+        self._keep(arrivals, is_last=False)
         for spoke, (head, _) in arrivals.items():
-            self._welcome(spoke, head["step"], head["stride"], figures)
+            self._welcome(spoke, head["step"], head["stride"])
 
-    def _welcome(self, spoke: int, step: int, stride: int = 1, figures: object = None) -> None:
+    def _welcome(self, spoke: int, step: int, stride: int = 1) -> None:
         """A client goes on from the common half, as far as its next averaging."""
         if not (join := self._joins.get(spoke)):
+            return
+        if step >= join["steps"]:
+            del self._joins[spoke]
+            self._roll.finish(spoke, self._outlet.now_s())
+            if self._roll.unheard:  # Else it stays, in case this server has to start again.
+                self._outlet.send(spoke, {"say": "done"})
             return
         labels, data = self._front.packed()
         number = min(
             (step // join["period"] // stride + 1) * stride, -(-join["steps"] // join["period"])
         )
         until = min(number * join["period"], join["steps"])
-        head = {"say": "go", "labels": labels, "step": step, "until": until, "figures": figures}
-        self._outlet.send(spoke, head, data)
-        if step < join["steps"]:
-            self._barrier.expect(spoke, number)
-        else:
-            self._has_finisher = True
-            del self._joins[spoke]
+        self._outlet.send(
+            spoke, {"say": "go", "labels": labels, "step": step, "until": until}, data
+        )
+        self._barrier.expect(spoke, number)
 
-    def _keep(self, *, is_last: bool) -> dict[str, float] | None:
-        config, figures = self._config, None
+    def _keep(self, spokes: Iterable[int], *, is_last: bool) -> None:
+        config = self._config
         if self._tests is not None and is_last != (self._round % config.eval_every == 0):
             figures = self._script.evaluate(self._whole, self._tests)
             self._outlet.tell([note("evaluation", round=self._round, **figures)])
+            self._outlet.tell(self._test_row(spoke, figures) for spoke in spokes)
         if is_last or self._round % config.checkpoint_every == 0:
-            state = {
-                "round": self._round,
-                "steps": self._steps,
-                "optimizer": self._optimizer.state_dict(),
-            }
-            self._outlet.save(CHECKPOINT, saving.checkpoint(self._whole, **state))
-        return figures
+            optimizer = saving.optimizer_state_of(self._optimizer)
+            state = {"round": self._round, "steps": self._steps, "batch_size": config.batch_size}
+            self._outlet.save(
+                CHECKPOINT, saving.checkpoint(self._whole, **state, optimizer=optimizer)
+            )
+
+    def _test_row(self, spoke: int, figures: dict[str, float]) -> Note:
+        step = self._steps.get(name := self._names[spoke], 0)
+        place = {"epoch": -(-step // self._in_an_epoch[spoke]), "step": step}
+        return note("step", member=name, client=spoke + 1, status="TEST", **place, **figures)
 
     def _strike(self, spoke: int, why: str) -> None:
         self._strikes[spoke] += 1

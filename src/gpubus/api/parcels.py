@@ -1,0 +1,129 @@
+"""A function call as a job, and what comes back from it. `carried/call.py` is the other end."""
+
+import ast
+import base64
+import io
+import json
+import linecache
+import marshal
+import os
+import pickle
+import sys
+import zlib
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from types import CodeType
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from gpubus.api.options import Batch, JobOptions, describe_carried
+from gpubus.model.carried import CALL
+from gpubus.model.errors import GpubusError, InputError
+from gpubus.model.units import format_size
+
+CARRIED_BYTES = 2**16  # A larger call is sent when its job starts.
+MAX_CALL_BYTES = 2**31
+
+
+class Parcel(NamedTuple):
+    batch: Batch
+    to_send: bytes  # Empty if the job has it all.
+
+
+class RemoteTraceback(Exception):
+    """The cause of an exception that a job raised, so that Python prints both tracebacks."""
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the names of files, which cloudpickle drops, so that a traceback can quote them."""
+
+    files: set[str]
+
+    def reducer_override(self, value: object) -> object:
+        if isinstance(value, CodeType):
+            self.files.add(value.co_filename)
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def parcel_of(
+    function: Callable[..., object],
+    arguments: tuple[object, ...],
+    keywords: Mapping[str, object],
+    options: JobOptions,
+) -> Parcel:
+    name = str(getattr(getattr(function, "func", function), "__name__", "call"))[:100]
+    try:
+        call = _pickled((function, arguments, keywords))
+    except Exception as error:
+        raise InputError(
+            f"{name}, or something that it uses or is given, cannot be pickled: {error}.\n"
+            "Make that object inside the function."
+        ) from error
+    if len(call) > MAX_CALL_BYTES:
+        raise InputError(
+            f"the call of {name} takes {format_size(len(call))}, and the limit is 2 GiB.\n"
+            "Have the function load its data from a file."
+        )
+    is_carried = len(call) <= CARRIED_BYTES
+    label = {
+        "python": "{}.{}".format(*sys.version_info),
+        "path": _own_path(),
+        "pickler": (cloudpickle.__version__, _pickler_source()),
+        "call": base64.b85encode(call).decode() if is_carried else "",
+        "size": len(call),
+    }
+    named: JobOptions = {**options, "name": options.get("name") or name}
+    batch = describe_carried(CALL, [], {"GPUBUS_PARCEL": json.dumps(label)}, named)
+    return Parcel(batch, b"" if is_carried else call)
+
+
+def opened(result: bytes, job_id: int) -> tuple[Any, BaseException | None]:
+    """What the function returned, or what it raised."""
+    value, trace = pickle.loads(result)
+    try:
+        value = pickle.loads(value)
+    except Exception as error:
+        why = f"its result cannot be unpickled here: {error}"
+        value = GpubusError(f"job {job_id}: {trace.splitlines()[-1] if trace else why}")
+        if not trace:
+            return None, value
+    if not trace:
+        return value, None
+    value.__cause__ = RemoteTraceback(f"in job {job_id}:\n{trace.rstrip()}")
+    return None, value
+
+
+def _pickled(call: object) -> bytes:
+    """Two pickles: the call, and the text of its script or its notebook's cells."""
+    pickler = _Pickler(data := io.BytesIO())
+    pickler.files = set()
+    pickler.dump(call)
+    sources = {name: linecache.getlines(name) for name in pickler.files}
+    pickle.dump(zlib.compress(json.dumps(sources).encode()), data)
+    return data.getvalue()
+
+
+def _own_path() -> list[str]:
+    """Where the caller's own modules are: from the job's folder, if they are inside it."""
+    cwd, prefixes = Path.cwd(), (sys.prefix, sys.base_prefix)
+    paths = (Path(os.path.abspath(each)) for each in sys.path if isinstance(each, str))
+    return [
+        str(path.relative_to(cwd) if path.is_relative_to(cwd) else path)
+        for path in paths
+        if not any(map(path.is_relative_to, prefixes)) and not path.name.endswith("-packages")
+    ]
+
+
+@cache
+def _pickler_source() -> str:
+    """Less its docstrings and comments, since every job's environment has a copy."""
+    tree = ast.parse(Path(cloudpickle.cloudpickle.__file__).read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
+            node
+        ):
+            node.body[0] = ast.Pass()
+    return base64.b85encode(zlib.compress(ast.unparse(tree).encode(), 9)).decode()

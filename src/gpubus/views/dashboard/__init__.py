@@ -1,0 +1,1 @@
+"""`gpubus dashboard`. Pages are drawn here, and a small script swaps in the parts that change."""

@@ -1,0 +1,181 @@
+"""The parts of the page, as HTML. Every user's text goes through `text`."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from gpubus.api.results import result_of
+from gpubus.messages.hosts import GpuView, HostView
+from gpubus.messages.jobs import FINAL_STATES, Job
+from gpubus.reports.page import figure, tiles
+from gpubus.reports.svg import text
+from gpubus.reports.usage import UserUsage, usage_by_user
+from gpubus.services.client.folds import Group
+from gpubus.views import rows
+from gpubus.views.board import ENDED_HEADER, Board, ended_row, job_to_read
+from gpubus.views.dashboard import timeline
+from gpubus.views.dashboard.curves import curves_in
+from gpubus.views.dashboard.source import MOST_ENDED, SPANS_S, Opened, Sight
+from gpubus.views.dashboard.topology import topology
+from gpubus.views.survey import lines_of
+
+MOST_ROWS = 200
+LOG_LINES = 300
+
+
+class Choices(NamedTuple):
+    """The viewer's."""
+
+    span: str = "1 hour"
+    search: str = ""
+
+
+def of_the_cluster(sight: Sight, choices: Choices) -> dict[str, str]:
+    board = sight.board
+    return {
+        "trouble": warning(board.trouble and f"This is out of date: {board.trouble}"),
+        "tiles": tiles(board.headline()),
+        "gpus": _gpus(board),
+        "queue": _queue(board, choices.search),
+        "timeline": figure(timeline.placement(board, SPANS_S[choices.span])),
+        "ended": _ended(board, choices.search),
+        "network": figure(topology(sight)) + figure(timeline.traffic(sight)),
+        "usage": _usage(board, choices.span),
+    }
+
+
+def of_a_job(opened: Opened) -> str:
+    job, row = opened.job, rows.job_row(opened.job)
+    facts = [f"GPUs {row.gpus}", f"waited {row.wait}", row.run and f"ran {row.run}", row.reason]
+    buttons = _button("cancel", job.id, "Cancel") * (job.state not in FINAL_STATES)
+    buttons += _button("cancel-sweep", job.sweep, "Cancel its sweep") * bool(job.sweep)
+    logs = "".join(
+        f"<h3>{stream}</h3><pre class=scroll>{_lines(log)}</pre>"
+        for stream, log in opened.logs.items()
+        if log
+    )
+    nothing = '<p class="faint">It has printed nothing.</p>'
+    curves = curves_in("\n".join(opened.logs.values()))
+    return (
+        f'<section class="wide"><header><h2>Job {job.id}: {text(row.name)} ({text(row.user)})</h2>'
+        f"{_state(job.state)}<nav>{buttons}{_button('job', '', 'Close')}</nav></header>"
+        f"<p>{text('; '.join(filter(None, facts)))}</p>"
+        f"<p><code>{text(shlex.join(result_of(job).argv)[:2000])}</code></p>"
+        f"{warning(opened.trouble) or logs or nothing}</section>{''.join(map(figure, curves))}"
+    )
+
+
+def warning(message: str | None) -> str:
+    return f'<p class="warning wide">{text(" ".join(message.split()))}</p>' if message else ""
+
+
+def _gpus(board: Board) -> str:
+    cards = "".join(_card(board, host, view) for host, view in board.gpus)
+    empty = '<p class="faint">No host has a GPU. Add this machine with: gpubus up --host</p>'
+    body = f'<div class="cards scroll">{cards}</div>' if cards else empty
+    return f'<section class="wide"><h2>GPUs</h2>{body}</section>'
+
+
+def _card(board: Board, host: HostView, view: GpuView) -> str:
+    gpu, use = view.gpu, view.use
+    state = "running" if view.jobs else "draining" if use.blocked else "up"
+    who = [host.state * (host.state != "up"), board.who_is_on(host, view)]
+    link = f' data-job="{view.jobs[0]}"' if view.jobs else ""
+    return (
+        f'<div class="card {state if host.state == "up" else host.state}"{link}>'
+        f"<p><b>{text(host.name)}:{gpu.index}</b> "
+        f"<span class=faint>{text(gpu.model or '')}</span></p>"
+        f"{_meter(rows.memory_share(view), rows.gpu_memory(view))}"
+        f"{_meter(use.utilization, use.utilization is not None and f'{use.utilization:.0%} busy')}"
+        f"<p>{text('; '.join(filter(None, who)))}</p></div>"
+    )
+
+
+def _meter(share: float | None, label: object) -> str:
+    bar = "" if share is None else f'<meter value="{share:.2f}"></meter>'
+    return f'<p class="faint">{bar}{text(label)}</p>' if label else ""
+
+
+def _matches(job: Job, search: str) -> bool:
+    known = f"{job.id} {job.spec.name} {job.user} {job.state}".lower()
+    return all(word in known for word in search.lower().split())
+
+
+def _queue(board: Board, search: str) -> str:
+    def matches(group: Group) -> bool:
+        return not search or any(_matches(fold.job, search) for fold in group.folds)
+
+    groups = list(filter(matches, board.queue))
+    cells = ((job_to_read(group).id, rows.row_of(group)) for group in groups)
+    empty = "Nothing is running or waiting. Try: gpubus run -- python train.py"
+    return _table("Queue", rows.Row._fields, cells, len(groups), "No match." if search else empty)
+
+
+def _ended(board: Board, search: str) -> str:
+    jobs = [job for job in board.ended if not search or _matches(job, search)]
+    cells = ((job.id, ended_row(job)) for job in jobs)
+    empty = "No match." if search else "No job has ended in the last 24 hours."
+    return _table("Ended", ENDED_HEADER, cells, len(jobs), empty, board.recent_jcts())
+
+
+def _usage(board: Board, span: str) -> str:
+    """A sweep's waiting jobs come folded, so they are counted and their waits are not."""
+    since_at = board.now_at - SPANS_S[span]
+    jobs = {job.id: job for job in (*board.running.values(), *board.ended)}.values()
+    usages = {each.user: each for each in usage_by_user(jobs, since_at, board.now_at)}
+    lines = []
+    for user in dict.fromkeys((*usages, *(user for user, _ in board.counts))):
+        usage = usages.get(user) or UserUsage(user, 0, 0, 0, None, None, 0, 0)
+        waiting = board.counts[user, "queued"]
+        lines.append(
+            (None, rows.usage_row(usage._replace(jobs=usage.jobs + waiting, waiting=waiting)))
+        )
+    is_cut = len(board.ended) >= MOST_ENDED and (board.ended[-1].finished_at or 0) > since_at
+    note = f"the last {MOST_ENDED:,} jobs to end" if is_cut else f"the last {span}"
+    return _table("Usage", rows.USAGE_HEADER, lines, len(lines), "Nobody has had a job.", note)
+
+
+def _table(
+    title: str,
+    header: Sequence[str],
+    lines: Iterable[tuple[int | None, Sequence[object]]],
+    total: int,
+    empty: str,
+    note: str = "",
+) -> str:
+    """Each line comes with the job that a click on it opens."""
+    notes = [f"the first {MOST_ROWS} of {total:,}" * (total > MOST_ROWS), note]
+    head = "".join(f"<th>{text(name)}</th>" for name in header)
+    body = "".join(
+        ("<tr>" if job_id is None else f'<tr data-job="{job_id}" tabindex="0">')
+        + "".join(map(_cell, header, cells))
+        + "</tr>"
+        for job_id, cells in islice(lines, MOST_ROWS)
+    )
+    table = f'<div class="scroll"><table><tr>{head}</tr>{body}</table></div>'
+    return (
+        f'<section class="wide"><header><h2>{title}</h2>'
+        f'<span class="faint">{text("; ".join(filter(None, notes)))}</span></header>'
+        + (table if total else f'<p class="faint">{empty}</p>')
+        + "</section>"
+    )
+
+
+def _cell(title: str, value: object) -> str:
+    inner = _state(str(value)) if title == "state" else text("-" if value is None else value)
+    return (
+        f'<td class="{title}">{inner}</td>' if title in ("name", "reason") else f"<td>{inner}</td>"
+    )
+
+
+def _state(state: str) -> str:
+    return f'<span class="state {text(state)}">{text(state)}</span>'
+
+
+def _button(deed: str, value: object, label: str) -> str:
+    return f'<button data-{deed}="{value}">{label}</button>'
+
+
+def _lines(log: str) -> str:
+    return "\n".join(map(text, lines_of(log, LOG_LINES)))

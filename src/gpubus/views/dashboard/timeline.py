@@ -1,0 +1,61 @@
+"""The charts whose x axis is the clock: jobs on GPUs, and traffic."""
+
+import time
+from itertools import pairwise
+
+from gpubus.cluster.recording import within
+from gpubus.home.machine import now_s
+from gpubus.model import job_notes
+from gpubus.model.events import event_of
+from gpubus.model.history import History
+from gpubus.reports import charts
+from gpubus.reports.svg import Axis, time_axis
+from gpubus.views.board import Board
+from gpubus.views.dashboard.source import TRAFFIC_SPAN_S, Sight
+
+LEAST_SPAN_S = 60
+
+
+def placement(board: Board, span_s: float) -> charts.Panel:
+    """It starts later if nothing ran before that."""
+    ended = [
+        j for j in board.ended if j.started_at and (j.finished_at or 0) > board.now_at - span_s
+    ]
+    jobs = {job.id: job for job in (*board.running.values(), *ended)}.values()
+    first_at = min((job.started_at or board.now_at for job in jobs), default=board.now_at)
+    origin_at = board.now_at - min(max(board.now_at - first_at, LEAST_SPAN_S), span_s)
+    history = History()
+    history.hosts = {host.name: [view.gpu.index for view in host.gpus] for host in board.hosts}
+    for job in jobs:
+        events = [event_of(note, "", note.at_s or 0) for note in job_notes.story(job)]
+        for event in within(events, origin_at):
+            history.add(event)
+        story = history.jobs[job.id]
+        story.submitted_s = job.submitted_at - origin_at
+        story.started_s = job.started_at and max(job.started_at - origin_at, 0)
+        story.ended_s = job.finished_at and job.finished_at - origin_at
+    history.end_s = board.now_at - origin_at
+    return charts.placement(history, _clock_axis(origin_at, history.end_s, 10))
+
+
+def traffic(sight: Sight) -> charts.Panel:
+    end_at = now_s()
+    first_at = min((each[0].at_s for each in sight.readings.values() if each), default=end_at)
+    origin_at = end_at - min(max(end_at - first_at, LEAST_SPAN_S), TRAFFIC_SPAN_S)
+    lines = {
+        vlan: [
+            (max(before.at_s - origin_at, 0), each.bytes_a_second)
+            for before, each in pairwise(readings)
+        ]
+        for vlan, readings in sight.readings.items()
+    }
+    return charts.traffic(lines, _clock_axis(origin_at, end_at - origin_at, 5))
+
+
+def _clock_axis(origin_at: float, span_s: float, most_ticks: int) -> Axis:
+    step_s = time_axis(span_s, most_ticks).ticks[1][0]
+    first_s = -(origin_at + time.localtime(origin_at).tm_gmtoff) % step_s
+    ticks_s = (first_s + step_s * n for n in range(int((span_s - first_s) / step_s) + 1))
+    form = "%H:%M:%S" if step_s < 60 else "%H:%M"
+    labels = ((s, time.strftime(form, time.localtime(round(origin_at + s)))) for s in ticks_s)
+    return Axis(span_s, list(labels))
