@@ -15,8 +15,9 @@ from statistics import median, quantiles
 from gpubus.messages import frames
 from gpubus.messages.frames import Frame
 from gpubus.messages.hosts import Gpu, Inventory
-from gpubus.messages.jobs import JobSpec, Outcome, Start
 from gpubus.messages.members import SCHEDULER
+from gpubus.messages.outcomes import Outcome, Start
+from gpubus.messages.specs import JobSpec
 from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS, Policy
 from gpubus.services.scheduler.core import SchedulerCore
 from gpubus.sim.disks import MemoryJournal

@@ -12,12 +12,13 @@ from pathlib import Path
 from random import Random
 from statistics import fmean
 
-from gpubus.messages import frames
+from gpubus.messages import asking, frames
 from gpubus.messages.frames import Body, Frame
 from gpubus.messages.hosts import Gpu, Inventory
-from gpubus.messages.jobs import JobSpec, Selection
+from gpubus.messages.jobs import Selection
 from gpubus.messages.limits import LEVEL
 from gpubus.messages.members import SCHEDULER, Role
+from gpubus.messages.specs import JobSpec
 from gpubus.model.choices import Policy
 from gpubus.services.scheduler.core import SchedulerCore
 from gpubus.sim.disks import MemoryJournal
@@ -76,7 +77,7 @@ def allocated(nodes: list[Inventory], pods: list[JobSpec], placement: str, seed:
     for job_id, spec in enumerate(arrivals(pods, capacity, Random(seed)), 1):
         core.step([frame("user/1", "user", frames.JobRequest(str(job_id), spec))], 1)
         if core.state.jobs[job_id].state == "queued":
-            core.step([frame("user/1", "user", frames.CancelJobs(Selection(((job_id,) * 2,))))], 1)
+            core.step([frame("user/1", "user", asking.CancelJobs(Selection(((job_id,) * 2,))))], 1)
     return sum(gpus_of(job.spec) for job in core.state.jobs.values()) / capacity
 
 

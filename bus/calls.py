@@ -131,9 +131,16 @@ class Caller:
 
 
 def call(
-    caller: Caller, dst: str, body: Body, expected: type[T], patience_s: float | None = None
+    caller: Caller,
+    dst: str,
+    body: Body,
+    expected: type[T],
+    patience_s: float | None = None,
+    *,
+    longest_pause_s: float = RESEND_S,
 ) -> Operation[T]:
     request = caller.ask(dst, body, patience_s)
+    request.longest_pause_s = longest_pause_s
     try:
         yield request.is_answered
     finally:

@@ -1,22 +1,22 @@
 """Which kinds of frame each role may send."""
 
-from gpubus.messages import calls, files, frames, joining, runs
+from gpubus.messages import asking, calls, files, frames, joining, runs
 from gpubus.messages.members import Role, Roster
 
 _ANYONE = (frames.Hello, frames.BusQuery)
 _SERVER = (*_ANYONE, frames.Ack, frames.Refused)
 _USER = (
     *_ANYONE,
-    *(frames.JobRequest, frames.WatchJobs, frames.ListJobs, frames.CancelJobs, frames.UpdateJobs),
-    *(frames.ListHosts, joining.ListMembers, frames.ReadLog, frames.OfferRunner),
+    *(frames.JobRequest, asking.WatchJobs, asking.ListJobs, asking.CancelJobs, asking.UpdateJobs),
+    *(asking.ListHosts, joining.ListMembers, frames.ReadLog, frames.OfferRunner),
     *(files.AskRoom, files.FindMissing, files.PutChunks, files.Seal),
     *(files.ListOutputs, files.ReadOutput, files.Fetched, files.Prune, runs.OpenRun),
-    *(frames.ListEnded, calls.Relay, calls.ReadResult),
+    *(asking.ListEnded, calls.Relay, calls.ReadResult),
 )
 
 MAY_SEND: dict[Role, tuple[type, ...]] = {
     "user": _USER,
-    "admin": (*_USER, frames.DrainHost, frames.ForgetHost, joining.Invite, joining.Revoke),
+    "admin": (*_USER, asking.DrainHost, asking.ForgetHost, joining.Invite, joining.Revoke),
     "invitee": (frames.Hello, joining.Join),
     "run": (frames.Hello, frames.Ack, runs.Piece),
     "host": (
@@ -28,9 +28,9 @@ MAY_SEND: dict[Role, tuple[type, ...]] = {
     "scheduler": (
         *_SERVER,
         *(frames.LeaseGrant, frames.StopLease, frames.DoneAck, frames.Renewal),
-        *(frames.RollCall, frames.CheckPaths, frames.Accepted, frames.SnapshotNeeded),
-        *(frames.JobEnded, frames.JobList, frames.Cancelled, frames.HostList, frames.HostJobs),
-        frames.Updated,
+        *(frames.RollCall, frames.CheckPaths, asking.Accepted, asking.SnapshotNeeded),
+        *(asking.JobEnded, asking.JobList, asking.Cancelled, asking.HostList, asking.HostJobs),
+        asking.Updated,
         *(Roster, joining.Welcome, joining.MemberList, files.Pin, files.Released, files.Pruned),
     ),
     "store": (

@@ -1,25 +1,19 @@
-"""A frame is an envelope around a body: one of these, or of `files`, `joining`, `runs`, `calls`."""
+"""A frame is an envelope around a body: one of these, or of a module beside it."""
 
 from typing import Literal, get_args
 
+from gpubus.messages.asking import (
+    Asking,
+)
 from gpubus.messages.calls import Calls
 from gpubus.messages.files import Files
-from gpubus.messages.hosts import GpuUse, HeldLease, HostView, Inventory, PathSeen
-from gpubus.messages.jobs import (
-    Job,
-    JobSpec,
-    Lease,
-    Meeting,
-    Outcome,
-    Ranges,
-    Selection,
-    Start,
-    Stream,
-)
+from gpubus.messages.hosts import GpuUse, HeldLease, Inventory, PathSeen
+from gpubus.messages.jobs import Lease, Meeting, Stream
 from gpubus.messages.joining import Joining
 from gpubus.messages.members import BUS, EVERYONE, Role
-from gpubus.messages.records import Signed
+from gpubus.messages.outcomes import Outcome, Start
 from gpubus.messages.runs import Runs
+from gpubus.messages.specs import JobSpec
 from gpubus.messages.tuples import Record
 
 # The five lifecycle frames. A bus publishes these, less `env`, as well as switching them.
@@ -151,109 +145,6 @@ class PathsSeen(Record):
     paths: tuple[PathSeen, ...]
 
 
-# Between clients and the scheduler.
-
-
-class Accepted(Record):
-    job_id: int
-    left_out: tuple[str, ...] = ()  # Hosts that could run it, if only they saw its folder.
-    siblings: int = 0  # All, with the ids after its own; or none, and they must come one by one.
-
-
-class SnapshotNeeded(Record):
-    pass
-
-
-class WatchJobs(Record):
-    """Asks for a JobEnded for each job, now or when it ends. A submitter watches already."""
-
-    job_ids: tuple[int, ...]
-    quiet: bool = False  # As in a JobRequest.
-
-
-class JobEnded(Record):
-    job: Job
-
-
-class ListJobs(Record):
-    selection: Selection
-    after_id: int = 0
-    foresee: bool = False  # Give waiting jobs their expected starts, which takes a moment.
-    fold: bool = False  # A sweep's jobs may come as Folds.
-
-
-class ListEnded(Record):
-    """The jobs that have ended since then, the latest first."""
-
-    since_at: float
-    before: tuple[float, int] | None = None  # The end and the id of the last page's last job.
-
-
-class Fold(Record):
-    """A sweep's jobs that are in one state, and of which none is a rerun or has a warning."""
-
-    job: Job  # The first, less its command, with the earliest starts and the latest end of all.
-    ids: Ranges
-    names: tuple[str, str]  # The least and the greatest.
-
-
-class JobList(Record):
-    jobs: tuple[Job, ...]
-    more: bool = False
-    level: int = 0  # The scheduler's, as limits.LEVEL.
-    folds: tuple[Fold, ...] = ()
-
-
-class CancelJobs(Record):
-    selection: Selection
-
-
-class Cancelled(Record):
-    total: int
-    stopping: tuple[int, ...]  # Those that were running, and end after their grace time.
-
-
-class UpdateJobs(Record):
-    """Changes those that have not ended, all or none. None leaves a field as it is."""
-
-    selection: Selection
-    held: bool | None = None  # Passes over a job that is running.
-    priority: Signed | None = None
-    time_s: float | None = None
-    max_parallel: int | None = None  # Of the whole of each sweep that the selection touches.
-
-
-class Updated(Record):
-    queued: int
-    running: int
-
-
-class ListHosts(Record):
-    pass
-
-
-class HostList(Record):
-    hosts: tuple[HostView, ...]
-    queued: int = 0
-    now_at: float = 0.0  # By the scheduler's clock.
-    version: str = ""
-
-
-class DrainHost(Record):
-    name: str
-    draining: bool
-
-
-class ForgetHost(Record):
-    name: str
-
-
-class HostJobs(Record):
-    """The answer to both: the jobs that it still runs, or that were lost with it."""
-
-    job_ids: tuple[int, ...]
-
-
 # Between clients and hosts.
 
 
@@ -310,9 +201,7 @@ Lifecycle = Beacon | JobRequest | LeaseGrant | JobStart | JobDone
 Body = (
     Lifecycle
     | (Ack | Refused | RollCall | StopLease | DoneAck | Renewal | CheckPaths | PathsSeen)
-    | (Accepted | SnapshotNeeded | WatchJobs | JobEnded | ListJobs | JobList)
-    | (CancelJobs | Cancelled | ListHosts | HostList | DrainHost | ForgetHost | HostJobs)
-    | (UpdateJobs | Updated | ListEnded)
+    | Asking
     | (ReadLog | LogChunk | OfferRunner | RunnerLine | Hello | BusQuery | BusReport)
     | Files
     | Joining

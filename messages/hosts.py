@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from gpubus.messages.jobs import Start, Usage
+from gpubus.messages.outcomes import Start, Usage
 from gpubus.messages.tuples import Record
 
 

@@ -1,11 +1,12 @@
-"""Records that describe a job: what was asked for, where it runs and how it ended.
+"""A job as the scheduler knows it, and its leases.
 
 A field added later must have a default.
 """
 
 from typing import Literal
 
-from gpubus.messages.records import Signed
+from gpubus.messages.outcomes import Outcome, Outputs, Start, Usage
+from gpubus.messages.specs import JobSpec, Ranges
 from gpubus.messages.tuples import Record
 
 State = Literal["queued", "running", "unknown", "succeeded", "failed", "cancelled", "lost"]
@@ -15,63 +16,6 @@ TIME_LIMIT_CODE = 124
 CANCELLED_CODE = 143  # 128 + SIGTERM.
 
 Stream = Literal["stdout", "stderr"]
-Ranges = tuple[tuple[int, int], ...]  # Of job ids, inclusive.
-
-
-class SharedPath(Record):
-    """A folder that several machines mount. Those that find the same proof there share it."""
-
-    path: bytes
-    proof: str
-
-
-class JobSpec(Record):
-    """What to run. The environment is private, so it travels beside this record."""
-
-    argv: tuple[bytes, ...]
-    cwd: bytes = b"/"
-    name: str = ""
-    gpus: int = 1  # For each of its ranks.
-    machine: str | None = None  # In place: the machine that has `cwd`.
-    umask: int = 0o022
-    time_s: float | None = None
-    grace_s: float = 10.0
-    warm: bool = False
-    wait_for_host: bool = False
-    budget_s: float | None = None  # Makes it a synthetic job, with this time budget.
-    nodes: int = 1  # How many ranks it has. Each gets a lease.
-    estimate_s: float | None = None
-    origin: str | None = None  # The machine that it was submitted from.
-    shared: SharedPath | None = None  # In place, but also wherever this is mounted.
-    snapshot: bytes | None = None
-    env_names: tuple[bytes, ...] = ()  # The variables that go with it to any machine.
-    requirements: bytes | None = None  # Relative to its folder.
-    setup: bytes | None = None
-    needs: tuple[bytes, ...] = ()
-    host: str | None = None
-    vlan: int | None = None
-    gang: Literal["nodes", "ranks"] | None = None  # With `ranks`, several may share a host.
-    failover: bool = False
-    gpu_memory_bytes: int = 0  # Of each of its GPUs, which it then shares. With 0, they are whole.
-    cpus: float = 0.0  # Reserved for each of its ranks, as is the memory.
-    memory_bytes: int = 0
-    min_gpu_memory_bytes: int = 0
-    gpu_model: str = ""  # A part of the card's name, in any letter case.
-    priority: Signed = 0
-    preemptible: bool = False
-    retries: int = 0
-    after: Ranges = ()  # These must succeed first.
-    after_any: Ranges = ()
-    array_index: int | None = None
-    max_parallel: int = 0  # Of its sweep's jobs. 0 is no limit.
-    max_nodes: int = 0  # Makes it an elastic gang, of `nodes` to this many ranks.
-    notify: bool = False  # When it ends, another job is made to tell of that.
-
-    def total_gpus(self) -> int:
-        return self.gpus * self.nodes
-
-    def keeps_environment_on(self, machine: str) -> bool:
-        return self.snapshot is None or machine == self.origin
 
 
 class Lease(Record):
@@ -87,69 +31,6 @@ class Lease(Record):
     after: int = 0  # While it is granted ahead: the lease before it on the same GPUs.
     patience_s: float = 0.0  # For how long its host then lets it wait.
     is_rendezvous: bool = False  # An elastic gang's, which takes none of its host's room.
-
-
-class Start(Record):
-    """How a job's process was started."""
-
-    warm: bool = False
-    why_cold: str | None = None  # Set when a warm start was asked for and not given.
-    account: str | None = None
-    warning: str | None = None  # Its code was edited while it waited.
-
-
-class Work(Record):
-    """What a synthetic job reports. Its budget travels with it, so the receiver can judge too."""
-
-    training_budget_s: float
-    compute_s: float  # From its start until its computing was done, start-up included.
-    startup_s: float
-
-
-class Outputs(Record):
-    """What a job made or changed in its snapshot."""
-
-    files: int
-    size_bytes: int
-
-
-class Usage(Record):
-    """What a job has been seen to do on its GPUs. None is unknown."""
-
-    peak_gpu_memory_bytes: int | None = None  # On any one of them.
-    mean_utilization: float | None = None  # From 0 to 1.
-    warning: str | None = None  # It took what is not its own, or left its GPU idle.
-
-    def merged(self, other: "Usage | None") -> "Usage":
-        """A gang is described by its fullest rank."""
-        if other is None:
-            return self
-        fuller = max(self, other, key=lambda usage: usage.peak_gpu_memory_bytes or 0)
-        return fuller._replace(warning=self.warning or other.warning)
-
-
-class Outcome(Record):
-    """How a lease ended.
-
-    `returned` means that its job provably never started. `fenced` is for a job with failover:
-    it is dead, through no fault of its own.
-    """
-
-    cause: Literal["exited", "cancelled", "time_limit", "fault", "returned", "fenced"]
-    exit_code: int | None = None
-    signal: str | None = None
-    detail: str | None = None
-    start: Start | None = None
-    run_s: float | None = None
-    stdout_bytes: int = 0
-    stderr_bytes: int = 0
-    work: Work | None = None
-    outputs: Outputs | None = None
-    unseen: bool = False  # Concluded from afar, so its sizes and outputs are not known.
-    usage: Usage | None = None
-
-    def is_success(self) -> bool:
-        return self.cause == "exited" and self.exit_code == 0
 
 
 class Meeting(Record):
@@ -210,9 +91,7 @@ class Job(Record):
     setback: str | None = None  # How the last of them ended.
     resumed: tuple[int, ...] = ()  # The attempts that went on in the folder of the one before.
     elastic: Elastic | None = None
-    core_hosts: tuple[
-        str, ...
-    ] = ()  # Of an elastic gang's oldest ranks, as its last attempt ended.
+    core_hosts: tuple[str, ...] = ()  # Of an elastic gang's oldest ranks, when it last stopped.
     # These two are never stored, and are given in listings.
     expected_start_at: float | None = None
     blocked: bool = False  # One more host would not start it.
@@ -332,13 +211,3 @@ class Selection(Record):
             and not (self.unfinished and job.state in FINAL_STATES)
             and (not self.ranges or any(low <= job.id <= high for low, high in self.ranges))
         )
-
-
-def pack_env(env: dict[bytes, bytes]) -> bytes:
-    """An environment as one opaque value, which is cheap to carry, compare and share."""
-    return b"\0".join([b"=".join(item) for item in env.items()])
-
-
-def unpack_env(packed: bytes) -> dict[bytes, bytes]:
-    entries = (entry.partition(b"=") for entry in packed.split(b"\0"))
-    return {key: value for key, _, value in entries if key}

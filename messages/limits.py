@@ -1,6 +1,6 @@
 """The limits on frames and jobs, which the sender and the receiver both enforce."""
 
-from gpubus.messages.jobs import JobSpec
+from gpubus.messages.specs import JobSpec
 
 # A node ignores the fields that it does not know, so schedulers and hosts say how much they know.
 # 1, from release 0.3, is JobSpec from `gpu_memory_bytes` on, sweeps, siblings and UpdateJobs.
@@ -12,6 +12,7 @@ MAX_ARGUMENT_BYTES = 2**17 - 1  # Linux's own limit on one argument.
 MAX_ARGUMENTS = 50_000
 MAX_NAME_CHARS = 200
 MAX_GPUS = 1024
+MAX_VLAN = 4094
 MAX_DURATION_S = 10 * 365 * 86400.0
 MAX_RANGES = 1000  # Separate ranges of ids in one selection.
 MAX_RANKS = 256

@@ -6,12 +6,7 @@ from gpubus.messages.tuples import Record
 
 Role = Literal["admin", "user", "host", "scheduler", "store", "router", "bus", "invitee", "run"]
 PEOPLE: tuple[Role, ...] = ("admin", "user")
-MANY_PORTS: tuple[Role, ...] = (
-    *PEOPLE,
-    "invitee",
-    "router",
-    "run",
-)  # One for each command that is running.
+MANY_PORTS: tuple[Role, ...] = (*PEOPLE, "invitee", "router", "run")  # One for each command.
 
 SCHEDULER = "scheduler"
 STORE = "store.0"  # No chosen name has a dot, so a machine may still be called `store`.

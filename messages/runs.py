@@ -1,6 +1,6 @@
 """The bodies of the frames by which the parts of one training run reach each other."""
 
-from gpubus.messages.jobs import Ranges
+from gpubus.messages.specs import Ranges
 from gpubus.messages.tuples import Record
 
 

@@ -12,7 +12,7 @@ import gpubus
 from gpubus.api.options import JobOptions
 from gpubus.api.results import JobResult
 from gpubus.cli.main import COMMANDS, define
-from gpubus.cluster.scenario import read_scenario
+from gpubus.cluster.scenario_files import read_scenario
 from gpubus.home.settings import (
     BusSettings,
     HostSettings,

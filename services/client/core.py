@@ -6,8 +6,10 @@ from math import inf
 from weakref import WeakKeyDictionary
 
 from gpubus.bus.calls import RESEND_S, Call, Caller
-from gpubus.messages.frames import Accepted, Frame, JobEnded, JobList, JobRequest, LeaseGrant
-from gpubus.messages.jobs import FINAL_STATES, Job, JobSpec, Lease
+from gpubus.messages.asking import Accepted, JobEnded, JobList
+from gpubus.messages.frames import Frame, JobRequest, LeaseGrant
+from gpubus.messages.jobs import FINAL_STATES, Job, Lease
+from gpubus.messages.specs import JobSpec
 from gpubus.model.effects import Effects
 
 

@@ -5,10 +5,11 @@ from collections import defaultdict
 from itertools import pairwise, starmap
 
 from gpubus.bus.calls import Operation, call
-from gpubus.messages.frames import Fold, JobList, ListJobs
-from gpubus.messages.jobs import Job, Ranges, Selection
+from gpubus.messages.asking import Fold, JobList, ListJobs
+from gpubus.messages.jobs import Job, Selection
 from gpubus.messages.limits import MAX_RANGES
 from gpubus.messages.members import SCHEDULER
+from gpubus.messages.specs import Ranges
 from gpubus.model.ranges import merged
 from gpubus.services.client import reruns
 from gpubus.services.client.core import ClientCore
@@ -40,14 +41,16 @@ class Group:
         return [(job, count) for job, count in counts if count]
 
 
-def list_groups(core: ClientCore, selection: Selection) -> Operation[list[Group]]:
-    """A sweep that has an unfinished job comes whole, with those that have ended."""
+def list_groups(
+    core: ClientCore, selection: Selection, *, whole: bool = True
+) -> Operation[list[Group]]:
+    """If `whole`, a sweep that has an unfinished job comes with those that have ended too."""
     sweeps = defaultdict(list)
     for fold in (yield from _list_folds(core, selection, foresee=True)):
         sweeps[fold.job.sweep or fold.job.id].append(fold)
     groups = [Group(folds) for folds in sweeps.values()]
     for position, group in enumerate(groups):
-        if selection.unfinished and group.first.sweep:
+        if whole and selection.unfinished and group.first.sweep:
             groups[position] = yield from _whole(core, group, group.first.sweep)
     return groups
 

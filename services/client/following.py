@@ -5,7 +5,8 @@ from math import inf
 from typing import Protocol
 
 from gpubus.bus.calls import Call, Operation, answer_of
-from gpubus.messages.frames import JobList, ListJobs, LogChunk
+from gpubus.messages.asking import JobList, ListJobs
+from gpubus.messages.frames import LogChunk
 from gpubus.messages.jobs import Job, Lease
 from gpubus.messages.members import SCHEDULER
 from gpubus.model.errors import GpubusError, Unreachable

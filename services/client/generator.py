@@ -7,9 +7,10 @@ from random import Random
 from typing import NamedTuple
 
 from gpubus.bus.calls import Call
-from gpubus.messages.frames import JobRequest, Refused, WatchJobs
-from gpubus.messages.jobs import JobSpec
+from gpubus.messages.asking import WatchJobs
+from gpubus.messages.frames import JobRequest, Refused
 from gpubus.messages.members import SCHEDULER
+from gpubus.messages.specs import JobSpec
 from gpubus.model.effects import Effects, Note, note, warning
 from gpubus.model.overruns import late_result_warnings
 from gpubus.services.client.core import ClientCore, Watch

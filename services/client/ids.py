@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from gpubus.messages.jobs import Ranges
 from gpubus.messages.limits import MAX_RANGES
+from gpubus.messages.specs import Ranges
 from gpubus.model.errors import InputError
 from gpubus.model.ranges import merged
 

@@ -5,27 +5,27 @@ from collections.abc import Callable, Iterable, Sequence
 from math import inf
 
 from gpubus.bus.calls import ERRORS, WINDOW, Call, Condition, Operation, call
-from gpubus.messages.frames import (
+from gpubus.messages.asking import (
     Accepted,
-    Ack,
     CancelJobs,
     Cancelled,
     HostList,
     JobList,
-    JobRequest,
     ListEnded,
     ListHosts,
     ListJobs,
-    Refused,
     SnapshotNeeded,
     Updated,
     UpdateJobs,
     WatchJobs,
 )
+from gpubus.messages.frames import Ack, JobRequest, Refused
 from gpubus.messages.hosts import HostView
-from gpubus.messages.jobs import Job, JobSpec, Selection
+from gpubus.messages.jobs import Job, Selection
+from gpubus.messages.joining import ListMembers, MemberList
 from gpubus.messages.limits import LEVEL
 from gpubus.messages.members import SCHEDULER
+from gpubus.messages.specs import JobSpec
 from gpubus.model.errors import GpubusError, InputError, SubmitError, pruned_message
 from gpubus.services.client.batching import WORTH_BATCHING, chained
 from gpubus.services.client.core import ClientCore, Watch
@@ -209,3 +209,7 @@ def update(core: ClientCore, change: UpdateJobs) -> Operation[Updated]:
 
 def list_hosts(core: ClientCore) -> Operation[tuple[HostView, ...]]:
     return (yield from call(core, SCHEDULER, ListHosts(), HostList)).hosts
+
+
+def list_members(core: ClientCore, patience_s: float | None = None) -> Operation[MemberList]:
+    return call(core, SCHEDULER, ListMembers(), MemberList, patience_s)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from gpubus.bus.calls import Operation, call
+from gpubus.bus.calls import RESEND_S, Operation, call
 from gpubus.messages.calls import ReadResult, Relay, Relayed
 from gpubus.messages.files import CHUNK_BYTES
 from gpubus.messages.frames import LogChunk
@@ -12,16 +12,19 @@ from gpubus.model.errors import Unreachable
 from gpubus.services.client.core import ClientCore, Watch
 
 PATIENCE_S = 3.0
-RESULT_PATIENCE_S = 600.0
+BULK_PATIENCE_S = 600.0
+BULK_PAUSE_S = 30.0  # Between resends, at the most: they must not choke a slow link.
 
 
 def relay(
-    core: ClientCore, watch: Watch, user: str, lease: Lease, data: bytes
+    core: ClientCore, watch: Watch, user: str, lease: Lease, data: bytes, *, is_bulk: bool = False
 ) -> Operation[bytes | None]:
     """The job's reply, or None if there was none this time."""
+    request = Relay(watch.job_id, user, lease.number, data)
+    patience_s, pause_s = (2 * BULK_PAUSE_S, BULK_PAUSE_S) if is_bulk else (PATIENCE_S, RESEND_S)
     with suppress(Unreachable):
-        request = Relay(watch.job_id, user, lease.number, data)
-        return (yield from call(core, lease.host, request, Relayed, PATIENCE_S)).data
+        asking = call(core, lease.host, request, Relayed, patience_s, longest_pause_s=pause_s)
+        return (yield from asking).data
     return None
 
 
@@ -32,7 +35,7 @@ def hand_over(
     offset = 0
     while offset < len(data) and not unless():
         piece = offset.to_bytes(8) + data[offset : offset + CHUNK_BYTES]
-        if reply := (yield from relay(core, watch, user, lease, piece)):
+        if reply := (yield from relay(core, watch, user, lease, piece, is_bulk=True)):
             offset = int.from_bytes(reply)
 
 
@@ -41,7 +44,9 @@ def read_result(core: ClientCore, job: Job) -> Operation[bytes]:
     lease, data = job.leases[job.blamed * (job.state != "succeeded")], bytearray()
     while True:
         request = ReadResult(job.id, job.user, lease.number, len(data))
-        chunk = yield from call(core, lease.host, request, LogChunk, RESULT_PATIENCE_S)
+        chunk = yield from call(
+            core, lease.host, request, LogChunk, BULK_PATIENCE_S, longest_pause_s=BULK_PAUSE_S
+        )
         data += chunk.data
         if not chunk.data or len(data) >= chunk.size:
             return bytes(data)

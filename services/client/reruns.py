@@ -7,7 +7,8 @@ from math import inf
 
 from gpubus.bus.calls import Operation
 from gpubus.messages.frames import JobRequest
-from gpubus.messages.jobs import Job, Ranges, Selection
+from gpubus.messages.jobs import Job, Selection
+from gpubus.messages.specs import Ranges
 from gpubus.model.ranges import merged
 from gpubus.services.client import operations
 from gpubus.services.client.core import ClientCore, Watch

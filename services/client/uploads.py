@@ -10,7 +10,7 @@ from gpubus.messages.files import AskRoom, FindMissing, Missing, PutChunks, Room
 from gpubus.messages.frames import Ack
 from gpubus.messages.members import STORE
 from gpubus.model.errors import GpubusError
-from gpubus.model.room import over_quota
+from gpubus.model.quota import over_quota
 
 Progress = Callable[[int, int], None]  # Bytes done, and in all.
 ROUNDS = 4

@@ -6,8 +6,8 @@ from math import inf
 from gpubus.messages import frames
 from gpubus.messages.frames import Beacon, Frame, JobStart, LeaseGrant, StopLease
 from gpubus.messages.hosts import HeldLease, Inventory
-from gpubus.messages.jobs import Start
 from gpubus.messages.members import SCHEDULER
+from gpubus.messages.outcomes import Start
 from gpubus.model.effects import Effects, LinkUp, Send, note, warning
 from gpubus.services.host import leases, verdicts
 from gpubus.services.host.gates import Gates

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from math import inf
 
 from gpubus.messages.frames import LeaseGrant, StopLease
-from gpubus.messages.jobs import Outcome
+from gpubus.messages.outcomes import Outcome
 from gpubus.model.effects import Effects, note
 from gpubus.model.overruns import overrun_warnings
 from gpubus.services.host.gates import Gates

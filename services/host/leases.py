@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gpubus.messages.frames import CheckPaths, Frame, LeaseGrant
 from gpubus.messages.hosts import GpuUse
-from gpubus.messages.jobs import Outcome, Start, Usage
+from gpubus.messages.outcomes import Outcome, Start, Usage
 from gpubus.messages.tuples import Record
 from gpubus.model.ranges import merged
 

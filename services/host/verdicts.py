@@ -1,6 +1,6 @@
 """Where a host knows better than the keeper why a job ended."""
 
-from gpubus.messages.jobs import Outcome, Usage
+from gpubus.messages.outcomes import Outcome, Usage
 from gpubus.services.host.leases import LeaseRecord
 
 KEEPER_FIRST_S = 1.0

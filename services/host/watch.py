@@ -1,17 +1,16 @@
 """Keeps each job's use of its GPUs, warns one that misuses them, and stops one that overuses."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpubus.messages.jobs import Outcome, Usage
+from gpubus.messages.outcomes import Outcome, Usage
+from gpubus.model.cards import as_option, suggested_bytes
 from gpubus.model.effects import Effects, warning
 from gpubus.model.units import format_duration, format_size
 from gpubus.services.host.leases import Amend, Footprint, LeaseRecord, StopJob
 from gpubus.services.host.room import Room
 
-HEADROOM = 1.1  # Over its peak, in the size that a stopped job is told to ask for.
 IDLE_BELOW = 0.02  # Of utilization.
 WORTH_SAVING = 1.05  # A peak is written to the ledger when it has grown by this much.
 
@@ -117,8 +116,8 @@ class Watch:
         return len(sharers) > 1 and needed > self._room.shareable_bytes(footprint.gpu)
 
     def _stop(self, watched: _Watched, lease: LeaseRecord, fact: str) -> Effects:
-        enough = math.ceil((watched.usage.peak_gpu_memory_bytes or 0) * HEADROOM / 2**30)
-        detail = f"stopped because {fact}; ask for --gpu-memory {enough}G, or for a whole GPU"
+        enough = as_option(suggested_bytes(watched.usage.peak_gpu_memory_bytes or 0))
+        detail = f"stopped because {fact}; ask for {enough}, or for a whole GPU"
         lease = self._running[lease.number] = lease._replace(
             verdict=Outcome("fault", detail=detail),
             grace_s=min(lease.grace_s, self._tolerance.overuse_s),

@@ -3,9 +3,10 @@
 from math import inf
 from typing import NamedTuple
 
+from gpubus.messages.asking import Accepted, SnapshotNeeded
 from gpubus.messages.files import SnapshotId
-from gpubus.messages.frames import Accepted, Frame, JobRequest, Refused, SnapshotNeeded
-from gpubus.messages.jobs import Job, JobSpec
+from gpubus.messages.frames import Frame, JobRequest, Refused
+from gpubus.messages.jobs import Job
 from gpubus.messages.limits import (
     MAX_SIBLINGS,
     bytes_besides_the_command,
@@ -13,6 +14,7 @@ from gpubus.messages.limits import (
     fault_in_command,
 )
 from gpubus.messages.members import member_of
+from gpubus.messages.specs import JobSpec
 from gpubus.model.effects import Effects, Send, answer
 from gpubus.model.shared_paths import as_shared
 from gpubus.services.scheduler.paths import PathChecks

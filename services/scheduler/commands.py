@@ -1,6 +1,7 @@
 """What users may do to jobs that have not ended: cancel, hold, release and update them."""
 
-from gpubus.messages.frames import CancelJobs, Cancelled, Frame, Refused, Updated, UpdateJobs
+from gpubus.messages.asking import CancelJobs, Cancelled, Updated, UpdateJobs
+from gpubus.messages.frames import Frame, Refused
 from gpubus.messages.jobs import Job
 from gpubus.messages.limits import fault_in
 from gpubus.messages.members import member_of

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import inf
 
-from gpubus.messages import files, frames, joining, runs
+from gpubus.messages import asking, files, frames, joining, runs
 from gpubus.messages.frames import Frame
 from gpubus.messages.members import EVERYONE
 from gpubus.model.choices import Policy
@@ -29,10 +29,10 @@ from gpubus.services.scheduler.state import ClusterState
 from gpubus.services.scheduler.upkeep import Upkeep
 
 QUESTIONS = (
-    frames.WatchJobs,
-    frames.ListJobs,
-    frames.ListEnded,
-    frames.ListHosts,
+    asking.WatchJobs,
+    asking.ListJobs,
+    asking.ListEnded,
+    asking.ListHosts,
     joining.ListMembers,
 )
 
@@ -107,9 +107,9 @@ class SchedulerCore:
         match frame.body:
             case frames.JobRequest() as request:
                 return self._admission.submit(frame, request, now_s)
-            case frames.CancelJobs() as cancel:
+            case asking.CancelJobs() as cancel:
                 return commands.cancel(self.state, frame, cancel, now_s)
-            case frames.UpdateJobs() as update:
+            case asking.UpdateJobs() as update:
                 effects = self.state.settle(now_s)  # Amending a doomed job would lose its doom.
                 effects += commands.update(self.state, frame, update)
                 return effects

@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Collection, Iterable
 
-from gpubus.messages.jobs import Job, JobSpec, Ranges
+from gpubus.messages.jobs import Job
+from gpubus.messages.specs import JobSpec, Ranges
 
 KEPT_GATES = 100  # Once decided, for the rest of a sweep that is still coming in.
 _ENDINGS = {

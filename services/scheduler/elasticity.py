@@ -125,6 +125,4 @@ class Elasticity:
 
 
 def _compete(one: Shape, other: Shape) -> bool:
-    ours, theirs = one.size, other.size
-    both_reserve = (ours.cpus and theirs.cpus) or (ours.memory_bytes and theirs.memory_bytes)
-    return bool(one.gpus) == bool(other.gpus) or bool(both_reserve)
+    return bool(one.gpus) == bool(other.gpus) or one.size.contends_with(other.size)

@@ -1,6 +1,7 @@
 """What a lease's end means for its job: the next move, and the sentence that says why."""
 
-from gpubus.messages.jobs import Job, Lease, Outcome, Outputs, State
+from gpubus.messages.jobs import Job, Lease, State
+from gpubus.messages.outcomes import Outcome, Outputs
 from gpubus.model.effects import Effects
 from gpubus.model.elastic import EXCLUDED_CODE
 from gpubus.model.units import format_duration

@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from itertools import islice
 from math import inf
 
-from gpubus.messages.frames import Frame, ListJobs
-from gpubus.messages.jobs import Job, Outcome
+from gpubus.messages.asking import ListJobs
+from gpubus.messages.frames import Frame
+from gpubus.messages.jobs import Job
+from gpubus.messages.outcomes import Outcome
 from gpubus.services.scheduler.changes import Snapshot
 from gpubus.services.scheduler.endings import end_lease
 from gpubus.services.scheduler.granting import Granter

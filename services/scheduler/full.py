@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from gpubus.messages.frames import Accepted, Ack, Beacon, Frame, JobRequest, Refused, Renewal
+from gpubus.messages.asking import Accepted
+from gpubus.messages.frames import Ack, Beacon, Frame, JobRequest, Refused, Renewal
 from gpubus.messages.members import member_of
 from gpubus.model.effects import Effects, Send, answer
 from gpubus.services.scheduler.core import QUESTIONS, SchedulerCore

@@ -49,7 +49,7 @@ class Hold(NamedTuple):
             for rank in range(offer.ranks):
                 room.take(host.lease_on(cards_of(offer, rank, shape), shape))
             return room.ranks(self.shape) < ranks
-        for_the_host = (ours.cpus and theirs.cpus) or (ours.memory_bytes and theirs.memory_bytes)
+        for_the_host = ours.contends_with(theirs)
         for_a_place = not shape.gpus and not self.shape.gpus
         return bool(for_the_host or for_a_place or not cards.isdisjoint(offer.cards))
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from gpubus.messages.hosts import GpuUse, GpuView, HeldLease, HostView, Inventory
-from gpubus.messages.jobs import Lease, Usage
+from gpubus.messages.jobs import Lease
+from gpubus.messages.outcomes import Usage
 from gpubus.services.scheduler.rooms import Claim, Room
 from gpubus.services.scheduler.shapes import Limits, Shape
 

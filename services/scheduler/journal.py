@@ -183,12 +183,15 @@ class Journal:
         return next((env for (env,) in rows), None)
 
     def finished(self, selection: Selection, after_id: int) -> Iterator[Job]:
+        # No column has the sweep. Looking for its bytes spares unpacking every other job.
+        mark = pack("sweep") + pack(selection.sweep) if selection.sweep else None
         for low, high in sorted(selection.ranges or _ALL_IDS):
             # The + keeps SQLite on the ids, and off an index that would need a sort.
             yield from self._jobs(
                 "id BETWEEN ? AND ? AND +finished_at IS NOT NULL"
-                " AND name = coalesce(?, name) AND +user = coalesce(?, user) ORDER BY id",
-                (max(low, after_id + 1), high, selection.name, selection.user),
+                " AND name = coalesce(?, name) AND +user = coalesce(?, user)"
+                " AND coalesce(instr(record, ?), 1) ORDER BY id",
+                (max(low, after_id + 1), high, selection.name, selection.user, mark),
             )
             after_id = max(after_id, high)
 

@@ -2,6 +2,7 @@
 
 from gpubus.messages.frames import Body, Frame, Refused
 from gpubus.messages.joining import AddVlan, Invite, Join, MemberList, Revoke, Welcome
+from gpubus.messages.limits import MAX_VLAN
 from gpubus.messages.members import (
     PEOPLE,
     SCHEDULER,
@@ -14,6 +15,7 @@ from gpubus.messages.members import (
     member_of,
 )
 from gpubus.model.effects import Effects, answer, note
+from gpubus.model.errors import no_vlan_message
 from gpubus.services.scheduler.changes import HostRemoved
 from gpubus.services.scheduler.pushing import RosterPush
 from gpubus.services.scheduler.state import ClusterState
@@ -131,7 +133,7 @@ class Membership:
     def _add_vlan(self, frame: Frame, bus: BusAddress, now_s: float) -> Effects:
         roster = self._state.roster
         known = roster.bus(bus.vlan)
-        if (known and known.router != bus.router) or not 1 <= bus.vlan <= 4094:
+        if (known and known.router != bus.router) or not 1 <= bus.vlan <= MAX_VLAN:
             where = known and (known.router or "the head")
             message = f"VLAN {bus.vlan} has its bus on {where} already.\nChoose another id."
             return answer(frame, Refused(message, "input"))
@@ -166,10 +168,7 @@ def _why_not(member: Member, roster: Roster) -> str | None:
             )
     for vlan in vlans:
         if roster.bus(vlan) is None:
-            return (
-                f"there is no VLAN {vlan}.\nStart its bus first, on the head or on a router: "
-                f"gpubus vlan add {vlan} --listen ADDRESS"
-            )
+            return no_vlan_message(vlan)
     if len(roster.members) + len(roster.invitations) >= MAX_MEMBERS:
         return f"a cluster has {MAX_MEMBERS:,} members and invitations at most.\nRevoke some."
     return None

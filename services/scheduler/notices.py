@@ -5,7 +5,8 @@ So it is never lost or sent twice, it has its owner's account, and the scheduler
 
 import json
 
-from gpubus.messages.jobs import Job, JobSpec, pack_env
+from gpubus.messages.jobs import Job
+from gpubus.messages.specs import JobSpec, pack_env, unpack_env
 from gpubus.model import carried
 from gpubus.model.effects import Effects
 from gpubus.model.units import format_duration
@@ -15,37 +16,32 @@ from gpubus.services.scheduler.state import ClusterState
 TIME_LIMIT_S = 300.0
 _ARGV = tuple(map(str.encode, carried.command_for(carried.NOTICE, "python3")))
 _ENDED = carried.ENDED_VARIABLE.encode()
+_ITS_OWN = (carried.NOTICE.encode(), carried.NOTIFY_VARIABLE.encode())
+_PLAIN_PATH = {b"PATH": b"/usr/local/bin:/usr/bin:/bin"}
+_OF_ITS_PLACE = ("cwd", "machine", "umask", "origin", "shared", "snapshot", "host", "vlan")
 
 
 def queue_notices(state: ClusterState, now_s: float) -> Effects:
     effects, ended, state.to_notify = Effects(wake_at_s=now_s), state.to_notify, []
     for job in ended:
-        if job.sweep and job.cancelled_by and not job.attempts:  # There may be thousands.
-            continue
-        facts = pack_env({_ENDED: json.dumps(_facts_of(job)).encode()})
-        notice = Job(state.last_job_id + 1, job.user, _spec_for(job), now_s, own_vlan=job.own_vlan)
-        env = (state.env_of(job.id) or b"") + b"\0" + facts
+        if (job.sweep and not job.attempts) or state.is_an_outsider(job.user):
+            continue  # Of the first there may be thousands, and the second has been revoked.
+        spec, env = _notice_of(job, unpack_env(state.env_of(job.id) or b""))
+        notice = Job(state.last_job_id + 1, job.user, spec, now_s, own_vlan=job.own_vlan)
         key = f"notice of {job.id}".ljust(MAX_KEY_CHARS + 1)  # So it is no client's.
-        effects += state.accept([(key, notice)], env, now_s)
+        effects += state.accept([(key, notice)], pack_env(env), now_s)
+    state.queue.rank(now_s)
     return effects
 
 
-def _spec_for(job: Job) -> JobSpec:
-    """It has the job's folder and variables, and none of its needs."""
-    spec = job.spec
-    return JobSpec(
-        _ARGV,
-        spec.cwd,
-        f"notify-{job.id}",
-        gpus=0,
-        machine=spec.machine,
-        umask=spec.umask,
-        time_s=TIME_LIMIT_S,
-        origin=spec.origin,
-        shared=spec.shared,
-        snapshot=spec.snapshot,
-        env_names=(*spec.env_names, _ENDED),
-    )
+def _notice_of(job: Job, env: dict[bytes, bytes]) -> tuple[JobSpec, dict[bytes, bytes]]:
+    """It runs where the job could, with its variables. A lost job's place may be gone for good."""
+    spec = JobSpec(_ARGV, name=f"notify-{job.id}", gpus=0, time_s=TIME_LIMIT_S)
+    facts = {_ENDED: json.dumps(_facts_of(job)).encode()}
+    if job.state == "lost":
+        return spec, {name: env.get(name, b"") for name in _ITS_OWN} | _PLAIN_PATH | facts
+    place = {field: getattr(job.spec, field) for field in _OF_ITS_PLACE}
+    return spec._replace(**place, env_names=(*job.spec.env_names, _ENDED)), env | facts
 
 
 def _facts_of(job: Job) -> dict[str, object]:

@@ -2,7 +2,8 @@
 
 from gpubus.messages.frames import LeaseGrant, Rank, StopLease
 from gpubus.messages.hosts import Inventory
-from gpubus.messages.jobs import Job, JobSpec, Lease, pack_env, unpack_env
+from gpubus.messages.jobs import Job, Lease
+from gpubus.messages.specs import JobSpec, pack_env, unpack_env
 from gpubus.model.effects import Send
 
 
@@ -18,9 +19,7 @@ def grant_order(job: Job, lease: Lease, host: Inventory, env: bytes, account: st
         names = set(job.spec.env_names)
         env = pack_env({name: value for name, value in unpack_env(env).items() if name in names})
     if (index := job.spec.array_index) is not None:
-        env += (
-            b"\0GPUBUS_ARRAY_INDEX=%d" % index
-        )  # The last value of a name is the one that counts.
+        env += b"\0GPUBUS_ARRAY_INDEX=%d" % index  # A name's last value counts.
     grant = LeaseGrant(
         job.id,
         job.user,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby, islice
 from operator import attrgetter
 
-from gpubus.messages.frames import Fold, JobList
+from gpubus.messages.asking import Fold, JobList
 from gpubus.messages.jobs import FINAL_STATES, Job
 from gpubus.messages.limits import LEVEL, MAX_JOB_BYTES, text_bytes
 from gpubus.model.ranges import merged

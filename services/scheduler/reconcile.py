@@ -14,7 +14,8 @@ from gpubus.messages.frames import (
     StopLease,
 )
 from gpubus.messages.hosts import HeldLease, Inventory
-from gpubus.messages.jobs import Job, Lease, Start
+from gpubus.messages.jobs import Job, Lease
+from gpubus.messages.outcomes import Start
 from gpubus.model.effects import Effects, Send, answer, note, warning
 from gpubus.services.scheduler.changes import HostChanged, HostMarked, JobChanged
 from gpubus.services.scheduler.endings import end_lease

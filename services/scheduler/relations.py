@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from gpubus.messages.frames import JobRequest, Refused
-from gpubus.messages.jobs import Job, JobSpec, Selection
+from gpubus.messages.jobs import Job, Selection
+from gpubus.messages.specs import JobSpec
 from gpubus.services.scheduler.memory import Memory
 from gpubus.services.scheduler.selecting import finished, unknown_ids
 

@@ -4,21 +4,13 @@ import heapq
 from math import inf
 
 import gpubus
-from gpubus.messages.frames import (
-    Ack,
-    Frame,
-    HostList,
-    JobList,
-    ListEnded,
-    ListHosts,
-    ListJobs,
-    Refused,
-    WatchJobs,
-)
-from gpubus.model.effects import Effects, answer
+from gpubus.messages.asking import HostList, JobList, ListEnded, ListHosts, ListJobs, WatchJobs
+from gpubus.messages.frames import Ack, Frame, Refused
+from gpubus.model.effects import Effects, Send, answer
 from gpubus.model.errors import pruned_message
 from gpubus.services.scheduler.foresight import Foresight
 from gpubus.services.scheduler.granting import Granter
+from gpubus.services.scheduler.orders import public_grant
 from gpubus.services.scheduler.pages import PAGE_JOBS, Page
 from gpubus.services.scheduler.reasons import Explainer
 from gpubus.services.scheduler.selecting import finished, unfinished, unknown_ids
@@ -70,7 +62,11 @@ class Requests:
             return answer(frame, refusal)
         effects = Effects()
         for job_id in job_ids:
-            notice = self._state.notify(Watcher(frame.src, quiet), [job_id])
+            watcher, job = Watcher(frame.src, quiet), self._state.jobs.get(job_id)
+            is_new = not quiet and watcher not in self._state.watchers.get(job_id, ())
+            if is_new and job and job.leases and not job.is_behind():  # It may have missed this.
+                effects.send.append(Send(frame.src, public_grant(job)))
+            notice = self._state.notify(watcher, [job_id])
             if not notice.send and job_id not in self._state.jobs:
                 return answer(frame, Refused(pruned_message(job_id), "input"))
             effects += notice

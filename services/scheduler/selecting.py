@@ -4,8 +4,9 @@ import heapq
 from collections.abc import Iterable, Iterator
 
 from gpubus.messages.frames import Refused
-from gpubus.messages.jobs import Job, Ranges, Selection
+from gpubus.messages.jobs import Job, Selection
 from gpubus.messages.limits import MAX_RANGES
+from gpubus.messages.specs import Ranges
 from gpubus.services.scheduler.memory import Memory
 
 

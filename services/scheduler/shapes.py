@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from gpubus.messages.jobs import Job, JobSpec, SharedPath
+from gpubus.messages.jobs import Job
+from gpubus.messages.specs import JobSpec, SharedPath
 
 
 class Limits(NamedTuple):
@@ -28,6 +29,10 @@ class Size(NamedTuple):
     memory_bytes: int = 0
     min_gpu_memory_bytes: int = 0
     gpu_model: str = ""
+
+    def contends_with(self, other: "Size") -> bool:
+        """For a host's cores or its memory."""
+        return bool((self.cpus and other.cpus) or (self.memory_bytes and other.memory_bytes))
 
 
 PLAIN = Size()

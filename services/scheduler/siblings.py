@@ -1,6 +1,7 @@
 """Jobs that differ only in their ids and commands, as a sweep's do. They can share much work."""
 
-from gpubus.messages.jobs import Job, JobSpec
+from gpubus.messages.jobs import Job
+from gpubus.messages.specs import JobSpec
 
 _INDEX = JobSpec._fields.index("array_index")
 assert (Job._fields[:3], JobSpec._fields[:3]) == (("id", "user", "spec"), ("argv", "cwd", "name"))

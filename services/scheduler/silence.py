@@ -2,7 +2,8 @@
 
 from math import inf
 
-from gpubus.messages.jobs import Job, Outcome
+from gpubus.messages.jobs import Job
+from gpubus.messages.outcomes import Outcome
 from gpubus.model.effects import Effects, warning
 from gpubus.model.units import format_duration
 from gpubus.services.scheduler import resizing

@@ -6,7 +6,7 @@ Each returns the change to journal together with the frames that may follow it.
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from gpubus.messages.frames import JobEnded
+from gpubus.messages.asking import JobEnded
 from gpubus.messages.jobs import Elastic, Job, Lease, Meeting, State
 from gpubus.model import job_notes
 from gpubus.model.choices import Policy

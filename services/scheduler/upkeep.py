@@ -2,8 +2,9 @@
 
 from math import inf
 
+from gpubus.messages.asking import DrainHost, ForgetHost, HostJobs
 from gpubus.messages.files import Fetched, Prune, Pruned
-from gpubus.messages.frames import Ack, DrainHost, ForgetHost, Frame, HostJobs, Refused
+from gpubus.messages.frames import Ack, Frame, Refused
 from gpubus.model.effects import Effects, answer, note
 from gpubus.model.ownership import refusal_for
 from gpubus.services.scheduler.attempts import afresh

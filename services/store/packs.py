@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from gpubus.home.files import sync_folder
 from gpubus.home.paths import make_private
 from gpubus.runtime.database import CannotWrite
 
@@ -22,9 +23,7 @@ class Packs:
                 os.fsync(file.fileno())
                 # The next batch reuses its memory, and nobody else's is evicted.
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            folder = os.open(self._folder, os.O_RDONLY)
-            os.fsync(folder)
-            os.close(folder)
+            sync_folder(self._folder)
         except OSError as error:
             path.unlink(missing_ok=True)
             raise CannotWrite(f"{path}: {error.strerror}.") from None

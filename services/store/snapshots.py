@@ -6,7 +6,7 @@ from gpubus.messages.frames import Ack, Frame, Refused
 from gpubus.messages.members import member_of
 from gpubus.messages.records import Malformed
 from gpubus.model.effects import Effects, answer
-from gpubus.model.room import over_quota
+from gpubus.model.quota import over_quota
 from gpubus.model.units import format_size
 from gpubus.services.store.changes import ChunkAdded, Quotas, Sealed, Shelf
 from gpubus.services.store.sweeping import Sweeper

@@ -8,7 +8,9 @@ from gpubus.api.options import describe_job, describe_jobs, describe_lines
 from gpubus.api.results import result_of
 from gpubus.api.sweeps import array_indexes, read_commands
 from gpubus.cli.main import main
-from gpubus.messages.jobs import Job, JobSpec, Outcome, Usage
+from gpubus.messages.jobs import Job
+from gpubus.messages.outcomes import Outcome, Usage
+from gpubus.messages.specs import JobSpec
 
 pytestmark = pytest.mark.usefixtures("blank")
 GIB = 2**30

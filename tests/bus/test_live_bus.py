@@ -7,9 +7,10 @@ from gpubus.home.network import credentials
 from gpubus.messages.bundles import bundled
 from gpubus.messages.codec import encode
 from gpubus.messages.frames import Frame, Hello, LeaseGrant
-from gpubus.messages.jobs import JobSpec, Lease
+from gpubus.messages.jobs import Lease
 from gpubus.messages.limits import MAX_FRAME_BYTES
 from gpubus.messages.members import BUS
+from gpubus.messages.specs import JobSpec
 from gpubus.model.errors import Unreachable
 from gpubus.services.client import operations
 from support.cluster import TWO_VLANS

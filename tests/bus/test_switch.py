@@ -1,11 +1,12 @@
 import pytest
 
 from gpubus.bus.switch import Switch
-from gpubus.messages import frames
+from gpubus.messages import asking, frames
 from gpubus.messages.codec import decode, encode
 from gpubus.messages.frames import Frame
-from gpubus.messages.jobs import JobSpec, Lease
+from gpubus.messages.jobs import Lease
 from gpubus.messages.members import Member, Roster
+from gpubus.messages.specs import JobSpec
 
 MEMBERS = [
     Member("scheduler", "scheduler", (10,), "scheduler"),
@@ -67,10 +68,10 @@ def test_a_roll_call_reaches_every_other_port(switch):
     ("key", "body", "envelope", "cause"),
     [
         ("ann", grant("near"), {}, "role"),
-        ("ann", frames.DrainHost("near", True), {}, "role"),
+        ("ann", asking.DrainHost("near", True), {}, "role"),
         ("near", frames.StopLease(1, "ann", 1), {}, "role"),
         ("router0", grant("near"), {}, "role"),
-        ("ann", frames.ListHosts(), {"dst": "*"}, "role"),
+        ("ann", asking.ListHosts(), {"dst": "*"}, "role"),
         ("ann", grant("near"), {"src": "scheduler", "role": "scheduler"}, "forged"),
         (
             "ann",
@@ -78,8 +79,8 @@ def test_a_roll_call_reaches_every_other_port(switch):
             {"src": "scheduler", "role": "scheduler", "path": (20, 10)},
             "forged",
         ),
-        ("ann", frames.ListHosts(), {"role": "admin"}, "forged"),
-        ("ann", frames.ListHosts(), {"path": ()}, "forged"),
+        ("ann", asking.ListHosts(), {"role": "admin"}, "forged"),
+        ("ann", asking.ListHosts(), {"path": ()}, "forged"),
         ("near", frames.Hello(), {"src": "near/twin"}, "forged"),
         ("far", frames.Hello(), {}, "stranger"),
     ],

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gpubus.cluster.doctor.network import _of_the_clock, _of_the_versions
-from gpubus.messages.frames import HostList
+from gpubus.messages.asking import HostList
 from gpubus.messages.hosts import HostView
 
 TORCH = """

@@ -48,6 +48,19 @@ def test_a_command_is_run_once_however_a_job_ends_and_whatever_is_killed(cluster
     ]
 
 
+def test_a_lost_jobs_notice_is_sent_from_elsewhere_and_a_revoked_users_is_not(lab, webhook):
+    lab.start('[[host]]\nname = "here"\nemulate_gpus = 1')
+    lab.host("box")
+    ann, options = lab.user("ann"), ("--notify", webhook.url, "--host", "box")
+    ann.shell(lab.held("a"), *options)
+    lab.starts("a")
+    lab.head.ok("revoke", "box")
+    assert until(lambda: webhook.posts)[0]["state"] == "lost"
+    last = ann.submit("--notify", webhook.url, "--gpus", "9", "--wait-for-host", "--", "true")
+    lab.head.ok("revoke", "ann")
+    assert lab.head.json("jobs", "--all")[-1]["id"] == last
+
+
 def test_a_webhook_is_tried_again_and_its_address_is_never_shown(laptop, webhook):
     webhook.statuses += [503, 200, 404]
     job_id = laptop.submit("--notify", webhook.url, "--", "false")
@@ -60,7 +73,9 @@ def test_a_webhook_is_tried_again_and_its_address_is_never_shown(laptop, webhook
     assert "answered 404" in said and "s3cret" not in said + str(laptop.json("jobs", "--all"))
 
 
-@pytest.mark.parametrize("target", ["ann@example.org", "ftp://x/y", "http://", "https://a b"])
+@pytest.mark.parametrize(
+    "target", ["ann@example.org", "ftp://x/y", "http://", "https://a b", "http://h:x/"]
+)
 def test_a_target_that_cannot_work_is_refused(blank, target):
     refused = blank.gpubus("submit", "--notify", target, "--", "true")
     assert refused.returncode == 2 and "--notify" in refused.stderr
@@ -113,7 +128,7 @@ def test_tap_prints_one_vlans_frames_and_no_secret(blank):
         b"vlan 20  beacon       far -> scheduler"
         in blank.ok("tap", "--vlan", 20, "--count", 1).stdout
     )
-    with blank.spawn("tap", "--kind", "lease_grant", "--count", "1", "--json") as tap:
+    with blank.spawn("tap", "--vlan=20", "--kind", "lease_grant", "--count", "1", "--json") as tap:
         frame = json.loads(line := until_it_ends(blank, tap, "--host", "far"))
     assert frame["body"]["spec"]["argv"] == ["false", "\udcff"] and "s3cret" not in line
     assert "This cluster has: 10, 20" in blank.gpubus("tap", "--vlan", 2).stderr

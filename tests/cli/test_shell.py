@@ -75,3 +75,13 @@ def test_not_even_the_admin_may_type_in_anothers_shell(laptop):
         for request in (Relay(1, "ann", 1, b"k"), ReadResult(1, "ann", 1, 0)):
             with pytest.raises(GpubusError, match="only its owner"):
                 admin.run(call(admin.core, "box", request, Relayed))
+
+
+def test_it_can_be_left_while_its_host_does_not_answer(cluster):
+    with Terminal(cluster, "shell") as shell:
+        shell.shows("ready>")
+        with cluster.paused("box"):
+            shell.shows("no answer from its host")
+            shell.type("\x03")
+            assert shell.exit_code() in (130, -signal.SIGINT)
+    assert cluster.wait(1)["state"] == "cancelled"

@@ -1,4 +1,5 @@
-from gpubus.messages.jobs import Job, JobSpec
+from gpubus.messages.jobs import Job
+from gpubus.messages.specs import JobSpec
 from gpubus.reports.usage import UserUsage, usage_by_user
 
 

@@ -15,9 +15,10 @@ from gpubus.cluster.pilots.hardware import Hardware
 from gpubus.cluster.pilots.outputs import Saver, workspaces_in
 from gpubus.cluster.pilots.setbacks import Setbacks
 from gpubus.cluster.pilots.timetable import Timetable
-from gpubus.messages.frames import JobList
+from gpubus.messages.asking import JobList
 from gpubus.messages.hosts import Gpu, GpuUse, GpuView
-from gpubus.messages.jobs import Job, JobSpec, SharedPath
+from gpubus.messages.jobs import Job
+from gpubus.messages.specs import JobSpec, SharedPath
 from gpubus.model.errors import GpubusError
 from support.cluster import Cluster
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from gpubus.messages.codec import BadFrame, decode, encode
 from gpubus.messages.frames import Body, Frame, JobRequest
-from gpubus.messages.jobs import JobSpec, pack_env, unpack_env
 from gpubus.messages.limits import MAX_FRAME_BYTES, fault_in
+from gpubus.messages.specs import JobSpec, pack_env, unpack_env
 
 REQUEST = Frame("ann/1", "user", "scheduler", JobRequest("k", JobSpec((b"true",))), (10,))
 

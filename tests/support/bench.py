@@ -3,11 +3,13 @@
 from itertools import count
 
 from gpubus.home.settings import SchedulerSettings
-from gpubus.messages import frames
+from gpubus.messages import asking, frames
 from gpubus.messages.frames import Frame
 from gpubus.messages.hosts import Gpu, Inventory
-from gpubus.messages.jobs import JobSpec, Outcome, Selection, Start
+from gpubus.messages.jobs import Selection
 from gpubus.messages.limits import LEVEL
+from gpubus.messages.outcomes import Outcome, Start
+from gpubus.messages.specs import JobSpec
 from gpubus.services.scheduler.core import SchedulerCore
 from gpubus.services.scheduler.journal import Journal
 
@@ -97,10 +99,10 @@ class SchedulerBench:
         return self.answer(self.request(**options)).job_id
 
     def show(self, job_id):
-        return self.answer(from_user(frames.ListJobs(Selection(((job_id, job_id),))))).jobs[0]
+        return self.answer(from_user(asking.ListJobs(Selection(((job_id, job_id),))))).jobs[0]
 
     def cancel(self, job_id, **sender):
-        return self.step(from_user(frames.CancelJobs(Selection(((job_id, job_id),))), **sender))
+        return self.step(from_user(asking.CancelJobs(Selection(((job_id, job_id),))), **sender))
 
     def done_frame(self, job_id, outcome=SUCCESS, age_s=0.0):
         grant = next(grant for grant in reversed(self.grants) if grant.job_id == job_id)
@@ -120,10 +122,10 @@ class SchedulerBench:
 
     def update(self, *job_ids, user="ann", **changes):
         selection = Selection(tuple((n, n) for n in job_ids))
-        return self.answer(from_user(frames.UpdateJobs(selection, **changes), user))
+        return self.answer(from_user(asking.UpdateJobs(selection, **changes), user))
 
     def sweep(self, total, user="ann", **spec):
         requests = [self.request(user, **spec) for _ in range(total)]
         first_key = requests[0].body.key
         effects = self.step(*(r._replace(body=r.body._replace(sweep=first_key)) for r in requests))
-        return [accepted.job_id for accepted in bodies(effects, frames.Accepted)]
+        return [accepted.job_id for accepted in bodies(effects, asking.Accepted)]

@@ -2,7 +2,8 @@
 
 from gpubus.messages import frames
 from gpubus.messages.frames import Frame
-from gpubus.messages.jobs import JobSpec, Lease
+from gpubus.messages.jobs import Lease
+from gpubus.messages.specs import JobSpec
 from gpubus.services.host.core import HostCore
 from gpubus.services.host.ledger import Ledger
 from support.bench import inventory

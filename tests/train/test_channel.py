@@ -11,7 +11,8 @@ from gpubus.bus.calls import call
 from gpubus.bus.switch import Delivery, Switch
 from gpubus.home.keys import KeyPair
 from gpubus.home.network import credentials
-from gpubus.messages.frames import Frame, ListHosts, Refused
+from gpubus.messages.asking import ListHosts
+from gpubus.messages.frames import Frame, Refused
 from gpubus.messages.joining import ListMembers, MemberList
 from gpubus.messages.members import SCHEDULER, BusAddress, Member, Pass, Roster
 from gpubus.messages.runs import OpenRun, Piece

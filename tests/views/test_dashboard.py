@@ -7,7 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpubus.views.dashboard.curves import curves_in
-from support.cluster import ROOT, TWO_VLANS
+from support.cluster import ROOT, TWO_VLANS, held_until_released
 from support.dashboard import HOSTILE, Dashboard
 from support.waiting import until
 
@@ -35,9 +35,12 @@ def test_it_needs_its_token_its_own_name_and_its_own_page(shared):
         assert "there is no job" in board.parts(job=10**9)["job"]
         taken = shared.gpubus("dashboard", "--port", board.port)
         assert taken.returncode == 1 and "Choose another" in taken.stderr
+    kept = shared.home.state / "dashboard.json"
+    scraper = {"Authorization": f"Bearer {json.loads(kept.read_text())['metrics_token']}"}
     with Dashboard(shared) as again:
-        assert again.url == board.url
-    assert not (shared.home.state / "dashboard.json").stat().st_mode & 0o077
+        assert again.port == board.port and board.ask("/")[0] == 401
+        assert [again.ask(path, **scraper)[0] for path in ("/metrics", "/live")] == [200, 401]
+    assert not kept.stat().st_mode & 0o077
 
 
 def test_it_shows_jobs_logs_curves_vlans_and_metrics(blank):
@@ -75,9 +78,18 @@ def test_ended_jobs_past_one_page_are_each_counted_once(cluster):
     cluster.blocker("all", "--gpus", "4")
     cluster.ok("submit", "--array", "1-2500", "--", "true")
     with Dashboard(cluster) as board:
+        assert 'data-job="1234"' in board.parts(search="1234")["queue"]
         cluster.ok("cancel", "--sweep", 2)
         until(lambda: "the first 200 of 2,500" in board.parts()["ended"])
         assert 'ended_total{state="cancelled"} 2500.0' in board.ask("/metrics")[1]
+
+
+def test_a_job_that_waits_to_run_again_shows_its_last_log(shared):
+    job_id = shared.shell(f"echo once; {held_until_released('a')}", "--gpus", "4", "--preemptible")
+    shared.until_file("a.started")
+    shared.blocker("b", "--priority", "9")
+    with Dashboard(shared) as board:
+        assert all(word in board.parts(job=job_id)["job"] for word in (">queued<", ">once<"))
 
 
 def test_it_draws_training_runs(shared):

@@ -2,7 +2,8 @@
 
 import pytest
 
-from gpubus.messages.jobs import Job, JobSpec
+from gpubus.messages.jobs import Job
+from gpubus.messages.specs import JobSpec
 from gpubus.services.client.folds import Group
 from gpubus.views.board import Board
 from gpubus.views.top.drawing import screen

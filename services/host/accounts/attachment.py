@@ -5,6 +5,7 @@ import socket
 from typing import Any
 
 from gpubus.messages.frames import Frame
+from gpubus.messages.limits import LEVEL
 from gpubus.model.effects import Send
 from gpubus.services.host import leases
 from gpubus.services.host.accounts.line import Line, RunnerState
@@ -31,7 +32,7 @@ class Attachment:
         self.ended.set()
 
     def tell_state(self) -> None:
-        state = RunnerState(self.closing, self.workshop.uncopied if self.workshop else 0)
+        state = RunnerState(self.closing, self.workshop.uncopied if self.workshop else 0, LEVEL)
         if state != self._told:
             self._told = state
             self._line.send(state)

@@ -24,6 +24,7 @@ class Carried(NamedTuple):
 class RunnerState(NamedTuple):
     closing: bool = False
     uncopied: int = 0
+    level: int = 0  # As limits.LEVEL. An older one hangs up on a frame that it does not know.
 
 
 _KINDS: dict[str, Any] = {

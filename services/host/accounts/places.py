@@ -10,6 +10,7 @@ from gpubus.home.files import read_record, write_record
 from gpubus.home.rootproof import make_root_secret, submitted_by_root
 from gpubus.home.settings import HostSettings
 from gpubus.messages import files
+from gpubus.messages.calls import ReadResult, Relay
 from gpubus.messages.frames import (
     Body,
     Frame,
@@ -19,8 +20,8 @@ from gpubus.messages.frames import (
     Refused,
     RunnerLine,
 )
-from gpubus.messages.jobs import Outcome
 from gpubus.messages.members import is_name, member_of
+from gpubus.messages.outcomes import Outcome
 from gpubus.model.effects import Send
 from gpubus.model.errors import GpubusError
 from gpubus.services.host import leases
@@ -166,8 +167,9 @@ class Places:
                 if not (place := self._place_with_files(request)):
                     self.own.act(leases.Serve(frame))
                 elif remote := self._attached(place):
-                    remote.act(leases.Serve(frame))
-                elif not (isinstance(request, ReadLog) and request.follow):
+                    if remote.state.level or not isinstance(request, Relay | ReadResult):
+                        remote.act(leases.Serve(frame))
+                elif not _will_be_repeated(request):
                     message = f"the runner of {request.user} on {self._facts.name} is not running."
                     refusal = Refused(f"{message}\nStart it there: gpubus up")
                     self._send_on(Send(frame.src, refusal, frame.ref))
@@ -211,3 +213,10 @@ class Places:
             door.close()
         door = self._doors[user] = Door(offer.uid, attach)
         return RunnerLine(door.address, os.getuid(), self._facts.ledger)
+
+
+def _will_be_repeated(request: FileRequest) -> bool:
+    """Its sender waits through an outage, and a refusal would end that."""
+    return (
+        request.follow if isinstance(request, ReadLog) else isinstance(request, Relay | ReadResult)
+    )

@@ -9,8 +9,8 @@ from typing import Any
 from gpubus.messages import files
 from gpubus.messages.calls import Relayed
 from gpubus.messages.frames import Ack, Frame, LogChunk, Refused
-from gpubus.messages.jobs import Outcome
 from gpubus.messages.members import STORE
+from gpubus.messages.outcomes import Outcome
 from gpubus.model.effects import Send
 from gpubus.services.host import leases
 from gpubus.services.host.accounts.line import Line, RunnerState

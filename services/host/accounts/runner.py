@@ -17,7 +17,8 @@ from gpubus.home.files import read_record, write_record
 from gpubus.home.machine import machine_id
 from gpubus.home.network import credentials
 from gpubus.home.paths import Home, make_private
-from gpubus.messages.frames import HostList, ListHosts, OfferRunner, RunnerLine
+from gpubus.messages.asking import HostList, ListHosts
+from gpubus.messages.frames import OfferRunner, RunnerLine
 from gpubus.messages.hosts import HostView
 from gpubus.messages.members import SCHEDULER, is_name
 from gpubus.model.errors import GpubusError

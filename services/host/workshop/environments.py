@@ -21,7 +21,7 @@ from pathlib import Path
 from gpubus.home.machine import shell_words
 from gpubus.home.paths import make_private
 from gpubus.home.requirements import files_behind
-from gpubus.messages.jobs import unpack_env
+from gpubus.messages.specs import unpack_env
 from gpubus.services.host.keeper.order import Order
 from gpubus.services.host.workshop.family import Family
 

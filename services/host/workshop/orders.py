@@ -10,9 +10,10 @@ from pathlib import Path
 
 from gpubus.home import rootproof
 from gpubus.messages.frames import LeaseGrant
-from gpubus.messages.jobs import Work, unpack_env
 from gpubus.messages.members import BUS_VARIABLE
+from gpubus.messages.outcomes import Work
 from gpubus.messages.records import from_plain
+from gpubus.messages.specs import unpack_env
 from gpubus.model.carried import FOLDER_VARIABLE
 from gpubus.model.elastic import ADDRESS_VARIABLE
 from gpubus.services.host.keeper.folder import LeaseFolder, uptime_s

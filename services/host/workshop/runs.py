@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from gpubus.messages.frames import LeaseGrant
-from gpubus.messages.jobs import Outcome, Start
+from gpubus.messages.outcomes import Outcome, Start
 from gpubus.messages.records import from_plain, to_plain
 from gpubus.model.errors import GpubusError
 from gpubus.services.host.keeper import processes

@@ -14,7 +14,7 @@ from gpubus.home.folders import remove_tree
 from gpubus.messages import files
 from gpubus.messages.calls import ReadResult, Relay
 from gpubus.messages.frames import Ack, Body, Frame, ReadLog
-from gpubus.messages.jobs import Outcome, Outputs, Start
+from gpubus.messages.outcomes import Outcome, Outputs, Start
 from gpubus.model.effects import Send
 from gpubus.runtime.driver import Driver
 from gpubus.runtime.shell import Shell

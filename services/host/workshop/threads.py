@@ -3,7 +3,7 @@
 import math
 import re
 
-from gpubus.messages.jobs import JobSpec
+from gpubus.messages.specs import JobSpec
 from gpubus.services.host.leases import LeaseRecord
 from gpubus.services.host.workshop.facts import Facts
 

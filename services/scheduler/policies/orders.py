@@ -4,7 +4,8 @@ from collections.abc import Hashable, Iterable
 from math import inf
 from typing import NamedTuple
 
-from gpubus.messages.jobs import Job, JobSpec
+from gpubus.messages.jobs import Job
+from gpubus.messages.specs import JobSpec
 from gpubus.model.choices import Policy
 from gpubus.services.scheduler.accounts import Accounts
 from gpubus.services.scheduler.changes import Change, Snapshot

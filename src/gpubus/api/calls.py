@@ -11,7 +11,7 @@ from gpubus.api.options import Batch
 from gpubus.api.results import JobResult, result_of
 from gpubus.bus.calls import Operation
 from gpubus.home.paths import Home
-from gpubus.messages.frames import UpdateJobs
+from gpubus.messages.asking import UpdateJobs
 from gpubus.messages.jobs import Selection
 from gpubus.model.errors import GpubusError, InputError, SubmitError
 from gpubus.model.units import parse_duration
@@ -105,9 +105,9 @@ def read_log(core: ClientCore, job_id: int, stderr: bool) -> Operation[bytes]:
 def fetch(
     core: ClientCore, home: Home, job_id: int, folder: File, only: str | Sequence[str] | None
 ) -> Operation[list[str]]:
-    from gpubus.api.files import fetching
+    from gpubus.api.files import fetching, listing
 
     job = yield from operations.show(core, job_id)
-    wanted = fetching.Wanted(job, job.attempts, [only] if isinstance(only, str) else only or ())
+    wanted = listing.Wanted(job, job.attempts, [only] if isinstance(only, str) else only or ())
     written = yield from fetching.fetch(core, home, wanted, os.fsencode(folder), Observer())
     return [os.path.join(folder, os.fsdecode(path)) for path in written]

@@ -8,7 +8,7 @@ from math import inf
 from typing import Any
 
 from gpubus.api import sending
-from gpubus.api.asynchronous import AsyncSession
+from gpubus.api.async_session import AsyncSession
 from gpubus.api.observer import Observer
 from gpubus.api.parcels import Parcel
 from gpubus.bus.calls import until
@@ -21,9 +21,7 @@ from gpubus.services.client.core import Watch
 RENEW_EVERY_S = 2.0
 LOOK_EVERY_S = 5.0  # For a grant whose notice was lost.
 LAST_LINES = 20
-Ending = (
-    bytes | GpubusError | None
-)  # The job's result; why there is none; None if it was cancelled.
+Ending = bytes | GpubusError | None  # Its result; why it has none; None if it was cancelled.
 
 
 class Courier:
@@ -128,8 +126,9 @@ class Courier:
 
     async def _result_of(self, job: Job) -> bytes:
         run, said = self._session.run, list[bytes]()
-        if job.outcome and job.leases and job.outcome.cause == "exited":
-            if result := await run(relaying.read_result(self._core, job)):
+        if (outcome := job.outcome) and job.leases:
+            may_have_one = outcome.cause == "exited" and outcome.exit_code in (0, 1)
+            if may_have_one and (result := await run(relaying.read_result(self._core, job))):
                 return result
             reader = logs.Reader(
                 job.id,

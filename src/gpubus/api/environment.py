@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Mapping, Sequence
 
-from gpubus.home.files import read_text
+from gpubus.home.texts import read_text
 from gpubus.model.errors import InputError
 
 Text = str | bytes | os.PathLike[str]

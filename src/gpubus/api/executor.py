@@ -49,12 +49,12 @@ class Executor(concurrent.futures.Executor):
         self._options, self._is_shut = options, False
         self._futures: dict[int, JobFuture[Any]] = {}
         self._submitting, self._closing = threading.RLock(), threading.Lock()
-        self._cancels: list[concurrent.futures.Future[None]] = []
+        self._cancels: list[concurrent.futures.Future[Any]] = []
         self._endings: SimpleQueue[tuple[int, Ending] | None] = SimpleQueue()
         self._courier = Courier(Home.locate(home), lambda *ending: self._endings.put(ending))
         self._loop = asyncio.new_event_loop()
         self._looping = _started(self._loop.run_forever)
-        _started(self._keep_resolving)  # Apart, so that a callback may block or submit.
+        self._resolving = _started(self._keep_resolving)  # Apart, so that a callback may submit.
         try:
             self._on_loop(self._courier.open()).result()
         except BaseException:
@@ -72,8 +72,10 @@ class Executor(concurrent.futures.Executor):
             try:
                 return sending.result()
             except KeyboardInterrupt:  # Or a job would run whose future nobody has.
-                with suppress(Exception):
-                    sending.result(CANCEL_WITHIN_S).cancel()
+                sending.add_done_callback(
+                    lambda sent: sent.cancelled() or sent.exception() or sent.result().cancel()
+                )
+                self._cancels.append(sending)
                 raise
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -121,7 +123,11 @@ class Executor(concurrent.futures.Executor):
 
     def _close(self) -> None:
         concurrent.futures.wait(list(self._futures.values()))
-        concurrent.futures.wait(self._cancels, CANCEL_WITHIN_S)
+        for _ in range(2):  # An interrupted submit is followed by its cancel.
+            concurrent.futures.wait(self._cancels, CANCEL_WITHIN_S)
+            with self._closing:
+                if not self._loop.is_closed():
+                    self._on_loop(asyncio.sleep(0)).result()
         with self._closing:
             if not self._loop.is_closed():
                 self._on_loop(self._courier.close()).result()
@@ -129,7 +135,9 @@ class Executor(concurrent.futures.Executor):
                 self._looping.join()
                 self._loop.close()
                 self._endings.put(None)
-                atexit.unregister(self.shutdown)
+        if threading.current_thread() is not self._resolving:
+            self._resolving.join()
+        atexit.unregister(self.shutdown)
 
 
 def _resolve(future: JobFuture[Any], ending: Ending) -> None:

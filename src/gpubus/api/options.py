@@ -1,7 +1,6 @@
 """Turns commands and their options into what the scheduler is sent."""
 
 import os
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Protocol, TypedDict, cast
@@ -12,14 +11,14 @@ from gpubus.api.environment import File, given_variables
 from gpubus.api.project import find_project, read_project
 from gpubus.api.specs import Command
 from gpubus.home.machine import shell_words
-from gpubus.messages.jobs import JobSpec, pack_env
 from gpubus.messages.limits import (
     MAX_SWEEP_JOBS,
     bytes_besides_the_command,
     fault_in,
     fault_in_command,
 )
-from gpubus.model.carried import NOTICE, NOTIFY_VARIABLE, command_for
+from gpubus.messages.specs import JobSpec, pack_env
+from gpubus.model.carried import NOTICE, NOTIFY_VARIABLE
 from gpubus.model.errors import InputError
 
 INDEX = "{index}"
@@ -120,15 +119,12 @@ def describe_job(command: Command, options: JobOptions, array: Array | None = No
 
 
 def describe_carried(
-    program: str, words: Sequence[str], variables: Mapping[str, str], options: JobOptions
+    program: str, command: Command, variables: Mapping[str, str], options: JobOptions
 ) -> Batch:
-    """One job that runs a program of ours, in this Python unless it has an environment to enter."""
+    """One job that has a program of ours in its environment."""
+    given_variables(None, options.get("env"))
     env = {**(options.get("env") or {}), **variables, program: source_of(program)}
-    command = [*command_for(program, sys.executable), *words]
-    batch = describe_job(command, {**options, "env": env, "shell": False})
-    if (spec := batch.specs[0]).requirements or spec.setup:
-        return batch._replace(specs=[with_any_python(spec)])
-    return batch._replace(runs_our_python=True)
+    return describe_job(command, {**options, "env": env, "shell": False})
 
 
 def with_any_python(spec: JobSpec) -> JobSpec:

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from gpubus.api.options import Batch, JobOptions, describe_carried
-from gpubus.model.carried import CALL
+from gpubus.api.options import Batch, JobOptions, describe_carried, with_any_python
+from gpubus.model.carried import CALL, command_for
 from gpubus.model.errors import GpubusError, InputError
 from gpubus.model.units import format_size
 
@@ -76,8 +76,12 @@ def parcel_of(
         "size": len(call),
     }
     named: JobOptions = {**options, "name": options.get("name") or name}
-    batch = describe_carried(CALL, [], {"GPUBUS_PARCEL": json.dumps(label)}, named)
-    return Parcel(batch, b"" if is_carried else call)
+    batch = describe_carried(
+        CALL, command_for(CALL, sys.executable), {"GPUBUS_PARCEL": json.dumps(label)}, named
+    )
+    if (spec := batch.specs[0]).requirements or spec.setup:  # It has an environment to enter.
+        batch = batch._replace(specs=[with_any_python(spec)])
+    return Parcel(batch._replace(runs_our_python=True), b"" if is_carried else call)
 
 
 def opened(result: bytes, job_id: int) -> tuple[Any, BaseException | None]:

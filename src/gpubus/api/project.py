@@ -8,11 +8,7 @@ from gpubus.model.errors import InputError
 
 NAME = ".gpubus.toml"
 PROJECT_FORMAT = 1
-_PATHS = (
-    "env_file",
-    "needs",
-    "requirements",
-)  # Relative to the file, wherever the job is submitted.
+_PATHS = ("env_file", "needs", "requirements")  # These are relative to the file.
 
 
 def find_project(cwd: str) -> str | None:
@@ -37,8 +33,9 @@ def read_project(
 ) -> dict[str, Any]:
     from pathlib import Path
 
-    from gpubus.home.files import check_format, read_text
+    from gpubus.home.files import check_format
     from gpubus.home.tables import Place, parse_toml, suggestion
+    from gpubus.home.texts import read_text
 
     path, options = Path(name), {}
     for spelled, value in parse_toml(read_text(path), path, keep_case=True).items():

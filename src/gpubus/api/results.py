@@ -4,11 +4,11 @@ import os
 from types import SimpleNamespace
 from typing import Any, TypedDict
 
-from gpubus.messages.jobs import Job, Ranges, State, Usage
+from gpubus.messages.jobs import Job, State
+from gpubus.messages.outcomes import Usage
+from gpubus.messages.specs import Ranges
+from gpubus.model.cards import suggested_bytes
 from gpubus.model.ranges import merged
-
-SIZE_MARGIN = 1.1
-SIZE_STEP_BYTES = 2**28
 
 
 class Placement(TypedDict):
@@ -143,7 +143,7 @@ def fields_of(job: Job) -> dict[str, Any]:
         "expected_start_at": job.expected_start_at,
         "peak_gpu_memory_bytes": usage.peak_gpu_memory_bytes,
         "mean_utilization": usage.mean_utilization,
-        "suggested_gpu_memory_bytes": _suggested_bytes(usage.peak_gpu_memory_bytes),
+        "suggested_gpu_memory_bytes": suggested_bytes(usage.peak_gpu_memory_bytes or 0) or None,
         "warning": job.warning(),
     }
 
@@ -154,15 +154,6 @@ def result_of(job: Job) -> JobResult:
 
 def _pairs(ranges: Ranges) -> list[list[int]] | None:
     return [list(pair) for pair in merged(ranges)] if ranges else None
-
-
-def _suggested_bytes(peak_bytes: int | None) -> int | None:
-    """With a margin, since the peak is that of samples. Whole GiB from 4 up."""
-    if not peak_bytes:
-        return None
-    wanted = peak_bytes * SIZE_MARGIN
-    step = SIZE_STEP_BYTES * (4 if wanted > 2**32 else 1)
-    return int(-(-wanted // step)) * step
 
 
 def _between(start_s: float, end_s: float | None) -> float | None:

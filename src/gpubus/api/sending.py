@@ -11,7 +11,8 @@ from gpubus.bus.calls import Operation
 from gpubus.home import rootproof
 from gpubus.home.paths import Home
 from gpubus.messages.frames import JobRequest
-from gpubus.messages.jobs import JobSpec, pack_env
+from gpubus.messages.specs import JobSpec, pack_env
+from gpubus.model.text import some_of
 from gpubus.services.client import operations
 from gpubus.services.client.core import ClientCore, Watch
 
@@ -96,5 +97,5 @@ def _has_new_options(spec: JobSpec) -> bool:
 
 def _tell_of_hosts_left_out(hosts: tuple[str, ...], observer: Observer) -> None:
     if hosts:
-        names = ", ".join(hosts[:5]) + " and others" * (len(hosts) > 5)
+        names = some_of(hosts)
         observer.notice(f"it runs in place, which leaves out {names}. --snapshot opens them to it.")

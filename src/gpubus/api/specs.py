@@ -8,9 +8,9 @@ from gpubus.api import values
 from gpubus.api.environment import Text, encoded
 from gpubus.home.machine import machine_id
 from gpubus.home.sharing import shared_path_of
-from gpubus.messages.jobs import JobSpec
 from gpubus.messages.limits import MAX_NAME_CHARS
 from gpubus.messages.members import is_name
+from gpubus.messages.specs import JobSpec
 from gpubus.model.errors import InputError
 from gpubus.model.units import parse_duration
 from gpubus.services.client.ids import ids_in

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Any
 
 from gpubus.api.environment import encoded
-from gpubus.home.files import read_decoded
+from gpubus.home.texts import read_decoded
 from gpubus.messages.limits import MAX_SWEEP_JOBS
 from gpubus.model.errors import InputError
 

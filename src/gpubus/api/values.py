@@ -98,7 +98,8 @@ def notify_target(value: object) -> str:
             "--notify takes a command or a webhook, and sends no mail itself.\n"
             f"Try: --notify 'mail -s \"$GPUBUS_MESSAGE\" {target}'"
         )
-    is_webhook = re.fullmatch(r"(?i:https?)://[\w\[][\w.:\[\]-]*(/[!-~]*)?", target, re.ASCII)
+    host = r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|\[[0-9a-fA-F:]+\]"
+    is_webhook = re.fullmatch(rf"(?i:https?)://({host})(:[0-9]{{1,5}})?([/?][!-~]*)?", target, re.A)
     if "\0" in target or (re.match(r"\w+://", target) and not is_webhook):
         raise InputError(
             "that is no address that --notify can post to.\n"

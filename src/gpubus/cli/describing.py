@@ -11,7 +11,7 @@ from gpubus.home.addresses import parse_address
 from gpubus.home.network import credentials, own_network
 from gpubus.home.paths import Home
 from gpubus.home.presence import Service, all_running
-from gpubus.messages.frames import HostList, ListHosts
+from gpubus.messages.asking import HostList, ListHosts
 from gpubus.messages.members import SCHEDULER
 from gpubus.model.units import counted
 

@@ -15,7 +15,7 @@ from gpubus.cli.runs import add_seed, print_summary
 from gpubus.cli.serve import play_of
 from gpubus.cli.terminal import say
 from gpubus.cluster import emulation
-from gpubus.cluster.scenario import check_ends
+from gpubus.cluster.scenario_files import check_ends
 from gpubus.reports.folder import check_writable
 from gpubus.reports.summary import Summary
 

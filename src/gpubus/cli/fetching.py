@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from gpubus.api.files import fetching
+from gpubus.api.files import fetching, listing
 from gpubus.api.session import Session
 from gpubus.cli.arguments import add_json, attempt_of, count
 from gpubus.cli.main import Action
@@ -11,6 +11,7 @@ from gpubus.cli.terminal import Narrator, connect, say
 from gpubus.home.paths import Home
 from gpubus.messages.jobs import Job
 from gpubus.model.errors import GpubusError, InputError
+from gpubus.model.text import some_of
 from gpubus.model.units import counted, format_size
 from gpubus.services.client import operations
 
@@ -39,11 +40,9 @@ def _fetch(arguments: argparse.Namespace) -> int:
         raise InputError("--list writes nothing, so it takes no folder.")
     with connect() as session:
         job = session.run(operations.show(session.core, arguments.id))
-        wanted = fetching.Wanted(job, attempt_of(job, arguments.attempt), arguments.only)
+        wanted = listing.Wanted(job, attempt_of(job, arguments.attempt), arguments.only)
         listed = session.run(
-            fetching.list_outputs(
-                session.core, wanted, lambda host: say(fetching.out_of_reach(host))
-            )
+            listing.list_outputs(session.core, wanted, lambda host: say(listing.out_of_reach(host)))
         )
         entries = [each.output.entry for each in listed if each.output.entry.kind != "folder"]
         if not entries:
@@ -74,7 +73,7 @@ def fetch_after_run(session: Session, job: Job, *, automatic: bool) -> bool:
         return True
     try:
         _bring(
-            session, fetching.Wanted(job, job.attempts), os.fsdecode(job.spec.cwd), after_run=True
+            session, listing.Wanted(job, job.attempts), os.fsdecode(job.spec.cwd), after_run=True
         )
     except (GpubusError, OSError) as error:
         say(f"{error}\nGo on with: gpubus fetch {job.id}")
@@ -83,7 +82,7 @@ def fetch_after_run(session: Session, job: Job, *, automatic: bool) -> bool:
 
 
 def _bring(
-    session: Session, wanted: fetching.Wanted, folder: str, *, after_run: bool = False
+    session: Session, wanted: listing.Wanted, folder: str, *, after_run: bool = False
 ) -> list[str]:
     operation = fetching.fetch(
         session.core,
@@ -94,6 +93,6 @@ def _bring(
         over_other_jobs=after_run,
     )
     names = [os.fsdecode(path) for path in session.run(operation)]
-    shown = ", ".join(names[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3)
+    shown = some_of(names, 3)
     say(f"fetched {shown}." if names else f"all that job {wanted.job.id} wrote is here already.")
     return [os.path.join(folder, name) for name in names]

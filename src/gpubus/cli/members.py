@@ -6,7 +6,6 @@ import time
 from typing import Any
 
 from gpubus.api.local import require_current_services
-from gpubus.bus.calls import call
 from gpubus.cli.arguments import add_emulate_gpus, add_json, checked
 from gpubus.cli.booting import add_at_boot, at_boot
 from gpubus.cli.describing import describe
@@ -19,16 +18,15 @@ from gpubus.cluster.configure import Draft, Flags
 from gpubus.cluster.listening import check_is_local
 from gpubus.cluster.tokens import MAX_CHARS, parse_token
 from gpubus.home.addresses import Address, parse_address
-from gpubus.home.files import locked
-from gpubus.home.paths import Home, make_private
+from gpubus.home.paths import Home
 from gpubus.home.settings import account_name
-from gpubus.home.tables import interval, node_name, whole
-from gpubus.messages.joining import ListMembers, MemberList
-from gpubus.messages.members import PEOPLE, SCHEDULER, Member, Role, bus_name
+from gpubus.home.tables import interval, node_name, vlan_id
+from gpubus.messages.members import PEOPLE, Member, Role, bus_name
 from gpubus.model.errors import InputError
 from gpubus.model.units import format_duration
+from gpubus.services.client import operations
 
-_VLAN = checked(whole(1, 4094))
+_VLAN = checked(vlan_id)
 _KINDS: tuple[Role, ...] = ("host", "user", "router")
 
 
@@ -116,6 +114,11 @@ def _invite(arguments: argparse.Namespace) -> int:
     member = Member(
         arguments.name, role, tuple(dict.fromkeys(arguments.vlan)), "", arguments.account
     )
+    if arguments.listen and arguments.vlan:
+        raise InputError(
+            "--listen is for the head's own VLAN, so it does not go with --vlan.\n"
+            f"Where that bus runs, use: gpubus vlan add {arguments.vlan[0]} --listen ADDRESS"
+        )
     if arguments.listen:
         _listen(Home.locate(), arguments.listen)
     with connect(start=True) as session:
@@ -131,16 +134,15 @@ def _invite(arguments: argparse.Namespace) -> int:
     say(f"run `gpubus join TOKEN` {where}. It works once, within {within}.")
     if others := listing.roster.named(token.name):
         say(f"{token.name} is a member already: this adds a key, as {others[0].role}.")
-    if parse_address(token.endpoint).is_loopback():
-        say("it works on this machine only. For another, add: --listen THIS_MACHINES_ADDRESS")
+    if parse_address(token.endpoint).is_loopback() and not arguments.listen:
+        say("it works on this machine only. For others, first run: gpubus up --listen ADDRESS")
     if bus_name(token.vlan) in listing.behind:
         say(f"the bus of VLAN {token.vlan} does not answer. The token works once it is back.")
     return 0
 
 
 def _listen(home: Home, address: Address) -> None:
-    make_private(home.state)
-    with locked(home.run / "control.lock"):
+    with control.in_charge(home):
         draft = Draft(home).apply(Flags(listen=address))
         check_is_local(address)
         control.configure(home, draft)
@@ -152,8 +154,7 @@ def _join(arguments: argparse.Namespace) -> int:
         sys.stdin.read(MAX_CHARS + 1) if arguments.token == "-" else arguments.token
     )
     home = Home.locate()
-    make_private(home.state)
-    with locked(home.run / "control.lock"):
+    with control.in_charge(home):
         member, set_aside = joining.join(home, token, arguments.emulate_gpus)
         say(f"joined as the {member.role} {member.name}, on VLAN {member.vlans[0]}.")
         if set_aside:
@@ -184,7 +185,7 @@ def _revoke(arguments: argparse.Namespace) -> int:
 
 def _members(arguments: argparse.Namespace) -> int:
     with connect() as session:
-        roster, behind, _ = session.run(call(session.core, SCHEDULER, ListMembers(), MemberList))
+        roster, behind, _ = session.run(operations.list_members(session.core))
     rows = [
         _fields(m, "joined" if m.joined else "head")
         for m in roster.members
@@ -218,8 +219,7 @@ def _fields(member: Member, state: str, expires_at: float | None = None) -> dict
 
 def _vlan(arguments: argparse.Namespace) -> int:
     home = Home.locate()
-    make_private(home.state)
-    with locked(home.run / "control.lock"):
+    with control.in_charge(home):
         vlans.add_vlan(home, arguments.id, arguments.listen)
         starting.bring_up(home, say)
     describe(home)

@@ -15,7 +15,7 @@ from gpubus.cluster.pilots import slurm
 from gpubus.cluster.pilots.fleet import Fleet
 from gpubus.cluster.pilots.terms import Wishes, settle, sole_charge
 from gpubus.home.paths import Home
-from gpubus.home.tables import whole
+from gpubus.home.tables import vlan_id, whole
 from gpubus.messages.limits import MAX_GPUS
 from gpubus.model.errors import InputError
 from gpubus.model.units import counted, format_duration, parse_duration
@@ -63,7 +63,7 @@ def define_pilots(parser: argparse.ArgumentParser) -> Action:
     )
     add(
         "--vlan",
-        type=checked(whole(1, 4094)),
+        type=checked(vlan_id),
         metavar="ID",
         help="the VLAN whose bus the nodes can reach (default: the head's)",
     )

@@ -11,9 +11,9 @@ from gpubus.api.session import Session
 from gpubus.cli.job_options import add_job_options, batch_of
 from gpubus.cli.main import Action
 from gpubus.cli.signals import Detached, Signals
-from gpubus.cli.terminal import JobOutput, Narrator, connect, say
+from gpubus.cli.terminal import JobOutput, Narrator, connect, exit_status, has_more_to_say, say
 from gpubus.home.paths import Home
-from gpubus.messages.jobs import CANCELLED_CODE, Job, Selection, Stream
+from gpubus.messages.jobs import Job, Selection, Stream
 from gpubus.model.errors import SubmitError, Unreachable
 from gpubus.model.tallies import by_state
 from gpubus.model.units import counted, format_duration, format_size
@@ -57,14 +57,10 @@ class _Run:
         self._send()
         job = self._stream(self.watches[0], "")
         fetched = self._fetch([job])
-        # After a plain exit the job's own output and code have said it all.
-        _tell_of_end(job, bool(job.reason and not job.reason.startswith("exited with code")))
+        _tell_of_end(job, has_more_to_say(job))
         if job.state == "cancelled" and self._signals.interrupted:
             return 128 + signal.SIGINT
-        code = job.exit_code()
-        if code == 0 and not fetched:
-            return 1
-        return code if code is not None else CANCELLED_CODE if job.state == "cancelled" else 1
+        return exit_status(job) or int(not fetched)
 
     def tell_what_is_left(self) -> None:
         job_id, ended = self.watches[0].job_id, self.watches[0].ended

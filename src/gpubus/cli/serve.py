@@ -59,10 +59,10 @@ def play_of(
     path: Path, seed: int | None, out: Path | None, on_kept: Callable[[Path, "Summary"], None]
 ) -> "Play":
     """A scenario to play for real, with the way to keep its run."""
-    from gpubus.cluster.scenario import scenario_of
+    from gpubus.cluster.scenario_files import scenario_of
     from gpubus.cluster.stage import Play
-    from gpubus.home.files import read_text
     from gpubus.home.settings import parse_document
+    from gpubus.home.texts import read_text
     from gpubus.reports.folder import new_folder, record
 
     text = read_text(path)

@@ -16,12 +16,11 @@ from gpubus.cluster.boot import starting
 from gpubus.cluster.configure import Draft, Flags
 from gpubus.cluster.listening import check_is_local
 from gpubus.home.addresses import parse_address
-from gpubus.home.files import locked
 from gpubus.home.network import credentials, has_joined
-from gpubus.home.paths import Home, make_private
+from gpubus.home.paths import Home
 from gpubus.home.presence import SUPERVISOR, all_running, running
 from gpubus.home.sharing import mark_as_shared
-from gpubus.messages.frames import HostList, ListHosts
+from gpubus.messages.asking import HostList, ListHosts
 from gpubus.messages.members import SCHEDULER
 from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS
 from gpubus.model.errors import GpubusError
@@ -73,7 +72,6 @@ def define_restart(parser: argparse.ArgumentParser) -> Action:
 
 def _up(arguments: argparse.Namespace) -> int:
     home = Home.locate()
-    make_private(home.state)
     shared = [os.path.realpath(os.path.expanduser(path)) for path in arguments.shared_path]
     flags = Flags(
         arguments.emulate_gpus,
@@ -83,7 +81,7 @@ def _up(arguments: argparse.Namespace) -> int:
         arguments.listen,
         shared,
     )
-    with locked(home.run / "control.lock"):
+    with control.in_charge(home):
         if arguments.foreground and running(home, SUPERVISOR):
             raise GpubusError("the cluster is already running.\nStop it first: gpubus down")
         if has_joined(home):
@@ -120,7 +118,7 @@ def _restart(arguments: argparse.Namespace) -> int:
     home = Home.locate()
     if not home.settings.exists() and not has_joined(home):
         raise GpubusError(f"there is no cluster in {home.state}.\nStart one with: gpubus up")
-    with locked(home.run / "control.lock"):
+    with control.in_charge(home):
         if not control.configure(home, Draft(home)):  # A mistake in the settings stops nothing.
             say("this home only submits jobs, so it has no service to restart.")
             starting.stop(home)
@@ -152,7 +150,7 @@ def _down(arguments: argparse.Namespace) -> int:
             say(f"{'cancelling' if arguments.cancel else 'waiting for'} {listed(jobs)}.")
         winding.until_idle("cancel" if arguments.cancel else "close")
         left = _what_is_left(home)
-        with locked(home.run / "control.lock"):
+        with control.in_charge(home):
             starting.stop(home)
     say(f"{subject} is down.{left}")
     return 0
@@ -164,7 +162,7 @@ def _subject(home: Home) -> str:
 
 def _have_a_daemon(home: Home) -> None:
     """Jobs outlived the services, or these are of an older release. One must record their ends."""
-    with locked(home.run / "control.lock"), suppress(control.NotConnected):
+    with control.in_charge(home), suppress(control.NotConnected):
         control.configure(home, Draft(home))
         starting.restart(home, say)
 
@@ -173,7 +171,9 @@ def _what_is_left(home: Home) -> str:
     with suppress(GpubusError):
         if running(home, SCHEDULER) and home.settings.exists():
             with closing(Session(credentials(home), patience_s=2)) as session:
-                hosts, queued, *_ = session.run(call(session.core, SCHEDULER, ListHosts(), HostList))
+                hosts, queued, *_ = session.run(
+                    call(session.core, SCHEDULER, ListHosts(), HostList)
+                )
             elsewhere = len({job_id for host in hosts for job_id in host.jobs})
             kept = f" It keeps {counted(queued, 'queued job')} for the next `gpubus up`."
             going_on = f" Other machines go on with {counted(elsewhere, 'job')}."

@@ -8,16 +8,17 @@ import struct
 from contextlib import suppress
 
 from gpubus.api import sending
-from gpubus.api.asynchronous import AsyncSession
+from gpubus.api.async_session import AsyncSession
 from gpubus.api.options import Batch, JobOptions, describe_carried
 from gpubus.bus.calls import until
 from gpubus.cli.job_options import add_job_options, command_of, options_of
 from gpubus.cli.main import Action
-from gpubus.cli.terminal import JobOutput, Narrator, say
+from gpubus.cli.terminal import JobOutput, Narrator, exit_status, has_more_to_say, say
+from gpubus.home.machine import now_s
 from gpubus.home.paths import Home
-from gpubus.messages.jobs import CANCELLED_CODE, Job
-from gpubus.model.carried import SHELL
-from gpubus.model.errors import GpubusError
+from gpubus.messages.jobs import Job
+from gpubus.model.carried import SHELL, command_for
+from gpubus.model.errors import GpubusError, Unreachable
 from gpubus.services.client import logs, operations, relaying
 from gpubus.services.client.core import Watch
 from gpubus.views.keyboard import raw_keys, require_a_terminal
@@ -31,6 +32,8 @@ _NOT_FOR_A_SHELL = (
 _ONCE: JobOptions = {"warm": False, "retries": 0, "preemptible": False, "failover": False}
 _LEAVING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 LOOK_EVERY_S = 1.0
+CUT_OFF_S = 5.0
+_NO_ANSWER = b"\r\ngpubus: no answer from its host; still trying. Ctrl-C leaves.\r\n"
 MOST_KEYS = 2**15
 
 
@@ -48,7 +51,9 @@ def _shell(arguments: argparse.Namespace) -> int:
     require_a_terminal("shell", "For a command that needs none, use `gpubus run`.")
     options: JobOptions = {"name": "shell", **options_of(arguments), **_ONCE}
     options["env"] = {"TERM": os.environ.get("TERM", "xterm"), **(options["env"] or {})}
-    batch = describe_carried(SHELL, command_of(arguments), {}, options)
+    batch = describe_carried(
+        SHELL, [*command_for(SHELL, "python3"), *command_of(arguments)], {}, options
+    )
     alone = batch.specs[0]._replace(nodes=1, gang=None, max_nodes=0)
     return asyncio.run(_Shell().run(batch._replace(specs=[alone])))
 
@@ -58,7 +63,7 @@ class _Shell:
         self._session = AsyncSession(Home.locate(), quiet=False)
         self._core, self._output = self._session.core, JobOutput({"stderr": 2})
         self._keys, self._has_news = bytearray(), asyncio.Event()
-        self._signal = 0
+        self._signal, self._is_cut_off = 0, False
 
     async def run(self, batch: Batch) -> int:
         session, loop = self._session, asyncio.get_running_loop()
@@ -91,13 +96,19 @@ class _Shell:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             if not watch.ended:
-                await self._session.run(
-                    operations.cancel(self._core, operations.only(watch.job_id))
-                )
-                say(f"job {watch.job_id} is cancelled.")
+                await self._cancel(watch.job_id)
         if self._signal or not watch.ended:
             return 128 + self._signal
         return await self._tell_of_end(watch.ended)
+
+    async def _cancel(self, job_id: int) -> None:
+        try:
+            await self._session.run(
+                operations.cancel(self._core, operations.only(job_id), CUT_OFF_S)
+            )
+            say(f"job {job_id} is cancelled.")
+        except Unreachable:
+            say(f"the scheduler does not answer. Job {job_id} ends by itself, within five minutes.")
 
     async def _keep_looking(self, watch: Watch) -> None:
         while True:
@@ -128,8 +139,8 @@ class _Shell:
     def _on_keys(self, keys: bytes) -> None:
         self._keys += keys
         self._has_news.set()
-        if not keys:
-            self._signal = signal.SIGHUP
+        if not keys or (self._is_cut_off and b"\x03" in keys):
+            self._signal = signal.SIGINT if keys else signal.SIGHUP
 
     async def _keep_typing(self, watch: Watch) -> None:
         typed = 0
@@ -144,10 +155,13 @@ class _Shell:
                 self._has_news.set()
 
     async def _keep_showing(self, watch: Watch) -> None:
-        shown = 0
+        shown, heard_s = 0, now_s()
         while True:
-            screen = await self._ask(watch, b"s", shown) or b""
-            shown += len(screen)
+            screen = await self._ask(watch, b"s", shown)
+            if screen is not None:
+                shown, heard_s, self._is_cut_off = shown + len(screen), now_s(), False
+            elif now_s() > heard_s + CUT_OFF_S and not self._is_cut_off:
+                screen, self._is_cut_off = _NO_ANSWER, True
             with suppress(OSError):  # The terminal has gone, and its signal is on the way.
                 while screen:
                     screen = screen[os.write(1, screen) :]
@@ -165,9 +179,8 @@ class _Shell:
         if job.outcome and job.outcome.stderr_bytes:  # Of its setup line, or of its host.
             reader = logs.Reader(job.id, job.user, ["stderr"], self._output.write, tail_lines=20)
             await self._session.run(logs.read(self._core, job, reader))
-        if job.reason and not job.reason.startswith("exited with code"):
+        if has_more_to_say(job):
             say(f"job {job.id} {job.state}: {job.reason}")
         if job.outputs:
             say(f"it wrote files in its snapshot. Get them with: gpubus fetch {job.id}")
-        code = job.exit_code()
-        return code if code is not None else CANCELLED_CODE if job.state == "cancelled" else 1
+        return exit_status(job)

@@ -10,7 +10,9 @@ from gpubus.cli.main import Action
 from gpubus.cli.tables import print_fields, print_json
 from gpubus.cli.terminal import connect
 from gpubus.messages.hosts import HostView
-from gpubus.messages.jobs import Job, JobSpec
+from gpubus.messages.jobs import Job
+from gpubus.messages.specs import JobSpec
+from gpubus.model.cards import as_option
 from gpubus.model.units import counted, format_duration, format_size
 from gpubus.services.client import operations
 from gpubus.services.client.ids import format_ids
@@ -146,7 +148,7 @@ def _peak(job: JobResult, hosts: tuple[HostView, ...]) -> str | None:
     cards = [view.gpu for h in hosts for view in h.gpus if (h.name, view.gpu.index) in its]
     if any(card.memory_bytes and card.memory_bytes < share_bytes for card in cards):
         return f"{peak}; it needs the whole of such a card"
-    return f"{peak}; that fits in --gpu-memory {share_bytes / 2**30:g}G"
+    return f"{peak}; that fits in {as_option(share_bytes)}"
 
 
 def _utilization(job: JobResult) -> str | None:

@@ -13,7 +13,8 @@ from gpubus.cli.main import Action
 from gpubus.cli.runs import add_seed, print_summary
 from gpubus.cli.tables import print_json, print_table
 from gpubus.cli.terminal import connect, say
-from gpubus.cluster.scenario import Scenario, check_ends, read_document, read_scenario, scenario_of
+from gpubus.cluster.scenario import Scenario
+from gpubus.cluster.scenario_files import check_ends, read_document, read_scenario, scenario_of
 from gpubus.home.paths import Home
 from gpubus.home.settings import read_settings
 from gpubus.home.tables import one_of

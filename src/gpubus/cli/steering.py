@@ -7,7 +7,7 @@ from gpubus.cli.arguments import count, duration, signed
 from gpubus.cli.main import Action
 from gpubus.cli.selecting import Named, add_selection, require_the_name, selection_of
 from gpubus.cli.terminal import connect, say
-from gpubus.messages.frames import Updated, UpdateJobs
+from gpubus.messages.asking import Updated, UpdateJobs
 from gpubus.model.errors import GpubusError
 from gpubus.model.units import counted
 from gpubus.services.client import operations

@@ -12,8 +12,8 @@ from typing import get_args
 import zmq
 
 from gpubus.api.local import find_cluster
-from gpubus.bus.calls import call
 from gpubus.bus.sockets import new_socket, use_keys
+from gpubus.bus.topics import parties
 from gpubus.cli.arguments import count
 from gpubus.cli.main import Action
 from gpubus.cli.terminal import connect, say
@@ -22,12 +22,12 @@ from gpubus.home.paths import Home
 from gpubus.messages import frames
 from gpubus.messages.codec import BadFrame, decode
 from gpubus.messages.frames import KIND_OF, Frame
-from gpubus.messages.joining import ListMembers, MemberList
 from gpubus.messages.members import SCHEDULER, member_of
 from gpubus.messages.records import pack, unpack_plain
 from gpubus.model.errors import InputError
 from gpubus.model.text import printable
 from gpubus.model.units import counted
+from gpubus.services.client import operations
 
 KINDS = [KIND_OF[kind] for kind in get_args(frames.Lifecycle)]
 
@@ -45,19 +45,24 @@ def define_tap(parser: argparse.ArgumentParser) -> Action:
 
 def _tap(arguments: argparse.Namespace) -> int:
     mine = find_cluster(Home.locate(), start=False)
-    if arguments.vlan is not None:
-        _check_in_sight(arguments.vlan, mine)
-    topic = "vlan." if arguments.vlan is None else f"vlan.{arguments.vlan}."
-    with closing(_published(mine, topic)) as passing:
-        wanted = (e for e in passing if KIND_OF[type(e[1].body)] in (arguments.kind or KINDS))
-        for topic, frame in islice(wanted, arguments.count):
+    members = None if arguments.vlan is None else _members_of(arguments.vlan, mine)
+
+    def is_wanted(published: tuple[str, Frame]) -> bool:
+        """A frame between two VLANs has the topic of only one."""
+        topic, frame = published
+        is_there = topic.startswith(f"vlan.{arguments.vlan}.")
+        is_there = members is None or is_there or not members.isdisjoint(parties(frame))
+        return is_there and KIND_OF[type(frame.body)] in (arguments.kind or KINDS)
+
+    with closing(_published(mine)) as passing:
+        for topic, frame in islice(filter(is_wanted, passing), arguments.count):
             print(_as_json(topic, frame) if arguments.json else _as_line(topic, frame), flush=True)
     return 0
 
 
-def _check_in_sight(vlan: int, mine: Credentials) -> None:
+def _members_of(vlan: int, mine: Credentials) -> set[str]:
     with connect() as session:
-        roster = session.run(call(session.core, SCHEDULER, ListMembers(), MemberList)).roster
+        roster = session.run(operations.list_members(session.core)).roster
     if not roster.bus(vlan):
         known = ", ".join(str(bus.vlan) for bus in roster.buses)
         raise InputError(f"there is no VLAN {vlan}.\nThis cluster has: {known}.")
@@ -66,14 +71,15 @@ def _check_in_sight(vlan: int, mine: Credentials) -> None:
             f"your bus, of VLAN {own}, does not see the frames of VLAN {vlan}.\n"
             "Run this on that VLAN, or on the scheduler's."
         )
+    return {member.name for member in roster.members if vlan in member.vlans}
 
 
-def _published(mine: Credentials, topic: str) -> Generator[tuple[str, Frame], None, None]:
+def _published(mine: Credentials) -> Generator[tuple[str, Frame], None, None]:
     bus = mine.network.bus(mine.member.vlans[0])
     with new_socket(zmq.Context.instance(), zmq.SUB) as socket:
         use_keys(socket, mine.keys, bus.key)
         socket.ipv6 = "[" in bus.publish_endpoint
-        socket.subscribe(topic)
+        socket.subscribe("vlan.")
         socket.connect(bus.publish_endpoint)
         if not socket.poll(3000):
             say(f"nothing yet from {bus.publish_endpoint}; `gpubus doctor` checks the way there.")

@@ -15,7 +15,7 @@ from gpubus.api.session import Session
 from gpubus.home.network import has_joined
 from gpubus.home.paths import Home
 from gpubus.home.presence import all_running
-from gpubus.messages.jobs import FINAL_STATES, Job, Stream
+from gpubus.messages.jobs import CANCELLED_CODE, FINAL_STATES, Job, Stream
 from gpubus.model.effects import Note
 from gpubus.model.text import printable
 from gpubus.model.units import counted, format_size
@@ -38,6 +38,17 @@ def say(message: str) -> None:
 def listed(job_ids: Sequence[int]) -> str:
     shown = ", ".join(map(str, job_ids[:10])) + ", ..." * (len(job_ids) > 10)
     return f"{counted(len(job_ids), 'job')} ({shown})"
+
+
+def exit_status(job: Job) -> int:
+    """For a command that has seen the job to its end."""
+    code = job.exit_code()
+    return code if code is not None else CANCELLED_CODE if job.state == "cancelled" else 1
+
+
+def has_more_to_say(job: Job) -> bool:
+    """After a plain exit the job's own output and code have said it all."""
+    return bool(job.reason and not job.reason.startswith("exited with code"))
 
 
 class Narrator(Observer):

@@ -11,8 +11,8 @@ from gpubus.cli.tables import print_json
 from gpubus.cli.terminal import connect, listed, say
 from gpubus.cluster.inviting import require_admin
 from gpubus.home.paths import Home
+from gpubus.messages.asking import DrainHost, ForgetHost, HostJobs
 from gpubus.messages.files import Prune
-from gpubus.messages.frames import DrainHost, ForgetHost, HostJobs
 from gpubus.messages.members import SCHEDULER
 from gpubus.model.errors import GpubusError
 from gpubus.model.units import counted, format_size

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from gpubus.api.asynchronous import AsyncSession
+from gpubus.api.async_session import AsyncSession
 from gpubus.cli.arguments import count
 from gpubus.cli.main import Action
 from gpubus.cli.terminal import say
@@ -45,11 +45,11 @@ def _top(arguments: argparse.Namespace) -> int:
 
 
 def _dashboard(arguments: argparse.Namespace) -> int:
-    from gpubus.views.dashboard.app import Door, serve
+    from gpubus.views.dashboard.app import serve
 
-    def on_ready(door: Door) -> None:
-        print(f"http://{LOOPBACK}:{door.port}/?token={door.token}", flush=True)
-        tunnel = f"ssh -N -L {door.port}:{LOOPBACK}:{door.port} {socket.gethostname()}"
+    def on_ready(port: int, token: str) -> None:
+        print(f"http://{LOOPBACK}:{port}/?token={token}", flush=True)
+        tunnel = f"ssh -N -L {port}:{LOOPBACK}:{port} {socket.gethostname()}"
         say(f"open that address. From another machine, first: {tunnel}\nCtrl-C ends it.")
 
     if missing := [path for path in arguments.runs if not path.exists()]:

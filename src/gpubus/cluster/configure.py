@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from gpubus.cluster.plan import login_name, nodes_of, plain_name
 from gpubus.home.addresses import Address
-from gpubus.home.files import read_text
 from gpubus.home.network import has_joined
 from gpubus.home.paths import Home
 from gpubus.home.settings import SETTINGS_FORMAT, parse_settings
+from gpubus.home.texts import read_text
 from gpubus.messages.members import is_reserved
 from gpubus.model.errors import InputError
 

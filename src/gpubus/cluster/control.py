@@ -5,13 +5,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from math import inf
 
 from gpubus.cluster.configure import Draft
 from gpubus.cluster.plan import nodes_of
 from gpubus.cluster.provisioning import provision
 from gpubus.cluster.stopping import PATIENCE_S, stop_services
-from gpubus.home.files import read_text, write_durably
+from gpubus.home.files import locked, write_durably
 from gpubus.home.paths import Home, make_private
 from gpubus.home.presence import (
     GPUBUS,
@@ -22,6 +23,7 @@ from gpubus.home.presence import (
     running,
 )
 from gpubus.home.settings import parse_settings, read_settings
+from gpubus.home.texts import read_text
 from gpubus.model.errors import GpubusError
 from gpubus.model.units import counted
 from gpubus.services.host.keeper import processes
@@ -33,6 +35,12 @@ CONNECT_WITHIN_S = 6.0
 
 class NotConnected(GpubusError):
     """The services run, and keep trying to reach the head."""
+
+
+def in_charge(home: Home) -> AbstractContextManager[None]:
+    """One command at a time changes a home's settings or its services."""
+    make_private(home.state)
+    return locked(home.run / "control.lock")
 
 
 def keepers(home: Home) -> list[tuple[str, LiveKeeper]]:

@@ -1,7 +1,6 @@
 """Winds down the hosts and the runner of one home, whether or not the head can be reached."""
 
 import time
-from collections.abc import Callable
 
 from gpubus.cluster import control
 from gpubus.home.paths import Home
@@ -36,16 +35,13 @@ class WindDown:
         unsent, taken = sum(each.unsent for each in answers), sum(each.taken for each in answers)
         return Workload(tuple(sorted(jobs)), unsent, taken)
 
-    def until_idle(self, wish: Wish, give_up: Callable[[], bool] = lambda: False) -> bool:
-        """Then waits a moment for outcomes and logs to reach the head. False if it gave up."""
+    def until_idle(self, wish: Wish) -> None:
+        """Then waits a moment for outcomes and logs to reach the head."""
         while self.ask(wish).jobs:
-            if give_up():
-                return False
             time.sleep(LOOK_EVERY_S)
         deadline_s = time.monotonic() + REPORT_WITHIN_S
         while self.ask(wish).unsent and time.monotonic() < deadline_s:
             time.sleep(LOOK_EVERY_S)
-        return True
 
     def _ask(self, address: str, wish: Wish) -> Workload:
         try:

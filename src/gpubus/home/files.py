@@ -1,6 +1,5 @@
-"""Reading and writing the small files of a home, and the text files that users give."""
+"""Reading and writing the small files of a home."""
 
-import codecs
 import fcntl
 import json
 import os
@@ -11,11 +10,10 @@ from typing import TypeVar
 
 from gpubus.home.paths import make_private
 from gpubus.messages.records import from_plain, to_plain
-from gpubus.model.errors import GpubusError, InputError
+from gpubus.model.errors import GpubusError
 
 R = TypeVar("R")
 RECORD_FORMAT = 1
-MAX_TEXT_BYTES = 2**20
 
 
 def write_durably(path: Path, text: str) -> None:
@@ -70,28 +68,6 @@ def check_format(path: Path, found: int, newest: int) -> None:
             f"{path} has format {found}, and this gpubus reads up to format {newest}.\n"
             "A newer gpubus wrote it: upgrade this one."
         )
-
-
-def read_text(path: str | os.PathLike[str]) -> str:
-    """A user's text file, whatever its byte-order mark and line ends."""
-    text = read_decoded(os.path.expanduser(path), os.fspath(path), MAX_TEXT_BYTES)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_decoded(source: str | int, name: str, most_bytes: int) -> str:
-    """From a path, or from a descriptor, which stays open."""
-    try:
-        with open(source, "rb", closefd=isinstance(source, str)) as file:
-            data = file.read(most_bytes + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {name}: {error.strerror}.") from None
-    if len(data) > most_bytes:
-        raise InputError(
-            f"{name} is over the limit of {most_bytes >> 20} MiB.\nIs it the right file?"
-        )
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    return data.decode("utf-8-sig", errors="surrogateescape")
 
 
 @contextmanager

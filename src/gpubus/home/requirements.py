@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 
-from gpubus.home.files import read_text
+from gpubus.home.texts import read_text
 from gpubus.model.errors import InputError
 
 _INCLUDES = re.compile(r"(?:-[rc]\s*|--(?:requirement|constraint)[=\s]+)(.+)")

@@ -5,7 +5,7 @@ import os
 
 from gpubus.home.machine import machine_id
 from gpubus.messages.frames import LeaseGrant
-from gpubus.messages.jobs import unpack_env
+from gpubus.messages.specs import unpack_env
 
 SECRET = "/var/lib/gpubus-root.secret"  # One for the machine, since root may have several homes.
 VARIABLE = b"GPUBUS_ROOT_PROOF"  # Travels in a job's private environment, which the job never sees.

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from gpubus.home.addresses import LOOPBACK, Address, parse_address
-from gpubus.home.files import check_format, read_text
 from gpubus.home.tables import (
     Place,
     boolean,
@@ -17,10 +16,12 @@ from gpubus.home.tables import (
     list_of,
     node_name,
     one_of,
-    parse_toml,
+    parse_versioned,
     read_table,
+    vlan_id,
     whole,
 )
+from gpubus.home.texts import read_text
 from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS, Allowance, Policy
 from gpubus.model.errors import InputError
 from gpubus.model.rules import Rule, parse_rule
@@ -29,13 +30,13 @@ from gpubus.model.units import parse_duration, parse_gpu_shape, parse_size
 SETTINGS_FORMAT = 1
 DEFAULT_VLAN = 10
 Name = Annotated[str, node_name]
-VlanId = Annotated[int, whole(1, 4094)]
+VlanId = Annotated[int, vlan_id]
 Seconds = Annotated[float, parse_duration]
 Interval = Annotated[float, interval]
 
 
 def _vlan_list(value: object) -> tuple[int, ...]:
-    vlans = tuple(map(whole(1, 4094), value)) if isinstance(value, list) else ()
+    vlans = tuple(map(vlan_id, value)) if isinstance(value, list) else ()
     if not vlans or len(set(vlans)) < len(vlans):
         raise InputError(f"{value!r} is not a list of different VLANs, such as [10, 20].")
     return vlans
@@ -129,7 +130,7 @@ class SchedulerSettings:
     max_gpus_per_user: Annotated[int | None, whole(0)] = None
     half_life: Interval = 7 * 86400.0
     prefer_own_vlan: Annotated[bool, boolean] = True
-    owned_vlans: Annotated[tuple[int, ...], list_of(whole(1, 4094))] = ()
+    owned_vlans: Annotated[tuple[int, ...], list_of(vlan_id)] = ()
     grant_ahead: Seconds = 0.05
     user: tuple[UserSettings, ...] = ()
 
@@ -228,9 +229,7 @@ class Settings(NodeSettings):
 
 def parse_document(text: str, path: Path) -> dict[str, Any]:
     """The tables of a settings file, once it is known that this release can read them."""
-    document = parse_toml(text, path)
-    if isinstance(found := document.get("format"), int):
-        check_format(path, found, SETTINGS_FORMAT)
+    document = parse_versioned(text, path, SETTINGS_FORMAT)
     scheduler = document.get("scheduler")
     users = scheduler.get("user") if isinstance(scheduler, dict) else None
     names = [u.get("name") for u in users if isinstance(u, dict)] if isinstance(users, list) else []

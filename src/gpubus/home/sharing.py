@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from gpubus.home.machine import network_file_system
-from gpubus.messages.jobs import SharedPath
+from gpubus.messages.specs import SharedPath
 from gpubus.model.errors import InputError
 from gpubus.model.shared_paths import MARKER, ON_THE_NETWORK
 

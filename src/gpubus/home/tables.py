@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 
-from gpubus.home.files import read_text
+from gpubus.home.files import check_format
+from gpubus.home.texts import read_text
+from gpubus.messages.limits import MAX_VLAN
 from gpubus.messages.members import is_name
 from gpubus.model.errors import InputError
 from gpubus.model.units import parse_duration
@@ -57,6 +59,14 @@ def parse_toml(text: str, path: Path, *, keep_case: bool = False) -> dict[str, A
         raise InputError(
             f'{path} is not valid TOML: {error}.\nText and durations need quotes, as in "5s".'
         ) from None
+    return document
+
+
+def parse_versioned(text: str, path: Path, newest_format: int) -> dict[str, Any]:
+    """A newer file is refused as such, and not for the first key that this release lacks."""
+    document = parse_toml(text, path)
+    if type(found := document.get("format")) is int:
+        check_format(path, found, newest_format)
     return document
 
 
@@ -122,6 +132,9 @@ def whole(low: int, high: int = 2**31) -> Callable[[object], int]:
         return value
 
     return parse
+
+
+vlan_id = whole(1, MAX_VLAN)
 
 
 def list_of(parse: Callable[[object], T]) -> Callable[[object], tuple[T, ...]]:

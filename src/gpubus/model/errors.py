@@ -39,3 +39,10 @@ def message_in(printed: str) -> str:
 
 def pruned_message(job_id: int) -> str:
     return f"job {job_id} has ended, and its record has since been pruned."
+
+
+def no_vlan_message(vlan: int) -> str:
+    return (
+        f"there is no VLAN {vlan}.\nStart its bus first, on the head or on a router: "
+        f"gpubus vlan add {vlan} --listen ADDRESS"
+    )

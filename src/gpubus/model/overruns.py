@@ -1,6 +1,6 @@
 """The two warnings for work that outlasts its budget."""
 
-from gpubus.messages.jobs import Work
+from gpubus.messages.outcomes import Work
 from gpubus.model.effects import Note, warning
 from gpubus.model.timing import TOLERANCE_S, overran
 

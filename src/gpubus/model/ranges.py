@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gpubus.messages.jobs import Ranges
+from gpubus.messages.specs import Ranges
 
 
 def merged(ranges: Iterable[tuple[int, int]]) -> Ranges:

@@ -3,18 +3,18 @@
 import re
 from typing import NamedTuple
 
-from gpubus.messages import calls, files, frames, joining, runs
+from gpubus.messages import asking, calls, files, frames, joining, runs
 from gpubus.model.errors import InputError
 
 # What a scheduler and its hosts say to each other always crosses, or no job could end.
 TRAFFIC: dict[str, tuple[type, ...]] = {
     "submit": (frames.JobRequest, files.AskRoom, files.FindMissing, files.PutChunks, files.Seal),
-    "cancel": (frames.CancelJobs,),
+    "cancel": (asking.CancelJobs,),
     "logs": (frames.ReadLog, files.PutLog, calls.Relay),
     "fetch": (files.ListOutputs, files.ReadOutput, calls.ReadResult),
     "snapshots": (files.GetChunks,),
     "tensors": (runs.Piece,),
-    "admin": (frames.DrainHost, frames.ForgetHost, joining.Invite, joining.Revoke, files.Prune),
+    "admin": (asking.DrainHost, asking.ForgetHost, joining.Invite, joining.Revoke, files.Prune),
 }
 
 

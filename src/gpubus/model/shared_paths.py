@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gpubus.messages.jobs import SharedPath
+from gpubus.messages.specs import SharedPath
 
 MARKER = b".gpubus-shared"  # A file at the top of a shared path, whose text is its proof.
 ON_THE_NETWORK = "network"  # The proof of a mounted folder in which no marker could be written.

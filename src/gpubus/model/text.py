@@ -1,4 +1,6 @@
-"""Keeps users' text from acting on a terminal."""
+"""Users' text as it is shown: it must not act on a terminal, or run on for ever."""
+
+from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
@@ -16,3 +18,7 @@ def _spelled(character: str) -> str:
 
 def path_text(path: bytes) -> str:
     return path.decode(errors="backslashreplace")
+
+
+def some_of(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)

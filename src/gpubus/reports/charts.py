@@ -60,7 +60,7 @@ def placement(history: History, x: Axis) -> Panel:
         tip += f", ran {format_duration(end_s - start_s)}, {job.state or 'unfinished'}"
         for lane in (lanes[host, gpu] for gpu in gpus):
             chart.box(
-                (start_s, end_s),
+                (max(start_s, 0), end_s),
                 (lane + 0.12, lane + 0.88),
                 series,
                 tip,

@@ -10,7 +10,7 @@ from gpubus.bus.calls import Caller, Operation
 from gpubus.cluster.scenario import Work as Costs
 from gpubus.messages.files import SnapshotId, Tree
 from gpubus.messages.frames import LeaseGrant
-from gpubus.messages.jobs import Outcome, Start, Work
+from gpubus.messages.outcomes import Outcome, Start, Work
 from gpubus.model.errors import GpubusError
 from gpubus.model.timing import duration_s
 from gpubus.services.host import leases

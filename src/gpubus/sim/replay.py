@@ -10,9 +10,10 @@ from typing import NamedTuple
 from gpubus.messages import frames
 from gpubus.messages.frames import Frame
 from gpubus.messages.hosts import Gpu, Inventory
-from gpubus.messages.jobs import JobSpec, Outcome, Start
 from gpubus.messages.limits import MAX_DURATION_S, MAX_GPUS, MAX_NAME_CHARS
 from gpubus.messages.members import SCHEDULER
+from gpubus.messages.outcomes import Outcome, Start
+from gpubus.messages.specs import JobSpec
 from gpubus.model.choices import Policy
 from gpubus.model.errors import InputError
 from gpubus.model.events import Event, Sink, event_of, run_ended, run_started

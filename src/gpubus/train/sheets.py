@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gpubus.home.files import read_decoded
+from gpubus.home.texts import read_text
 from gpubus.model.errors import InputError
 from gpubus.sim.traces.cells import Cells, Reader, cleaned, instant_reader, number_reader
 from gpubus.sim.traces.headers import Column
@@ -42,8 +42,7 @@ def _read(read: Reader, name: str, line: int, text: str) -> float:
 
 def read_sheet(path: Path, titles: Mapping[str, Sequence[str]]) -> Sheet:
     """`titles` gives each column's spellings, in lower case and with no signs."""
-    text = read_decoded(str(path), str(path), MAX_BYTES)
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").replace("\0", "").split("\n")
+    lines = read_text(path, MAX_BYTES).replace("\0", "").split("\n")
     for start in range(min(len(lines), HEADER_WITHIN_LINES)):
         for delimiter in ",;\t":
             reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)

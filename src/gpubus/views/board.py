@@ -18,7 +18,7 @@ RECENT_JOBS = 200
 ENDED_HEADER = ("id", "name", "user", "state", "gpus", "wait", "run", "JCT", "reason")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Board:
     now_at: float = 0.0  # 0 until the scheduler has answered.
     hosts: Sequence[HostView] = ()

@@ -4,14 +4,14 @@ import re
 from dataclasses import replace
 from math import inf
 
-from gpubus.api.asynchronous import AsyncSession
+from gpubus.api.async_session import AsyncSession
 from gpubus.bus.calls import Operation, call
 from gpubus.home.machine import now_s
-from gpubus.messages.frames import HostList, ListHosts
+from gpubus.messages.asking import HostList, ListHosts
 from gpubus.messages.jobs import FINAL_STATES, Job, Selection, Stream
 from gpubus.messages.limits import MAX_RANGES
 from gpubus.messages.members import SCHEDULER
-from gpubus.model.errors import GpubusError
+from gpubus.model.errors import GpubusError, Unreachable
 from gpubus.model.ranges import merged
 from gpubus.model.text import printable
 from gpubus.services.client import logs, operations
@@ -48,7 +48,7 @@ class Survey:
         last = self.board
         listing = yield from call(core, SCHEDULER, ListHosts(), HostList, PATIENCE_S)
         yield from operations.require_level(core)
-        groups = yield from list_groups(core, Selection(unfinished=True))
+        groups = yield from list_groups(core, Selection(unfinished=True), whole=False)
         board, oldest_at = (
             Board(listing.now_at, listing.hosts, groups),
             listing.now_at - self._span_s,
@@ -74,11 +74,13 @@ def end_of_log(core: ClientCore, job: Job, stream: Stream) -> Operation[str]:
     reader = logs.Reader(
         job.id, job.user, [stream], lambda _, data: pieces.append(data), tail_lines=0
     )
-    is_elastic = job.spec.max_nodes > 0
-    ends = reader.cursors(job.leases, is_elastic=is_elastic)
+    leases, is_elastic = job.leases_of(job.attempts), job.spec.max_nodes > 0
+    ends, cursors = (reader.cursors(leases, is_elastic=is_elastic) for _ in range(2))
+    for end in ends if job.state in ("unknown", "lost") else ():  # Only the Store will answer.
+        end.host_error = Unreachable(f"{end.request.host} is silent.")
+    job = job if job.leases else logs.as_unknown(job)
     yield from logs.catch_up(core, job, ends, 0)
     pieces.clear()
-    cursors = reader.cursors(job.leases, is_elastic=is_elastic)
     for cursor, end in zip(cursors, ends, strict=True):
         offset = max(end.request.offset - TAIL_BYTES // len(cursors), 0)
         cursor.request = cursor.request._replace(offset=offset, tail_lines=None)

@@ -4,10 +4,11 @@ from itertools import islice
 import pytest
 
 from gpubus.bus.calls import WINDOW
-from gpubus.messages import frames
+from gpubus.messages import asking, frames
 from gpubus.messages.frames import Frame
-from gpubus.messages.jobs import Job, JobSpec, Selection
+from gpubus.messages.jobs import Job, Selection
 from gpubus.messages.limits import LEVEL
+from gpubus.messages.specs import JobSpec
 from gpubus.model.effects import LinkUp
 from gpubus.model.errors import GpubusError
 from gpubus.services.client import operations
@@ -33,35 +34,35 @@ def test_a_request_is_sent_again_unchanged_until_answered(core):
     assert core.step([], 0.5).send == []
     for now_s, events in ((1, []), (1.1, [LinkUp(10)]), (1.2, [reply(frames.RollCall())])):
         assert core.step(events, now_s).send == [first]
-    core.step([reply(frames.Accepted(7), first.ref)], 2)
+    core.step([reply(asking.Accepted(7), first.ref)], 2)
     assert (core.made[call][0].job_id, core.step([], 9).send) == (7, [])
 
 
 def test_jct_runs_from_the_first_send_on_the_clients_own_clock(core):
     call = core.ask("scheduler", frames.JobRequest("key", SPEC))
     core.step([], 100)
-    core.step([reply(frames.Accepted(7), call.send.ref)], 102)
-    core.step([reply(frames.JobEnded(Job(7, "ann", SPEC, 5e9, "succeeded")))], 103.5)
+    core.step([reply(asking.Accepted(7), call.send.ref)], 102)
+    core.step([reply(asking.JobEnded(Job(7, "ann", SPEC, 5e9, "succeeded")))], 103.5)
     assert core.made[call][0].jct_s == 3.5
 
 
 def test_only_the_addressee_can_answer(core):
-    call = core.ask("scheduler", frames.ListHosts())
+    call = core.ask("scheduler", asking.ListHosts())
     core.step([], 0)
     core.step([reply(frames.Refused("no"), call.send.ref, src="box")], 0)
     assert call.answer is None
 
 
 def test_silence_is_mentioned_and_then_given_up_on(core):
-    call = core.ask("scheduler", frames.ListHosts())
+    call = core.ask("scheduler", asking.ListHosts())
     notes = [note.event for now_s in range(31) for note in core.step([], now_s).notes]
     assert (notes, call.answer.blame) == (["contact_lost"], "link")
 
 
 def test_requests_in_flight_are_bounded(core):
-    calls = [core.ask("scheduler", frames.ListHosts()) for _ in range(WINDOW + 5)]
+    calls = [core.ask("scheduler", asking.ListHosts()) for _ in range(WINDOW + 5)]
     assert len(core.step([], 0).send) == WINDOW
-    assert len(core.step([reply(frames.HostList(()), calls[0].send.ref)], 0).send) == 1
+    assert len(core.step([reply(asking.HostList(()), calls[0].send.ref)], 0).send) == 1
 
 
 def test_arrivals_are_poisson_and_keyed_by_seed_and_name():
@@ -110,17 +111,17 @@ def test_a_batch_keeps_its_order_when_its_first_requests_are_lost(core, bench):
 
 @pytest.mark.parametrize("level", [0, LEVEL])
 def test_nothing_new_is_sent_to_an_older_scheduler(core, level):
-    update = operations.update(core, frames.UpdateJobs(Selection(sweep=7), held=True))
+    update = operations.update(core, asking.UpdateJobs(Selection(sweep=7), held=True))
     next(update)
     (probe,) = core.step([], 0).send
-    core.step([reply(frames.JobList((), level=level), probe.ref)], 0)
+    core.step([reply(asking.JobList((), level=level), probe.ref)], 0)
     if level < LEVEL:
         with pytest.raises(GpubusError, match="gpubus restart"):
             next(update)
         assert core.step([], 0).send == []
     else:
         next(update)
-        assert [type(send.body) for send in core.step([], 0).send] == [frames.UpdateJobs]
+        assert [type(send.body) for send in core.step([], 0).send] == [asking.UpdateJobs]
         assert list(operations.require_level(core)) == []
 
 

@@ -6,7 +6,8 @@ import pytest
 
 from gpubus.messages.frames import LeaseGrant
 from gpubus.messages.hosts import Gpu
-from gpubus.messages.jobs import JobSpec, Lease
+from gpubus.messages.jobs import Lease
+from gpubus.messages.specs import JobSpec
 from gpubus.services.host import capacity
 from gpubus.services.host.leases import LeaseRecord
 from gpubus.services.host.workshop import threads, warmth

@@ -5,7 +5,9 @@ import pytest
 from gpubus.messages import frames
 from gpubus.messages.frames import Frame
 from gpubus.messages.hosts import Gpu, GpuUse
-from gpubus.messages.jobs import JobSpec, Lease, Outcome, Start, Usage
+from gpubus.messages.jobs import Lease
+from gpubus.messages.outcomes import Outcome, Start, Usage
+from gpubus.messages.specs import JobSpec
 from gpubus.services.host import leases
 from gpubus.services.host.core import HostCore
 from gpubus.services.host.leases import Amend, Footprint, GpusSampled, StopJob

@@ -11,7 +11,8 @@ import pytest
 from gpubus.messages import files
 from gpubus.messages.files import Entry, Tree
 from gpubus.messages.frames import Frame, LeaseGrant
-from gpubus.messages.jobs import JobSpec, Lease
+from gpubus.messages.jobs import Lease
+from gpubus.messages.specs import JobSpec
 from gpubus.services.host import leases
 from gpubus.services.host.leases import Amend, JobExited, LeaseRecord
 from gpubus.services.host.workshop.facts import Facts

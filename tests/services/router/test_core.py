@@ -1,10 +1,10 @@
 import pytest
 
-from gpubus.messages import frames
+from gpubus.messages import asking, frames
 from gpubus.messages.frames import Frame
-from gpubus.messages.jobs import JobSpec
 from gpubus.messages.joining import RosterHeld
 from gpubus.messages.members import Member, Roster
+from gpubus.messages.specs import JobSpec
 from gpubus.model.errors import InputError
 from gpubus.model.rules import parse_rule
 from gpubus.services.router.core import MAX_HOPS, RouterCore
@@ -61,7 +61,7 @@ def test_a_rule_stops_its_traffic_in_its_direction_and_answers_why():
     assert (refusal.dst, refusal.ref, refusal.path) == ("ann/1", 7, (20,))
     assert 'deny = ["submit from 20"]' in refusal.body.message
     assert crossing(request, 10, "on20").path == (10, 20)
-    assert crossing(frames.ListHosts(), 20, "on10").path == (20, 10)
+    assert crossing(asking.ListHosts(), 20, "on10").path == (20, 10)
 
 
 @pytest.mark.parametrize("text", ["beacons", "submit 20", "submit to 20 from 10", 5, ""])

@@ -1,7 +1,7 @@
 import pytest
 
-from gpubus.messages import frames
-from gpubus.messages.jobs import Outcome
+from gpubus.messages import asking, frames
+from gpubus.messages.outcomes import Outcome
 from support.bench import SUCCESS, SchedulerBench, bodies, from_user
 
 SHORT = SUCCESS._replace(run_s=0.01)
@@ -60,7 +60,7 @@ def test_a_job_is_shown_as_queued_and_charged_to_nobody_until_its_turn(tmp_path)
     waiting = bench.show(11)
     assert (waiting.state, waiting.leases, waiting.attempts) == ("queued", (), 0)
     assert waiting.reason == "due to start on box shortly"
-    assert bench.answer(from_user(frames.ListHosts())).hosts[0].jobs == (10,)
+    assert bench.answer(from_user(asking.ListHosts())).hosts[0].jobs == (10,)
     assert bench.core.state.accounts.held("ann") == 1
 
     effects = bench.step(bench.done_frame(10, SHORT), after_s=0.01)
@@ -102,4 +102,4 @@ def test_a_quiet_client_hears_of_the_end_and_not_of_the_grant(tmp_path, quiet, t
     sent = bench.step(request._replace(body=request.body._replace(quiet=quiet))).send
     sent += bench.done(1).send
     kinds = [type(send.body) for send in sent if send.dst == request.src]
-    assert kinds == [frames.Accepted, *[frames.LeaseGrant] * told, frames.JobEnded]
+    assert kinds == [asking.Accepted, *[frames.LeaseGrant] * told, asking.JobEnded]

@@ -6,9 +6,11 @@ from random import Random
 import pytest
 
 from gpubus.home.settings import UserSettings
-from gpubus.messages import frames
+from gpubus.messages import asking, frames
 from gpubus.messages.hosts import Gpu, GpuUse, HeldLease
-from gpubus.messages.jobs import JobSpec, Outcome, Selection, Start
+from gpubus.messages.jobs import Selection
+from gpubus.messages.outcomes import Outcome, Start
+from gpubus.messages.specs import JobSpec
 from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS
 from gpubus.services.scheduler.core import SchedulerCore
 from support.bench import SUCCESS, SchedulerBench, bodies, from_host, from_user, inventory
@@ -103,14 +105,14 @@ class Lab(SchedulerBench):
                 return [self.end(rng.choice(ours))] if ours else []
             case 2:
                 values = ((True, False, False), (0, 3), (20.0,), (1, 3))
-                body = frames.UpdateJobs(some, *(rng.choice([None, None, *v]) for v in values))
+                body = asking.UpdateJobs(some, *(rng.choice([None, None, *v]) for v in values))
             case 3:
-                body = frames.CancelJobs(some)
+                body = asking.CancelJobs(some)
             case 4:
-                body = frames.DrainHost(name, rng.random() < 0.4)
+                body = asking.DrainHost(name, rng.random() < 0.4)
             case 5:
                 self.silent ^= {name}
-                body = frames.ForgetHost(rng.choice(list(self.beacons)))
+                body = asking.ForgetHost(rng.choice(list(self.beacons)))
             case 6:
                 use = GpuUse(0, blocked=rng.choice([None, "is busy"]), outside_bytes=12 * GIB)
                 self.beacons[name], body = beacon._replace(use=rng.choice([(), (use,)])), None
@@ -143,10 +145,10 @@ class Lab(SchedulerBench):
             assert sum(job.gpus_held() for job in running if job.user == user) <= most + 1e-6
 
     def waiting(self):
-        ask = from_user(frames.ListJobs(Selection(unfinished=True), foresee=True))
-        effects = self.core.step([ask, from_user(frames.ListHosts())], self.now_s)
+        ask = from_user(asking.ListJobs(Selection(unfinished=True), foresee=True))
+        effects = self.core.step([ask, from_user(asking.ListHosts())], self.now_s)
         for _ in range(200):
-            if listing := bodies(effects, frames.JobList):
+            if listing := bodies(effects, asking.JobList):
                 return {job.id: job for job in listing[0].jobs if job.state == "queued"}
             effects = self.core.step([], self.now_s)
         raise AssertionError("the forecast never ends")
@@ -185,7 +187,7 @@ def test_whatever_happens_the_rules_hold_and_the_queue_empties(tmp_path, seed):
             lab.let_victims_go()
         lab.check_the_waiting()
     lab.silent.clear()
-    lab.turn([from_user(frames.UpdateJobs(Selection(), held=False), "admin", "admin")])
+    lab.turn([from_user(asking.UpdateJobs(Selection(), held=False), "admin", "admin")])
     while lab.held:
         lab.let_victims_go()
         lab.turn([lab.end(key) for key in lab.reachable()], 1)

@@ -2,8 +2,9 @@
 
 import pytest
 
-from gpubus.messages import files, frames
-from gpubus.messages.jobs import Outcome, Selection
+from gpubus.messages import asking, files
+from gpubus.messages.jobs import Selection
+from gpubus.messages.outcomes import Outcome
 from support.bench import SchedulerBench, bodies, from_user
 
 STOPPED = Outcome("cancelled")
@@ -97,7 +98,7 @@ def test_an_update_does_not_release_the_dependants_of_a_job_that_has_just_failed
     bench.beacon("a", 1)
     bench.submit()
     bench.step(*(bench.request(after=((1, 1),) * count) for count in range(1, 111)))
-    update = from_user(frames.UpdateJobs(Selection(), priority=1))
+    update = from_user(asking.UpdateJobs(Selection(), priority=1))
     bench.step(bench.done_frame(1, Outcome("exited", 1)), update)
     assert not bench.core.state.jobs
 
@@ -123,10 +124,10 @@ def test_a_forecast_goes_past_a_gang_that_will_be_preempted(tmp_path):
     bench.submit(nodes=2, gang="nodes", preemptible=True, estimate_s=100, after=((2, 2),))
     bench.submit(priority=1, estimate_s=5, after=((1, 1),))
     bench.submit(nodes=2, gang="nodes", after=((3, 3),))
-    effects = bench.step(from_user(frames.ListJobs(Selection(), foresee=True)))
-    while not bodies(effects, frames.JobList):
+    effects = bench.step(from_user(asking.ListJobs(Selection(), foresee=True)))
+    while not bodies(effects, asking.JobList):
         effects = bench.step()
-    assert bodies(effects, frames.JobList)[0].jobs[-1].expected_start_at
+    assert bodies(effects, asking.JobList)[0].jobs[-1].expected_start_at
 
 
 def test_a_job_that_preempts_does_not_then_take_room_kept_for_another(tmp_path):

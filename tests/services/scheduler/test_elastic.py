@@ -3,9 +3,9 @@
 import pytest
 
 from gpubus.home.settings import UserSettings
-from gpubus.messages import frames
+from gpubus.messages import asking, frames
 from gpubus.messages.hosts import HeldLease, PathSeen
-from gpubus.messages.jobs import Outcome, Start
+from gpubus.messages.outcomes import Outcome, Start
 from gpubus.reports.usage import usage_by_user
 from gpubus.services.client.operations import only
 from gpubus.services.scheduler.resizing import PAUSE_S
@@ -96,7 +96,7 @@ def test_it_gives_back_just_what_a_waiting_job_needs_and_takes_it_again(new_lab,
     lab.gang(2, 6)
     waiter = lab.submit(user="bob", gpus=2)
     assert lab.ranks() == [0, 1, 4, 5]
-    (listed,) = lab.answer(from_user(frames.ListJobs(only(waiter), foresee=True))).jobs
+    (listed,) = lab.answer(from_user(asking.ListJobs(only(waiter), foresee=True))).jobs
     assert listed.expected_start_at == pytest.approx(lab.now_s, abs=1)
     lab.end(STOPPED, 2, 3)
     assert lab.job(waiter).state == "running" and lab.core.state.accounts.held("ann") == 4
@@ -209,7 +209,7 @@ def test_a_restart_of_the_scheduler_costs_no_rank_and_a_drain_only_spare_ones(la
     lab.gang(1, 6)
     lab.restart(), lab.step(), lab.beacons()
     assert len(lab.ranks()) == 6
-    lab.step(from_user(frames.DrainHost("a", True), role="admin"))
+    lab.step(from_user(asking.DrainHost("a", True), role="admin"))
     assert lab.ranks() == [0, 4, 5]
 
 

@@ -1,18 +1,18 @@
 import pytest
 
-from gpubus.messages import frames
+from gpubus.messages import asking, frames
 from gpubus.messages.jobs import Selection
 from gpubus.model.choices import QUEUE_ORDERS
 from gpubus.services.scheduler.foresight import FORESEEN_JOBS
 from support.bench import SUCCESS, bodies, from_user
 
-QUESTION = from_user(frames.ListJobs(Selection(unfinished=True), foresee=True))
+QUESTION = from_user(asking.ListJobs(Selection(unfinished=True), foresee=True))
 
 
 def waits_s(bench, question=QUESTION):
     """Steps the core bare, since the bench's checks would read the whole journal each time."""
     effects = bench.core.step([question], bench.now_s)
-    while not (pages := bodies(effects, frames.JobList)):
+    while not (pages := bodies(effects, asking.JobList)):
         assert effects.wake_at_s == bench.now_s and not effects.persist
         effects = bench.core.step([], bench.now_s)
     jobs = (job for job in pages[0].jobs if job.expected_start_at is not None)
@@ -51,7 +51,7 @@ def test_it_goes_by_history_and_gives_no_start_to_a_job_that_cannot(bench):
 def test_it_covers_the_first_thousand_and_grants_go_on_meanwhile(bench):
     bench.beacon("box", 1)
     first, *_ = bench.sweep(FORESEEN_JOBS + 200, estimate_s=10)
-    assert not bodies(bench.step(QUESTION), frames.JobList)
+    assert not bodies(bench.step(QUESTION), asking.JobList)
     assert bodies(bench.step(bench.done_frame(first, SUCCESS)), frames.LeaseGrant)
     assert waits_s(bench)[500] == 4990
     rest = QUESTION._replace(body=QUESTION.body._replace(after_id=FORESEEN_JOBS - 1))

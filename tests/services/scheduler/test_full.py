@@ -1,4 +1,5 @@
-from gpubus.messages.frames import Accepted, Refused
+from gpubus.messages.asking import Accepted
+from gpubus.messages.frames import Refused
 from gpubus.services.scheduler.full import FullDiskCore
 
 

@@ -1,10 +1,10 @@
 import pytest
 
-from gpubus.messages import files, frames
+from gpubus.messages import asking, files, frames
 from gpubus.messages.frames import Frame
 from gpubus.messages.hosts import HeldLease
-from gpubus.messages.jobs import Outcome
 from gpubus.messages.members import STORE
+from gpubus.messages.outcomes import Outcome
 from support.bench import bodies
 
 FENCE_S = (30 + 10) * 1.1 + 2
@@ -54,7 +54,7 @@ def test_ranks_go_only_on_hosts_that_reach_each_other(new_bench, settings, far, 
     bench = new_bench(**settings)
     bench.beacon("a", 1, address="10.0.0.1"), bench.beacon("b", 1, **far)
     answer = bench.answer(bench.request(nodes=2, gang="ranks"))
-    assert isinstance(answer, frames.Accepted) if fits else "reach each other" in answer.message
+    assert isinstance(answer, asking.Accepted) if fits else "reach each other" in answer.message
 
 
 def test_a_job_that_waits_for_one_machine_holds_up_no_other(bench):
@@ -97,7 +97,7 @@ def test_a_snapshot_job_is_accepted_only_once_pinned_and_released_only_once_ende
     (pin,) = pair.step(pair.request(snapshot=b"root")).send
     assert (pin.dst, pair.answer(release).snapshots, pair.core.state.jobs) == (STORE, (), {})
     assert not pair.step(from_store(frames.Ack(), pin.ref + 1)).send
-    assert bodies(pair.step(from_store(frames.Ack(), pin.ref)), frames.Accepted)
+    assert bodies(pair.step(from_store(frames.Ack(), pin.ref)), asking.Accepted)
     pair.restart()
     assert pair.answer(release).snapshots == ()
     pair.done(1)

@@ -1,6 +1,6 @@
 import pytest
 
-from gpubus.messages import frames
+from gpubus.messages import asking, frames
 from gpubus.messages.hosts import Gpu, GpuUse
 from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS
 from support.bench import GIB, cards, from_host, from_user, inventory
@@ -19,7 +19,7 @@ def test_reservations_are_counted_and_kept_across_a_restart(bench):
     bench.beacon("box")
     assert bench.running() == jobs[:2]
     assert bench.show(jobs[2]).reason == "waiting for 10 GiB on 1 GPU: 4 GiB free on box"
-    (host,) = bench.answer(from_user(frames.ListHosts())).hosts
+    (host,) = bench.answer(from_user(asking.ListHosts())).hosts
     assert (host.free_slots, host.gpus[0].reserved_bytes) == (0, 20 * GIB)
     bench.done(jobs[0])
     assert bench.running() == jobs[1:3]
@@ -150,5 +150,5 @@ def test_a_host_that_was_forgotten_and_came_back_is_offered_once(bench):
         bench.beacon("box", 2)
         bench.submit(), bench.done(*bench.running())
         bench.submit(), bench.step(after_s=60)
-        bench.step(from_user(frames.ForgetHost("box"), role="admin"))
+        bench.step(from_user(asking.ForgetHost("box"), role="admin"))
     assert len(bench.grants) == 20

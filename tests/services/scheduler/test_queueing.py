@@ -1,6 +1,6 @@
 import pytest
 
-from gpubus.messages import frames
+from gpubus.messages import asking, frames
 from gpubus.messages.hosts import Gpu, GpuUse
 from gpubus.messages.jobs import Selection
 from gpubus.model import choices
@@ -68,7 +68,7 @@ def test_an_end_frees_its_slot_in_the_same_batch(bench):
     first = bench.submit()
     effects = bench.step(bench.request(), bench.done_frame(first))
     assert granted(bench) == [1, 2]
-    assert bodies(effects, frames.JobEnded)[0].job.state == "succeeded"
+    assert bodies(effects, asking.JobEnded)[0].job.state == "succeeded"
 
 
 def test_jobs_without_a_gpu_have_a_limit_of_their_own(bench):
@@ -94,7 +94,7 @@ def test_mig_slices_are_for_one_gpu_jobs(bench):
 def test_a_repeated_request_gets_the_same_job_whenever_it_comes(bench):
     bench.beacon("box", 1)
     request = bench.request(key="once")
-    assert bodies(bench.step(request, request), frames.Accepted) == [frames.Accepted(1)] * 2
+    assert bodies(bench.step(request, request), asking.Accepted) == [asking.Accepted(1)] * 2
     bench.done(1)
     bench.restart()
     assert bench.answer(request).job_id == 1
@@ -136,20 +136,20 @@ def test_an_environment_is_its_owners_alone_and_is_erased_in_time(new_bench, tmp
 def test_listings_come_in_pages_and_in_order(bench):
     total = PAGE_JOBS + 5
     bench.step(*(bench.request(wait_for_host=True, name="n") for _ in range(total)))
-    bench.step(from_user(frames.CancelJobs(Selection(((2, 3), (1003, 1003))))))
-    first = bench.answer(from_user(frames.ListJobs(Selection(name="n", user="ann"))))
-    rest = bench.answer(from_user(frames.ListJobs(Selection(), first.jobs[-1].id)))
+    bench.step(from_user(asking.CancelJobs(Selection(((2, 3), (1003, 1003))))))
+    first = bench.answer(from_user(asking.ListJobs(Selection(name="n", user="ann"))))
+    rest = bench.answer(from_user(asking.ListJobs(Selection(), first.jobs[-1].id)))
     assert (first.more, rest.more) == (True, False)
     assert [job.id for job in first.jobs + rest.jobs] == list(range(1, total + 1))
-    overlapping = bench.answer(from_user(frames.ListJobs(Selection(((1, 3), (2, 4))))))
+    overlapping = bench.answer(from_user(asking.ListJobs(Selection(((1, 3), (2, 4))))))
     assert [job.state for job in overlapping.jobs] == ["queued", "cancelled", "cancelled", "queued"]
 
 
 def test_a_drain_holds_across_a_restart_until_it_is_lifted(bench):
     bench.beacon("box", 1)
-    bench.step(from_user(frames.DrainHost("box", True), role="admin"))
+    bench.step(from_user(asking.DrainHost("box", True), role="admin"))
     bench.restart()
     bench.beacon("box")
     assert bench.show(bench.submit()).reason == "waiting for box, which is draining"
-    bench.step(from_user(frames.DrainHost("box", False), role="admin"))
+    bench.step(from_user(asking.DrainHost("box", False), role="admin"))
     assert granted(bench) == [1]

@@ -2,7 +2,7 @@ import pytest
 
 from gpubus.messages import frames
 from gpubus.messages.hosts import HeldLease
-from gpubus.messages.jobs import Outcome, Start
+from gpubus.messages.outcomes import Outcome, Start
 from support.bench import SUCCESS, bodies, from_host, inventory
 
 HELD = (HeldLease(1, 1, "ann", (0,), Start(), 0.0),)

@@ -3,7 +3,7 @@
 import pytest
 
 from gpubus.messages import frames
-from gpubus.messages.jobs import Outcome
+from gpubus.messages.outcomes import Outcome
 from support.bench import SUCCESS, bodies, from_host
 
 

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpubus.messages import frames
-from gpubus.messages.jobs import Job, JobSpec, Selection
+from gpubus.messages import asking
+from gpubus.messages.jobs import Job, Selection
 from gpubus.messages.records import unpack
+from gpubus.messages.specs import JobSpec
 from gpubus.services.client import folds, reruns
 from gpubus.services.scheduler import pages
 from gpubus.services.scheduler.records import pack_jobs, unpack_jobs
@@ -74,7 +75,7 @@ def result_of(operation):
 @pytest.mark.parametrize("unfinished", [False, True])
 @pytest.mark.parametrize("page_jobs", [3, 1000])
 def test_a_folded_sweep_counts_as_its_jobs_do(bench, monkeypatch, unfinished, page_jobs):
-    every = bench.answer(from_user(frames.ListJobs(Selection(sweep=1)))).jobs
+    every = bench.answer(from_user(asking.ListJobs(Selection(sweep=1)))).jobs
     monkeypatch.setattr(pages, "PAGE_JOBS", page_jobs)
 
     sweep, other = result_of(folds.list_groups(None, Selection(unfinished=unfinished)))

@@ -1,9 +1,11 @@
 import pytest
 
-from gpubus.messages import frames
+from gpubus.messages import asking, frames
 from gpubus.messages.files import Prune
 from gpubus.messages.hosts import HeldLease
-from gpubus.messages.jobs import Outcome, Selection, unpack_env
+from gpubus.messages.jobs import Selection
+from gpubus.messages.outcomes import Outcome
+from gpubus.messages.specs import unpack_env
 from support.bench import FAILURE, STOPPED, bodies, from_user
 
 
@@ -83,7 +85,7 @@ def test_a_sweep_runs_so_many_at_once_and_that_can_be_changed(box):
     assert box.running() == [jobs[1], other]
     box.update(jobs[1], max_parallel=0)
     assert box.running() == [*jobs[1:4], other]
-    listed = box.answer(from_user(frames.ListJobs(Selection(sweep=jobs[0])))).jobs
+    listed = box.answer(from_user(asking.ListJobs(Selection(sweep=jobs[0])))).jobs
     assert [job.id for job in listed] == jobs
 
 
@@ -94,7 +96,7 @@ def test_an_array_job_is_told_its_index(box):
 
 def test_a_held_job_keeps_its_place_and_holds_up_nobody(box):
     blocker, held, later = (box.submit(gpus=4) for _ in range(3))
-    assert box.update(blocker, held, held=True) == frames.Updated(queued=1, running=1)
+    assert box.update(blocker, held, held=True) == asking.Updated(queued=1, running=1)
     box.restart()
     box.beacon("box")
     box.done(blocker)
@@ -130,9 +132,9 @@ def with_siblings(bench, keys, argv=(b"next",)):
 
 def test_siblings_are_accepted_together_and_once(box):
     request = with_siblings(box, "abc")
-    assert bodies(box.step(request, request), frames.Accepted) == [frames.Accepted(1, (), 3)] * 2
+    assert bodies(box.step(request, request), asking.Accepted) == [asking.Accepted(1, (), 3)] * 2
     box.restart()
-    assert box.answer(request) == frames.Accepted(1, (), 3)
+    assert box.answer(request) == asking.Accepted(1, (), 3)
     assert (box.submit(key="b"), box.show(4).spec.argv, box.submit()) == (3, (b"next",), 5)
 
 
@@ -144,5 +146,5 @@ def test_siblings_that_may_be_refused_are_left_to_come_alone(new_bench, keys, ar
     bench = new_bench(max_queued=4)
     bench.beacon("box", 4)
     bench.submit(key="old")
-    assert bench.answer(with_siblings(bench, keys, argv)) == frames.Accepted(2)
+    assert bench.answer(with_siblings(bench, keys, argv)) == asking.Accepted(2)
     assert bench.core.state.last_job_id == 2

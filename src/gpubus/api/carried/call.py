@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import base64
-import importlib
+import importlib.machinery
+import importlib.util
 import io
 import json
 import linecache
@@ -45,13 +46,16 @@ def receive(folder: str, size: int) -> bytes:
 def pickler(version: str, packed: str) -> Any:
     """The submitter's cloudpickle, from the copy that came along if it is not installed here."""
     try:
-        if (installed := importlib.import_module("cloudpickle")).__version__ == version:
-            return installed
+        package = importlib.import_module("cloudpickle")
     except ImportError:
-        pass
-    module = types.ModuleType("cloudpickle.cloudpickle")
-    sys.modules["cloudpickle"] = sys.modules[module.__name__] = module
+        spec = importlib.machinery.ModuleSpec("cloudpickle", None, is_package=True)
+        package = sys.modules["cloudpickle"] = importlib.util.module_from_spec(spec)
+    if getattr(package, "__version__", None) == version:
+        return package
+    module = sys.modules["cloudpickle.cloudpickle"] = types.ModuleType("cloudpickle.cloudpickle")
     exec(zlib.decompress(base64.b85decode(packed)), vars(module))
+    for name, value in {**vars(module), "__version__": version}.items():
+        vars(package).setdefault(name, value)
     return module
 
 
@@ -75,7 +79,8 @@ def attempt(call: bytes, cloudpickle: Any) -> tuple[bytes, str]:
 def main() -> int:
     parcel, here = json.loads(os.environ.pop("GPUBUS_PARCEL")), "{}.{}".format(*sys.version_info)
     if not (folder := os.environ.get("GPUBUS_LEASE_FOLDER")):
-        sys.exit("error: this host's gpubus is too old for an Executor. Upgrade it.")
+        print("error: this host's gpubus is too old for an Executor. Upgrade it.", file=sys.stderr)
+        return 2  # Not 0 or 1, so that it is not asked for a result.
     if parcel["python"] != here:
         sys.exit(
             f"error: the call is from Python {parcel['python']}, and {sys.executable} is {here}. "

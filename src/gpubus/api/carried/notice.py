@@ -15,12 +15,17 @@ import urllib.request
 PAUSES_S = (1, 5, 25, 60)
 
 
+class NoRedirects(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, *_: object, **__: object) -> None:
+        """Following one would make the post a GET, which tells nobody anything."""
+
+
 def post(url: str, facts: str) -> str | None:
     """Returns what went wrong. That names the host alone: the rest of a webhook is a secret."""
     request = urllib.request.Request(url, facts.encode(), {"Content-Type": "application/json"})
     for pause_s in (*PAUSES_S, 0):
         try:
-            urllib.request.urlopen(request, timeout=20).close()
+            urllib.request.build_opener(NoRedirects).open(request, timeout=20).close()
             return None
         except urllib.error.HTTPError as error:
             why = f"answered {error.code} {error.reason}"

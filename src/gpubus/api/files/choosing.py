@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pathspec import GitIgnoreSpec
 
 from gpubus.home import folders
-from gpubus.home.files import read_text
+from gpubus.home.texts import read_text
 from gpubus.messages.files import Entry
 from gpubus.model.errors import InputError
 
@@ -42,9 +42,7 @@ class Choice:
         self._top, self._secrets = top, secrets
         self._includes = {p: _spec([p.removeprefix("./")], f"--include {p}") for p in include}
         self.unmatched = set(include)
-        self._unlisted: dict[
-            bytes, Found
-        ] = {}  # Ignored folders, in case something in them counts.
+        self._unlisted: dict[bytes, Found] = {}  # Ignored folders, in case a part counts.
 
     def walk(self, most_files: int) -> None:
         """Stops early past that many, so that a mistake costs little time."""

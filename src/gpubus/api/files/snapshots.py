@@ -17,6 +17,7 @@ from gpubus.messages.files import AskRoom, Entry, Room
 from gpubus.messages.limits import MAX_SNAPSHOT_FILES
 from gpubus.messages.members import STORE
 from gpubus.model.errors import GpubusError, InputError
+from gpubus.model.text import some_of
 from gpubus.model.units import counted, format_size
 
 REQUIREMENTS_FOLDER = b".gpubus-requirements"  # For those that are outside the working directory.
@@ -127,5 +128,4 @@ def _leads_outside(entry: Entry) -> bool:
 
 
 def _listed(paths: list[bytes]) -> str:
-    more = f" and {len(paths) - NAMED:,} more" * (len(paths) > NAMED)
-    return ", ".join(map(os.fsdecode, paths[:NAMED])) + more
+    return some_of(list(map(os.fsdecode, paths)), NAMED)

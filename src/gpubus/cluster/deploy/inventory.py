@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from gpubus.home.addresses import Address, parse_address
-from gpubus.home.files import check_format, read_text
+from gpubus.home.files import check_format
 from gpubus.home.settings import DEFAULT_VLAN, Name, VlanId, account_name
 from gpubus.home.tables import (
     Place,
@@ -14,10 +14,12 @@ from gpubus.home.tables import (
     list_of,
     node_name,
     one_of,
-    parse_toml,
+    parse_versioned,
     read_table,
+    vlan_id,
     whole,
 )
+from gpubus.home.texts import read_text
 from gpubus.messages.members import is_reserved
 from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS
 from gpubus.model.errors import InputError
@@ -94,7 +96,7 @@ class Head(Machine):
 @dataclass(frozen=True, kw_only=True)
 class Joiner(Machine):
     name: Name
-    vlan: Annotated[int | None, whole(1, 4094)] = None
+    vlan: Annotated[int | None, vlan_id] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,9 +148,7 @@ M = TypeVar("M", bound=Machine)
 
 
 def read_inventory(path: Path) -> Inventory:
-    document = parse_toml(read_text(path), path)
-    if isinstance(found := document.get("format"), int):
-        check_format(path, found, INVENTORY_FORMAT)
+    document = parse_versioned(read_text(path), path, INVENTORY_FORMAT)
     inventory = read_table(Inventory, document, Place(path))
     check_format(path, inventory.format, INVENTORY_FORMAT)
     _check_vlans(inventory, path)

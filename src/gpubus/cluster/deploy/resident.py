@@ -7,9 +7,10 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from gpubus.cluster import control
 from gpubus.cluster.boot import starting
 from gpubus.cluster.boot.entry import KEPT, entry_of
-from gpubus.home.files import locked, read_record
+from gpubus.home.files import read_record
 from gpubus.home.network import Network, has_joined, own_network
 from gpubus.home.paths import Home
 from gpubus.home.presence import SUPERVISOR, all_running, running, this_build
@@ -58,7 +59,7 @@ def main(verb: str, *variables: str) -> None:
     home = Home.locate()
     try:
         if verb == "stop":  # `down` would wait for the jobs, and `restart` keeps the variables.
-            with locked(home.run / "control.lock"):
+            with control.in_charge(home):
                 starting.stop(home)
         else:
             print(json.dumps(facts_of(home, list(variables))._asdict()))

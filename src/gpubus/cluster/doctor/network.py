@@ -17,15 +17,15 @@ from gpubus.home.network import credentials, has_joined, own_network
 from gpubus.home.paths import Home
 from gpubus.home.presence import SUPERVISOR, all_running, last_error, running, this_build
 from gpubus.home.settings import read_settings
+from gpubus.messages.asking import HostList, ListHosts
 from gpubus.messages.files import AskRoom, Room
-from gpubus.messages.frames import HostList, ListHosts
 from gpubus.messages.members import SCHEDULER, STORE, BusAddress
 from gpubus.model.errors import GpubusError
+from gpubus.model.text import some_of
 from gpubus.model.units import counted, format_duration, format_size
 
 PATIENCE_S = 3.0
 SKEW_S = 5.0
-NAMED = 5
 ON_THE_HEAD = "On the head, `gpubus status` shows what is running, and `gpubus up` starts it."
 
 
@@ -78,7 +78,7 @@ def _of_the_way(home: Home) -> Iterator[Finding]:
     if not is_a_user:  # A host's key is in use by the host.
         fix = "Run this on the head too, or join here as a user as well."
         yield Finding("cluster", "warn", "only a user can check its clocks and versions.", fix)
-    elif any(each.verdict == "ok" for each in findings):
+    elif any(each.verdict != "fail" for each in findings):
         with closing(Session(credentials(home), patience_s=PATIENCE_S)) as session:
             try:
                 yield from _of_the_cluster(session)
@@ -95,6 +95,12 @@ def _of_a_bus(bus: BusAddress) -> Finding:
         fix = f"If `gpubus status` on its machine shows it, open TCP port {address.port} there."
         detail = f"{where} cannot be reached: {error.strerror or 'no answer'}."
         return Finding("reachability", "fail", detail, f"{fix}\nIf not, run `gpubus up` there.")
+    watched = parse_address(bus.publish_endpoint)
+    try:
+        socket.create_connection((watched.host, watched.port or 0), PATIENCE_S).close()
+    except OSError:
+        fix = f"Only `gpubus tap` needs that. For it, open TCP port {watched.port} there."
+        return Finding("reachability", "warn", f"{where} cannot be subscribed to.", fix)
     return Finding("reachability", "ok", f"{where} takes connections.")
 
 
@@ -135,7 +141,7 @@ def _of_the_hosts(listing: HostList) -> Finding:
         return Finding("hosts", "warn", "the cluster has none.", "Add this one: gpubus up --host")
     if silent := [host.name for host in listing.hosts if host.state == "silent"]:
         fix = f"Run `gpubus doctor` there. If it is gone for good: gpubus forget {silent[0]}"
-        return Finding("hosts", "warn", f"silent: {_named(silent)}.", fix)
+        return Finding("hosts", "warn", f"silent: {some_of(silent)}.", fix)
     return Finding("hosts", "ok", f"{counted(len(listing.hosts), 'host')}, and none is silent.")
 
 
@@ -147,8 +153,4 @@ def _of_the_versions(listing: HostList) -> Finding:
     if not others:
         return Finding("versions", "ok", f"gpubus {gpubus.__version__} here and on every host.")
     fix = "Upgrade the older ones, the head first, and run `gpubus restart` on each."
-    return Finding("versions", "warn", f"this is {gpubus.__version__}, but {_named(others)}.", fix)
-
-
-def _named(names: list[str]) -> str:
-    return ", ".join(names[:NAMED]) + f" and {len(names) - NAMED:,} more" * (len(names) > NAMED)
+    return Finding("versions", "warn", f"this is {gpubus.__version__}, but {some_of(others)}.", fix)

@@ -9,10 +9,11 @@ from gpubus.cluster.pilots.demand import why_not
 from gpubus.cluster.pilots.hardware import Hardware
 from gpubus.cluster.pilots.terms import Terms
 from gpubus.home.sharing import proof_of
-from gpubus.messages.frames import JobList, ListJobs
+from gpubus.messages.asking import JobList, ListJobs
 from gpubus.messages.hosts import HostView
-from gpubus.messages.jobs import Job, JobSpec, Selection
+from gpubus.messages.jobs import Job, Selection
 from gpubus.messages.members import SCHEDULER
+from gpubus.messages.specs import JobSpec
 
 _IN_DOUBT = "a first pilot has yet to show which cards, CPUs and memory they have"
 

@@ -6,7 +6,7 @@ from math import inf
 from typing import Literal, NamedTuple
 
 from gpubus.cluster.pilots.hardware import Hardware
-from gpubus.messages.jobs import JobSpec
+from gpubus.messages.specs import JobSpec
 from gpubus.model.text import path_text
 from gpubus.model.units import counted, format_duration
 

@@ -18,7 +18,7 @@ from gpubus.cluster.pilots.demand import Pilot, Stage, decide
 from gpubus.cluster.pilots.folder import Order, PilotFolder, ordered
 from gpubus.cluster.pilots.setbacks import Setbacks
 from gpubus.cluster.pilots.slurm import SlurmError, SlurmJob
-from gpubus.cluster.pilots.terms import Terms, roster_now
+from gpubus.cluster.pilots.terms import Terms
 from gpubus.home.files import write_record
 from gpubus.messages.hosts import HostView
 from gpubus.messages.jobs import Job, Selection
@@ -80,7 +80,10 @@ class Fleet:
                 raise
 
     def _known(self) -> set[str]:
-        roster, prefix = roster_now(self._session), self._terms.prefix
+        roster, prefix = (
+            self._session.run(operations.list_members(self._session.core)).roster,
+            self._terms.prefix,
+        )
         members = (*roster.members, *(invitation.member for invitation in roster.invitations))
         names = {member.name for member in members if member.name.startswith(prefix)}
         return names | ordered(self._terms.folder, prefix)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from gpubus.messages.hosts import Gpu, HostView
-from gpubus.messages.jobs import JobSpec
+from gpubus.messages.specs import JobSpec
 from gpubus.model.cards import is_allowed
 from gpubus.model.units import format_size
 

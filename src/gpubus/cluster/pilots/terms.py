@@ -1,26 +1,21 @@
 """Checks what the admin asks for against the cluster and against Slurm, before any pilot goes."""
 
-import errno
-import fcntl
 import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from gpubus.api.session import Session
-from gpubus.bus.calls import call
 from gpubus.cluster.pilots import slurm
 from gpubus.cluster.pilots.demand import Offer
 from gpubus.cluster.pilots.hardware import Hardware
 from gpubus.cluster.pilots.timetable import Timetable
 from gpubus.home.addresses import parse_address
 from gpubus.messages.hosts import Gpu
-from gpubus.messages.joining import ListMembers, MemberList
 from gpubus.messages.members import SCHEDULER, BusAddress, Roster
-from gpubus.model.errors import GpubusError, InputError
+from gpubus.model.errors import GpubusError, InputError, no_vlan_message
 from gpubus.model.units import format_duration, parse_gpu_shape
+from gpubus.services.client import operations
 
 DEFAULT_TIME_S = 4 * 3600.0
 
@@ -52,7 +47,7 @@ class Terms(NamedTuple):
 def settle(session: Session, wishes: Wishes) -> Terms:
     slurm.require_commands()
     partition, time_s = wishes.partition, _time_s(wishes)
-    bus = _bus(roster_now(session), wishes.vlan)
+    bus = _bus(session.run(operations.list_members(session.core)).roster, wishes.vlan)
     is_loopback = parse_address(bus.endpoint).is_loopback()
     if is_loopback and not slurm.is_this_machine(partition):
         listen = "up" if wishes.vlan is None else f"vlan add {bus.vlan}"
@@ -75,28 +70,6 @@ def settle(session: Session, wishes: Wishes) -> Terms:
     return Terms(prefix, wishes.cap, request, offer, emulate_gpus, wishes.idle_s, wishes.folder)
 
 
-def roster_now(session: Session) -> Roster:
-    return session.run(call(session.core, SCHEDULER, ListMembers(), MemberList)).roster
-
-
-@contextmanager
-def sole_charge(terms: Terms, folder: Path) -> Iterator[None]:
-    """Two fleets would each fill the cap, and revoke what the other has just invited."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / f".{terms.prefix}lock").open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise GpubusError(
-                f"another `gpubus pilots` is already serving {terms.request.partition}.\n"
-                "Stop that one first. Its running pilots go on, and this one takes them over."
-            ) from None
-        except OSError as error:  # Lustre is often mounted with no locks.
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
-                raise
-        yield
-
-
 def _time_s(wishes: Wishes) -> float:
     limits = slurm.time_limits()
     if (limit_s := limits.get(wishes.partition)) is None:
@@ -117,8 +90,5 @@ def _time_s(wishes: Wishes) -> float:
 def _bus(roster: Roster, vlan: int | None) -> BusAddress:
     vlan = vlan or roster.named(SCHEDULER)[0].vlans[0]
     if (bus := roster.bus(vlan)) is None:
-        raise InputError(
-            f"there is no VLAN {vlan}.\nStart its bus first, on the head or on a router: "
-            f"gpubus vlan add {vlan} --listen ADDRESS"
-        )
+        raise InputError(no_vlan_message(vlan))
     return bus

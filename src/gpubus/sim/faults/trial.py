@@ -4,10 +4,13 @@ from collections import Counter
 from pathlib import Path
 from random import Random
 
-from gpubus.cluster.scenario import Scenario, scenario_of
-from gpubus.messages.frames import CancelJobs, ForgetHost, Frame, UpdateJobs
-from gpubus.messages.jobs import FINAL_STATES, Outcome, Selection
+from gpubus.cluster.scenario import Scenario
+from gpubus.cluster.scenario_files import scenario_of
+from gpubus.messages.asking import CancelJobs, ForgetHost, UpdateJobs
+from gpubus.messages.frames import Frame
+from gpubus.messages.jobs import FINAL_STATES, Selection
 from gpubus.messages.members import SCHEDULER, STORE, Member
+from gpubus.messages.outcomes import Outcome
 from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS
 from gpubus.model.events import Event
 from gpubus.services.scheduler.core import SchedulerCore

@@ -2,7 +2,7 @@
 
 from random import Random
 
-from gpubus.messages.jobs import JobSpec
+from gpubus.messages.specs import JobSpec
 from gpubus.sim.machine import FLAKY
 
 CARD_BYTES = 24 * 2**30

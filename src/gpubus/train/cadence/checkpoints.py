@@ -16,9 +16,10 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import NamedTuple
 
-from gpubus.home.files import check_format, read_decoded, sync_folder, write_new
-from gpubus.messages.jobs import Ranges
+from gpubus.home.files import check_format, sync_folder, write_new
+from gpubus.home.texts import read_decoded
 from gpubus.messages.records import Malformed, from_plain, to_plain
+from gpubus.messages.specs import Ranges
 from gpubus.model.errors import GpubusError, InputError
 from gpubus.model.ranges import merged
 from gpubus.train.cadence.controller import Tuning

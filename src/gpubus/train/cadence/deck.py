@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, chain
 
-from gpubus.messages.jobs import Ranges
+from gpubus.messages.specs import Ranges
 from gpubus.model.ranges import merged
 
 Batch = Ranges

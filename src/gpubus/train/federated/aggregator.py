@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from math import inf, sqrt
 from random import Random
 
-from gpubus.messages.jobs import Work
+from gpubus.messages.outcomes import Work
 from gpubus.model.effects import Effects, Note, note, warning
 from gpubus.model.errors import GpubusError
 from gpubus.model.overruns import late_result_warnings, overrun_warnings

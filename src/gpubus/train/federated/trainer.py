@@ -11,7 +11,7 @@ import torch
 
 from gpubus.home.files import locked
 from gpubus.home.machine import now_s
-from gpubus.messages.jobs import Work
+from gpubus.messages.outcomes import Work
 from gpubus.model.overruns import overrun_warnings
 from gpubus.model.timing import duration_s
 from gpubus.train import codec

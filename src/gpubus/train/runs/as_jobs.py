@@ -15,7 +15,7 @@ from gpubus.bus.calls import call
 from gpubus.home.keys import KeyPair
 from gpubus.home.paths import Home
 from gpubus.messages.jobs import FINAL_STATES, Selection
-from gpubus.messages.joining import ListMembers, MemberList
+from gpubus.messages.joining import MemberList
 from gpubus.messages.members import SCHEDULER
 from gpubus.messages.runs import OpenRun
 from gpubus.model.errors import GpubusError, InputError, Unreachable
@@ -49,7 +49,7 @@ class Jobs:
     ) -> None:
         self._session, self._config, self._say, self._name = session, config, say, path.stem[:100]
         session.run(operations.require_level(session.core))
-        roster = session.run(call(session.core, SCHEDULER, ListMembers(), MemberList)).roster
+        roster = session.run(operations.list_members(session.core)).roster
         ticket = Ticket(KeyPair.new(), tuple(bus.vlan for bus in roster.buses), config.timeout)
         self.brief = Brief(kind, os.path.relpath(path), config.seed, ticket)
         self.bus = session.network.bus(session.network.member(session.user).vlans[0])

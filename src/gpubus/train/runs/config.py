@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Annotated, NamedTuple, TypeVar
 
 from gpubus.bus.link import LinkModel
-from gpubus.home.files import check_format, read_text
 from gpubus.home.tables import (
     Place,
     boolean,
@@ -16,10 +15,11 @@ from gpubus.home.tables import (
     interval,
     node_name,
     one_of,
-    parse_toml,
+    parse_versioned,
     read_table,
     whole,
 )
+from gpubus.home.texts import read_text
 from gpubus.model.errors import InputError
 from gpubus.model.units import parse_duration, parse_rate, parse_size
 from gpubus.train.adaptive import ENCODINGS, Adaptive, Encoding, Rule
@@ -159,9 +159,7 @@ def one_by_one(groups: Sequence[S], noun: str) -> list[S]:
 
 
 def read_config(kind: Callable[..., C], path: Path, seed: int | None) -> C:
-    document = parse_toml(read_text(path), path)
-    if type(found := document.get("format")) is int:
-        check_format(path, found, FORMAT)
+    document = parse_versioned(read_text(path), path, FORMAT)
     document |= {} if seed is None else {"seed": seed}
     config: C = read_table(kind, document, Place(path))  # type: ignore[arg-type]
     if fault := config.fault():

@@ -25,7 +25,6 @@ COLUMNS = {
     "NextCompression": "next",
     "Bytes": "bytes",
 }
-MOST_CLIENTS = 1000
 _NAME = re.compile(r"training_log_client([0-9]{1,9})(_.*)?\.csv", re.IGNORECASE)
 _READ = {
     "Status": ("status",),

@@ -1,45 +1,49 @@
-"""Starts the dashboard, at the address that it had last time if it can."""
+"""Starts the dashboard, on the port that it had last time if it can."""
 
 import asyncio
-import secrets
 import signal
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from gpubus.api.asynchronous import AsyncSession
+from gpubus.api.async_session import AsyncSession
 from gpubus.home.files import read_record, write_record
 from gpubus.model.errors import GpubusError
 from gpubus.views.dashboard.curves import Runs
-from gpubus.views.dashboard.server import Server
+from gpubus.views.dashboard.server import Server, new_token
 from gpubus.views.dashboard.source import Source
 
 
-class Door(NamedTuple):
-    """Kept, so that a bookmark and Prometheus go on working."""
+class _Kept(NamedTuple):
+    """So that Prometheus and a tunnel go on working."""
 
-    token: str
+    metrics_token: str
     port: int = 0
 
 
 async def serve(
-    session: AsyncSession, port: int | None, runs: Sequence[Path], on_ready: Callable[[Door], None]
+    session: AsyncSession,
+    port: int | None,
+    runs: Sequence[Path],
+    on_ready: Callable[[int, str], None],
 ) -> None:
+    """`on_ready` is given its port and its token."""
     await session.open()
     path, source = session.home.state / "dashboard.json", Source(session)
-    kept = read_record(path, Door) if path.exists() else Door("")
-    token = kept.token or secrets.token_urlsafe(24)
-    with _listen(port, kept.port, lambda port: Server(port, token, source, Runs(runs))) as server:
-        door = Door(token, server.socket.getsockname()[1])
-        if not kept.token:
-            write_record(path, door)
+    kept = read_record(path, _Kept) if path.exists() else _Kept(new_token())
+    make = partial(Server, metrics_token=kept.metrics_token, source=source, runs=Runs(runs))
+    with _listen(port, kept.port, make) as server:
+        port = int(server.socket.getsockname()[1])
+        if not kept.port:
+            write_record(path, kept._replace(port=port))
         await source.look()
         threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
         looking = asyncio.create_task(source.keep_looking())
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, looking.cancel)
-        on_ready(door)
+        on_ready(port, server.token)
         try:
             await asyncio.wait([looking])
             if not looking.cancelled():

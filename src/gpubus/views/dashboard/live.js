@@ -75,7 +75,8 @@ addEventListener("keydown", (event) => event.key === "Enter" && event.target.mat
 addEventListener("pointerdown", (event) => { isPressed = event.button === 0 && !!event.target.closest("main"); });
 for (const name of ["pointerup", "pointercancel", "blur"]) addEventListener(name, () => { isPressed = false; });
 addEventListener("hashchange", refresh);
-byId("search").oninput = byId("span").onchange = refresh;
+byId("search").oninput = () => { clearTimeout(timer); timer = setTimeout(refresh, 200); };
+byId("span").onchange = refresh;
 byId("theme").onchange = (event) => useTheme(event.target.value);
 useTheme(localStorage.theme ?? "auto");
 refresh();

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from gpubus.messages.hosts import GpuView, HostView
 from gpubus.messages.jobs import FINAL_STATES, Job
 from gpubus.reports.page import figure, tiles
 from gpubus.reports.svg import text
-from gpubus.reports.usage import UserUsage, usage_by_user
+from gpubus.reports.usage import usage_by_user
 from gpubus.services.client.folds import Group
 from gpubus.views import rows
 from gpubus.views.board import ENDED_HEADER, Board, ended_row, job_to_read
@@ -38,7 +39,7 @@ def of_the_cluster(sight: Sight, choices: Choices) -> dict[str, str]:
         "tiles": tiles(board.headline()),
         "gpus": _gpus(board),
         "queue": _queue(board, choices.search),
-        "timeline": figure(timeline.placement(board, SPANS_S[choices.span])),
+        "timeline": _timeline(board, choices.span),
         "ended": _ended(board, choices.search),
         "network": figure(topology(sight)) + figure(timeline.traffic(sight)),
         "usage": _usage(board, choices.span),
@@ -68,6 +69,11 @@ def of_a_job(opened: Opened) -> str:
 
 def warning(message: str | None) -> str:
     return f'<p class="warning wide">{text(" ".join(message.split()))}</p>' if message else ""
+
+
+@lru_cache(len(SPANS_S))  # As for usage: every viewer and every letter of a search asks again.
+def _timeline(board: Board, span: str) -> str:
+    return figure(timeline.placement(board, SPANS_S[span]))
 
 
 def _gpus(board: Board) -> str:
@@ -103,11 +109,16 @@ def _matches(job: Job, search: str) -> bool:
 
 
 def _queue(board: Board, search: str) -> str:
-    def matches(group: Group) -> bool:
-        return not search or any(_matches(fold.job, search) for fold in group.folds)
+    wanted = int(search) if search.isascii() and search.isdigit() else 0
 
-    groups = list(filter(matches, board.queue))
-    cells = ((job_to_read(group).id, rows.row_of(group)) for group in groups)
+    def has_it(group: Group) -> bool:
+        return any(low <= wanted <= high for low, high in group.ids)
+
+    def matches(group: Group) -> bool:
+        return has_it(group) or any(_matches(fold.job, search) for fold in group.folds)
+
+    groups = list(filter(matches, board.queue)) if search else board.queue
+    cells = ((wanted if has_it(g) else job_to_read(g).id, rows.row_of(g)) for g in groups)
     empty = "Nothing is running or waiting. Try: gpubus run -- python train.py"
     return _table("Queue", rows.Row._fields, cells, len(groups), "No match." if search else empty)
 
@@ -119,18 +130,16 @@ def _ended(board: Board, search: str) -> str:
     return _table("Ended", ENDED_HEADER, cells, len(jobs), empty, board.recent_jcts())
 
 
+@lru_cache(len(SPANS_S))
 def _usage(board: Board, span: str) -> str:
-    """A sweep's waiting jobs come folded, so they are counted and their waits are not."""
-    since_at = board.now_at - SPANS_S[span]
-    jobs = {job.id: job for job in (*board.running.values(), *board.ended)}.values()
-    usages = {each.user: each for each in usage_by_user(jobs, since_at, board.now_at)}
-    lines = []
-    for user in dict.fromkeys((*usages, *(user for user, _ in board.counts))):
-        usage = usages.get(user) or UserUsage(user, 0, 0, 0, None, None, 0, 0)
-        waiting = board.counts[user, "queued"]
-        lines.append(
-            (None, rows.usage_row(usage._replace(jobs=usage.jobs + waiting, waiting=waiting)))
-        )
+    """Of a sweep's waiting jobs only the first is known. The others are merely counted."""
+    since_at, lines = board.now_at - SPANS_S[span], []
+    unfinished = (fold.job for group in board.groups for fold in group.folds)
+    jobs = {job.id: job for job in (*unfinished, *board.ended)}.values()
+    for usage in usage_by_user(jobs, since_at, board.now_at):
+        folded = board.counts[usage.user, "queued"] - usage.waiting
+        whole = usage._replace(jobs=usage.jobs + folded, waiting=usage.waiting + folded)
+        lines.append((None, rows.usage_row(whole)))
     is_cut = len(board.ended) >= MOST_ENDED and (board.ended[-1].finished_at or 0) > since_at
     note = f"the last {MOST_ENDED:,} jobs to end" if is_cut else f"the last {span}"
     return _table("Usage", rows.USAGE_HEADER, lines, len(lines), "Nobody has had a job.", note)

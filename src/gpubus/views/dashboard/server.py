@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import json
 import re
+import secrets
 import sys
 from collections.abc import Coroutine, Mapping
 from http import HTTPStatus
@@ -34,10 +35,16 @@ _HEADERS = {
 }
 
 
+def new_token() -> str:
+    return secrets.token_urlsafe(24)
+
+
 class Server(ThreadingHTTPServer):
-    def __init__(self, port: int, token: str, source: Source, runs: Runs) -> None:
+    def __init__(self, port: int, metrics_token: str, source: Source, runs: Runs) -> None:
         super().__init__((LOOPBACK, port), _Handler)
-        self.token, self.source, self._runs = token, source, runs
+        # New each time, since anyone may take the port and hear an old one from a browser.
+        self.token, self.metrics_token = new_token(), metrics_token
+        self.source, self._runs = source, runs
         self._loop = asyncio.get_running_loop()
 
     def server_bind(self) -> None:
@@ -75,7 +82,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
         fields = dict(parse_qsl(query))
-        if refusal := self._refusal(fields):
+        if refusal := self._refusal(path, fields):
             self._send(refusal[1], status=refusal[0])
             return
         self.server.source.watched_s = now_s()
@@ -89,7 +96,7 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_: Any) -> None:
         """An address holds the token."""
 
-    def _refusal(self, fields: Mapping[str, str]) -> tuple[HTTPStatus, str] | None:
+    def _refusal(self, path: str, fields: Mapping[str, str]) -> tuple[HTTPStatus, str] | None:
         """Another site's page can reach loopback too, and by a name of its own."""
         host = self.headers.get("Host", "").lower()
         if not _OWN_HOST.fullmatch(host):
@@ -98,10 +105,11 @@ class _Handler(BaseHTTPRequestHandler):
             return HTTPStatus.FORBIDDEN, "Another site's page may not use this."
         given = self.headers.get("Authorization", "").removeprefix("Bearer ")
         given = given or fields.get("token", "")
-        if not hmac.compare_digest(given.encode(errors="replace"), self.server.token.encode()):
+        tokens = [self.server.token, *[self.server.metrics_token] * (path == "/metrics")]
+        if not any(hmac.compare_digest(given.encode(), token.encode()) for token in tokens):
             return (
                 HTTPStatus.UNAUTHORIZED,
-                "Open the whole address that `gpubus dashboard` printed.",
+                "Open the whole address that `gpubus dashboard` last printed.",
             )
         return None
 

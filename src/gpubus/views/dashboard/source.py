@@ -5,13 +5,12 @@ from collections import Counter
 from contextlib import suppress
 from typing import NamedTuple
 
-from gpubus.api.asynchronous import AsyncSession
+from gpubus.api.async_session import AsyncSession
 from gpubus.bus.calls import call
 from gpubus.home.machine import now_s
 from gpubus.messages.frames import BusQuery, BusReport
 from gpubus.messages.jobs import Job, Selection, Stream
-from gpubus.messages.joining import ListMembers, MemberList
-from gpubus.messages.members import SCHEDULER, Roster, bus_name
+from gpubus.messages.members import Roster, bus_name
 from gpubus.model.errors import GpubusError
 from gpubus.services.client import operations
 from gpubus.views.board import Board, jct_s
@@ -20,6 +19,7 @@ from gpubus.views.survey import EVERY_S, Survey, end_of_log
 SPANS_S = {"10 min": 600, "1 hour": 3600, "24 hours": 86400}
 MOST_ENDED = 20_000
 TRAFFIC_SPAN_S = 600
+LOGS_WITHIN_S = 5.0
 UNWATCHED_AFTER_S = 60.0  # Then it looks only this often.
 
 
@@ -64,7 +64,7 @@ class Source:
         rest_s, (_, roster, _, ends, jcts_s) = await self._survey.look(), self.sight
         run, core, news = self._session.run, self._session.core, self._survey.just_ended
         with suppress(GpubusError):
-            roster = (await run(call(core, SCHEDULER, ListMembers(), MemberList, EVERY_S))).roster
+            roster = (await run(operations.list_members(core, EVERY_S))).roster
         vlans = sorted(bus.vlan for bus in roster.buses)
         readings = dict(zip(vlans, await asyncio.gather(*map(self._read, vlans)), strict=True))
         ends = ends + Counter(job.state for job in news)
@@ -77,7 +77,11 @@ class Source:
         job = await run(operations.show(core, job_id, foresee=True))
         streams: tuple[Stream, ...] = ("stdout", "stderr")
         try:
-            return Opened(job, {each: await run(end_of_log(core, job, each)) for each in streams})
+            async with asyncio.timeout(LOGS_WITHIN_S):
+                logs = await asyncio.gather(*(run(end_of_log(core, job, each)) for each in streams))
+            return Opened(job, dict(zip(streams, logs, strict=True)))
+        except TimeoutError:
+            return Opened(job, {}, f"its logs are slow to come. Try: gpubus logs {job.id}")
         except GpubusError as error:
             return Opened(job, {}, str(error))
 

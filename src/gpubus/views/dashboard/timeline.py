@@ -3,14 +3,12 @@
 import time
 from itertools import pairwise
 
-from gpubus.cluster.recording import within
 from gpubus.home.machine import now_s
-from gpubus.model import job_notes
-from gpubus.model.events import event_of
-from gpubus.model.history import History
+from gpubus.messages.jobs import Job
+from gpubus.model.history import History, JobStory
 from gpubus.reports import charts
 from gpubus.reports.svg import Axis, time_axis
-from gpubus.views.board import Board
+from gpubus.views.board import Board, jct_s
 from gpubus.views.dashboard.source import TRAFFIC_SPAN_S, Sight
 
 LEAST_SPAN_S = 60
@@ -26,16 +24,21 @@ def placement(board: Board, span_s: float) -> charts.Panel:
     origin_at = board.now_at - min(max(board.now_at - first_at, LEAST_SPAN_S), span_s)
     history = History()
     history.hosts = {host.name: [view.gpu.index for view in host.gpus] for host in board.hosts}
-    for job in jobs:
-        events = [event_of(note, "", note.at_s or 0) for note in job_notes.story(job)]
-        for event in within(events, origin_at):
-            history.add(event)
-        story = history.jobs[job.id]
-        story.submitted_s = job.submitted_at - origin_at
-        story.started_s = job.started_at and max(job.started_at - origin_at, 0)
-        story.ended_s = job.finished_at and job.finished_at - origin_at
+    history.jobs = {job.id: _story_of(job, origin_at) for job in jobs}
     history.end_s = board.now_at - origin_at
     return charts.placement(history, _clock_axis(origin_at, history.end_s, 10))
+
+
+def _story_of(job: Job, origin_at: float) -> JobStory:
+    """Its last attempt, on the GPUs that it has or had last."""
+    submitted_s, leases = job.submitted_at - origin_at, job.members()
+    story = JobStory(job.id, job.user, job.spec.name, job.spec.gpus, submitted_s, submitted_s)
+    story.places = tuple((lease.host, lease.gpus) for lease in leases)
+    story.share = min(job.gpus_held() / (job.spec.gpus * len(leases) or 1), 1)
+    story.started_s = job.started_at and job.started_at - origin_at
+    if job.finished_at:
+        story.state, story.ended_s, story.jct_s = job.state, job.finished_at - origin_at, jct_s(job)
+    return story
 
 
 def traffic(sight: Sight) -> charts.Panel:

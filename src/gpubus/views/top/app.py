@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from rich.console import Console
 
-from gpubus.api.asynchronous import AsyncSession
+from gpubus.api.async_session import AsyncSession
 from gpubus.model.errors import GpubusError
 from gpubus.model.units import counted
 from gpubus.services.client import operations

@@ -1,0 +1,68 @@
+"""How a lease started, what it used and how it ended. A field added later must have a default."""
+
+from typing import Literal
+
+from gpubus.messages.tuples import Record
+
+
+class Start(Record):
+    """How a job's process was started."""
+
+    warm: bool = False
+    why_cold: str | None = None  # Set when a warm start was asked for and not given.
+    account: str | None = None
+    warning: str | None = None  # Its code was edited while it waited.
+
+
+class Work(Record):
+    """What a synthetic job reports. Its budget travels with it, so the receiver can judge too."""
+
+    training_budget_s: float
+    compute_s: float  # From its start until its computing was done, start-up included.
+    startup_s: float
+
+
+class Outputs(Record):
+    """What a job made or changed in its snapshot."""
+
+    files: int
+    size_bytes: int
+
+
+class Usage(Record):
+    """What a job has been seen to do on its GPUs. None is unknown."""
+
+    peak_gpu_memory_bytes: int | None = None  # On any one of them.
+    mean_utilization: float | None = None  # From 0 to 1.
+    warning: str | None = None  # It took what is not its own, or left its GPU idle.
+
+    def merged(self, other: "Usage | None") -> "Usage":
+        """A gang is described by its fullest rank."""
+        if other is None:
+            return self
+        fuller = max(self, other, key=lambda usage: usage.peak_gpu_memory_bytes or 0)
+        return fuller._replace(warning=self.warning or other.warning)
+
+
+class Outcome(Record):
+    """How a lease ended.
+
+    `returned` means that its job provably never started. `fenced` is for a job with failover:
+    it is dead, through no fault of its own.
+    """
+
+    cause: Literal["exited", "cancelled", "time_limit", "fault", "returned", "fenced"]
+    exit_code: int | None = None
+    signal: str | None = None
+    detail: str | None = None
+    start: Start | None = None
+    run_s: float | None = None
+    stdout_bytes: int = 0
+    stderr_bytes: int = 0
+    work: Work | None = None
+    outputs: Outputs | None = None
+    unseen: bool = False  # Concluded from afar, so its sizes and outputs are not known.
+    usage: Usage | None = None
+
+    def is_success(self) -> bool:
+        return self.cause == "exited" and self.exit_code == 0

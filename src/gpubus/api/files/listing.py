@@ -1,0 +1,126 @@
+"""Lists what a snapshot job wrote, on each host that ran it."""
+
+import os
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from gpubus.bus.calls import Caller, Operation, call
+from gpubus.messages import files
+from gpubus.messages.asking import HostList, ListHosts
+from gpubus.messages.files import Output
+from gpubus.messages.jobs import Job
+from gpubus.messages.members import SCHEDULER
+from gpubus.model.errors import GpubusError, InputError, Unreachable
+
+FIRST_TRY_S = 3.0
+
+
+class Wanted(NamedTuple):
+    job: Job
+    attempt: int
+    only: Sequence[str] = ()
+
+    @property
+    def folder(self) -> int:
+        """The attempt under which its hosts keep its files."""
+        return self.job.folder_of(self.attempt)
+
+    def is_in_last_folder(self) -> bool:
+        last = Wanted(self.job, self.job.attempts)
+        return (self.folder, self.hosts().keys()) == (last.folder, last.hosts().keys())
+
+    def hosts(self) -> dict[str, int]:
+        """Each with the first rank on it. Those that an elastic gang has left come last."""
+        names = [lease.host for lease in self.job.leases_of(self.attempt)]
+        return {host: names.index(host) for host in sorted(names, key=self.has_left)}
+
+    def has_left(self, host: str) -> bool:
+        job = self.job
+        is_last = self.attempt > len(job.earlier)
+        return is_last and all(lease.host != host for lease in job.members())
+
+    def matches(self, path: bytes) -> bool:
+        """A pattern may name the file, its name alone, or a folder above it."""
+        parts = os.fsdecode(path).split("/")
+        names = [parts[-1], *("/".join(parts[:depth]) for depth in range(1, len(parts) + 1))]
+        patterns = [pattern.removeprefix("./").rstrip("/") for pattern in self.only]
+        return not patterns or any(fnmatchcase(n, p) for n in names for p in patterns)
+
+
+class Remote(NamedTuple):
+    host: str
+    path: bytes  # On that host.
+    output: Output  # With the path that it gets here.
+
+
+def list_outputs(
+    caller: Caller, wanted: Wanted, on_skipped: Callable[[str], None]
+) -> Operation[list[Remote]]:
+    """Where several of a gang's hosts have one path, all but the first get a suffix."""
+    job, found, taken = wanted.job, list[Remote](), set[bytes]()
+    if job.spec.snapshot is None:
+        raise InputError(
+            f"job {job.id} ran in place, so there is nothing to fetch.\n"
+            f"Its files are in {os.fsdecode(job.spec.cwd)}."
+        )
+    is_settled = job.knows_its_files() and wanted.attempt == job.attempts
+    # One that ended in the queue, or before it could resume, has an earlier attempt's files.
+    may_inherit = wanted.folder <= len(job.earlier)
+    if is_settled and not job.outputs and not may_inherit:
+        return []
+    for host, rank in wanted.hosts().items():
+        try:
+            outputs = yield from _outputs_on(caller, wanted, host)
+        except GpubusError:
+            if not wanted.has_left(host):
+                raise
+            on_skipped(host)
+            continue
+        for output in outputs:
+            path = output.entry.path
+            if path in taken and output.entry.kind != "folder":
+                output = Output(output.entry._replace(path=b"%s.rank%d" % (path, rank)))
+            taken.add(path)
+            found.append(Remote(host, path, output))
+    if is_settled and job.outputs and job.outputs.files and not found:
+        raise GpubusError(f"the outputs of job {job.id} have been pruned from its host.")
+    return [remote for remote in found if wanted.matches(remote.path)]
+
+
+def out_of_reach(host: str) -> str:
+    return f"{host}, which the gang went on without, is out of reach. Its files stay there."
+
+
+def _outputs_on(caller: Caller, wanted: Wanted, host: str) -> Operation[list[Output]]:
+    job, outputs = wanted.job, list[Output]()
+    while True:
+        after = outputs[-1].entry.path if outputs else b""
+        request = files.ListOutputs(job.id, job.user, wanted.folder, after)
+        try:
+            page = yield from call(caller, host, request, files.OutputList, FIRST_TRY_S)
+        except Unreachable:
+            page = yield from _ask_again(caller, host, request)
+        outputs += page.outputs
+        if not page.more or not page.outputs:
+            return outputs
+
+
+def _ask_again(
+    caller: Caller, host: str, request: files.ListOutputs
+) -> Operation[files.OutputList]:
+    hosts = (yield from call(caller, SCHEDULER, ListHosts(), HostList)).hosts
+    state = next((each.state for each in hosts if each.name == host), None)
+    if state is None:
+        raise GpubusError(
+            f"the outputs of job {request.job_id} are on {host}, which has left the cluster.\n"
+            "Look in its hosts/ folder; a pilot saves them in the --folder of `gpubus pilots`."
+        )
+    try:
+        if state == "silent":
+            raise Unreachable(f"{host} is silent.")
+        return (yield from call(caller, host, request, files.OutputList))
+    except Unreachable as error:
+        raise GpubusError(
+            f"{error}\nThe outputs of job {request.job_id} stay there for now."
+        ) from None
