@@ -100,9 +100,11 @@ def datasets(trial: Trial) -> tuple[TensorDataset, TensorDataset]:
 def main() -> None:
     trial, rank = Trial(*json.loads(sys.argv[1])), int(os.environ["RANK"])
     train, test = datasets(trial)
+    # These two and the memory format only help a slow CPU to keep within its budget.
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
     torch.manual_seed(trial.seed)
-    model = stepped = network().to(rank_device())
+    model = stepped = network().to(rank_device(), memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimizer, link_ms = torch.optim.SGD(model.parameters(), trial.lr, momentum=0.9), None
     batches = plain_batches(trial, train, optimizer)
     if trial.method == "cadence":

@@ -1,7 +1,11 @@
 """Checks what the admin asks for against the cluster and against Slurm, before any pilot goes."""
 
+import errno
+import fcntl
 import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,6 +72,24 @@ def settle(session: Session, wishes: Wishes) -> Terms:
     prefix = f"pilot-{hashlib.sha256(repr(whose).encode()).hexdigest()[:6]}-"
     emulate_gpus = wishes.emulate_gpus if emulated else None
     return Terms(prefix, wishes.cap, request, offer, emulate_gpus, wishes.idle_s, wishes.folder)
+
+
+@contextmanager
+def sole_charge(terms: Terms, folder: Path) -> Iterator[None]:
+    """Two fleets would each fill the cap, and revoke what the other has just invited."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / f".{terms.prefix}lock").open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise GpubusError(
+                f"another `gpubus pilots` is already serving {terms.request.partition}.\n"
+                "Stop that one first. Its running pilots go on, and this one takes them over."
+            ) from None
+        except OSError as error:  # Lustre is often mounted with no locks.
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
+                raise
+        yield
 
 
 def _time_s(wishes: Wishes) -> float:
