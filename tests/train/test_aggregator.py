@@ -68,8 +68,8 @@ def test_fedbuff_keeps_trainers_busy_and_discounts_stale_updates():
 @pytest.mark.parametrize(("a_at_s", "order"), [(1.1, ["a", "b"]), (2, ["b", "a"])])
 def test_a_moment_on_the_link_does_not_reorder_updates(a_at_s, order):
     bench = Bench(1, 1.01, mode="async", goal=1)
-    assert bench.answer("b", 1.02).wake_at_s == 1 + HOLD_S
-    bench.step(min(a_at_s, 1 + HOLD_S))
+    assert bench.answer("b", 1.02).wake_at_s == 1.02 + HOLD_S
+    bench.step(min(a_at_s, 1.02 + HOLD_S))
     bench.answer("a", a_at_s)
     assert bench.noted("task_recv", "trainer") == order
 

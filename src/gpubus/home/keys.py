@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import NamedTuple
 
-import zmq
-
 from gpubus.home.files import read_record, write_record
 from gpubus.model.errors import GpubusError
 
@@ -15,6 +13,8 @@ class KeyPair(NamedTuple):
 
     @classmethod
     def new(cls) -> "KeyPair":
+        import zmq  # Here, so that the supervisor stays small.
+
         public, secret = zmq.curve_keypair()
         return cls(public.decode(), secret.decode())
 
