@@ -82,7 +82,7 @@ def cadence_batches(
 
 
 def all_reduce_ms(model: nn.Module) -> float:
-    flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+    flat = torch.cat([each.detach().flatten() for each in model.parameters()])
     dist.all_reduce(flat)
     began_s = time.monotonic()
     for _ in range(5):

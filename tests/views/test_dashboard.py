@@ -58,7 +58,7 @@ def test_it_shows_jobs_logs_curves_vlans_and_metrics(blank):
             "&lt;img" in parts[name] for name in ("job", "gpus", "queue", "ended", "timeline")
         )
         assert "loss, by epoch" in parts["job"] and "No match" in board.parts(search="zz")["ended"]
-        until(lambda: re.search(r"VLAN 20: [1-9].* frames/s.*router0", board.parts()["network"]))
+        until(lambda: re.search(r"VLAN 20: [1-9].* frames?/s.*router0", board.parts()["network"]))
 
         families = text_string_to_metric_families(board.ask("/metrics")[1])
         values = {(s.name, *s.labels.values()): s.value for each in families for s in each.samples}

@@ -95,9 +95,10 @@ class Source:
         except GpubusError:
             return ()
         earlier = self.sight.readings.get(vlan, ())
-        if (
-            earlier and (last := earlier[-1]).report.frames <= new.report.frames
-        ):  # Else it restarted.
+        if earlier and new.at_s - earlier[-1].at_s < EVERY_S / 2:
+            return earlier  # Over so short a time, a rate would be our own questions'.
+        # Counts that have fallen mean that the bus restarted.
+        if earlier and (last := earlier[-1]).report.frames <= new.report.frames:
             over_s = new.at_s - last.at_s
             new = new._replace(
                 frames_a_second=(new.report.frames - last.report.frames) / over_s,

@@ -50,7 +50,8 @@ def _rate(readings: tuple[Reading, ...]) -> str:
     if not readings:
         return "its bus does not answer"
     last = readings[-1]
-    return f"{last.frames_a_second:,.0f} frames/s, {format_size(int(last.bytes_a_second))}/s"
+    frames = counted(round(last.frames_a_second), "frame")
+    return f"{frames}/s, {format_size(int(last.bytes_a_second))}/s"
 
 
 def _node(name: str, state: str, x: int, y: int) -> str:
