@@ -33,6 +33,7 @@ class Survey:
         self.board = Board()
         self.just_ended: list[Job] = []  # Since the look before the last.
         self._session, self._most, self._span_s = session, most_ended, span_s
+        self._took_s = 0.0
 
     async def look(self) -> float:
         """Returns how long to rest before the next look."""
@@ -42,7 +43,9 @@ class Survey:
         except GpubusError as error:
             self.board = replace(self.board, trouble=" ".join(str(error).split("\n")))
             return EVERY_S
-        return min(max(REST_FACTOR * (now_s() - began_s), EVERY_S), LONGEST_REST_S)
+        # One long look may be our own stall, as under Ctrl-Z. Two are the scheduler's.
+        before_s, self._took_s = self._took_s, now_s() - began_s
+        return min(max(REST_FACTOR * min(before_s, self._took_s), EVERY_S), LONGEST_REST_S)
 
     def _look(self, core: ClientCore) -> Operation[Board]:
         last = self.board
