@@ -19,6 +19,7 @@ class Piece(Record):
     size: int = 0  # Of the whole message.
     offset: int = 0
     data: bytes = b""
+    waited_s: float = 0.0  # The message, at its sender, before its first piece left.
 
 
 Runs = OpenRun | Piece

@@ -50,10 +50,17 @@ def test_messages_arrive_whole_once_and_in_order_though_frames_are_lost_and_repe
     )
     wire.run(5)
     for number, payload in enumerate(payloads):
-        wire.ends[SPOKE].post("hub", sealed({"n": number}, payload))
+        wire.ends[SPOKE].post("hub", sealed({"n": number}, payload), wire.now_s)
     wire.run(300)
     got = [(each.head["n"], each.payload) for each in wire.news[HUB][1:]]
     assert got == list(enumerate(payloads)) and wire.largest == IN_FLIGHT_BYTES
+
+
+def test_a_message_says_how_long_it_waited_at_its_sender():
+    (wire := Wire()).run(2)
+    wire.ends[SPOKE].post("hub", sealed({}, bytes(300_000)), wire.now_s - 3)
+    wire.run(2)
+    assert wire.news[HUB][-1].waited_s == pytest.approx(3.1)
 
 
 def test_when_one_end_gives_up_or_restarts_both_begin_afresh():

@@ -31,6 +31,7 @@ class Message(NamedTuple):
     payload: bytes = b""
     at_s: float = 0.0
     took_s: float = 0.0  # From its first piece to its last.
+    waited_s: float = 0.0  # At its sender, which is not the link's doing.
 
 
 class Came(NamedTuple):
@@ -58,7 +59,7 @@ class _Peer:
     address: str
     instance: int
     heard_s: float
-    outbox: deque[bytes] = field(default_factory=deque)
+    outbox: deque[tuple[bytes, float]] = field(default_factory=deque)
     sending: tuple[Operation[None], Condition] | None = None
     arriving: _Arriving | None = None
     received: int = 0  # The last whole message. They come in turn.
@@ -75,10 +76,10 @@ class Channel(Caller):
         self._numbers, self._knock_at_s = count(1), -inf
         self._effects = Effects()
 
-    def post(self, part: str, data: bytes) -> None:
+    def post(self, part: str, data: bytes, posted_s: float) -> None:
         """Messages to one part arrive whole and in order, until it goes."""
         if peer := self._peers.get(part):
-            peer.outbox.append(data)
+            peer.outbox.append((data, posted_s))
 
     def is_idle(self) -> bool:
         return not any(peer.outbox or peer.sending for peer in self._peers.values())
@@ -139,7 +140,7 @@ class Channel(Caller):
             data = b"".join(data for _, data in sorted(arriving.pieces.items()))
             if opened := _opened(data):
                 took_s = self.now_s - arriving.began_s
-                self._effects.act.append(Message(part, *opened, self.now_s, took_s))
+                self._effects.act.append(Message(part, *opened, self.now_s, took_s, piece.waited_s))
 
     def _send_on(self, peer: _Peer) -> None:
         while peer.sending[1]() if peer.sending else peer.outbox:
@@ -150,17 +151,17 @@ class Channel(Caller):
                 peer.sending = None
 
     def _transfer(self, peer: _Peer) -> Operation[None]:
-        data = peer.outbox.popleft()
-        return pipeline(self, peer.address, self._pieces(peer, data), Ack, lambda *_: None)
+        data, posted_s = peer.outbox.popleft()
+        pieces = self._pieces(peer, data, self.now_s - posted_s)
+        return pipeline(self, peer.address, pieces, Ack, lambda *_: None)
 
-    def _pieces(self, peer: _Peer, data: bytes) -> Iterator[Piece]:
+    def _pieces(self, peer: _Peer, data: bytes, waited_s: float) -> Iterator[Piece]:
         number, offset = next(self._numbers), 0
         while offset < len(data):
             transfers = sum(bool(peer.sending) for peer in self._peers.values())
             size = max(IN_FLIGHT_BYTES // max(transfers, 1), SMALLEST_PIECE_BYTES)
-            yield self._piece_for(
-                peer.address, number, len(data), offset, data[offset : offset + size]
-            )
+            some = data[offset : offset + size]
+            yield self._piece_for(peer.address, number, len(data), offset, some, waited_s)
             offset += size
 
     def _piece_for(self, address: str, *content: Any) -> Piece:

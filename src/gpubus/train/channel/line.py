@@ -62,7 +62,7 @@ class Line:
         hubs = [f"{member.name}/{HUB}_{vlan}" for vlan in ticket.vlans if part != HUB]
         self._core = Channel(int.from_bytes(os.urandom(7)), ticket.timeout_s, hubs)
         self._out, self._in = _Wire(link, f"{part} out"), _Wire(link, f"{part} in")
-        self._posts: deque[tuple[str, bytes]] = deque()
+        self._posts: deque[tuple[str, bytes, float]] = deque()
         self._news: SimpleQueue[News | Exception] = SimpleQueue()
         self._bell, self._is_closed = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), False
         self._idle, self._posting = threading.Event(), threading.Lock()
@@ -83,7 +83,7 @@ class Line:
     def send(self, part: str, head: Head, payload: bytes = b"") -> None:
         data = sealed(head, payload)
         with self._posting:
-            self._posts.append((part, data))
+            self._posts.append((part, data, now_s()))
             self._idle.clear()
         os.eventfd_write(self._bell, 1)
 

@@ -76,7 +76,8 @@ class Client:
                 (gradient,) = codec.unpack(answer.head["labels"], answer.payload)
                 activations.backward(gradient.to(activations))  # type: ignore[no-untyped-call]
                 self._optimizer.step()
-                latency_ms = 1000 * max(answer.at_s - sent_s - answer.head["server_s"], 0)
+                off_link_s = answer.head["off_link_s"] + answer.waited_s
+                latency_ms = 1000 * max(answer.at_s - sent_s - off_link_s, 0)
                 self._link.observe(latency_ms, self._rule)
                 size_bytes = len(data) + len(answer.payload)
                 facts = {"loss": answer.head["loss"], "encoding": encoding, "bytes": size_bytes}

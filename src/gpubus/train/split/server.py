@@ -121,8 +121,8 @@ class Server:
                 codec.pack(gradient, message.head["encoding"], guards=guards)
             )
             head = {"labels": labels, "loss": loss}
-        head |= {"say": "gradient", "server_s": self._outlet.now_s() - message.at_s}
-        self._outlet.send(spoke, head, data)
+        off_link_s = message.waited_s + self._outlet.now_s() - message.at_s
+        self._outlet.send(spoke, head | {"say": "gradient", "off_link_s": off_link_s}, data)
 
     def _backward(self, activations: Tensor, targets: Tensor) -> tuple[float, Tensor]:
         """A step that is refused leaves no trace, not even in BatchNorm's statistics."""

@@ -141,7 +141,9 @@ def _usage(board: Board, span: str) -> str:
         whole = usage._replace(jobs=usage.jobs + folded, waiting=usage.waiting + folded)
         lines.append((None, rows.usage_row(whole)))
     is_cut = len(board.ended) >= MOST_ENDED and (board.ended[-1].finished_at or 0) > since_at
-    note = f"the last {MOST_ENDED:,} jobs to end" if is_cut else f"the last {span.removeprefix('1 ')}"
+    note = (
+        f"the last {MOST_ENDED:,} jobs to end" if is_cut else f"the last {span.removeprefix('1 ')}"
+    )
     return _table("Usage", rows.USAGE_HEADER, lines, len(lines), "Nobody has had a job.", note)
 
 
