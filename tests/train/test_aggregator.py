@@ -180,6 +180,7 @@ def test_a_mobility_trace_however_it_was_saved(tmp_path, text):
         ("", "no header"),
         ("t,lat,lon", "no positions"),
         ("t,lat,lon\n0,x,1", "line 2: 'x' is not a latitude"),
+        ("t,lat,lon\n0,1,1\n1,NaN,1", "line 3: it has no latitude"),
         ("t,lat,lon\n0,91,1", "not on Earth"),
     ],
 )

@@ -90,7 +90,9 @@ def test_logged_modes_follow_the_table_and_a_slow_client_averages_less_often():
         }
     assert slow["encodings"] == {"int8": 15, "float32": 1} and slow["rounds"] == 3 < fast["rounds"]
     assert in_process("plot", "timeline", "out") == in_process("report", "out") == 0
-    assert "Average latency" in Path("out/report.html").read_text()
+    page = Path("out/report.html").read_text()
+    assert "Average latency" in page and "Averagings over time" in page
+    assert "int8 94%, float32 6%" in page
 
 
 def test_clients_that_die_hang_or_send_nonsense_are_set_aside(capsys):

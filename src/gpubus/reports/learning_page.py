@@ -13,6 +13,7 @@ from gpubus.reports.svg import number_axis, time_axis
 from gpubus.reports.training import Line, curves, thinned
 
 MOST_SET_ASIDE = 200
+_ROUNDS = {"federated": "rounds", "split": "averagings"}
 
 
 def title(summary: Summary) -> str:
@@ -25,10 +26,7 @@ def headline(summary: Summary) -> dict[str, str]:
     formats = {"accuracy": "{:.2%}", "loss": "{:.4g}", "mean_staleness": "{:.2f}", "resumes": "{}"}
     known = {key: form for key, form in formats.items() if summary[key]}
     figures = {key.replace("_", " "): form.format(summary[key]) for key, form in known.items()}
-    return {
-        "averagings" if summary["kind"] == "split" else "rounds": f"{summary['rounds']:,}",
-        **figures,
-    }
+    return {_ROUNDS[summary["kind"]]: f"{summary['rounds']:,}", **figures}
 
 
 def warnings(summary: Summary) -> list[str]:
@@ -45,8 +43,8 @@ def tables(summary: Summary) -> list[Table]:
     rows: list[tuple[object, ...]] = []
     for name, each in summary["members"].items():
         if summary["kind"] == "split":
-            shares = ", ".join(f"{k} {n / each['steps']:.0%}" for k, n in each["encodings"].items())
-            own = (each["steps"], f"{each['mean_latency_ms'] or 0:.1f} ms", shares or "-")
+            latency = f"{each['mean_latency_ms'] or 0:.1f} ms"
+            own = (each["steps"], latency, _shares(each["encodings"]))
         else:
             own = (
                 seconds(each["mean_compute_s"]),
@@ -64,6 +62,12 @@ def tables(summary: Summary) -> list[Table]:
     return [
         Table(("Trainer", "Rounds", "Compute", "Duration", "Overruns", "Bytes", "Set aside"), rows)
     ]
+
+
+def _shares(counts: dict[str, int]) -> str:
+    """Those that round to nothing are left out."""
+    percents = {name: round(100 * n / sum(counts.values())) for name, n in counts.items()}
+    return ", ".join(f"{name} {percent}%" for name, percent in percents.items() if percent) or "-"
 
 
 def page(run: Learning, summary: Summary) -> str:
@@ -84,7 +88,8 @@ def panels(run: Learning) -> Iterable[Panel]:
         name: [(e["t"], e[name.lower()]) for e in tests if name.lower() in e]
         for name in ("Accuracy", "Loss")
     }
-    lines["Rounds"] = [(each["t"], number) for number, each in run.aggregations.items()]
+    rounds = _ROUNDS[run.about["kind"]].capitalize()
+    lines[rounds] = [(each["t"], number) for number, each in run.aggregations.items()]
     if any(run.staleness()):
         lines["Mean staleness"] = [
             (each["t"], sum(each["staleness"]) / len(each["staleness"]))

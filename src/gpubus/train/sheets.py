@@ -37,7 +37,8 @@ def _read(read: Reader, name: str, line: int, text: str) -> float:
     try:
         return read(text)
     except (ValueError, IndexError):
-        raise InputError(f", line {line}: {text!r} is not a {name}.") from None
+        fault = f"{text!r} is not a {name}" if text else f"it has no {name}"
+        raise InputError(f", line {line}: {fault}.\nCorrect that row, or remove it.") from None
 
 
 def read_sheet(path: Path, titles: Mapping[str, Sequence[str]]) -> Sheet:
