@@ -32,8 +32,7 @@ def end_lease(
     if lease.is_rendezvous:
         job = _without_its_rendezvous(job, outcome)
     elif job.elastic and outcome.is_success() and not was_given_back:
-        job = job._replace(elastic=job.elastic._replace(succeeded=job.elastic.succeeded + 1))
-        job = _with_outcome(job, lease, outcome)
+        job = _with_outcome(_with_a_rank_finished(job), lease, outcome)
     elif was_given_back or (not is_gathering and _can_spare_it(job, outcome)):
         is_a_loss = not was_given_back and outcome.cause != "returned"
         loss = _ending(job, outcome)[1] if is_a_loss else None
@@ -81,6 +80,14 @@ def _can_spare_it(job: Job, outcome: Outcome) -> bool:
     is_the_scripts = outcome.cause == "exited" and outcome.exit_code != EXCLUDED_CODE
     has_enough = len(job.staying()) + job.elastic.succeeded >= job.spec.nodes
     return has_enough and not (job.elastic.succeeded and is_the_scripts)
+
+
+def _with_a_rank_finished(job: Job) -> Job:
+    """If all of its ranks finish after all, the end of its rendezvous did it no harm."""
+    assert job.elastic
+    elastic = job.elastic._replace(succeeded=job.elastic.succeeded + 1)
+    have_all = elastic.succeeded >= max(len(job.leases) - len(elastic.out), job.spec.nodes)
+    return job._replace(elastic=elastic, outcome=None if have_all else job.outcome)
 
 
 def _without_its_rendezvous(job: Job, outcome: Outcome) -> Job:

@@ -196,6 +196,15 @@ def test_the_end_of_its_rendezvous_stops_it_and_a_retry_begins_anew(lab):
     assert "its gang's rendezvous ended: killed by SIGKILL" in lab.job().setback
 
 
+@pytest.mark.parametrize(
+    ("last", "state", "attempts"), [(SUCCESS, "succeeded", 1), (STOPPED, "running", 2)]
+)
+def test_it_succeeds_if_all_its_ranks_finish_without_the_rendezvous(lab, last, state, attempts):
+    lab.gang(2, 3, retries=1)
+    lab.end(KILLED, None), lab.end(SUCCESS, 0, 1), lab.end(last, 2)
+    assert (lab.job().state, lab.job().attempts) == (state, attempts)
+
+
 def test_its_owner_is_charged_for_the_gpus_that_it_held_at_each_time(lab):
     blocker = lab.submit(user="bob", gpus=4)
     gang = lab.gang(1, 6)
