@@ -21,6 +21,8 @@ HARD_TRACES = {
     "a long number that is none": b"submit,duration\n" + b"1" * 100_000 + b"x,5\n",
     "a long rule that is none": b"submit duration\n" + b"-" * 100_000 + b"x\n",
     "minutes of forty digits": b"submit,duration\n13/02/2024 1:" + b"9" * 40 + b",5\n",
+    "too many hours for a float": b"submit_h;duration (min)\n1e308;0,5\n",
+    "an estimate of too many days": b"submit,duration,estimate_days\n0,5,1e308\n",
     "a zip of a later version": zip_with(6, 99),
     "a zip with a password": zip_with(8, 1),
     "a zip of an unknown method": zip_with(10, 9),

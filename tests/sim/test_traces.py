@@ -191,6 +191,13 @@ def test_the_gap_between_two_instants(read, first, second, gap_s):
     assert essence(read(f"submit,duration\n{first},1\n{second},2\n")) == [(0, 1, 1), (gap_s, 2, 1)]
 
 
+@pytest.mark.parametrize("submit", ["1e308", "-1e308", "1e18"])
+def test_a_submit_too_far_away_to_add_a_run_time_to_is_left_out(read, submit):
+    trace = read(f"submit,duration\n1,5\n{submit},5\n2,5\n")
+    assert essence(trace) == [(0, 5, 1), (1, 5, 1)]
+    assert [each["first_line"] for each in trace.left_out.as_fields()] == [3]
+
+
 def test_a_row_is_kept_when_what_the_replay_needs_is_there(read):
     trace = read(
         "name,submit,start,end,duration,estimate,user\n#1,0,0,10,,tbd\nb,1,x,x,5,9,u\nc,2,2,3,,,u\n"

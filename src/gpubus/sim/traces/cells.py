@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from math import isfinite
 
 from gpubus.model.errors import InputError
 from gpubus.model.units import parse_duration
@@ -20,6 +19,7 @@ _NUMBER = re.compile(r"[-+]?[0-9.,]*[0-9][0-9.,]*([eE][-+]?[0-9]+)?")
 _CLOCK = re.compile(r"(?:([0-9]+)(?:-| days?,? ))?([0-9]+):([0-9]{2}):([0-9]{2}(?:[.,][0-9]+)?)")
 _SPACED = re.compile(r"(?<=[0-9])[ '\u2019](?=[0-9]{3}(?![0-9]))")  # Thousands, as in 1 234.
 _SPREADSHEET_DAYS = (36_000, 60_000)
+_LARGEST_NUMBER = 1e19  # Above a Unix time in nanoseconds, and finite in any unit.
 _LONGEST_VALUE = 100  # In characters. Some of the patterns take quadratic time.
 
 
@@ -44,7 +44,7 @@ def number_reader(column: Column, cells: Cells, delimiter: str) -> Reader:
             if grouping in whole and not _GROUPED[grouping].fullmatch(whole):
                 raise ValueError
             text = whole.replace(grouping, "") + (rest and f".{rest}")
-        if "_" in text or not isfinite(value := float(text)):
+        if "_" in text or not abs(value := float(text)) < _LARGEST_NUMBER:
             raise ValueError
         return value
 

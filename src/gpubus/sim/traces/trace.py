@@ -7,6 +7,8 @@ from typing import NamedTuple, Self
 from gpubus.messages.jobs import Job
 from gpubus.messages.limits import MAX_DURATION_S
 
+_FARTHEST_S = 30_000 * 365 * 86400  # Further out, a float's steps near a millisecond.
+
 
 class TraceJob(NamedTuple):
     submit_s: float
@@ -57,6 +59,8 @@ class Trace(NamedTuple):
         for job in jobs:
             if not 0 <= job.duration_s <= MAX_DURATION_S:
                 left_out.add("has a run time that is negative or over 10 years", job.line)
+            elif abs(job.submit_s) > _FARTHEST_S:
+                left_out.add("has a submit time over 30,000 years away", job.line)
             elif job.gpus <= 0:
                 left_out.add("asks for no GPU", job.line)
             else:
