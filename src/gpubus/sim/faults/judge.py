@@ -116,9 +116,9 @@ class Judge:
                 failed.add(other.lease.attempt)
         check(len(failed) <= spec.retries, f"job {job_id} was retried too often")
         if run.grant.folder and _rank_of(run) < spec.nodes:
-            earlier = self._jobs[job_id].leases_of(run.grant.folder)
-            is_there = any(lease.host == run.grant.lease.host for lease in earlier)
-            check(is_there, f"job {job_id} resumed far from its folder")
+            attempts = range(run.grant.folder, run.lease.attempt)  # All worked in that folder.
+            hosts = {lease.host for n in attempts for lease in self._jobs[job_id].leases_of(n)}
+            check(run.grant.lease.host in hosts, f"job {job_id} resumed far from its folder")
             self._counts["resumed"] += 1
 
     def _check_turn(self, job: Job, run: Run) -> None:
