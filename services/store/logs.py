@@ -4,6 +4,7 @@ from gpubus.messages.files import CHUNK_BYTES, LogKept, PutLog
 from gpubus.messages.frames import Frame, LogChunk, ReadLog, Refused
 from gpubus.model.effects import Effects, answer
 from gpubus.model.ownership import refusal_for
+from gpubus.model.tails import start_of_last_lines
 from gpubus.services.store.changes import LogExtended, LogId, LogState, Shelf
 
 
@@ -36,7 +37,8 @@ class LogCopies:
             return answer(frame, Refused("the Store has no copy of it."))
         offset = request.offset
         if request.tail_lines is not None:
-            offset = self._tail_offset(log, state.end, request.tail_lines)
+            parts = self._shelf.log_parts_backwards(log)
+            offset = start_of_last_lines(request.tail_lines, state.end, parts)
         first, data = max(state.end, offset), bytearray()
         for start, part in self._shelf.log_parts(log, offset):
             if not data:
@@ -46,11 +48,3 @@ class LogCopies:
             data += part[max(offset - start, 0) :]
         size = max(state.end, offset)
         return answer(frame, LogChunk(first, bytes(data), size, first - offset, state.closed))
-
-    def _tail_offset(self, log: LogId, size: int, lines: int) -> int:
-        for start, part in self._shelf.log_parts_backwards(log) if lines else ():
-            data = part[: size - 1 - start]  # A newline at the very end starts no line.
-            if (found := data.count(b"\n")) >= lines:
-                return start + len(data.rsplit(b"\n", lines)[0]) + 1
-            lines -= found
-        return 0 if lines else size

@@ -3,12 +3,14 @@
 import asyncio
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from gpubus.messages.calls import ReadResult, Relay
 from gpubus.messages.files import CHUNK_BYTES
 from gpubus.messages.frames import LogChunk, ReadLog, Refused
 from gpubus.model.carried import RESULT
+from gpubus.model.tails import start_of_last_lines
 from gpubus.services.host.keeper.folder import LeaseFolder
 from gpubus.services.host.keeper.logfiles import Segment, segments
 from gpubus.services.host.workshop.orders import lease_folder
@@ -67,18 +69,14 @@ def read_chunk(folder: LeaseFolder, stream: str, offset: int) -> LogChunk:
 def tail_offset(folder: LeaseFolder, stream: str, lines: int) -> int:
     """Where the last `lines` lines start."""
     found = segments(folder.path, stream)
-    size = found[-1].end if found else 0
-    if lines == 0:
-        return size
+    return start_of_last_lines(lines, found[-1].end if found else 0, _parts_backwards(found))
+
+
+def _parts_backwards(found: list[Segment]) -> Iterator[tuple[int, bytes]]:
     for segment in reversed(found):
-        end = min(segment.end, size - 1)  # A newline at the very end starts no line.
-        while end > segment.start:
+        for end in range(segment.end, segment.start, -CHUNK_BYTES):
             start = max(segment.start, end - CHUNK_BYTES)
-            data = _read_part(segment, start, end)
-            if (count := data.count(b"\n")) >= lines:
-                return start + len(data.rsplit(b"\n", lines)[0]) + 1
-            lines, end = lines - count, start
-    return 0
+            yield start, _read_part(segment, start, end)
 
 
 def _read_part(segment: Segment, start: int, end: int) -> bytes:
