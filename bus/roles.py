@@ -1,6 +1,17 @@
 """Which kinds of frame each role may send. A bus refuses any other."""
 
-from gpubus.messages import asking, calls, copies, data, files, frames, job_keys, joining, runs
+from gpubus.messages import (
+    asking,
+    calls,
+    copies,
+    data,
+    files,
+    frames,
+    job_keys,
+    joining,
+    recovery,
+    runs,
+)
 from gpubus.messages.members import Role, Roster
 
 _ANYONE = (frames.Hello, frames.BusQuery)
@@ -71,6 +82,7 @@ _HOST = (
     copies.Staged,
     copies.CommitCheckpoint,
     copies.DropOlderCheckpoint,
+    recovery.History,
     job_keys.CheckRequest,
     # To the Store.
     files.GetChunks,
@@ -101,6 +113,8 @@ _SCHEDULER = (
     copies.CopyFolder,
     copies.Stage,
     copies.KeepFolders,
+    recovery.KeepMark,
+    recovery.AskHistory,
     # To the Store.
     files.Pin,
     files.Discard,

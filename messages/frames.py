@@ -12,13 +12,14 @@ from gpubus.messages.calls import Calls
 from gpubus.messages.copies import Copies, Folder, Source
 from gpubus.messages.data import Data
 from gpubus.messages.files import Files
-from gpubus.messages.hosts import GpuUse, HeldLease, Inventory, PathSeen
+from gpubus.messages.hosts import GpuUse, Health, HeldLease, Inventory, PathSeen
 from gpubus.messages.job_keys import JobKeys, port_address
 from gpubus.messages.jobs import Lease, Meeting, Stream
 from gpubus.messages.joining import Joining
 from gpubus.messages.members import BUS, EVERYONE, Role
 from gpubus.messages.outcomes import Outcome, Start
 from gpubus.messages.records import Finite, Natural, Record
+from gpubus.messages.recovery import Recovery, Sealed
 from gpubus.messages.runs import Runs
 from gpubus.messages.specs import JobSpec, Parameters
 
@@ -38,6 +39,9 @@ class Beacon(Record, frozen=True, kw_only=True):
     away: tuple[str, ...] = ()  # Users whose runner there is not running.
     renewal: Natural = 0  # If not 0, the host wants a Renewal with this number.
     keep_version: Natural = 0  # Of the last KeepFolders that it heard.
+    mark: Sealed | None = None  # The newest that it keeps; see recovery.py.
+    roster_version: Natural = 0  # Of the sealed roster that it keeps.
+    health: Health | None = None
 
 
 class Sibling(Record, frozen=True, kw_only=True):
@@ -105,6 +109,7 @@ class LeaseGrant(Record, frozen=True, kw_only=True):
     # The scheduler's level. It is 0 if the scheduler, or a router on the way, is of release 0.3.
     full_level: Natural = 0
     job_key: bytes = b""  # The lease's secret key. Only a host sets this, for its own workshops.
+    origin: bytes = b""  # For the host's history: what the scheduler needs to adopt the job.
 
     def earlier_folders(self) -> tuple[Folder, ...]:
         """Return the folders that a new folder goes on from. A kept folder has none."""
@@ -281,6 +286,7 @@ Body = (
     | Copies
     | Data
     | JobKeys
+    | Recovery
 )
 
 

@@ -83,6 +83,16 @@ class Inventory(Record, frozen=True, kw_only=True):
         return max(self.level, self.full_level)
 
 
+class Health(Record, frozen=True, kw_only=True):
+    """How a host's machine stands at the moment."""
+
+    disk_free_bytes: Natural | None = None  # On the disk of its jobs' folders.
+    memory_free_bytes: Natural | None = None
+    # Why it can start no job, in words that follow "set aside: ". Its beacon then says `closing`
+    # too, which is all that a scheduler of release 0.3 understands.
+    problem: str | None = None
+
+
 class HeldLease(Record, frozen=True, kw_only=True):
     """A lease that a host holds and that has not ended."""
 

@@ -40,6 +40,9 @@ MOVING_FILES = Feature(level=2, release="0.4")  # Inputs, checkpoints, data sets
 EXPERIMENTS = Feature(level=2, release="0.4")  # A grid's parameters, and metrics.
 RERUN_VARIABLES = Feature(level=2, release="0.4")  # A JobRequest's `env` beside its `env_of`.
 JOB_KEYS = Feature(level=2, release="0.4")  # Frames with the role "job".
+RECOVERY = Feature(level=2, release="0.4")  # Marks and histories; see recovery.py.
+STANDBY = Feature(level=2, release="0.4")  # Being one, and following a head that has moved.
+EXCLUDED_HOSTS = Feature(level=2, release="0.4")
 
 # A job uses a feature if one of these fields of its spec differs from the field's default.
 _FEATURE_OF_FIELD = {

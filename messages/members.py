@@ -76,6 +76,14 @@ class Pass(Record, frozen=True, kw_only=True):
         )
 
 
+class Standby(Record, frozen=True, kw_only=True):
+    """The host that keeps a copy of the head, and can take its place."""
+
+    host: str
+    # Where the head's buses would listen there, under the same keys. Empty until the host has said.
+    buses: tuple[BusAddress, ...] = ()
+
+
 class Roster(Record, frozen=True, kw_only=True):
     """Scheduler to buses and routers: the whole cluster. The answer is RosterHeld.
 
@@ -87,6 +95,8 @@ class Roster(Record, frozen=True, kw_only=True):
     buses: tuple[BusAddress, ...] = ()
     invitations: tuple[Invitation, ...] = ()
     passes: tuple[Pass, ...] = ()  # Not among `members`, since release 0.2 knows no such role.
+    revoked: tuple[str, ...] = ()  # The keys of revoked members and invitations, the newest last.
+    standby: Standby | None = None
 
     def with_founders(self, members: tuple[Member, ...], buses: tuple[BusAddress, ...]) -> "Roster":
         """Return the roster with the head's own members and buses replaced by these."""

@@ -77,6 +77,8 @@ class Outcome(Record, frozen=True, kw_only=True):
     metrics: Metrics | None = None
     is_hopeless: bool = False  # Another attempt would fail in the same way, as when inputs clash.
     checkpoint_problem: str | None = None  # Why what it last saved has not been copied.
+    # With the cause `returned`: the job could not start, and its host is to blame.
+    is_hosts_fault: bool = False
 
     def is_success(self) -> bool:
         return self.cause == "exited" and self.exit_code == 0

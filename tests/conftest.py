@@ -51,6 +51,14 @@ def pytest_configure(config):
         config.addinivalue_line("markers", "timeout: unused without pytest-timeout")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def witnesses(tmp_path_factory):
+    """The folder of all the test clusters' witnesses, which would otherwise pile up in /var/tmp."""
+    folder = tmp_path_factory.mktemp("witnesses")
+    os.environ["GPUBUS_WITNESS_DIR"] = str(folder)
+    return folder
+
+
 @pytest.fixture
 def blank(tmp_path, monkeypatch):
     """A home in which nothing has been started."""

@@ -34,6 +34,6 @@ def test_machine_state_leaves_a_network_home_and_the_identity_stays(tmp_path, mo
     monkeypatch.setenv("HOME", str(tmp_path))
     assert Home.locate() == (tmp_path / ".local/state/gpubus", tmp_path / ".config/gpubus")
     monkeypatch.setattr(paths, "network_file_system", lambda _: "nfs")
-    monkeypatch.setattr(paths, "_owned", lambda folder: folder)
+    monkeypatch.setattr(paths, "owned_folder", lambda folder: folder)
     home = Home.locate()
     assert (home.state.parent, home.identity) == (Path("/var/tmp"), tmp_path / ".config/gpubus")

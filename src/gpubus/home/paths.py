@@ -37,7 +37,7 @@ class Home(NamedTuple):
             return cls.locate(folder)
         state = _xdg("XDG_STATE_HOME", "~/.local/state")
         if network_file_system(state):
-            state = _owned(Path(f"/var/tmp/gpubus-{os.getuid()}"))
+            state = owned_folder(Path(f"/var/tmp/gpubus-{os.getuid()}"))
         return cls(state, _xdg("XDG_CONFIG_HOME", "~/.config"))
 
     @property
@@ -97,6 +97,21 @@ class Home(NamedTuple):
         return self.state / "scheduler" / "journal.db"
 
     @property
+    def rollback_notice(self) -> Path:
+        """The file that tells a starting scheduler that its journal is an older copy."""
+        return self.state / "scheduler" / "rolled-back.json"
+
+    @property
+    def backups(self) -> Path:
+        """The folder of the backups that a head makes by itself."""
+        return self.state / "backups"
+
+    @property
+    def standby(self) -> Path:
+        """The folder in which a standby keeps its copy of the head."""
+        return self.state / "standby"
+
+    @property
     def logs(self) -> Path:
         return self.state / "logs"
 
@@ -132,7 +147,7 @@ def _xdg(variable: str, default: str) -> Path:
     return Path(named if os.path.isabs(named) else os.path.expanduser(default)) / "gpubus"
 
 
-def _owned(folder: Path) -> Path:
+def owned_folder(folder: Path) -> Path:
     """Return the folder once it is known to be ours, since anyone may make one in /var/tmp."""
     if make_private(folder).lstat().st_uid != os.getuid():
         raise GpubusError(
