@@ -3,6 +3,7 @@
 from gpubus.messages.hosts import HostView
 from gpubus.messages.jobs import Job, Selection
 from gpubus.messages.records import Finite, Natural, Record, Signed
+from gpubus.messages.recovery import RecoveryReport
 from gpubus.messages.specs import Ranges
 
 
@@ -121,6 +122,7 @@ class HostList(Record, frozen=True, kw_only=True):
     queued: Natural = 0
     now_at: Finite = 0.0  # By the scheduler's clock.
     version: str = ""
+    recovery: RecoveryReport | None = None  # None if the journal has never been rolled back.
 
 
 class DrainHost(Record, frozen=True, kw_only=True):

@@ -17,7 +17,7 @@ from typing import Literal
 from gpubus.messages.jobs import Lease
 from gpubus.messages.outcomes import Outcome, Start
 from gpubus.messages.records import Finite, Natural, Record
-from gpubus.messages.specs import JobSpec
+from gpubus.messages.specs import JobSpec, Ranges
 
 
 class Rollback(Record, frozen=True, kw_only=True):
@@ -25,6 +25,24 @@ class Rollback(Record, frozen=True, kw_only=True):
 
     cause: Literal["restore", "takeover", "salvage", "copied back"]
     copied_at: Finite | None = None  # When the copy was made, if that is known.
+
+
+class RecoveryReport(Record, frozen=True, kw_only=True):
+    """How the scheduler stands after the latest rollback. It is part of a HostList."""
+
+    rollback: Rollback
+    noticed_at: Finite
+    # The scheduler is still waiting for its hosts' histories, and starts no job. That ends by
+    # itself, and the counts below are not final until it has.
+    is_asking: bool = False
+    adopted: Natural = 0  # Jobs that were found running, where the journal did not have them so.
+    ended: Natural = 0  # Jobs that had ended since the copy was made.
+    held: Natural = 0  # Jobs that are held at the moment, because they may have run.
+    lost: Natural = 0  # Ids that are known to have been given out, and of which no host has heard.
+    skipped: Ranges = ()  # Ids that may have been given out, and so are never used again.
+    unreached: tuple[str, ...] = ()  # Hosts that have yet to tell what they ran.
+    too_old: tuple[str, ...] = ()  # Hosts of release 0.3, which keep no history.
+    forgetful: tuple[str, ...] = ()  # Hosts whose history lacks some of what they ran.
 
 
 class Sealed(Record, frozen=True, kw_only=True):
