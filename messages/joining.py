@@ -52,14 +52,15 @@ class MemberList(Record, frozen=True, kw_only=True):
     """Scheduler to whoever listed or changed the members: the roster as it now is."""
 
     roster: Roster
-    behind: tuple[str, ...] = ()  # The buses and routers that do not have this version yet.
+    behind: tuple[str, ...] = ()  # The buses, routers and standby that lack this version.
     ended: tuple[Natural, ...] = ()  # The jobs that a revocation cancelled or lost.
 
 
 class RosterHeld(Record, frozen=True, kw_only=True):
-    """Bus or router to scheduler, in answer to a Roster: the version that it has on disk."""
+    """Bus, router or standby to scheduler, in answer to a Roster: the version on its disk."""
 
     version: Natural
+    roster: Roster | None = None  # Its own, if that is newer than the one that it was sent.
 
 
 Joining = (

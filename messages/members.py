@@ -76,18 +76,27 @@ class Pass(Record, frozen=True, kw_only=True):
         )
 
 
+class Listen(Record, frozen=True, kw_only=True):
+    """An address that the admin chose for the standby, as `gpubus standby --listen` gives it."""
+
+    address: str
+    vlan: Natural | None = None  # None stands for every VLAN that has no entry of its own.
+
+
 class Standby(Record, frozen=True, kw_only=True):
     """The host that keeps a copy of the head, and can take its place."""
 
     host: str
     # Where the head's buses would listen there, under the same keys. Empty until the host has said.
     buses: tuple[BusAddress, ...] = ()
+    since: Natural = 1  # The version of the roster that first named it.
+    listen: tuple[Listen, ...] = ()
 
 
 class Roster(Record, frozen=True, kw_only=True):
-    """Scheduler to buses and routers: the whole cluster. The answer is RosterHeld.
+    """Scheduler to buses, routers and the standby: the whole cluster. The answer is RosterHeld.
 
-    The scheduler's journal owns the roster, and each bus and router keeps a copy.
+    The scheduler's journal owns the roster, and each of those holders keeps a copy.
     """
 
     version: Natural = 0  # 0 until someone is invited: the head's settings then say it all.
@@ -97,6 +106,9 @@ class Roster(Record, frozen=True, kw_only=True):
     passes: tuple[Pass, ...] = ()  # Not among `members`, since release 0.2 knows no such role.
     revoked: tuple[str, ...] = ()  # The keys of revoked members and invitations, the newest last.
     standby: Standby | None = None
+    # The `since` of the last standby whose role was ended. Only this makes a host delete its copy:
+    # a head that was rolled back may simply never have heard of its standby.
+    standby_ended: Natural = 0
 
     def with_founders(self, members: tuple[Member, ...], buses: tuple[BusAddress, ...]) -> "Roster":
         """Return the roster with the head's own members and buses replaced by these."""

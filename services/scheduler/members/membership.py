@@ -17,6 +17,7 @@ from gpubus.messages.members import (
 from gpubus.model.effects import Effects, answer, note
 from gpubus.model.errors import no_vlan_message
 from gpubus.services.scheduler.lifecycle.host_commands import forget_host
+from gpubus.services.scheduler.members.roster_changes import with_revoked, without_standby
 from gpubus.services.scheduler.members.roster_sync import RosterSync
 from gpubus.services.scheduler.state.cluster import ClusterState
 
@@ -107,7 +108,7 @@ class Membership:
         if now_s >= invitation.expires_at:
             return f"the token has expired.\n{_ASK_AGAIN}"
         keys = {each.key for each in roster.members} | {each.key for each in roster.invitations}
-        if len(join.key) != 40 or join.key in keys:
+        if len(join.key) != 40 or join.key in keys or join.key in roster.revoked:
             return "the key offered is not a new one."
         for host in self._state.hosts.values():
             there = host.inventory
@@ -141,13 +142,13 @@ class Membership:
                 ended.append(job.id)
                 effects += state.cancel(job, member_of(frame.src), now_s)
         effects += state.erase_retired(name)
-        roster = Roster(
-            version=roster.version,
-            members=members,
-            buses=tuple(filter(None, buses)),
-            invitations=invitations,
-            passes=roster.passes,
+        keys = [each.key for each in roster.named(name) if each.joined]
+        keys += [each.key for each in roster.invitations if each.member.name == name]
+        roster = with_revoked(roster, keys)._replace(
+            members=members, buses=tuple(filter(None, buses)), invitations=invitations
         )
+        if roster.standby and roster.standby.host == name:
+            roster = without_standby(roster)
         reply = MemberList(roster=roster, ended=tuple(ended[:1000]))
         effects += self._roster_sync.change(roster, frame, reply, now_s)
         return effects

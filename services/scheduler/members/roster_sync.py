@@ -1,4 +1,7 @@
-"""Gets each new roster to every bus and router, and tells whoever changed it who is behind."""
+"""Gets each new roster to its holders, and tells whoever changed it which of them are behind.
+
+The **holders** are the buses, the routers and the standby. Each keeps the roster on its disk.
+"""
 
 from math import inf
 from typing import NamedTuple
@@ -7,6 +10,7 @@ from gpubus.messages.frames import Body, Frame
 from gpubus.messages.joining import MemberList, RosterHeld
 from gpubus.messages.members import Roster, bus_name
 from gpubus.model.effects import Effects, Send, answer
+from gpubus.services.scheduler.members.roster_changes import merged
 from gpubus.services.scheduler.state.cluster import ClusterState
 
 FIRST_RESEND_S = 0.1  # A new router may carry the roster only once it has its own.
@@ -21,25 +25,30 @@ class _Waiting(NamedTuple):
     request: Frame
     reply: Body
     until_s: float
-    for_bus: str | None  # None waits for every bus and router.
+    for_bus: str | None  # None waits for every holder.
 
 
 class RosterSync:
-    """Resends the roster to each bus and router until it says that it has this version."""
+    """Resends the roster to each holder until it says that it has this version."""
 
     def __init__(self, state: ClusterState) -> None:
         self._state = state
         # These two are by the request's sender and reference.
         self._waiting: dict[tuple[str, int], _Waiting] = {}
         self._answered: dict[tuple[str, int], Body] = {}
-        self.behind: set[str] = set()  # The buses and routers that lack the latest roster.
+        self.behind: set[str] = set()  # The holders that lack the latest roster.
+        # A holder of release 0.3 can say that its roster is newer, but cannot send it. While this
+        # is set, another may yet bring that roster, and so the holder's is left as it is.
+        self.awaits_newer = False
         self.start_over()
 
     def start_over(self) -> None:
-        """Take every bus and router to be behind."""
+        """Take every holder to be behind."""
         roster = self._state.roster
         routers = [member.name for member in roster.members if member.role == "router"]
         holders = {*routers, *(bus_name(bus.vlan) for bus in roster.buses)}
+        if roster.standby:
+            holders.add(roster.standby.host)
         self.behind = holders if roster.version else set()
         self._send_at_s = -inf
         self._pause_s = FIRST_RESEND_S
@@ -61,13 +70,20 @@ class RosterSync:
         return self.renew(roster, roster.version)
 
     def on_held(self, holder: str, held: RosterHeld) -> Effects:
-        """Hear which version of the roster a bus or a router has."""
+        """Hear which version a holder has. It is newer only if the journal was rolled back."""
         roster = self._state.roster
-        if held.version > roster.version:  # The journal was restored from a backup.
+        if held.roster and held.version >= roster.version:
+            return self.take_newer(held.roster)
+        if held.version > roster.version and not self.awaits_newer:
             return self.renew(roster, held.version)
         if held.version == roster.version:
             self.behind.discard(holder)
         return Effects()
+
+    def take_newer(self, newer: Roster) -> Effects:
+        """Merge a roster that the journal has lost into the scheduler's, and send the result."""
+        roster = self._state.roster
+        return self.renew(merged(roster, newer), max(roster.version, newer.version))
 
     def run_timers(self, now_s: float) -> Effects:
         """Resend the roster if it is time to, and send the replies that need wait no longer."""
