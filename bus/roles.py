@@ -11,6 +11,7 @@ from gpubus.messages import (
     joining,
     recovery,
     runs,
+    standby,
 )
 from gpubus.messages.members import Role, Roster
 
@@ -28,6 +29,7 @@ _USER = (
     asking.ListHosts,
     joining.ListMembers,
     runs.OpenRun,
+    standby.AskStandby,
     # To the Store.
     files.AskRoom,
     files.FindMissing,
@@ -98,6 +100,14 @@ _HOST = (
     files.OutputChunk,
     files.Pruned,
     calls.Relayed,
+    # From a standby, to the scheduler or the Store.
+    joining.RosterHeld,
+    standby.StandbyReport,
+    standby.CopyDeleted,
+    standby.AskCopy,
+    standby.AskDigests,
+    standby.AskSegment,
+    standby.ReadPack,
 )
 _SCHEDULER = (
     *_SERVER,
@@ -131,6 +141,9 @@ _SCHEDULER = (
     joining.Welcome,
     joining.MemberList,
     files.Pruned,
+    # About the standby.
+    standby.StandbyStatus,
+    standby.DeleteCopy,
 )
 _STORE = (
     *_SERVER,
@@ -148,11 +161,24 @@ _STORE = (
     data.DataSetList,
     frames.LogChunk,
     files.Pruned,
+    # To the standby.
+    standby.CopyOffer,
+    standby.SegmentDigests,
+    standby.ChangedPages,
+    standby.PackPart,
 )
 
 MAY_SEND: dict[Role, tuple[type, ...]] = {
     "user": _USER,
-    "admin": (*_USER, asking.DrainHost, asking.ForgetHost, joining.Invite, joining.Revoke),
+    "admin": (
+        *_USER,
+        asking.DrainHost,
+        asking.ForgetHost,
+        joining.Invite,
+        joining.Revoke,
+        standby.AppointStandby,
+        standby.DismissStandby,
+    ),
     "invitee": (frames.Hello, joining.Join),
     "run": (frames.Hello, frames.Ack, runs.Piece),
     "job": _JOB,

@@ -22,6 +22,7 @@ from gpubus.messages.records import Finite, Natural, Record
 from gpubus.messages.recovery import Recovery, Sealed
 from gpubus.messages.runs import Runs
 from gpubus.messages.specs import JobSpec, Parameters
+from gpubus.messages.standby import Standbys
 
 # The five lifecycle frames are Beacon, JobRequest, LeaseGrant, JobStart and JobDone. A bus
 # publishes these, less `env`, as well as switching them. Sibling and Rank are parts of them.
@@ -287,6 +288,7 @@ Body = (
     | Data
     | JobKeys
     | Recovery
+    | Standbys
 )
 
 

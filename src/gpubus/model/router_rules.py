@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from gpubus.messages import asking, calls, data, files, frames, joining, runs
+from gpubus.messages import asking, calls, data, files, frames, joining, runs, standby
 from gpubus.model.errors import InputError
 
 # The classes of traffic that a rule can name. Each frame that a user may send is in one of them, or
@@ -26,7 +26,15 @@ TRAFFIC: dict[str, tuple[type, ...]] = {
     "fetch": (files.ListOutputs, files.ReadOutput, calls.ReadResult),
     "snapshots": (files.GetChunks,),
     "tensors": (runs.Piece,),
-    "admin": (asking.DrainHost, asking.ForgetHost, joining.Invite, joining.Revoke, files.Prune),
+    "admin": (
+        asking.DrainHost,
+        asking.ForgetHost,
+        joining.Invite,
+        joining.Revoke,
+        files.Prune,
+        standby.AppointStandby,
+        standby.DismissStandby,
+    ),
 }
 NEVER_DENIED: tuple[type, ...] = (
     asking.ListJobs,
@@ -35,6 +43,7 @@ NEVER_DENIED: tuple[type, ...] = (
     asking.ListHosts,
     joining.ListMembers,
     data.ListDataSets,
+    standby.AskStandby,
     frames.BusQuery,
     frames.Hello,  # It goes no further than the sender's own bus.
     frames.OfferRunner,  # It is for a host on the sender's own machine.
