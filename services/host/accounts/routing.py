@@ -24,6 +24,7 @@ from functools import partial
 from pathlib import Path
 
 from gpubus.home.files import read_record, write_record
+from gpubus.home.paths import Home
 from gpubus.home.rootproof import make_root_secret, submitted_by_root
 from gpubus.home.settings import HostSettings
 from gpubus.messages import files, levels
@@ -77,6 +78,7 @@ class Workshops:
         pool: KeeperPool,
         needed: NeededFolders,
         host_link: HostLink,
+        home: Home | None = None,
     ) -> None:
         self._admin = admin
         self._settings = settings

@@ -201,6 +201,7 @@ class HostSettings:
     gang_ports: Annotated[range, _port_range] = range(29500, 30000)
     account: Annotated[str, account_name] = "nobody"
     accounts_dir: Annotated[str, _folder] = "/var/lib/gpubus-jobs"
+    confine: Annotated[bool, boolean] = True
     cache_limit: Size = 10 * 2**30
     keep_fetched: Retention = 7 * 86400.0
     keep_logs: Retention = inf

@@ -21,6 +21,7 @@ from gpubus.home.tables import interval, node_name, vlan_id
 from gpubus.messages.members import Member, Role, bus_name
 from gpubus.model.errors import InputError
 from gpubus.model.units import format_duration
+from gpubus.services.host.accounts.exposure import exposures
 
 _KINDS: tuple[Role, ...] = ("host", "user", "router")
 
@@ -99,6 +100,9 @@ def _invite(arguments: argparse.Namespace) -> int:
         say("it works on this machine only. For others, first run: gpubus up --listen ADDRESS")
     if bus_name(token.vlan) in listing.behind:
         say(f"the bus of VLAN {token.vlan} does not answer. The token works once it is back.")
+    if role == "user":
+        for sentence in exposures(Home.locate(), expects_users=True):
+            say(sentence)
     return 0
 
 
