@@ -16,6 +16,7 @@ SCHEDULER = "scheduler"
 STORE = "store.0"  # No chosen name has a dot, so a machine may still be called `store`.
 BUS = "bus"  # Whichever bus a port is connected to.
 EVERYONE = "*"
+PILOT_PREFIX = "pilot-"  # Starts the name of every pilot.
 BUS_VARIABLE = "GPUBUS_BUS"  # Tells a job of its host's bus.
 
 
@@ -111,11 +112,15 @@ class Roster(Record, frozen=True, kw_only=True):
     standby_ended: Natural = 0
 
     def with_founders(self, members: tuple[Member, ...], buses: tuple[BusAddress, ...]) -> "Roster":
-        """Return the roster with the head's own members and buses replaced by these."""
-        return self._replace(
-            members=(*members, *(member for member in self.members if member.joined)),
-            buses=(*buses, *(bus for bus in self.buses if bus.router)),
-        )
+        """Return the roster with the head's own members and buses replaced by these.
+
+        After a takeover, some of them are ones that had joined the old head.
+        """
+        keys = {member.key for member in members if member.key}
+        vlans = {bus.vlan for bus in buses}
+        joined = [member for member in self.members if member.joined and member.key not in keys]
+        elsewhere = [bus for bus in self.buses if bus.router and bus.vlan not in vlans]
+        return self._replace(members=(*members, *joined), buses=(*buses, *elsewhere))
 
     def named(self, name: str) -> list[Member]:
         return [member for member in self.members if member.name == name]

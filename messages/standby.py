@@ -43,6 +43,7 @@ class StandbyReport(Record, frozen=True, kw_only=True):
     """Standby to scheduler, every few seconds: how its copy stands."""
 
     since: Natural  # As in the Standby that named it.
+    listen: tuple[Listen, ...] = ()  # Likewise.
     buses: tuple[BusAddress, ...] = ()  # Where it would have the head's buses listen.
     address_problem: str | None = None  # Why it has no `buses` to offer.
     problem: str | None = None  # Why the journal could not be copied the last time.

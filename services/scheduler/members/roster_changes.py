@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gpubus.messages.members import Roster
+from gpubus.messages.members import PEOPLE, Member, Roster
 
 MAX_REVOKED = 5000  # About 200 KB, so that a roster with the most members still fits in a frame.
 
@@ -28,35 +28,48 @@ def has_taken_over(roster: Roster) -> bool:
 
 
 def merged(ours: Roster, newer: Roster) -> Roster:
-    """Return a newer roster that a holder kept, with what only this head can know put back in.
+    """Return one roster with the changes of both: ours, and a newer one that a holder kept.
 
-    That is the head's own members and buses, and whatever it has revoked or ended since its journal
-    was rolled back. A roster that crossed a router of release 0.3 has lost its standby and its
-    revoked keys, so the absence of either means nothing.
+    The two may have parted at a rollback or a takeover, so neither need have all that the other
+    has. Whoever has joined either is a member, unless either has revoked their key. The head's own
+    members and buses are as this head has them.
     """
-    roster = newer.with_founders(
-        tuple(member for member in ours.members if not member.joined),
-        tuple(bus for bus in ours.buses if not bus.router),
-    )
-    roster = with_revoked(roster._replace(revoked=ours.revoked), newer.revoked)
+    roster = with_revoked(newer._replace(revoked=ours.revoked), newer.revoked)
     revoked = set(roster.revoked)
-    own_keys = {member.key for member in ours.members if not member.joined}
-    members = tuple(
-        member
-        for member in roster.members
-        if not member.joined or (member.key not in revoked and member.key not in own_keys)
-    )
+    founders = tuple(member for member in ours.members if not member.joined)
+    members = _joined_members(ours, newer, founders, revoked)
     names = {member.name for member in members}
+    buses = {bus.vlan: bus for bus in (*ours.buses, *newer.buses) if bus.router in names}
+    invitations = {each.key: each for each in (*ours.invitations, *newer.invitations)}
+    invitations |= {each.key: each for each in ours.invitations if each.member.key}  # Used ones.
     ended = max(ours.standby_ended, newer.standby_ended)
     standbys = [
         each
         for each in (newer.standby, ours.standby)
         if each and each.since > ended and each.host in names
     ]
-    return roster._replace(
+    roster = roster._replace(
         members=members,
-        buses=tuple(bus for bus in roster.buses if not bus.router or bus.router in names),
-        invitations=tuple(each for each in roster.invitations if each.key not in revoked),
+        buses=tuple(buses.values()),
+        invitations=tuple(each for each in invitations.values() if each.key not in revoked),
+        passes=tuple({each.key: each for each in (*ours.passes, *newer.passes)}.values()),
         standby=max(standbys, key=lambda each: each.since, default=None),
         standby_ended=ended,
     )
+    return roster.with_founders(founders, tuple(bus for bus in ours.buses if not bus.router))
+
+
+def _joined_members(
+    ours: Roster, newer: Roster, founders: tuple[Member, ...], revoked: set[str]
+) -> tuple[Member, ...]:
+    """Return who has joined either roster. Of two machines with one name, ours is kept."""
+    left_out = revoked | {member.key for member in founders}
+    by_key = {each.key: each for each in ours.members if each.joined and each.key not in left_out}
+    role_of = {each.name: each.role for each in (*founders, *by_key.values())}
+    for member in newer.members:
+        if not member.joined or member.key in left_out:
+            continue
+        role = role_of.get(member.name)
+        if member.key in by_key or role is None or (role in PEOPLE and member.role in PEOPLE):
+            by_key[member.key] = member
+    return tuple(by_key.values())

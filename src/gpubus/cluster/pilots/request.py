@@ -16,7 +16,7 @@ from gpubus.cluster.pilots.hardware import Hardware
 from gpubus.cluster.pilots.timetable import Timetable
 from gpubus.home.addresses import parse_address
 from gpubus.messages.hosts import Gpu
-from gpubus.messages.members import SCHEDULER, BusAddress, Roster
+from gpubus.messages.members import PILOT_PREFIX, SCHEDULER, BusAddress, Roster
 from gpubus.model.errors import GpubusError, InputError, no_vlan_message
 from gpubus.model.units import format_duration, parse_gpu_shape
 from gpubus.services.client import operations
@@ -79,7 +79,7 @@ def fleet_config(session: Session, options: PilotOptions) -> FleetConfig:
         offer = offer._replace(kinds=(Hardware.with_gpus(emulated_gpus),))
     # Pilots that our squeue cannot show need another prefix, or we would revoke them as gone.
     identity = (session.network.cluster_id(), slurm.cluster_name(), os.getuid(), partition)
-    prefix = f"pilot-{hashlib.sha256(repr(identity).encode()).hexdigest()[:6]}-"
+    prefix = f"{PILOT_PREFIX}{hashlib.sha256(repr(identity).encode()).hexdigest()[:6]}-"
     return FleetConfig(
         prefix=prefix,
         cap=options.cap,
