@@ -44,6 +44,15 @@ def sync_folder(folder: Path) -> None:
         os.close(fd)
 
 
+def sync_tree(folder: Path) -> None:
+    """Make a folder and everything in it survive a power cut."""
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with open(os.path.join(parent, name), "rb") as file:
+                os.fsync(file.fileno())
+        sync_folder(Path(parent))
+
+
 def write_record(path: Path, record: Record) -> None:
     """Write a record as JSON, with the number of its format."""
     write_durably(path, json.dumps({"format": RECORD_FORMAT, **to_plain(record)}, indent=2) + "\n")

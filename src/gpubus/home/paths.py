@@ -107,6 +107,16 @@ class Home(NamedTuple):
         return self.state / "backups"
 
     @property
+    def incoming(self) -> Path:
+        """The folder that holds a copy of the head while that copy is being installed."""
+        return self.state / "incoming"
+
+    @property
+    def set_aside(self) -> Path:
+        """The folder that keeps whatever a restore, a takeover or a salvage has replaced."""
+        return self.state / "set-aside"
+
+    @property
     def standby(self) -> Path:
         """The folder in which a standby keeps its copy of the head."""
         return self.state / "standby"
