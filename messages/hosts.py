@@ -78,6 +78,9 @@ class Inventory(Record, frozen=True, kw_only=True):
     lines_up: bool = False
     version: str = ""
     full_level: Natural = 0
+    # Set if `ledger` has taken the place of a lost one: the id of the first ledger of that line.
+    # The beacon's leases are then those that the host has adopted, and no other job of its runs.
+    first_ledger: str = ""
 
     def known_level(self) -> int:
         return max(self.level, self.full_level)
@@ -126,6 +129,7 @@ class GpuView(Record, frozen=True, kw_only=True):
     use: GpuUse
     jobs: tuple[Natural, ...]
     reserved_bytes: Natural = 0  # By the jobs that share it.
+    reason: str | None = None  # Why it is set aside. `use.blocked` says so too, for older clients.
 
 
 class HostView(Record, frozen=True, kw_only=True):
@@ -133,6 +137,7 @@ class HostView(Record, frozen=True, kw_only=True):
 
     name: str
     vlan: Natural
+    # Release 0.3 can read no other state. A host that is alive and takes no jobs is "draining".
     state: Literal["up", "draining", "silent"]
     free_slots: Natural
     gpus: tuple[GpuView, ...]
@@ -144,3 +149,12 @@ class HostView(Record, frozen=True, kw_only=True):
     memory_bytes: Natural = 0
     reserved_memory_bytes: Natural = 0
     version: str = ""  # Empty before release 0.3.
+    is_set_aside: bool = False  # It gets no jobs, or one at a time, because they fail there.
+    reason: str | None = None  # Why it takes no jobs, or why some jobs are kept from it.
+    address: str = ""
+    disk_free_bytes: Natural | None = None  # This field and the next are as in Health.
+    memory_free_bytes: Natural | None = None
+
+    def condition(self) -> str:
+        """Return the state as people are shown it."""
+        return "set aside" if self.is_set_aside else self.state

@@ -12,6 +12,7 @@ class Start(Record, frozen=True, kw_only=True):
     why_cold: str | None = None  # Set when a warm start was asked for and not given.
     account: str | None = None
     warning: str | None = None  # Its code was edited while it waited.
+    confined: bool = False  # Landlock keeps it from the account's files and from other users' work.
 
 
 class Work(Record, frozen=True, kw_only=True):

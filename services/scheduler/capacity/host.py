@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 from gpubus.messages import levels
 from gpubus.messages.frames import Beacon
-from gpubus.messages.hosts import GpuUse, GpuView, HeldLease, HostView, Inventory
+from gpubus.messages.hosts import GpuUse, GpuView, Health, HeldLease, HostView, Inventory
 from gpubus.messages.jobs import Lease
 from gpubus.messages.outcomes import Metrics, Usage
 from gpubus.services.scheduler.capacity.free import Capacity, Claim
@@ -63,6 +63,7 @@ class Host:
         self.heard_s = now_s
         self.silent_since_s: float | None = None
         self.away: tuple[str, ...] = ()  # The users whose runner there is not running.
+        self.health = Health()  # As in its last beacon.
         self.paths: Mapping[bytes, PathReport] = {}
         self.use: Mapping[int, GpuUse] = {}  # By GPU.
         self.usage: Mapping[int, Usage] = {}  # By lease number.
@@ -111,6 +112,7 @@ class Host:
         self.heard_s = now_s
         self.silent_since_s = None
         self.away = beacon.away
+        self.health = beacon.health or Health()
         self.last_lease = max(self.last_lease, beacon.highest_lease)
         is_new_capacity = self._take_report(beacon.inventory, beacon.use, beacon.leases)
         if is_new_phase or is_new_capacity or is_new_away:
@@ -387,6 +389,11 @@ class Host:
             memory_bytes=inventory.memory_bytes,
             reserved_memory_bytes=inventory.memory_bytes - self.free.memory_bytes,
             version=inventory.version,
+            is_set_aside=self.is_live() and bool(self.health.problem),
+            reason=self.health.problem,
+            address=inventory.address,
+            disk_free_bytes=self.health.disk_free_bytes,
+            memory_free_bytes=self.health.memory_free_bytes,
         )
 
 

@@ -79,6 +79,7 @@ class JobResult(SimpleNamespace):
     setup: str | None
     outputs: Outputs | None
     account: str | None
+    confined: bool
     state: State
     exit_code: int | None
     signal: str | None
@@ -163,6 +164,7 @@ def _other_fields(job: Job) -> dict[str, Any]:
         "snapshot": spec.snapshot and spec.snapshot.hex(),
         "outputs": _outputs(job),
         "account": job.start and job.start.account,
+        "confined": bool(job.start and job.start.confined),
         "state": job.state,
         "exit_code": job.exit_code(),
         "signal": outcome and outcome.signal,
