@@ -11,12 +11,13 @@ from gpubus.messages.asking import Asking
 from gpubus.messages.calls import Calls
 from gpubus.messages.copies import Copies, Folder, Source
 from gpubus.messages.data import Data
+from gpubus.messages.epochs import Epoch
 from gpubus.messages.files import Files
 from gpubus.messages.hosts import GpuUse, Health, HeldLease, Inventory, PathSeen
 from gpubus.messages.job_keys import JobKeys, port_address
 from gpubus.messages.jobs import Lease, Meeting, Stream
 from gpubus.messages.joining import Joining
-from gpubus.messages.members import BUS, EVERYONE, Role
+from gpubus.messages.members import BUS, EVERYONE, BusAddress, Role
 from gpubus.messages.outcomes import Outcome, Start
 from gpubus.messages.records import Finite, Natural, Record
 from gpubus.messages.recovery import Recovery, Sealed
@@ -111,6 +112,9 @@ class LeaseGrant(Record, frozen=True, kw_only=True):
     full_level: Natural = 0
     job_key: bytes = b""  # The lease's secret key. Only a host sets this, for its own workshops.
     origin: bytes = b""  # For the host's history: what the scheduler needs to adopt the job.
+    is_admins: bool = False  # The job's owner is the cluster's admin.
+    shared_paths: tuple[bytes, ...] = ()  # The cluster's, for a host that confines the job.
+    is_confined: bool = False  # Only a host sets this, for its own workshops.
 
     def earlier_folders(self) -> tuple[Folder, ...]:
         """Return the folders that a new folder goes on from. A kept folder has none."""
@@ -247,6 +251,10 @@ class Hello(Record, frozen=True, kw_only=True):
     """Port to its own bus, every few seconds: the port is alive."""
 
     bundles: bool = False  # The sender takes bundles. A bus that does too answers the same way.
+    # From a port: the newest epoch that it knows. From a head's bus: its own. See epochs.py.
+    epoch: Epoch | None = None
+    standby: tuple[BusAddress, ...] = ()  # From a head's bus: where its successor would listen.
+    only_asks: bool = False  # The sender wants the bus's answer, and takes no place on the bus.
 
 
 class BusQuery(Record, frozen=True, kw_only=True):
