@@ -11,7 +11,7 @@ class HostFacts(Record, frozen=True, kw_only=True):
     """A host's identity and settings. A runner is sent them when it connects."""
 
     name: str
-    ledger: str  # The id of the host's ledger.
+    ledger: str  # The id of the host's first ledger, which names its runners' folders and tokens.
     machine: str
     gpus: tuple[Gpu, ...]
     log_limit_bytes: Natural
@@ -26,6 +26,8 @@ class HostFacts(Record, frozen=True, kw_only=True):
     bus: str = ""  # The bus's address, in the form that a job's environment has it.
     gateway: BusAddress | None = None  # The host's socket for its jobs.
     cluster: str = ""  # The scheduler's public key.
+    # Busy keepers whose leases the host has no record of, each as its pid and its time of birth.
+    stray_keepers: tuple[tuple[Natural, Natural], ...] = ()
 
     def with_gpus(self, gpus: tuple[Gpu, ...]) -> "HostFacts":
         """Return the facts with these GPUs, in terms that a runner of release 0.3 follows too.
