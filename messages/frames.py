@@ -72,6 +72,7 @@ class JobRequest(Record, frozen=True, kw_only=True):
     siblings: tuple[Sibling, ...] = ()
     quiet: bool = False  # Tell the sender when the job ends, but not when it is granted.
     parent: Natural | None = None  # The job that is submitting this one.
+    age_s: Finite = 0.0  # In a resend: how long ago its client first sent it.
 
 
 class Rank(Record, frozen=True, kw_only=True):
