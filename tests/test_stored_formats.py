@@ -220,6 +220,51 @@ def test_a_ledger_of_format_2(tmp_path):
     assert holds(ledger.leases(), [LEASE_2]) and not ledger.settle_at("m:/home")
 
 
+def test_a_ledger_of_format_2_gains_a_history_that_says_what_it_lacks(tmp_path):
+    rows = {"host": ("l", {"ranges": [[1, 4]]}, b"m:/home"), "leases": (4, LEASE_2)}
+    ledger = Ledger(store(tmp_path / "ledger.db", LEDGER_2, **rows))
+    (past,) = ledger.past_leases(0, (), 0)
+    assert (past.lease.number, past.job_id, past.spec) == (4, LEASE_2["job_id"], None)
+    assert (ledger.id, ledger.first_id, ledger.forgotten_through()) == ("l", "l", 4)
+
+
+LEDGER_3 = (
+    LEDGER_2.replace("user_version = 2", "user_version = 3")
+    + """
+ALTER TABLE host ADD COLUMN first_id TEXT;
+ALTER TABLE host ADD COLUMN commits INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE host ADD COLUMN forgotten_through INTEGER;
+ALTER TABLE host ADD COLUMN cluster TEXT;
+CREATE TABLE sealed (kind TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE shared_specs (id INTEGER PRIMARY KEY AUTOINCREMENT, spec BLOB NOT NULL);
+CREATE TABLE history (number INTEGER PRIMARY KEY, user TEXT NOT NULL, granted_s REAL NOT NULL,
+    facts BLOB NOT NULL, origin BLOB, spec BLOB, shared_id INTEGER,
+    ended_s REAL, cause TEXT, exit_code INTEGER, outcome BLOB);
+CREATE INDEX history_by_shared_spec ON history (shared_id) WHERE shared_id IS NOT NULL;
+"""
+)
+
+
+def test_a_ledger_of_format_3(tmp_path):
+    mark = {"version": 9, "packed": b"p", "seal": b"s"}
+    lease = {"host": "box", "vlan": 10, "number": 4, "gpus": [0]}
+    facts = {"job_id": 7, "user": "ann", "attempt": 2, "lease": lease}
+    difference = {"arguments": [[1, b"two"]], "name": "n", "array_index": 2}
+    rows = {
+        "host": ("l", {"ranges": [[1, 4]]}, b"m:/home", "first", 12, 3, "cluster"),
+        "sealed": ("mark", mark),
+        "shared_specs": (1, {"argv": [b"echo", b"one"]}),
+        "history": (4, "ann", 1.0, facts, b"o", difference, 1, 2.0, "exited", 0, OUTCOME),
+    }
+    ledger = Ledger(store(tmp_path / "ledger.db", LEDGER_3, **rows))
+    spec = {"argv": [b"echo", b"two"], "name": "n", "array_index": 2}
+    past = {**facts, "origin": b"o", "spec": spec, "outcome": OUTCOME, "ended_ago_s": 3.0}
+    assert holds(list(ledger.past_leases(0, (), 5.0)), [past]) and holds(
+        ledger.sealed("mark"), mark
+    )
+    assert (ledger.first_id, ledger.commits, ledger.forgotten_through()) == ("first", 12, 3)
+
+
 def test_a_shelf_of_format_1(tmp_path):
     tree, packs = msgpack.packb(TREE), Packs(tmp_path / "packs")
     (tmp_path / "packs/pack").write_bytes(b"..%s.." % tree)

@@ -7,9 +7,10 @@ to the part that deals with it, and sends the beacon:
     LeaseTable     the leases that are running
     Intake         starts a granted lease, keeps it for later, or hands it back
     Gates          holds a lease back until its gang is ready and it has a term
-    GpuSlots           whether a lease fits on the GPUs
+    GpuSlots       whether a lease fits on the GPUs
     UsageMonitor   warns or stops a job that misuses a GPU
     Reporter       tells the scheduler of starts and ends
+    HeadMemory     keeps the scheduler's mark and roster, and tells it the history of the leases
 
 A beacon is the host's heartbeat, and lists all its GPUs and leases. The scheduler compares that
 list with its own, so a frame that was lost in either direction is made good by the next beacon.
@@ -18,9 +19,9 @@ list with its own, so a frame that was lost in either direction is made good by 
 from collections.abc import Callable, Sequence
 from math import inf
 
-from gpubus.messages import calls, copies, files, frames
+from gpubus.messages import calls, copies, files, frames, recovery
 from gpubus.messages.frames import Beacon, Frame, JobStart, LeaseGrant, Refused, StopLease
-from gpubus.messages.hosts import HeldLease, Inventory
+from gpubus.messages.hosts import Health, HeldLease, Inventory
 from gpubus.messages.job_keys import RequestChecked, port_address
 from gpubus.messages.members import SCHEDULER, member_of
 from gpubus.model import job_requests
@@ -33,6 +34,7 @@ from gpubus.services.host.lease_table import LeaseTable
 from gpubus.services.host.leases import verdicts
 from gpubus.services.host.leases.deferred_writes import DeferredWrites
 from gpubus.services.host.leases.gates import Gates
+from gpubus.services.host.leases.head_memory import HeadMemory, LedgerArchive
 from gpubus.services.host.leases.intake import Intake
 from gpubus.services.host.leases.reporting import Reporter
 from gpubus.services.host.records import OWN_PLACE, AdoptJob, LeaseRecord, Spent, StopJob
@@ -40,13 +42,15 @@ from gpubus.services.host.records import OWN_PLACE, AdoptJob, LeaseRecord, Spent
 UNREGISTERED_BEACON_S = 0.25  # The time between beacons until the scheduler has answered one.
 RENEWALS_IN_A_TERM = 4
 REGISTRATION_REF = 1  # A beacon with this ref asks for an answer. Later beacons have the ref 0.
+DISK_FULL = "its disk is full"
 
 
 class HostCore:
     """All of a host's decisions. A new core takes over from the last through the ledger.
 
-    `spent` and `stored_leases` are the ledger's contents, and `place_of` names the workshop that
-    should run a grant. `keep_version` is that of the KeepFolders which the workshops have.
+    `spent` and `stored_leases` are the ledger's contents, and `archive` reads the rest of it.
+    `place_of` names the workshop that should run a grant. `keep_version` is that of the KeepFolders
+    which the workshops have.
     """
 
     def __init__(
@@ -58,6 +62,7 @@ class HostCore:
         place_of: Callable[[LeaseGrant], str] = lambda grant: OWN_PLACE,
         tolerance: Tolerance | None = None,
         keep_version: int = 0,
+        archive: LedgerArchive | None = None,
     ) -> None:
         # Why the host is not registered with the scheduler, or None once it is.
         self.unregistered: str | None = "the scheduler has not answered."
@@ -79,7 +84,14 @@ class HostCore:
             reporter=self._reporter,
             record_of=lambda grant: LeaseRecord.of(grant, inventory.boot, place_of(grant)),
         )
+        self._head_memory = HeadMemory(
+            archive,
+            leases=self.leases,
+            reporter=self._reporter,
+            deferred_writes=self._deferred_writes,
+        )
         self._keep_version = keep_version
+        self._room = records.RoomSampled(disk_free_bytes=None, memory_free_bytes=None)
         self._disk_full = False
         self._beacon_now = False
         self._beacon_at_s = -inf
@@ -94,6 +106,11 @@ class HostCore:
 
     def step(self, events: Sequence[object], now_s: float) -> Effects:
         effects = Effects()
+        memory = self._head_memory
+        if memory.has_requests():
+            effects += memory.answer_requests(
+                self._name, self._inventory, self.spent.highest, now_s
+            )
         if self._to_adopt:
             boot = self._inventory.boot
             effects.act += [
@@ -106,7 +123,9 @@ class HostCore:
             else:
                 effects += self._on_local_event(event, now_s)
         effects += self._on_time(now_s)
-        if effects.persist or now_s >= self._deferred_writes.due_s():
+        if memory.has_requests():
+            effects.wake_at_s = now_s
+        if effects.persist or memory.has_requests() or now_s >= self._deferred_writes.due_s():
             effects.persist += self._deferred_writes.take()
         effects.wake_at_s = min(effects.wake_at_s, self._deferred_writes.due_s())
         return effects
@@ -126,6 +145,12 @@ class HostCore:
                 self._reporter.on_acknowledged(number, now_s)
             case frames.Renewal():
                 return Effects(act=self._gates.on_renewal(body))
+            case recovery.KeepMark():
+                return self._head_memory.on_keep_mark(body, now_s)
+            case recovery.AskHistory():
+                self._head_memory.on_ask_history(frame, body)
+            case files.Prune():
+                return _on_prune(frame, body, now_s)
             case frames.CheckPaths():
                 return Effects(act=[body])
             case RequestChecked():
@@ -165,6 +190,8 @@ class HostCore:
                 self._beacon_now = True
             case records.DiskSampled(full=full):
                 self._disk_full = full
+            case records.RoomSampled():
+                self._room = event
             case records.Located(address=address):
                 self._inventory = self._inventory._replace(address=address)
             case records.Closing():
@@ -282,16 +309,24 @@ class HostCore:
 
     def _beacon(self, now_s: float) -> Send:
         leases = (*self.leases.running.values(), *self._intake.granted_ahead)
+        problem = DISK_FULL if self._disk_full else None
         beacon = Beacon(
             inventory=self._inventory,
             free_slots=len(self._slots.free()),
             use=self._slots.use_for_beacon(),
             leases=tuple(self._describe(lease, now_s) for lease in leases),
             highest_lease=self.spent.highest,
-            closing=self._intake.closing or self._disk_full,
+            closing=self._intake.closing or problem is not None,
             away=self._intake.away,
             renewal=self._gates.request_renewal(now_s),
             keep_version=self._keep_version,
+            mark=self._head_memory.mark,
+            roster_version=self._head_memory.roster_version(),
+            health=Health(
+                disk_free_bytes=self._room.disk_free_bytes,
+                memory_free_bytes=self._room.memory_free_bytes,
+                problem=problem,
+            ),
         )
         return Send(SCHEDULER, beacon, ref=REGISTRATION_REF if self.unregistered else 0)
 
@@ -321,6 +356,15 @@ def _answers_a_beacon(frame: Frame) -> bool:
     return frame.role in ("scheduler", "bus") and frame.ref <= REGISTRATION_REF
 
 
+def _on_prune(frame: Frame, prune: files.Prune, now_s: float) -> Effects:
+    if refusal := refusal_for(frame, prune.user, "that history", "prune it"):
+        return answer(frame, refusal)
+    effects = Effects(act=[records.ServeFrame(frame)])
+    if prune.history:
+        effects.persist.append(records.CommandsErased(prune.user, now_s - prune.older_than_s))
+    return effects
+
+
 def _pass_to_workshop(frame: Frame) -> Effects:
     """Pass on a request or the answer to a call, unless its sender has no right to send it."""
     refusal = None
@@ -332,8 +376,6 @@ def _pass_to_workshop(frame: Frame) -> Effects:
         case calls.Relay() | calls.ReadResult():
             if body.user != member_of(frame.src):
                 refusal = Refused(message=f"only its owner may talk to job {body.job_id}.")
-        case files.Prune():
-            refusal = refusal_for(frame, body.user, "that history", "prune it")
         case frames.OfferRunner() | copies.CopyFolder() | copies.Stage():
             pass
         case files.Room() | files.Missing() | frames.Ack() if frame.role in ("store", "scheduler"):

@@ -33,6 +33,14 @@ def usable_memory_bytes(root: Path = Path("/"), env: Mapping[str, str] = os.envi
     return min(limit for limit in limits if limit)
 
 
+def available_memory_bytes(root: Path = Path("/")) -> int | None:
+    """Return how much memory new jobs could take without swapping, if the kernel says."""
+    for line in _text(root / "proc/meminfo").splitlines():
+        if line.startswith("MemAvailable:"):
+            return int(line.split()[1]) * 1024
+    return None
+
+
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """Yield the folders of this process's cgroup and of all above it, in either version.
 

@@ -4,12 +4,14 @@ The ledger stores the records by field name, and a runner of another release may
 or action that is a `Record`. So no field may be renamed, and a new one needs a default.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gpubus.messages.frames import CheckPaths, Frame, LeaseGrant
 from gpubus.messages.hosts import GpuUse
+from gpubus.messages.jobs import Lease
 from gpubus.messages.outcomes import Metrics, Outcome, Start, Usage
 from gpubus.messages.records import Finite, Natural, Record
+from gpubus.messages.recovery import PastLease, Sealed
 from gpubus.messages.specs import DataSet
 from gpubus.model.patterns import matches_from
 from gpubus.model.ranges import merged
@@ -106,6 +108,25 @@ class LeaseRecord(Record, frozen=True, kw_only=True):
             checkpoint=CheckpointPlan.of(grant),
         )
 
+    def facts(self) -> PastLease:
+        """Return what a history can say of the lease when its grant is not at hand."""
+        lease = Lease(
+            host="",  # The core fills in the host's name and VLAN.
+            vlan=0,
+            number=self.number,
+            gpus=self.gpus,
+            gpu_memory_bytes=self.gpu_memory_bytes,
+            cpus=self.cpus,
+            memory_bytes=self.memory_bytes,
+        )
+        return PastLease(
+            job_id=self.job_id,
+            user=self.user,
+            attempt=self.attempt,
+            lease=lease,
+            term_s=self.term_s,
+        )
+
     def is_gated(self) -> bool:
         """Return whether the job must wait for a `UpdateGate` with `go` set before it starts."""
         return self.gang or bool(self.term_s)
@@ -136,7 +157,49 @@ class Settled(NamedTuple):
     numbers: tuple[int, ...]
 
 
-Change = LeaseRecord | Spent | Settled
+class Granted(NamedTuple):
+    """A change to the ledger: add this grant, less its environment, to the history."""
+
+    grant: LeaseGrant
+    at_s: float
+
+    def facts(self) -> PastLease:
+        """Return the lease's entry in the history, without its spec and its origin."""
+        grant = self.grant
+        return PastLease(
+            job_id=grant.job_id,
+            user=grant.user,
+            attempt=grant.attempt,
+            lease=grant.lease,
+            rank=grant.rank.number if grant.rank else None,
+            term_s=grant.term_s,
+        )
+
+
+class Ended(NamedTuple):
+    """A change to the ledger: add the outcome of this lease, now settled, to the history."""
+
+    lease: LeaseRecord
+
+
+class CommandsErased(NamedTuple):
+    """A change to the ledger: erase the commands of ended leases from the history."""
+
+    user: str | None  # None is everyone.
+    ended_before_s: float
+
+
+SealedKind = Literal["mark", "roster"]
+
+
+class KeptForHead(NamedTuple):
+    """A change to the ledger: keep this mark or roster in place of the last."""
+
+    kind: SealedKind
+    sealed: Sealed
+
+
+Change = LeaseRecord | Spent | Settled | Granted | Ended | CommandsErased | KeptForHead
 
 # The outcomes of an adopted lease that no keeper has.
 UNCLAIMED = Outcome(cause="returned", detail="its host restarted just before it began")
@@ -201,6 +264,13 @@ class DiskSampled(NamedTuple):
     """The disk has filled up or has room again. On a full disk, no lease could be recorded."""
 
     full: bool
+
+
+class RoomSampled(NamedTuple):
+    """This is how much disk and memory the machine now has free. None means unknown."""
+
+    disk_free_bytes: int | None
+    memory_free_bytes: int | None
 
 
 class RunnersAway(NamedTuple):

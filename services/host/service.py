@@ -87,6 +87,7 @@ class HostDaemon:
         )
         own_credentials = credentials(home, settings.name)
         network = own_credentials.network
+        self._ledger.serve_cluster(network.cluster_id())
         self._gateway = JobGateway(
             host=settings.name,
             vlan=settings.vlan,
@@ -113,6 +114,7 @@ class HostDaemon:
             cluster=network.cluster_id(),
         )
         self._needed = NeededFolders(folder)
+        self._usable_memory_bytes = machine_limits.usable_memory_bytes()
         self._preloaded = False
         self._logged_notice: str | None = None
         self._failures: list[_Failure] = []
@@ -188,7 +190,7 @@ class HostDaemon:
         self._path_checker = PathChecker(self._send)
         shutdown_server = ShutdownServer(self._on_shutdown_command, self._workload)
         self._disk_full = False
-        self._check_disk()
+        self._check_room()
         self._shell.post(self._attribute_gpus(started=(), asked_s=now_s()))
         self._shell.post(self._workshops.away())
         process.presence.offer(await shutdown_server.start(), self._devices.in_words())
@@ -214,7 +216,7 @@ class HostDaemon:
             level=LEVEL_OF_0_3,
             full_level=LEVEL,
             cpus=self._facts.cpus,
-            memory_bytes=settings.memory or machine_limits.usable_memory_bytes(),
+            memory_bytes=settings.memory or self._usable_memory_bytes,
             lines_up=True,  # It takes leases that are granted ahead.
             version=gpubus.__version__,
         )
@@ -230,6 +232,7 @@ class HostDaemon:
                 idle_s=settings.warn_idle_after,
             ),
             keep_version=self._needed.latest.version,
+            archive=self._ledger,
         )
 
     def _place_of(self, grant: LeaseGrant) -> str:
@@ -270,7 +273,13 @@ class HostDaemon:
         unsent = self._core.unacknowledged_ends() + self._workshops.transfers()
         return Workload(jobs=tuple(jobs), unsent=unsent, taken=self._core.spent.highest)
 
-    def _check_disk(self) -> None:
+    def _check_room(self) -> None:
+        """Tell the core how much disk and memory are free, and whether the disk is full."""
+        memory_bytes = machine_limits.available_memory_bytes()
+        if memory_bytes is not None:  # A container or a Slurm job has less than the machine has.
+            memory_bytes = min(memory_bytes, self._usable_memory_bytes)
+        disk_bytes = shutil.disk_usage(self._pool.folder).free
+        self._shell.post(records.RoomSampled(disk_bytes, memory_bytes))
         is_full = not has_room(self._pool.folder)
         if is_full != self._disk_full:
             self._disk_full = is_full
@@ -304,7 +313,8 @@ class HostDaemon:
             await asyncio.sleep(SAMPLE_EVERY_S)
             self._workshops.tidy()
             self._gateway.tidy()
-            self._check_disk()
+            self._ledger.tidy(now_s())
+            self._check_room()
 
     def _on_workshop_event(self, event: object) -> None:
         """Pass an event to the core. A job's failure first waits for a sample of its GPUs.

@@ -10,14 +10,15 @@ from support.bench import inventory
 
 
 class HostBench:
-    def __init__(self, path):
-        self.ledger = Ledger(path)
+    def __init__(self, path, limits=None):
+        self.ledger = Ledger(path, limits)
         self.now_s = 0.0
         self.restart()
 
     def restart(self, boot="boot"):
         ledger = self.ledger
-        self.core = HostCore("box", inventory(2, boot=boot), ledger.spent(), ledger.leases())
+        mine = inventory(2, boot=boot)
+        self.core = HostCore("box", mine, ledger.spent(), ledger.leases(), archive=ledger)
         return self.step()
 
     def step(self, *events, after_s=0.0):

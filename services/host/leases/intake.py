@@ -16,7 +16,7 @@ from gpubus.services.host.lease_table import LeaseTable
 from gpubus.services.host.leases.gates import Gates
 from gpubus.services.host.leases.granted_ahead import GpuIndexes, GrantedAhead
 from gpubus.services.host.leases.reporting import Reporter
-from gpubus.services.host.records import LeaseRecord, Spent, StartJob
+from gpubus.services.host.records import Granted, LeaseRecord, Spent, StartJob
 
 _NO_ROOM = Outcome(cause="returned", detail="its host could no longer take it")
 _NO_TURN = Outcome(cause="returned", detail="its turn on its GPU did not come soon enough")
@@ -68,6 +68,7 @@ class Intake:
             return Effects()
         lease = self._record_of(grant)
         effects = self._spend(lease.number)
+        effects.persist.append(Granted(grant, now_s))
         predecessor = grant.lease.after  # This is set only in a lease that is granted ahead.
         if predecessor and self._would_overtake(predecessor):
             effects += self._turn_down([lease], _NO_TURN, now_s)

@@ -30,6 +30,9 @@ class Reporter:
     def unacknowledged_ends(self) -> int:
         return len(self._unacknowledged)
 
+    def unacknowledged(self, number: int) -> LeaseRecord | None:
+        return self._unacknowledged.get(number)
+
     def due_s(self) -> float:
         return min(self._pending_due_s, self._resend_at_s if self._unacknowledged else inf)
 
@@ -51,8 +54,8 @@ class Reporter:
         return bool(lease and lease.outcome and lease.outcome.cause == "returned")
 
     def on_acknowledged(self, number: int, now_s: float) -> None:
-        if self._unacknowledged.pop(number, None):
-            self._deferred_writes.add_settled(number, now_s)
+        if lease := self._unacknowledged.pop(number, None):
+            self._deferred_writes.add_settled(lease, now_s)
 
     def resend_now(self) -> None:
         self._resend_at_s = -inf

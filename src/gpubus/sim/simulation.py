@@ -19,7 +19,8 @@ from gpubus.services.host import records
 from gpubus.services.host.core import HostCore
 from gpubus.services.router.core import RouterCore
 from gpubus.services.scheduler.core import SchedulerCore
-from gpubus.sim.disks import MemoryJournal, MemoryLedger
+from gpubus.sim.disks import MemoryJournal
+from gpubus.sim.ledger import MemoryLedger
 from gpubus.sim.machine import Devices, Machine
 from gpubus.sim.network import Bus, Node, Weather, World
 
@@ -137,7 +138,8 @@ class Simulation:
             inventory = _inventory(settings, machine)
             if machine.runners_away:
                 self.clock.after(0, machine.tell_of_runners, node)
-            return HostCore(member.name, inventory, ledger.spent, list(ledger.leases.values()))
+            leases = list(ledger.leases.values())
+            return HostCore(member.name, inventory, ledger.spent, leases, archive=ledger)
 
         def persist(changes: list[records.Change]) -> None:
             ledger.commit(changes)
