@@ -185,6 +185,7 @@ class HostDaemon:
             facts=self._facts,
             pool=self._pool,
             needed=self._needed,
+            home=process.home,
             host_link=HostLink(self._on_workshop_event, self._send),
         )
         self._path_checker = PathChecker(self._send)
