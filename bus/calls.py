@@ -10,7 +10,7 @@ from itertools import count
 from math import inf
 from typing import TypeVar
 
-from gpubus.messages.frames import Body, Frame, Refused, RollCall
+from gpubus.messages.frames import Body, Frame, JobRequest, Refused, RollCall
 from gpubus.messages.members import BUS, STORE
 from gpubus.model.effects import Effects, LinkUp, Send, note, warning
 from gpubus.model.errors import GpubusError, InputError, Unreachable
@@ -138,9 +138,16 @@ class Caller:
                 effects.notes.append(warning("contact_lost", peer=_spoken(dst)))
             call.resend_at_s = self.now_s + min(call.pause_s, call.patience_s - waited_s)
             call.pause_s = min(call.pause_s * 2, call.longest_pause_s)
-            effects.send.append(call.send)
+            effects.send.append(_aged(call.send, waited_s))
         self._resend_at_s = min(self._resend_at_s, call.resend_at_s)
         return effects
+
+
+def _aged(send: Send, waited_s: float) -> Send:
+    """Mark a resent job with its age: a head that was rolled back may have accepted it before."""
+    if waited_s and isinstance(send.body, JobRequest):
+        return send._replace(body=send.body._replace(age_s=waited_s))
+    return send
 
 
 def call(

@@ -1,10 +1,20 @@
 """A roster, indexed for the questions that buses and routers ask of every frame."""
 
 from gpubus.messages.job_keys import port_address
+from gpubus.messages.joining import RosterHeld
 from gpubus.messages.members import Member, Roster, bus_name
 
 # A connection's id starts with this many bytes that its port keeps when it connects again.
 INSTANCE_BYTES = 12
+
+
+def held_against(sent: Roster, own: Roster) -> RosterHeld:
+    """Return the answer to `sent` of a bus or a router that, having read it, holds `own`.
+
+    A scheduler that sends an older roster was rolled back, and gets the newer one. So does one that
+    has since used the same version for another roster.
+    """
+    return RosterHeld(version=own.version, roster=None if sent == own else own)
 
 
 class Directory:

@@ -15,6 +15,7 @@ from gpubus.home.keys import KeyPair
 from gpubus.home.machine import now_s
 from gpubus.messages.bundles import bundled
 from gpubus.messages.codec import BadFrame
+from gpubus.messages.epochs import Epoch
 from gpubus.messages.members import Roster
 from gpubus.model.effects import Note
 from gpubus.model.errors import GpubusError
@@ -41,7 +42,7 @@ class VlanBus:
     """Serves three sockets on the running loop, and carries out the switch's verdicts.
 
     Ports connect to a ROUTER, subscribers to an XPUB, and ZeroMQ asks on a third socket whether to
-    admit each key. `keep` saves a new roster.
+    admit each key. `keep` saves a new roster, and `keep_epoch` a newer epoch.
     """
 
     def __init__(
@@ -50,11 +51,13 @@ class VlanBus:
         binding: Binding,
         note: Callable[[Note], None],
         keep: Callable[[Roster], None],
+        keep_epoch: Callable[[Epoch], None] = lambda epoch: None,
     ) -> None:
         self._switch = switch
         self._binding = binding
         self._note = note
         self._keep = keep
+        self._keep_epoch = keep_epoch
         switch.reaches = lambda delivery: self._send(delivery.connection, delivery.data)
         self._outboxes: dict[bytes, list[bytes]] = {}  # By connection.
         self._rebinder: asyncio.Handle | None = None
@@ -192,6 +195,8 @@ class VlanBus:
             self._serve_soon()
         if verdict.roster:
             self._keep(verdict.roster)
+        if verdict.epoch:
+            self._keep_epoch(verdict.epoch)
         if verdict.at_s == -inf:
             self._deliver(verdict)
         else:

@@ -5,6 +5,9 @@ frame names that key's member as its source, and that the member's role may send
 learns, as an Ethernet switch does, that the source's address is on that connection. A host
 also sends its jobs' frames, and takes their answers: see `messages/job_keys.py`.
 
+A head's switch also has a `Headship`. It tells each port the epoch, and once a port has shown it a
+newer one, it never switches another frame: see `messages/epochs.py`.
+
 A frame for the bus itself is answered here. Any other goes to its addressee's connection, or to
 every router if the addressee is on another VLAN. The result is a Verdict, which `server.py` or the
 simulator carries out.
@@ -15,13 +18,15 @@ from collections.abc import Callable, Iterable, Sequence
 from math import inf
 from typing import NamedTuple
 
-from gpubus.bus.directory import INSTANCE_BYTES, Directory
+from gpubus.bus.directory import INSTANCE_BYTES, Directory, held_against
+from gpubus.bus.headship import Headship
 from gpubus.bus.link import Link
 from gpubus.bus.meter import Meter
 from gpubus.bus.roles import MAY_SEND
 from gpubus.bus.topics import parties, public_part, topic
 from gpubus.messages.bundles import frames_in
 from gpubus.messages.codec import BadFrame, decode, encode
+from gpubus.messages.epochs import Epoch
 from gpubus.messages.frames import (
     KIND_OF,
     Ack,
@@ -34,7 +39,6 @@ from gpubus.messages.frames import (
     Refused,
 )
 from gpubus.messages.job_keys import JobAddress, port_address
-from gpubus.messages.joining import RosterHeld
 from gpubus.messages.members import (
     BUS,
     EVERYONE,
@@ -74,6 +78,7 @@ class Verdict(NamedTuple):
     at_s: float = AT_ONCE  # An emulated link holds the deliveries and the publication until then.
     roster: Roster | None = None  # To be on disk before the deliveries are made.
     evicts: bool = False  # A key has lost its place, and may be among the subscribers.
+    epoch: Epoch | None = None  # A newer one, to be on disk before the deliveries are made.
 
 
 class _Port(NamedTuple):
@@ -94,9 +99,15 @@ def _port_of_source(frame: Frame) -> tuple[str, Role]:
 
 class Switch:
     def __init__(
-        self, vlan: int, roster: Roster, origin_s: float = 0.0, link: Link | None = None
+        self,
+        vlan: int,
+        roster: Roster,
+        origin_s: float = 0.0,
+        link: Link | None = None,
+        headship: Headship | None = None,  # None for a bus that runs beside a router.
     ) -> None:
         self.vlan = vlan
+        self.headship = headship
         self.refused: Counter[str] = Counter()
         self.subscriptions: set[bytes] = set()
         self.takes_bundles: set[bytes] = set()  # Connections.
@@ -114,7 +125,7 @@ class Switch:
 
     def _follow(self, roster: Roster) -> None:
         """Take a roster, and forget the ports whose keys it no longer admits."""
-        self._version = roster.version
+        self.roster = roster
         self._directory = Directory(roster)
         self._by_key = self._directory.admitted_on(self.vlan)
         self._routers = [m.name for m in self._by_key.values() if m.role == "router"]
@@ -123,6 +134,11 @@ class Switch:
     def admits(self, key: str, *, to_subscribe: bool) -> bool:
         member = self._by_key.get(key)
         return member is not None and not (to_subscribe and member.role in GUESTS)
+
+    def hears_from(self, name: str, now_s: float) -> bool:
+        """Return whether the named node has a live port on this bus."""
+        port = self._ports.get(name)
+        return port is not None and now_s - port.heard_s <= PORT_HELD_S
 
     def refuse(self, refusal: BadFrame) -> list[Note]:
         """Count a refusal, and return a warning about it now and then."""
@@ -155,8 +171,12 @@ class Switch:
         """Return the verdict on one frame, which arrived on a connection admitted under `key`."""
         connection = arrival.connection
         frame = arrival.frame
+        if self.headship and self.headship.successor:
+            return Verdict()
         try:
             sender = self._check(frame, key)
+            if isinstance(frame.body, Hello) and frame.body.only_asks:
+                return self._on_hello(connection, frame, frame.body)
             self._check_for_a_twin(frame.src, sender, connection, now_s)
         except BadFrame as refusal:
             return self._turn_away(connection, frame, refusal)
@@ -174,7 +194,7 @@ class Switch:
             )
         if frame.dst == BUS and isinstance(frame.body, Hello) and frame.body.bundles:
             self.takes_bundles.add(connection)
-            return Verdict([self._answer(connection, frame, frame.body)])
+            return self._on_hello(connection, frame, frame.body)
         if frame.dst == BUS:
             return Verdict([self._answer(connection, frame, Ack())])
         at_s = self._link.arrival_s(frame, len(arrival.data), now_s) if self._link else AT_ONCE
@@ -183,6 +203,19 @@ class Switch:
         deliveries = self._deliveries_of(arrival)
         notes = self._count(arrival, now_s, deliveries=len(deliveries), lost=False)
         return Verdict(deliveries, publication=self._publication(frame), notes=notes, at_s=at_s)
+
+    def _on_hello(self, connection: bytes, frame: Frame, hello: Hello) -> Verdict:
+        """Answer with the epoch and the standby's addresses, unless the hello fences this head."""
+        answer = Hello(bundles=hello.bundles)
+        headship = self.headship
+        if headship is None:
+            return Verdict([self._answer(connection, frame, answer)])
+        newer = hello.epoch if hello.epoch and headship.hear(hello.epoch) else None
+        if headship.successor:
+            return Verdict(epoch=newer)
+        standby = self.roster.standby
+        answer = answer._replace(epoch=headship.epoch, standby=standby.buses if standby else ())
+        return Verdict([self._answer(connection, frame, answer)], epoch=newer)
 
     def _has_carried(self, frame: Frame) -> bool:
         """Remember a router's frame, and return whether it has come before.
@@ -203,10 +236,10 @@ class Switch:
     def _on_roster(self, frame: Frame, roster: Roster) -> Verdict:
         # A run's key cannot subscribe, so its removal is no reason to drop the subscribers.
         admitted = {key for key in self._by_key if self._by_key[key].role != "run"}
-        is_new = roster.version > self._version
+        is_new = roster.version > self.roster.version
         if is_new:
             self._follow(roster)
-        deliveries = self._answer_afar(frame, RosterHeld(version=self._version))
+        deliveries = self._answer_afar(frame, held_against(roster, self.roster))
         evicts = not admitted <= self._by_key.keys()
         return Verdict(deliveries, roster=roster if is_new else None, evicts=evicts)
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import gpubus
 from gpubus.bus.port import Port
 from gpubus.home import addresses
+from gpubus.home.epoch_file import read_head_epoch
 from gpubus.home.machine import as_uptime, boot_id, machine_id, now_s
 from gpubus.home.network import credentials, has_joined
 from gpubus.home.paths import Home, make_private
@@ -65,8 +66,8 @@ class HostDaemon:
     """A host's long-lived parts, from which it builds a new core and workshops each time it serves.
 
     A daemon can serve more than once, as when a scenario stops its host and starts it again. It
-    also serves afresh whenever its list of GPUs changes. The core, the workshops and the runners of
-    any release then take up the new list as they do after a restart, and running jobs go on.
+    also serves afresh whenever its list of GPUs changes, or the head moves. The core, the workshops
+    and the runners of any release then take up the news as after a restart, and running jobs go on.
     """
 
     def __init__(self, home: Home, settings: HostSettings, work_share: float = WORK_SHARE) -> None:
@@ -83,7 +84,8 @@ class HostDaemon:
             folder,
             NvmlProcess(on_start=children.add),  # An unknown child is killed as a job's orphan.
             has_jobs=bool(self._ledger.leases()),
-            may_emulate=not has_joined(home),
+            # A member that becomes the head must not begin to make up GPUs.
+            may_emulate=not (has_joined(home) or read_head_epoch(home).predecessors),
         )
         own_credentials = credentials(home, settings.name)
         network = own_credentials.network
@@ -140,7 +142,7 @@ class HostDaemon:
         await process.unless_stopped(self._devices.look())
         while not process.stopping.is_set():
             async with self._serving(process):
-                await process.unless_stopped(self._serve_until_the_gpus_change(process))
+                await process.unless_stopped(self._serve_until_a_change(process))
 
     async def cancel_jobs(self, process: Process) -> None:
         """Serve just long enough to end every job."""
@@ -163,8 +165,9 @@ class HostDaemon:
         """Run a new core, with its port and its workshops, for the length of the block."""
         settings = self._settings
         own_credentials = credentials(process.home, process.name)
-        self._bus = addresses.parse_address(own_credentials.network.bus(settings.vlan).endpoint)
-        self._facts = self._facts.with_gpus(self._devices.gpus)
+        bus = own_credentials.network.bus(settings.vlan)
+        self._bus = addresses.parse_address(bus.endpoint)
+        self._facts = self._facts.with_gpus(self._devices.gpus)._replace(bus=bus.as_text())
         self._core = await self._new_core()
         self._log_notice(process)
         if not self._preloaded:  # Start an idle keeper, so that the first job need not wait.
@@ -296,8 +299,23 @@ class HostDaemon:
             if not self._bus.is_loopback():
                 self._shell.post(records.Located(await asyncio.to_thread(self._locate)))
 
-    async def _serve_until_the_gpus_change(self, process: Process) -> None:
-        work = (self._keep_tidy(), self._keep_locating(), self._keep_sampling_gpus(process))
+    async def _until_the_head_moves(self, process: Process) -> None:
+        """Return once the home has a new address for the bus, which training jobs must be given."""
+        while True:
+            await asyncio.sleep(SAMPLE_EVERY_S)
+            bus = self._port.bus
+            if self._port.linked and bus.as_text() != self._facts.bus:
+                saved = credentials(process.home, process.name).network.bus(bus.vlan)
+                if saved.endpoint == bus.endpoint:
+                    return
+
+    async def _serve_until_a_change(self, process: Process) -> None:
+        work = (
+            self._keep_tidy(),
+            self._keep_locating(),
+            self._keep_sampling_gpus(process),
+            self._until_the_head_moves(process),
+        )
         tasks = [asyncio.create_task(each) for each in work]
         self._is_sampling = True
         try:

@@ -6,10 +6,9 @@ needs no election, and loses nothing when one of its routers dies.
 
 from collections.abc import Sequence
 
-from gpubus.bus.directory import Directory
+from gpubus.bus.directory import Directory, held_against
 from gpubus.bus.meter import Meter
 from gpubus.messages.frames import Body, Frame, Refused
-from gpubus.messages.joining import RosterHeld
 from gpubus.messages.members import EVERYONE, Member, Roster
 from gpubus.model.effects import Effects
 from gpubus.model.router_rules import Rule
@@ -29,7 +28,7 @@ class RouterCore:
     ) -> None:
         self._me = me
         self._deny = deny
-        self._version = roster.version
+        self._roster = roster
         self._directory = Directory(roster)
         self.meter = Meter("routed", origin_s)
 
@@ -46,11 +45,11 @@ class RouterCore:
 
     def _on_roster(self, frame: Frame, roster: Roster) -> Effects:
         effects = Effects()
-        if roster.version > self._version:
-            self._version = roster.version
+        if roster.version > self._roster.version:
+            self._roster = roster
             self._directory = Directory(roster)
             effects.persist.append(roster)
-        effects.act.append(self._answer(frame, RosterHeld(version=self._version)))
+        effects.act.append(self._answer(frame, held_against(roster, self._roster)))
         return effects
 
     def _cross(self, frame: Frame, vlan: int) -> Frame:

@@ -1,15 +1,18 @@
 """The network as a home knows it: where each bus listens, and who the members are.
 
 The **head** is the home that runs the scheduler, and its `network.json` names every node that it
-runs. Any other home has joined, and knows only its own nodes, its user and their buses.
+runs. Any other home has joined, and knows only its own nodes, its user and their buses. Its
+files keep the addresses that it joined at, and `epoch.json` says where the head has moved since.
 """
 
 from pathlib import Path
 from typing import NamedTuple
 
+from gpubus.home.epoch_file import EpochFile
 from gpubus.home.files import read_record, write_record
 from gpubus.home.keys import KeyPair, read_key
 from gpubus.home.paths import Home
+from gpubus.messages.epochs import Whereabouts
 from gpubus.messages.members import SCHEDULER, BusAddress, Member, Roster
 from gpubus.messages.records import Record
 from gpubus.model.errors import GpubusError
@@ -39,6 +42,12 @@ class Network(Record, frozen=True, kw_only=True):
     def cluster_id(self) -> str:
         return self.cluster or self.member(SCHEDULER).key
 
+    def following(self, whereabouts: Whereabouts) -> "Network":
+        """Return a joined home's network, with each bus where it was last known to be."""
+        if not self.cluster:
+            return self
+        return self._replace(buses=tuple(map(whereabouts.address_of, self.buses)))
+
 
 class Credentials(NamedTuple):
     """All that one member needs to open a port."""
@@ -47,16 +56,27 @@ class Credentials(NamedTuple):
     member: Member
     keys: KeyPair
     lease: tuple[str, int] | None = None  # For a job's own key: its host, and its lease's number.
+    # These three let a port follow the head when it moves.
+    joined: Network | None = None  # As the home's file has it, with the addresses of that time.
+    whereabouts: Whereabouts = Whereabouts()
+    epoch_file: EpochFile | None = None
 
 
 def own_network(home: Home) -> Network | None:
-    return read_record(home.network, Network) if home.network.exists() else None
+    """Return the network of this home's nodes, with each bus where it was last known to be."""
+    if not home.network.exists():
+        return None
+    network = read_record(home.network, Network)
+    if not network.cluster:
+        return network
+    return network.following(EpochFile.of_nodes(home, network.cluster).read())
 
 
 def has_joined(home: Home) -> bool:
     """Return whether this home belongs to a cluster whose head is elsewhere."""
-    network = own_network(home)
-    return bool(network.cluster) if network else home.membership.exists()
+    if home.network.exists():
+        return bool(read_record(home.network, Network).cluster)
+    return home.membership.exists()
 
 
 def credentials(home: Home, name: str | None = None) -> Credentials:
@@ -66,7 +86,8 @@ def credentials(home: Home, name: str | None = None) -> Credentials:
     network = read_record(home.network, Network)
     member = network.member(name or network.user)
     path = home.user_key if member.name == network.user else home.node_key(member.name)
-    return Credentials(network, member, read_key(path))
+    epoch_file = EpochFile.of_nodes(home, network.cluster_id())
+    return _following(network, member, read_key(path), epoch_file)
 
 
 def _as_a_member(home: Home) -> Credentials:
@@ -78,7 +99,20 @@ def _as_a_member(home: Home) -> Credentials:
         )
     network = read_record(home.membership, Network)
     member = network.member(network.user)
-    return Credentials(network, member, read_key(own_key_file(home)))
+    epoch_file = EpochFile.of_user(home, network.cluster_id())
+    return _following(network, member, read_key(own_key_file(home)), epoch_file)
+
+
+def _following(network: Network, member: Member, keys: KeyPair, file: EpochFile) -> Credentials:
+    whereabouts = file.read()
+    return Credentials(
+        network.following(whereabouts),
+        member,
+        keys,
+        joined=network,
+        whereabouts=whereabouts,
+        epoch_file=file,
+    )
 
 
 def own_key_file(home: Home) -> Path:

@@ -43,7 +43,7 @@ class Shell:
         self.closed = False
         for port in ports:
             self._loop.add_reader(port.fd, self._step)
-        self._checker = self._loop.call_later(CHECK_EVERY_S, self._check_ports)
+        self._checker = self._plan_a_check()
         self.wake()
 
     def post(self, event: object) -> None:
@@ -117,9 +117,12 @@ class Shell:
         else:
             self._ports[0].send(*sends)
 
+    def _plan_a_check(self) -> asyncio.TimerHandle:
+        delay_s = min((port.check_every_s() for port in self._ports), default=CHECK_EVERY_S)
+        return self._loop.call_later(delay_s, self._check_ports)
+
     def _check_ports(self) -> None:
-        """Keep each port alive, and rebuild the socket of one whose bus has gone quiet."""
-        self._checker = self._loop.call_later(CHECK_EVERY_S, self._check_ports)
+        """Keep each port alive, and rebuild the socket of one whose bus has gone quiet or moved."""
         for port in self._ports:
             if port.gone_quiet(now_s()):
                 self._loop.remove_reader(port.fd)
@@ -127,4 +130,6 @@ class Shell:
                 self._loop.add_reader(port.fd, self._step)
             for note in port.take_notes():
                 self._note(note)
+        if not self.closed:
+            self._checker = self._plan_a_check()
         self.wake()

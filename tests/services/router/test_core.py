@@ -108,5 +108,5 @@ def test_it_keeps_only_a_newer_roster_and_says_which_it_has():
 
     newer = Roster(version=5, members=(Member(name="new", role="host", vlans=(20,)),))
     assert push(newer) == ([newer], RosterHeld(version=5))
-    assert push(Roster(version=4)) == ([], RosterHeld(version=5))
+    assert push(Roster(version=4)) == ([], RosterHeld(version=5, roster=newer))
     assert carried(router, "new", (10,)) == [(10, 20)]

@@ -6,9 +6,10 @@ from math import inf
 from typing import TypeVar
 
 from gpubus.bus.calls import Operation
-from gpubus.bus.port import CHECK_EVERY_S, Port
+from gpubus.bus.port import Port
 from gpubus.home.machine import now_s
-from gpubus.home.network import Credentials
+from gpubus.home.network import Credentials, Network
+from gpubus.messages.epochs import Whereabouts
 from gpubus.model.effects import Note
 from gpubus.model.errors import GpubusError, Unreachable
 from gpubus.services.client.core import ClientCore
@@ -43,12 +44,20 @@ class Session:
     ) -> None:
         self.user = credentials.member.name
         self.role = credentials.member.role
-        self.network = credentials.network
+        self._network = credentials.network
         self.core = new_core(patience_s, quiet=quiet)
         self._port = Port(credentials, vlan, for_a_command=True)
         self._on_note = on_note
         self._check_at_s = now_s() + TICK_S
         self._closed = False
+
+    @property
+    def network(self) -> Network:
+        """The member's network, with the addresses that the session has found by now."""
+        return self._network.following(self.whereabouts())
+
+    def whereabouts(self) -> Whereabouts:
+        return self._port.whereabouts()
 
     def diagnosis(self) -> str | None:
         return self._port.diagnosis()
@@ -105,9 +114,9 @@ class Session:
         for note in effects.notes:
             self._on_note(note)
         if self.core.now_s >= self._check_at_s:
-            self._check_at_s = self.core.now_s + CHECK_EVERY_S
             if self._port.gone_quiet(self.core.now_s):
                 self._port.reopen()
+            self._check_at_s = self.core.now_s + self._port.check_every_s()
             if any(note.event == "key_refused" for note in self._port.take_notes()):
                 raise Unreachable("this user's key was turned away.")
         return effects.wake_at_s

@@ -1,9 +1,9 @@
-"""`join`: makes this home a member of the cluster that a token is for."""
+"""`join`: makes this home a member of the cluster that a token is for, or follows a moved head."""
 
 import argparse
 import sys
 
-from gpubus.cli.arguments import add_emulate_gpus
+from gpubus.cli.arguments import add_emulate_gpus, checked
 from gpubus.cli.at_boot import add_at_boot, at_boot
 from gpubus.cli.main import Action
 from gpubus.cli.service_summary import describe_services
@@ -13,14 +13,25 @@ from gpubus.cluster.local import control
 from gpubus.cluster.local.control_lock import control_lock
 from gpubus.cluster.local.settings_file import Draft
 from gpubus.cluster.membership import join
+from gpubus.cluster.membership.moved_head import follow_head
 from gpubus.cluster.membership.tokens import MAX_CHARS, parse_token
+from gpubus.home.addresses import parse_address
 from gpubus.home.paths import Home
+from gpubus.home.presence import SUPERVISOR, running
 from gpubus.messages.members import PEOPLE
+from gpubus.model.errors import InputError
+from gpubus.services.host.accounts.exposure import exposures
 
 
 def define_join(parser: argparse.ArgumentParser) -> Action:
     parser.add_argument(
-        "token", metavar="TOKEN", help="from `gpubus invite`; - reads it from stdin"
+        "token", nargs="?", metavar="TOKEN", help="from `gpubus invite`; - reads it from stdin"
+    )
+    parser.add_argument(
+        "--head",
+        type=checked(parse_address),
+        metavar="ADDR",
+        help="the head has moved to this HOST:PORT; a home that has joined needs no token for this",
     )
     add_emulate_gpus(parser)
     add_at_boot(parser)
@@ -28,9 +39,14 @@ def define_join(parser: argparse.ArgumentParser) -> Action:
 
 
 def _join(arguments: argparse.Namespace) -> int:
+    if arguments.token is None:
+        return _follow_the_head(arguments)
     token = parse_token(
         sys.stdin.read(MAX_CHARS + 1) if arguments.token == "-" else arguments.token
     )
+    if head := arguments.head:
+        port = head.port or parse_address(token.endpoint).port
+        token = token._replace(endpoint=head._replace(port=port).endpoint())
     home = Home.locate()
     with control_lock(home):
         member, set_aside = join.join(home, token, arguments.emulate_gpus)
@@ -44,6 +60,27 @@ def _join(arguments: argparse.Namespace) -> int:
                 lifecycle.restart(home, say)
     if has_services:
         describe_services(home)
+    if member.role == "host":
+        for sentence in exposures(home):
+            say(sentence)
     if member.role in PEOPLE:
         say("try it: gpubus run -- python train.py")
+    return 0
+
+
+def _follow_the_head(arguments: argparse.Namespace) -> int:
+    if arguments.head is None:
+        raise InputError(
+            "give the TOKEN that `gpubus invite` printed.\n"
+            "If this home has joined already and its head has moved, give --head ADDRESS:PORT."
+        )
+    if arguments.emulate_gpus is not None or arguments.at_boot is not None:
+        raise InputError("with no token, --head takes no other option.\nGive those to `gpubus up`.")
+    home = Home.locate()
+    with control_lock(home):
+        epoch = follow_head(home, arguments.head).epoch
+        say(f"this home now follows the head at {arguments.head}, in epoch {epoch.number}.")
+        if running(home, SUPERVISOR):  # Its services may be of a release that does not follow.
+            lifecycle.restart(home, say)
+            describe_services(home)
     return 0

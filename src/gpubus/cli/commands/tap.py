@@ -7,12 +7,11 @@ import time
 from collections.abc import Generator
 from contextlib import closing, suppress
 from itertools import islice
+from math import inf
 from typing import get_args
 
-import zmq
-
 from gpubus.api.connection.locate import find_cluster
-from gpubus.bus.sockets import new_socket, use_keys
+from gpubus.bus.subscriber import Subscriber
 from gpubus.bus.topics import parties
 from gpubus.cli.arguments import count
 from gpubus.cli.connection import connect
@@ -83,18 +82,17 @@ def _members_of(vlan: int, mine: Credentials) -> set[str]:
 
 def _published(mine: Credentials) -> Generator[tuple[str, Frame], None, None]:
     """Yield each topic and frame that our own bus publishes, for ever."""
-    bus = mine.network.bus(mine.member.vlans[0])
-    with new_socket(zmq.Context.instance(), zmq.SUB) as socket:
-        use_keys(socket, mine.keys, bus.key)
-        socket.ipv6 = "[" in bus.publish_endpoint
-        socket.subscribe("vlan.")
-        socket.connect(bus.publish_endpoint)
-        if not socket.poll(3000):
-            say(f"nothing yet from {bus.publish_endpoint}; `gpubus doctor` checks the way there.")
+    with closing(Subscriber(mine, "vlan.")) as subscriber:
+        published = subscriber.receive(timeout_s=3)
+        if published is None:
+            endpoint = subscriber.port.bus.publish_endpoint
+            say(f"nothing yet from {endpoint}; `gpubus doctor` checks the way there.")
         while True:
-            name, data = socket.recv_multipart()
-            with suppress(BadFrame):
-                yield name.decode(), decode(data)
+            if published:
+                name, data = published
+                with suppress(BadFrame):
+                    yield name.decode(), decode(data)
+            published = subscriber.receive(timeout_s=inf)
 
 
 def _as_json(topic: str, frame: Frame) -> str:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from gpubus.bus.link import Link
 from gpubus.cluster.local.nodes import Node, nodes_of
 from gpubus.cluster.local.provision import listen_address, provision
+from gpubus.home.epoch_file import may_be_fenced
 from gpubus.home.files import locked, write_durably
 from gpubus.home.paths import Home
 from gpubus.home.settings import NodeSettings, Settings, parse_settings, read_settings
@@ -29,6 +30,10 @@ def serve_home(home: Home, role: str, name: str | None, *, console: bool, applie
     if applied:
         settings = parse_settings(home.applied_settings.read_text("utf-8"), home.settings)
     else:
+        if may_be_fenced(home):
+            from gpubus.cluster.local.step_down import step_down_if_fenced
+
+            step_down_if_fenced(home)
         _ensure_settings_file(home)
         settings = read_settings(home.settings)
     nodes = nodes_of(settings, home.settings)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from gpubus.cluster.local.nodes import Node, nodes_of
 from gpubus.cluster.local.stop_processes import stop_services
 from gpubus.home import collector
+from gpubus.home.epoch_file import may_be_fenced
 from gpubus.home.logs import open_log
 from gpubus.home.paths import Home, make_private
 from gpubus.home.presence import (
@@ -65,6 +66,11 @@ class Supervisor:
         self._signals = _signal_pipe()
         self._presence = Presence(home, SUPERVISOR, SUPERVISOR)
         self._log = open_log(home, SUPERVISOR, console=console)
+        self._notice = None
+        if may_be_fenced(home):
+            from gpubus.cluster.local.step_down import step_down_if_fenced
+
+            self._notice = step_down_if_fenced(home)
         text = read_text(home.settings)
         settings = parse_settings(text, home.settings)
         nodes = nodes_of(settings, home.settings)
@@ -94,7 +100,7 @@ class Supervisor:
                 self._keep_running(child)
             if not self._ready and self._all_ready():
                 self._ready = True
-                self._presence.reach("ready")
+                self._presence.reach("ready", self._notice)
                 self._log.info("ready")
             settled = self._ready and all(child.process for child in self._children)
             readable, _, _ = select.select([self._signals], [], [], None if settled else 0.01)

@@ -17,6 +17,7 @@ from gpubus.home import addresses
 from gpubus.home.keys import KeyPair
 from gpubus.home.machine import boot_id, machine_id
 from gpubus.home.network import Credentials, Network
+from gpubus.messages.epochs import Whereabouts
 from gpubus.messages.frames import Ack, Hello
 from gpubus.messages.joining import Join, Welcome
 from gpubus.messages.members import BUS, SCHEDULER, BusAddress, Invitation, Member
@@ -28,9 +29,10 @@ ANSWER_S = 15.0
 _RELISTEN = "Have its bus listen on an address that this machine reaches, and get a new token."
 
 
-def present_token(token: Token, keys: KeyPair) -> Welcome:
+def present_token(token: Token, keys: KeyPair) -> tuple[Welcome, Whereabouts]:
     """Ask the cluster to admit the public half of `keys`, and return its welcome.
 
+    The second value is what the bus said of the head and its standby.
     With the same keys it is safe to repeat.
     """
     _check_reachable(token)
@@ -53,12 +55,13 @@ def present_token(token: Token, keys: KeyPair) -> Welcome:
             raise _why_not_admitted(token, session) from None
         join = Join(key=keys.public, machine=machine_id(), boot=boot_id())
         try:
-            return session.run(call(session.core, SCHEDULER, join, Welcome, ANSWER_S))
+            welcome = session.run(call(session.core, SCHEDULER, join, Welcome, ANSWER_S))
         except Unreachable:
             raise Unreachable(
                 f"the bus at {token.endpoint} took the token, but the scheduler does not answer.\n"
                 "The head, or a router on the way, is down. Run the same command when it is back."
             ) from None
+        return welcome, session.whereabouts()
 
 
 def _check_reachable(token: Token) -> None:

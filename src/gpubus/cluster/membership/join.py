@@ -11,6 +11,7 @@ from gpubus.cluster.local import control
 from gpubus.cluster.local.settings_file import Draft
 from gpubus.cluster.membership.handshake import present_token
 from gpubus.cluster.membership.tokens import Token
+from gpubus.home.epoch_file import EpochFile
 from gpubus.home.files import read_record, write_durably, write_record
 from gpubus.home.keys import KeyPair, ensure_key
 from gpubus.home.network import Network, credentials, keep_roster, own_network, roster_of
@@ -25,6 +26,8 @@ from gpubus.services.client import operations
 _CLUSTER_FILES = (
     "gpubus.toml",
     "network.json",
+    "epoch.json",
+    "head-epoch.json",
     "keys",
     "scheduler",
     "store",
@@ -52,14 +55,17 @@ def join(home: Home, token: Token, emulate_gpus: str | None = None) -> Joined:
     # The new key is kept here until the end, so that a join that is cut short can be run again.
     staged = home.state / "joining" / f"{token.keys().public.encode().hex()[:16]}.key"
     keys = ensure_key(staged)
-    welcome = present_token(token, keys)
+    welcome, whereabouts = present_token(token, keys)
     set_aside = (
         _set_aside(home) if in_another_cluster or _has_stray_settings(home, network) else None
     )
     if welcome.member.role in PEOPLE:
         _become_a_user(home, welcome, keys)
+        epoch_file = EpochFile.of_user(home, welcome.cluster)
     else:
         _become_a_node(home, welcome, keys, emulate_gpus)
+        epoch_file = EpochFile.of_nodes(home, welcome.cluster)
+    epoch_file.keep(whereabouts)
     shutil.rmtree(staged.parent)
     return Joined(welcome.member, set_aside)
 
