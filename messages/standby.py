@@ -97,7 +97,9 @@ class CopyOffer(Record, frozen=True, kw_only=True):
     """Store to standby: one part's files. They can be read until that part is next asked for."""
 
     made_at: Finite  # When the head was last known to be like this, by its own clock.
-    files: tuple[OfferedFile, ...]
+    files: tuple[OfferedFile, ...]  # The part's database is the last.
+    version: str  # Of the head's gpubus.
+    machine: str  # The id of the head's machine.
 
 
 class AskDigests(Record, frozen=True, kw_only=True):

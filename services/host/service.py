@@ -41,6 +41,7 @@ from gpubus.services.host.keeper.registry import live_keepers
 from gpubus.services.host.ledger import Ledger
 from gpubus.services.host.path_checks import PathChecker
 from gpubus.services.host.shutdown_socket import Command, ShutdownServer, Workload
+from gpubus.services.host.standby.hook import StandbyHook
 from gpubus.services.host.workshop.facts import HostFacts
 from gpubus.services.host.workshop.launch.launch_specs import SYNTHETIC_ARGV, synthetic_env
 from gpubus.services.host.workshop.processes import warm
@@ -174,8 +175,9 @@ class HostDaemon:
             self._pool.give_back(await self._pool.take(None), None)
         self._port = Port(own_credentials)
         self._failures = []
+        standby = StandbyHook(self._core, process, lambda: self._shell.wake(), self._locate)
         self._shell: Shell = Shell(
-            self._core,
+            standby,
             [self._port],
             note=process.note,
             persist=self._ledger.commit,
@@ -204,6 +206,7 @@ class HostDaemon:
         shutdown_server.close()
         self._workshops.close()
         self._shell.close()
+        standby.close()
 
     async def _new_core(self) -> HostCore:
         settings = self._settings

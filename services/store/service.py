@@ -14,12 +14,15 @@ from gpubus.messages.files import GetChunks, PutLog
 from gpubus.messages.frames import Frame, Refused
 from gpubus.model.effects import Effects, answer, warning
 from gpubus.runtime.database import FOR_BLOBS, CannotWrite, open_database
+from gpubus.runtime.head_copy.layout import lacks_packs_marker, packs_folder
 from gpubus.runtime.process import Process
 from gpubus.runtime.shell import Shell
 from gpubus.services.store.changes import Quotas
 from gpubus.services.store.core import StoreCore
+from gpubus.services.store.missing_packs import forget_missing_packs
 from gpubus.services.store.packs import Packs
 from gpubus.services.store.shelf import MIGRATIONS, SqliteShelf
+from gpubus.services.store.standby_server import StandbyServer
 
 LEAVE_FREE_BYTES = 256 * 2**20  # For the journal, which shares its disk.
 
@@ -66,12 +69,22 @@ async def serve(process: Process, settings: StoreSettings) -> None:
         keep_logs_s=settings.keep_logs,
     )
     with closing(open_database(path, MIGRATIONS, FOR_BLOBS)) as db:
-        shelf = SqliteShelf(db, partial(_room_bytes, path), Packs(path.with_name("packs")))
-        core = _CommittingCore(quotas, shelf)
+        packs = Packs(packs_folder(process.home))
+        if (notice := lacks_packs_marker(process.home)).exists():
+            if count := forget_missing_packs(db, packs_folder(process.home)):
+                process.log.warning("snapshots_lost", count=count)
+            notice.unlink()
+        shelf = SqliteShelf(db, partial(_room_bytes, path), packs)
         port = Port(credentials(process.home, process.name))
-        shell = Shell(core, [port], note=process.note, after_step=lambda: process.announce(port))
+        core = StandbyServer(
+            _CommittingCore(quotas, shelf), process.home, port.vlan, wake=lambda: shell.wake()
+        )
+        shell: Shell = Shell(
+            core, [port], note=process.note, after_step=lambda: process.announce(port)
+        )
         await process.stopping.wait()
         shell.close()
+        core.close()
 
 
 def _room_bytes(path: Path) -> int:

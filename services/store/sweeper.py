@@ -8,7 +8,7 @@ come in order, and so no pack is rewritten just before the rest of its chunks ar
 import sqlite3
 from collections import deque
 
-from gpubus.runtime.database import CannotWrite, transaction
+from gpubus.runtime.database import CannotWrite, transaction, truncate_log
 from gpubus.services.store.chunk_table import ChunkTable
 
 CHUNKS_IN_A_SWEEP = 900
@@ -85,5 +85,5 @@ class Sweeper:
         (still_free,) = self._db.execute("PRAGMA freelist_count").fetchone()
         if 0 < still_free < free_pages:
             return False
-        self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        truncate_log(self._db)
         return True

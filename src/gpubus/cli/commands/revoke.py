@@ -8,6 +8,7 @@ from gpubus.cli.main import Action
 from gpubus.cli.terminal import listed, say
 from gpubus.cluster.membership import invite
 from gpubus.home.tables import node_name
+from gpubus.services.client import operations
 
 
 def define_revoke(parser: argparse.ArgumentParser) -> Action:
@@ -21,9 +22,21 @@ def define_revoke(parser: argparse.ArgumentParser) -> Action:
 
 def _revoke(arguments: argparse.Namespace) -> int:
     with connect() as session:
+        invite.require_admin(session, "revoke")
+        standby = session.run(operations.list_members(session.core)).roster.standby
         listing = invite.revoke(session, arguments.name)
     ended = f" That ends {listed(listing.ended)}." if listing.ended else ""
     say(f"{arguments.name} is revoked.{ended}")
     if listing.behind:
         say(f"not yet told, and told as soon as they are back: {', '.join(listing.behind)}.")
+    if standby and standby.host == arguments.name:
+        say(
+            f"{standby.host} was the standby, and cannot now be told to delete the head's keys.\n"
+            "Delete the folder `standby` in its home. Name another with: gpubus standby HOST"
+        )
+    elif standby and standby.host in listing.behind:
+        say(
+            f"the standby {standby.host} does not have this revocation yet.\n"
+            f"If it takes over before it is back, revoke {arguments.name} again."
+        )
     return 0

@@ -1,0 +1,1 @@
+"""What a host does while it is the standby: it keeps a copy of the head, and the roster."""
