@@ -83,6 +83,9 @@ GROUPS = {
         "resume": Command("give a drained host jobs again", "box2"),
         "forget": Command("give up on a silent host and its jobs", "box2"),
     },
+    "survive a dead head": {
+        "standby": Command("keep a copy of the head on another host", "box2"),
+    },
     "train and experiment": {
         "federate": Command("train on data that stays on its machines", "fashion.toml"),
         "split": Command("train a model that is cut between clients and a server", "fashion.toml"),
