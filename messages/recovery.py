@@ -83,6 +83,9 @@ class AskHistory(Record, frozen=True, kw_only=True):
     after: Natural
     numbers: tuple[Natural, ...] = ()
     with_roster: bool = False
+    # Before it answers, the host spends every lease number up to this one. So a grant from the lost
+    # history that is still on its way can start nothing.
+    refuse_through: Natural = 0
 
 
 class History(Record, frozen=True, kw_only=True):

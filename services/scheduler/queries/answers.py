@@ -1,12 +1,15 @@
 """The scheduler's answers to clients' questions: watch and list."""
 
 import heapq
+from collections.abc import Mapping
+from functools import partial
 from math import inf
 from operator import attrgetter
 
 import gpubus
 from gpubus.messages.asking import HostList, JobList, ListEnded, ListHosts, ListJobs, WatchJobs
 from gpubus.messages.frames import Ack, Frame, Refused
+from gpubus.messages.jobs import Job
 from gpubus.model.effects import Effects, Send, answer
 from gpubus.model.errors import pruned_message
 from gpubus.services.scheduler.explain.forecast import Forecaster
@@ -39,8 +42,7 @@ class Answers:
             case ListEnded(since_at=since_at, before=before):
                 last_end_at, last_id = before or (inf, 0)
                 jobs = state.archive.ended_between(since_at, (last_end_at, int(last_id)))
-                page = Page(Explainer(state, self._cycle, self._logistics, {}), {})
-                return answer(frame, page.of(jobs, fold=False))
+                return answer(frame, self._page({}).of(jobs, fold=False))
             case ListHosts():
                 views = tuple(host.view() for host in state.hosts.values())
                 return answer(
@@ -96,5 +98,15 @@ class Answers:
         ended = () if selection.unfinished else finished(state, selection, after_id)
         jobs = heapq.merge(unfinished(state, selection, after_id), ended, key=attrgetter("id"))
         starts_at = self._forecaster.starts_at if query.foresee else {}
-        explainer = Explainer(state, self._cycle, self._logistics, starts_at)
-        return Page(explainer, starts_at).of(jobs, fold=query.fold)
+        return self._page(starts_at).of(jobs, fold=query.fold)
+
+    def _page(self, starts_at: Mapping[int, float]) -> Page:
+        explainer = Explainer(self._state, self._cycle, self._logistics, starts_at)
+        return Page(partial(self._describe, explainer), starts_at)
+
+    def _describe(self, explainer: Explainer, job: Job) -> Job:
+        """Return the job as a user is shown it. The head's own troubles come before all else."""
+        state = self._state
+        if state.why_not_granting and job.id in state.queue:
+            return job._replace(reason=state.why_not_granting, blocked=True)
+        return explainer.describe(job)

@@ -4,7 +4,7 @@ If asked, a page **folds** the jobs of one sweep that are in the same state into
 a sweep of 100,000 jobs is a few lines. Running jobs, reruns and jobs with a warning stay apart.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby, islice
 from operator import attrgetter
 
@@ -13,7 +13,6 @@ from gpubus.messages.jobs import FINAL_STATES, Job
 from gpubus.messages.levels import LEVEL, LEVEL_OF_0_3
 from gpubus.messages.limits import MAX_JOB_BYTES, text_bytes
 from gpubus.model.ranges import merged
-from gpubus.services.scheduler.explain.why_waiting import Explainer
 
 PAGE_JOBS = 1000
 PAGE_ENDED_JOBS = 4000  # Folded or not, each is read from the journal while all else waits.
@@ -26,8 +25,8 @@ _BYTES_PER_RANGE = 20
 class Page:
     """Collects jobs until it is as long, or as large, as one answer may be."""
 
-    def __init__(self, explainer: Explainer, starts_at: Mapping[int, float]) -> None:
-        self._explainer = explainer
+    def __init__(self, describe: Callable[[Job], Job], starts_at: Mapping[int, float]) -> None:
+        self._describe = describe
         self._starts_at = starts_at
         self._jobs: list[Job] = []
         self._folds: dict[object, _Folding] = {}
@@ -52,7 +51,7 @@ class Page:
 
     def _add(self, job: Job) -> bool:
         """Add the job if it fits, and return whether it did. A page's first job always fits."""
-        job = self._explainer.describe(job)
+        job = self._describe(job)
         self._room_bytes -= _rough_bytes(job)
         if fits := self._room_bytes >= 0 or not (self._jobs or self._folds):
             self._jobs.append(job)
@@ -61,7 +60,7 @@ class Page:
     def _fold(self, run: list[Job]) -> None:
         first = run[0]
         if (key := (first.sweep, first.state, first.held)) not in self._folds:
-            job = self._explainer.describe(first)
+            job = self._describe(first)
             self._folds[key] = _Folding(job._replace(spec=job.spec._replace(argv=())))
             self._room_bytes -= _rough_bytes(job)
         self._room_bytes -= _BYTES_PER_RANGE * self._folds[key].add(run, self._starts_at)

@@ -65,6 +65,7 @@ class ClusterState:
         self.config = config
         self.archive = archive
         self.last_job_id = recovered.last_job_id
+        self.why_not_granting: str | None = None  # It is the reason of every job in the queue.
 
         # The unfinished jobs in the order of their ids, and the hosts in the order of their names.
         self._jobs: dict[int, Job] = {}
@@ -149,6 +150,10 @@ class ClusterState:
         self.backlog.top_up_sweeps()
         return effects
 
+    def on_granting_stopped(self, why: str | None) -> None:
+        """Record why no job at all may be granted for now, or with None that they may be."""
+        self.why_not_granting = why
+
     def end_cycle(self, now_s: float) -> None:
         """Close a granting cycle, leaving the queue in order for whoever lists it."""
         self._just_freed.clear()
@@ -196,13 +201,17 @@ class ClusterState:
         env = notice_specs.environment_for(job.spec, self.env_of(job.id) or b"")
         sources = sources_for(job, lease, self.files) if job.spec.snapshot else ()
         account = self.account_of(job.user)
-        return lease_frames.grant_frame(job, lease, inventory, env, account, sources)
+        grant = lease_frames.grant_for(job, lease, inventory, env, account, sources)
+        is_admins = job.user in self._admin_names
+        shared_paths = () if is_admins else self.config.shared_paths
+        return Send(lease.host, grant._replace(is_admins=is_admins, shared_paths=shared_paths))
 
     # Members and hosts.
 
     def set_roster(self, roster: Roster) -> None:
         self.roster = roster
         self._member_names = {member.name for member in roster.members}
+        self._admin_names = {member.name for member in roster.members if member.role == "admin"}
         self._logins = {member.name: member.account for member in roster.members if member.account}
 
     def account_of(self, user: str) -> str | None:

@@ -13,14 +13,14 @@ def stop_frame(job: Job, lease: Lease) -> Send:
     return Send(lease.host, StopLease(job_id=job.id, user=job.user, number=lease.number))
 
 
-def grant_frame(
+def grant_for(
     job: Job,
     lease: Lease,
     host: Inventory,
     env: bytes,
     account: str | None,
     sources: tuple[Source, ...],
-) -> Send:
+) -> LeaseGrant:
     """Return the grant for a lease's host, with as much of the environment as that host may see."""
     if lease.is_rendezvous:  # Its host knows the command, and needs nothing of the user's.
         spec = JobSpec(argv=(b"gpubus-rendezvous",), gpus=0, time_s=job.spec.time_s, grace_s=1.0)
@@ -31,7 +31,7 @@ def grant_frame(
         env = pack_env({name: value for name, value in unpack_env(env).items() if name in names})
     if (index := job.spec.array_index) is not None:
         env += b"\0GPUBUS_ARRAY_INDEX=%d" % index  # A name's last value counts.
-    grant = LeaseGrant(
+    return LeaseGrant(
         job_id=job.id,
         user=job.user,
         lease=lease,
@@ -47,7 +47,6 @@ def grant_frame(
         full_level=levels.LEVEL,
         waited_s=max((job.granted_at or 0.0) - job.submitted_at, 0.0),
     )
-    return Send(lease.host, grant)
 
 
 def public_grant(job: Job) -> LeaseGrant:
