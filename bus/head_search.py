@@ -68,6 +68,8 @@ class HeadSearch:
             if address.endpoint != current.endpoint:
                 scout = self._scouts.get(address.endpoint) or self._send_scout(address)
                 if scout.has_found_a_bus() and self._is_worth_a_move(scout, is_linked=is_linked):
+                    if scout.answer:
+                        self.on_answer(scout.answer, address)
                     return address
         return None
 

@@ -62,7 +62,9 @@ def standby(tmp_path, head, monkeypatch):
     network = own_network(head)
     key = ensure_key(home.node_key("box")).public
     box = Member(name="box", role="host", vlans=(20,), key=key, joined=True)
-    joined = Network(user="", buses=(network.bus(20),), members=(box,), cluster=network.cluster_id())
+    joined = Network(
+        user="", buses=(network.bus(20),), members=(box,), cluster=network.cluster_id()
+    )
     write_record(home.network, joined)
     told = []
     for bus in network.buses:
@@ -166,7 +168,11 @@ def test_a_fenced_head_becomes_a_member_though_it_crashes_at_any_step(head, stan
 
         return step
 
-    for owner, name in [(step_down, "write_record"), (step_down, "write_durably"), (shutil, "move")]:
+    for owner, name in [
+        (step_down, "write_record"),
+        (step_down, "write_durably"),
+        (shutil, "move"),
+    ]:
         monkeypatch.setattr(owner, name, crashing(getattr(owner, name)))
     news = None
     for attempt in count():  # Each gets a step further than the one before.

@@ -9,6 +9,7 @@ import hashlib
 import os
 import socket
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 from gpubus.bus.headship import Headship, is_genuine, proven
@@ -129,14 +130,16 @@ def answering_head(copy: Home, home: Home) -> BusAddress | None:
     this once any head in `home` has been stopped.
     """
     network = read_record(copy.network, Network)
-    ours = main_bus(network)
-    standby = roster_of(copy, bus_name(ours.vlan)).standby
+    standby = roster_of(copy, bus_name(main_bus(network).vlan)).standby
     heard = EpochFile.of_user(home, network.cluster_id()).read()
     others = (*(standby.buses if standby else ()), *heard.epoch.buses, *heard.standby)
     scheduler = network.member(SCHEDULER)
     keys = read_key(copy.node_key(SCHEDULER))
-    addresses = [ours, *_others_like(ours, others)]
-    return next((each for each in addresses if ask_at(each, scheduler, keys, None)), None)
+    # Any of a head's buses will do, since this machine may be on only one of its networks.
+    addresses = dict.fromkeys((*network.buses, *others))
+    with ThreadPoolExecutor(len(addresses)) as pool:
+        scouts = pool.map(lambda address: ask_at(address, scheduler, keys, None), addresses)
+        return next((scout.address for scout in scouts if scout), None)
 
 
 def _others_like(ours: BusAddress, buses: Iterable[BusAddress]) -> list[BusAddress]:

@@ -60,7 +60,7 @@ def step_down_if_fenced(home: Home) -> str | None:
     return (
         f"this home is no longer the head: {new_head} has taken over, in epoch "
         f"{plan.successor.number}, and this home is now a member there.\n"
-        f"Its journal and its Store are kept in {home.set_aside / plan.set_aside}."
+        f"Its journal, its Store and its backups are kept in {home.set_aside / plan.set_aside}."
     )
 
 
@@ -108,8 +108,8 @@ def _carry_out(home: Home, plan: StepDown) -> None:
 def _heads_files(home: Home, network: Network) -> list[Path]:
     buses = [bus_name(bus.vlan) for bus in network.buses]
     keys = [home.node_key(name) for name in (SCHEDULER, STORE, *buses)]
-    databases = [home.journal.parent, home.shelf.parent]
-    return [*databases, *keys, *map(home.roster, buses), head_epoch_path(home)]
+    folders = [home.journal.parent, home.shelf.parent, home.backups]
+    return [*folders, *keys, *map(home.roster, buses), head_epoch_path(home)]
 
 
 def _join_the_successor(home: Home, plan: StepDown) -> None:

@@ -33,6 +33,7 @@ _CLUSTER_FILES = (
     "store",
     "hosts",
     "rosters",
+    "backups",
     "logs",
 )
 

@@ -8,8 +8,11 @@ the home is either the standby that it was or the head, and the command can be r
 import shutil
 import socket
 from collections.abc import Callable
+from contextlib import closing, suppress
 from typing import NamedTuple
 
+from gpubus.api.connection.blocking import Session
+from gpubus.bus.calls import call
 from gpubus.cluster.boot import lifecycle
 from gpubus.cluster.local import head_epoch
 from gpubus.cluster.local.listen_address import check_is_local
@@ -19,11 +22,12 @@ from gpubus.home.addresses import WILDCARDS, Address, parse_address
 from gpubus.home.epoch_file import read_head_epoch
 from gpubus.home.files import read_record
 from gpubus.home.machine import now_s
-from gpubus.home.network import Network, has_joined, own_network
+from gpubus.home.network import Network, credentials, has_joined, own_network
 from gpubus.home.paths import Home
 from gpubus.home.presence import all_running
 from gpubus.home.standby import StandbyFolder
-from gpubus.messages.members import Roster, Standby
+from gpubus.messages.frames import BusQuery, BusReport
+from gpubus.messages.members import BusAddress, Roster, Standby, bus_name
 from gpubus.messages.recovery import Rollback
 from gpubus.model.errors import GpubusError, InputError
 from gpubus.model.units import format_duration
@@ -77,7 +81,7 @@ def _plan(home: Home, listen: Address | None) -> _Plan:
     copy = Home(folder.copy, folder.copy)
     with folder.held_still():
         main_vlan = head_epoch.main_bus(read_record(copy.network, Network)).vlan
-        alive = head_epoch.answering_head(copy, home)
+        alive = head_epoch.answering_head(copy, home) or _head_behind_routers(copy, own)
     if alive:
         raise GpubusError(
             f"the head still answers, at {parse_address(alive.endpoint)}, so nothing was changed.\n"
@@ -93,6 +97,20 @@ def _plan(home: Home, listen: Address | None) -> _Plan:
     for address in chosen.values():
         _check_can_listen(address)
     return _Plan(roster, standby, chosen)
+
+
+def _head_behind_routers(copy: Home, own: Network) -> BusAddress | None:
+    """Return the head's bus if it answers through routers, the only way that some homes have."""
+    admin = credentials(copy)  # The admin's key is admitted on every VLAN.
+    main_bus = head_epoch.main_bus(admin.network)
+    for bus in own.buses:
+        if bus.router:
+            on_that_bus = admin._replace(network=admin.network._replace(buses=(bus,)))
+            session = Session(on_that_bus, vlan=bus.vlan, patience_s=head_epoch.ANSWER_S)
+            with closing(session), suppress(GpubusError):
+                session.run(call(session.core, bus_name(main_bus.vlan), BusQuery(), BusReport))
+                return main_bus
+    return None
 
 
 def _listen_addresses(standby: Standby) -> dict[int, Address]:
