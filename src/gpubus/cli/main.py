@@ -85,6 +85,7 @@ GROUPS = {
     },
     "survive a dead head": {
         "standby": Command("keep a copy of the head on another host", "box2"),
+        "takeover": Command("make this standby the head, once the head is dead"),
     },
     "train and experiment": {
         "federate": Command("train on data that stays on its machines", "fashion.toml"),
