@@ -121,6 +121,7 @@ class AskSegment(Record, frozen=True, kw_only=True):
     file: OfferedFile
     segment: Natural
     held: bytes = b""  # The digests of the pages that the standby has there, end to end.
+    most_pages: Natural | None = None  # If more differ, the rest are asked for again.
 
 
 class ChangedPages(Record, frozen=True, kw_only=True):

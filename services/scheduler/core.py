@@ -31,6 +31,7 @@ from gpubus.services.scheduler.members.job_keys import JobKeys
 from gpubus.services.scheduler.members.membership import Membership
 from gpubus.services.scheduler.members.roster_sync import RosterSync
 from gpubus.services.scheduler.members.run_keys import RunKeys
+from gpubus.services.scheduler.members.standbys import Standbys
 from gpubus.services.scheduler.queries.answers import Answers
 from gpubus.services.scheduler.state.cluster import ClusterState
 
@@ -76,6 +77,7 @@ class SchedulerCore:
         self._roster_sync = RosterSync(state)
         self._membership = Membership(state, self._roster_sync)
         self._run_keys = RunKeys(state, self._roster_sync)
+        self._standbys = Standbys(state, self._roster_sync)
         self._job_keys = JobKeys(state)
         self._admission_has_news = False  # A host or the Store has answered it in this batch.
         self._chores_at_s = -inf  # When the slow timers are next due.
@@ -97,6 +99,9 @@ class SchedulerCore:
                 continue
             elif isinstance(event.body, _ANSWERED_LAST):
                 questions.append(event)
+            elif Standbys.takes(event):
+                effects += self._standbys.on_frame(event, now_s)
+                self._chores_at_s = -inf
             elif event.role in ("host", "store"):
                 effects += self._on_report(event, now_s)
             else:
@@ -162,6 +167,7 @@ class SchedulerCore:
             return self._logistics.on_host_frame(frame, now_s)
         effects = self._host_reports.on_frame(frame, now_s)
         if isinstance(frame.body, frames.Beacon):
+            self._standbys.on_beacon(frame.src)
             effects += self._logistics.on_beacon(frame.src, frame.body, now_s)
         return effects
 
@@ -200,6 +206,7 @@ class SchedulerCore:
         else:
             effects = self._liveness.check(now_s)
             effects += self._retention.expire(now_s)
+            effects += self._standbys.run_timers(now_s)
             effects += self._roster_sync.run_timers(now_s)
             self._chores_at_s = effects.wake_at_s
         if state.gathering:
@@ -215,9 +222,10 @@ class SchedulerCore:
         effects = Effects() if state.backlog.is_settled() else state.settle_backlog(now_s)
         if self._logistics.is_busy():
             effects += self._logistics.before_granting(now_s)
+        state.on_granting_stopped(self._standbys.why_not_granting())
         if now_s < self._host_reports.settling_until_s:
             effects.wake_at_s = self._host_reports.settling_until_s
-        else:
+        elif not state.why_not_granting:
             if state.queue:
                 effects += self._cycle.run(now_s)
                 if state.just_freed and state.config.grant_ahead_s:

@@ -57,6 +57,7 @@ class HeadOffer:
         self._part = part
         self._database = home.journal if part == "journal" else home.shelf
         self._scratch = home.run / f"standby-{part}.db"
+        self._scratch.unlink(missing_ok=True)  # A Store that was killed may have left it.
         self._held: dict[OfferedFile, _Held] = {}
         self._offer: CopyOffer | None = None
         self._offered_ref: int | None = None
@@ -94,7 +95,7 @@ class HeadOffer:
         if request.segment >= segments.segment_count(request.file.size_bytes):
             raise GpubusError(f"{request.file.name} has no segment {request.segment}.")
         data = segments.read_segment(held.file.fileno(), request.segment)
-        return segments.changed_pages(data, request.held)
+        return segments.changed_pages(data, request.held, request.most_pages)
 
     def release_if_unread(self, now_s: float) -> None:
         if now_s >= self._read_s + RELEASE_AFTER_S:

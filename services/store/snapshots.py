@@ -28,7 +28,8 @@ _NO_DATA = Refused(
     "`gpubus data list` shows the sets. Submit the command afresh to get the newest version."
 )
 _GONE = Refused(
-    message="the job's snapshot has been pruned from the Store.\n"
+    message="the job's snapshot has been pruned from the Store, "
+    "or was lost when the head was restored.\n"
     "Run it with today's code: `gpubus rerun ID --current`. Or submit its command afresh."
 )
 
@@ -133,7 +134,10 @@ class Snapshots:
     def _get(self, user: str, digests: bytes) -> files.Chunks | Refused:
         chunks = self._shelf.chunks(user, trees.split(digests), CHUNK_BYTES)
         if None in chunks:
-            return Refused(message="the Store no longer has all of its files.")
+            return Refused(
+                message="the Store no longer has all of its files: they were pruned, "
+                "or the head was restored from a copy that lacked them."
+            )
         return files.Chunks(chunks=tuple(filter(None, chunks)))
 
 

@@ -59,7 +59,7 @@ class Draft:
                     needed.append(number)
         return needed
 
-    def requests(self, numbers: Sequence[int]) -> list[AskSegment]:
+    def requests(self, numbers: Sequence[int], most_pages: int | None) -> list[AskSegment]:
         """Return the requests for these segments, each with the digests of the pages here."""
         with self.path.open("rb") as draft:
             return [
@@ -67,19 +67,23 @@ class Draft:
                     file=self.offered,
                     segment=number,
                     held=segments.page_digests(segments.read_segment(draft.fileno(), number)),
+                    most_pages=most_pages,
                 )
                 for number in numbers
             ]
 
-    def patch(self, answers: Iterable[tuple[AskSegment, ChangedPages]]) -> None:
+    def patch(self, answers: Iterable[tuple[AskSegment, ChangedPages]]) -> list[int]:
+        """Write the pages that have come. Return the segments that are still not right."""
+        unfinished = []
         with self.path.open("r+b") as draft:
             for request, changes in answers:
                 number = request.segment
                 data = segments.patched(segments.read_segment(draft.fileno(), number), changes)
                 if not self._is_right(number, data):
-                    raise GpubusError(f"a part of {self.offered.name} arrived damaged.")
+                    unfinished.append(number)
                 draft.seek(number * SEGMENT_BYTES)
                 draft.write(data)
+        return unfinished
 
     def sync(self) -> None:
         with self.path.open("r+b") as draft:

@@ -47,6 +47,7 @@ Request = TypeVar("Request", bound=Body)
 REFRESH_EVERY_S = 20.0
 RETRY_AFTER_S = 2.0
 WINDOWS_IN_A_BATCH = 4  # A batch is in memory until its thread has written it.
+FEW_PAGES = 4
 STORE_REST = 10  # A large Store's database is not asked for until this many times its last cost.
 
 
@@ -68,16 +69,12 @@ class Puller:
         self._link_is_free = asyncio.Event()  # The journal has nothing on its way.
         self._link_is_free.set()
         self._journal_is_fresh = asyncio.Event()
-        self._hurry = asyncio.Event()
+        self._hurry = asyncio.Event()  # The Store's loop has more to do, and awaits the journal.
         self._ask_store_at_s = -inf
         self._missing: list[Pack] | None = None  # The packs still to come, once that is known.
 
     async def run(self) -> None:
         await asyncio.gather(self._keep_journal_fresh(), self._keep_store_fresh())
-
-    def hurry(self) -> None:
-        """Refresh the copy now, and not at its next beat."""
-        self._hurry.set()
 
     def close(self) -> None:
         """Wait for the disk's work in hand. `run` must have been cancelled."""
@@ -104,7 +101,7 @@ class Puller:
             self._journal_is_fresh.clear()
             await self._journal_is_fresh.wait()
             if await self._attempt("store", self.refresh_store()) and self._missing:
-                self.hurry()
+                self._hurry.set()
 
     async def _attempt(self, part: Part, refresh: Awaitable[None]) -> bool:
         """Return whether the refresh worked. If it did not, keep the reason for the next report."""
@@ -195,11 +192,12 @@ class Puller:
 
     async def _fetch_pack(self, pack: Pack) -> None:
         """Fetch a pack, unless the head no longer has all of it."""
+        window = self._windows["store"]
         offset = 0
         while offset < pack.size_bytes:
-            offsets = range(offset, pack.size_bytes, CHUNK_BYTES)[: self._batch_size("store")]
+            offsets = range(offset, pack.size_bytes, CHUNK_BYTES)[: _batch_size(window)]
             requests = [ReadPack(name=pack.name, offset=each) for each in offsets]
-            answers = await self._ask_all("store", requests, PackPart)
+            answers = await self._ask_all("store", requests, PackPart, window)
             data = b"".join(answer.data for _, answer in answers)
             if len(data) != min(len(offsets) * CHUNK_BYTES, pack.size_bytes - offset):
                 return
@@ -213,18 +211,35 @@ class Puller:
         count = segments.segment_count(draft.offered.size_bytes)
         firsts = range(0, count, segments.DIGESTS_IN_A_FRAME)
         asks = [AskDigests(file=draft.offered, first=first) for first in firsts]
-        answers = await self._ask_all(part, asks, SegmentDigests)
+        answers = await self._ask_all(part, asks, SegmentDigests, Window())
         digests = b"".join(answer.digests for _, answer in answers)
         needed = await self._on_disk(part, draft.begin, digests)
         self.awaited_bytes[part] = len(needed) * segments.SEGMENT_BYTES
-        while needed:
-            batch = needed[: self._batch_size(part)]
-            del needed[: len(batch)]
-            requests = await self._on_disk(part, draft.requests, batch)
-            changes = await self._ask_all(part, requests, ChangedPages)
-            await self._on_disk(part, draft.patch, changes)
-            self._count(part, len(batch) * segments.SEGMENT_BYTES)
+        if needed and draft.target.exists():
+            needed = await self._patch(part, draft, needed, FEW_PAGES)
+        if await self._patch(part, draft, needed, None):
+            raise GpubusError(f"a part of {draft.offered.name} arrived damaged.")
         await self._on_disk(part, draft.sync)
+
+    async def _patch(
+        self, part: Part, draft: Draft, numbers: list[int], most_pages: int | None
+    ) -> list[int]:
+        """Ask for these segments' pages, and return the segments that need more of them.
+
+        A busy database changes a page or two in each of many segments. Such small answers have a
+        window of their own, which opens far wider than a window of whole segments safely could.
+        """
+        window = self._windows[part] if most_pages is None else Window()
+        unfinished = []
+        done = 0
+        while batch := numbers[done : done + _batch_size(window)]:
+            done += len(batch)
+            requests = await self._on_disk(part, draft.requests, batch, most_pages)
+            changes = await self._ask_all(part, requests, ChangedPages, window)
+            left = await self._on_disk(part, draft.patch, changes)
+            unfinished += left
+            self._count(part, (len(batch) - len(left)) * segments.SEGMENT_BYTES)
+        return unfinished
 
     async def _ask_for(self, part: Part) -> CopyOffer:
         request = AskCopy(part=part)
@@ -233,8 +248,9 @@ class Puller:
         )
 
     async def _ask_all(
-        self, part: Part, requests: Sequence[Request], expected: type[T]
+        self, part: Part, requests: Sequence[Request], expected: type[T], window: Window
     ) -> list[tuple[Request, T]]:
+        is_for_bulk = window is self._windows[part]
         if part == "store":
             await self._link_is_free.wait()
         answers: list[tuple[Request, T]] = []
@@ -245,14 +261,11 @@ class Puller:
                 requests,
                 expected,
                 lambda request, answer: answers.append((request, answer)),
-                window=self._windows[part],
-                is_bulk=lambda _, answer: _is_bulk(answer),
+                window=window,
+                is_bulk=lambda _, answer: _is_bulk(answer) or not is_for_bulk,
             )
         )
         return answers
-
-    def _batch_size(self, part: Part) -> int:
-        return WINDOWS_IN_A_BATCH * int(self._windows[part].size)
 
     def _count(self, part: Part, size_bytes: int) -> None:
         self.received_bytes += size_bytes
@@ -262,6 +275,10 @@ class Puller:
     async def _on_disk(self, part: Part, work: Callable[..., T], *arguments: object) -> T:
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._threads[part], work, *arguments)
+
+
+def _batch_size(window: Window) -> int:
+    return WINDOWS_IN_A_BATCH * int(window.size)
 
 
 def _is_bulk(answer: object) -> bool:

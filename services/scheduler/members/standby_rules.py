@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping
 
-from gpubus.home.addresses import parse_address
 from gpubus.messages import levels
-from gpubus.messages.members import PILOT_PREFIX, Member, Roster
+from gpubus.messages.members import PILOT_PREFIX, BusAddress, Member, Roster
 from gpubus.messages.standby import AppointStandby
-from gpubus.model.errors import InputError
 from gpubus.services.scheduler.capacity.host import Host
 
 
@@ -66,21 +64,22 @@ def _why_not_reached(request: AppointStandby, member: Member, roster: Roster) ->
         )
     chosen = [each.vlan for each in request.listen]
     for each in request.listen:
-        try:
-            parse_address(each.address)
-        except InputError as error:
-            return str(error)
         if each.vlan is not None and each.vlan not in head_buses:
             return f"--listen names VLAN {each.vlan}, whose bus is not on the head.\nLeave it out."
         if chosen.count(each.vlan) > 1:
             return "--listen gives two addresses for the same VLAN.\nGive each VLAN one."
     for vlan, bus in head_buses.items():
-        address = parse_address(bus.endpoint)
-        is_elsewhere = address.host != parse_address(own.endpoint).host
-        if is_elsewhere and not address.is_loopback() and not {vlan, None} & set(chosen):
+        address = _address_of(bus)
+        is_loopback = address.startswith("127.") or address in ("[::1]", "localhost")
+        if address != _address_of(own) and not is_loopback and not {vlan, None} & set(chosen):
             return (
-                f"VLAN {vlan} reaches the head at {address.host}, which is not the address that "
+                f"VLAN {vlan} reaches the head at {address}, which is not the address that "
                 f"{member.name} uses, so its members may not reach {member.name}.\n"
                 f"If they do, say where: gpubus standby {member.name} --listen {vlan}=ADDR"
             )
     return None
+
+
+def _address_of(bus: BusAddress) -> str:
+    """Return the bus's address without its port."""
+    return bus.endpoint.removeprefix("tcp://").rpartition(":")[0]

@@ -7,6 +7,7 @@ import hashlib
 import os
 import zlib
 from collections.abc import Iterator
+from itertools import islice
 
 from gpubus.messages.files import CHUNK_BYTES
 from gpubus.messages.standby import ChangedPages
@@ -44,13 +45,14 @@ def nth_digest(digests: bytes, number: int) -> bytes:
     return digests[number * DIGEST_BYTES : (number + 1) * DIGEST_BYTES]
 
 
-def changed_pages(segment: bytes, held: bytes) -> ChangedPages:
+def changed_pages(segment: bytes, held: bytes, most_pages: int | None = None) -> ChangedPages:
     """Return the pages of a segment whose digests differ from those in `held`."""
-    changed = {
-        number: page
+    differing = (
+        (number, page)
         for number, page in enumerate(_pages(segment))
         if digest(page) != nth_digest(held, number)
-    }
+    )
+    changed = dict(islice(differing, most_pages))
     deflated = zlib.compress(b"".join(changed.values()), level=1)
     return ChangedPages(pages=tuple(changed), deflated=deflated)
 

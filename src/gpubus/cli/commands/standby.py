@@ -190,6 +190,8 @@ def _dismiss(session: Session) -> StandbyStatus:
 def _show(status: StandbyStatus) -> None:
     if status.standby is None:
         say("there is no standby. Name one with: gpubus standby HOST")
+        for host in status.undeleted:
+            say(f"{host} was the standby, and has not deleted its copy yet.")
         return
     report = status.report
     age_s = copy_age_s(status)

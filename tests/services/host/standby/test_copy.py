@@ -4,6 +4,8 @@ import asyncio
 import os
 import shutil
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -216,17 +218,19 @@ async def test_an_idle_head_copies_and_sends_nothing_and_the_copy_stays_fresh(pa
     assert pair.requests == [AskCopy(part="journal"), AskCopy(part="store")]
 
 
-async def test_a_transfer_that_is_cut_leaves_the_old_copy_and_goes_on_where_it_was(pair):
+async def test_a_transfer_that_is_cut_leaves_the_old_copy_and_goes_on_where_it_was(
+    pair, monkeypatch
+):
     await pair.refresh()
     job = os.urandom(2 * MIB)
     pair.commit(job)
 
     def cut(request):
-        if isinstance(request, AskSegment) and request.segment == 8:
+        if isinstance(request, AskSegment) and request.segment == 5 and not request.most_pages:
             raise Cut
 
     pair.before_answer = cut
-    pair.restart_standby()  # Its window starts small, so some batches end before the cut.
+    monkeypatch.setattr("gpubus.services.host.standby.puller._batch_size", lambda window: 4)
     with pytest.raises(Cut):
         await pair.refresh()
     check_copy(pair.folder.copy)
@@ -236,6 +240,31 @@ async def test_a_transfer_that_is_cut_leaves_the_old_copy_and_goes_on_where_it_w
     await pair.refresh()
     assert jobs_in(pair.folder.copy) == [job]
     assert pair.answered_bytes < 1.5 * MIB
+
+
+async def test_an_idle_head_that_gave_its_passing_copy_back_makes_another_when_it_is_needed(
+    pair, monkeypatch
+):
+    monkeypatch.setattr(head_offers, "SETTLE_S", 0.0)
+    offers = head_offers.HeadOffer(pair.head, "journal")
+    offers.offer(ref=1, now_s=0.0)
+    offer = offers.offer(ref=2, now_s=1.0)
+    assert offers.offer(ref=2, now_s=2.0) is offer
+    offers.release_if_unread(now_s=1000.0)
+    request = AskSegment(file=offer.files[-1], segment=0)
+    with pytest.raises(GpubusError, match="no longer has the copy"):
+        offers.segment(request, now_s=1000.0)
+    assert offers.offer(ref=3, now_s=1001.0).files == offer.files
+    assert offers.segment(request, now_s=1001.0).pages
+    offers.release()
+
+
+def test_a_host_that_is_no_standby_loads_only_the_hook():
+    code = "import sys, gpubus.services.host.service; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert [name for name in modules if ".standby." in name] == [
+        "gpubus.services.host.standby.hook"
+    ]
 
 
 async def test_a_host_that_the_roster_does_not_name_gets_nothing(pair):
