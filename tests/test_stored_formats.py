@@ -236,7 +236,7 @@ ALTER TABLE host ADD COLUMN commits INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE host ADD COLUMN forgotten_through INTEGER;
 ALTER TABLE host ADD COLUMN cluster TEXT;
 CREATE TABLE sealed (kind TEXT PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE shared_specs (id INTEGER PRIMARY KEY AUTOINCREMENT, spec BLOB NOT NULL);
+CREATE TABLE shared_specs (id INTEGER PRIMARY KEY, spec BLOB NOT NULL);
 CREATE TABLE history (number INTEGER PRIMARY KEY, user TEXT NOT NULL, granted_s REAL NOT NULL,
     facts BLOB NOT NULL, origin BLOB, spec BLOB, shared_id INTEGER,
     ended_s REAL, cause TEXT, exit_code INTEGER, outcome BLOB);
@@ -249,12 +249,14 @@ def test_a_ledger_of_format_3(tmp_path):
     mark = {"version": 9, "packed": b"p", "seal": b"s"}
     lease = {"host": "box", "vlan": 10, "number": 4, "gpus": [0]}
     facts = {"job_id": 7, "user": "ann", "attempt": 2, "lease": lease}
+    shared = {"argv": [b"echo", b"one"]}
+    shared_id = int.from_bytes(hashlib.sha256(msgpack.packb(shared)).digest()[:8]) % 2**62
     difference = {"arguments": [[1, b"two"]], "name": "n", "array_index": 2}
     rows = {
         "host": ("l", {"ranges": [[1, 4]]}, b"m:/home", "first", 12, 3, "cluster"),
         "sealed": ("mark", mark),
-        "shared_specs": (1, {"argv": [b"echo", b"one"]}),
-        "history": (4, "ann", 1.0, facts, b"o", difference, 1, 2.0, "exited", 0, OUTCOME),
+        "shared_specs": (shared_id, shared),
+        "history": (4, "ann", 1.0, facts, b"o", difference, shared_id, 2.0, "exited", 0, OUTCOME),
     }
     ledger = Ledger(store(tmp_path / "ledger.db", LEDGER_3, **rows))
     spec = {"argv": [b"echo", b"two"], "name": "n", "array_index": 2}

@@ -42,7 +42,6 @@ from gpubus.services.host.records import OWN_PLACE, AdoptJob, LeaseRecord, Spent
 UNREGISTERED_BEACON_S = 0.25  # The time between beacons until the scheduler has answered one.
 RENEWALS_IN_A_TERM = 4
 REGISTRATION_REF = 1  # A beacon with this ref asks for an answer. Later beacons have the ref 0.
-DISK_FULL = "its disk is full"
 
 
 class HostCore:
@@ -149,6 +148,7 @@ class HostCore:
                 return self._head_memory.on_keep_mark(body, now_s)
             case recovery.AskHistory():
                 self._head_memory.on_ask_history(frame, body)
+                return self._intake.refuse_through(body.refuse_through)
             case files.Prune():
                 return _on_prune(frame, body, now_s)
             case frames.CheckPaths():
@@ -190,6 +190,9 @@ class HostCore:
                 self._beacon_now = True
             case records.DiskSampled(full=full):
                 self._disk_full = full
+            case records.StraysSampled(pids=pids) if pids != self._intake.stray_pids:
+                self._intake.on_strays_sampled(pids)
+                self._beacon_now = True
             case records.RoomSampled():
                 self._room = event
             case records.Located(address=address):
@@ -309,7 +312,7 @@ class HostCore:
 
     def _beacon(self, now_s: float) -> Send:
         leases = (*self.leases.running.values(), *self._intake.granted_ahead)
-        problem = DISK_FULL if self._disk_full else None
+        problem = self._problem()
         beacon = Beacon(
             inventory=self._inventory,
             free_slots=len(self._slots.free()),
@@ -329,6 +332,12 @@ class HostCore:
             ),
         )
         return Send(SCHEDULER, beacon, ref=REGISTRATION_REF if self.unregistered else 0)
+
+    def _problem(self) -> str | None:
+        """Return why the host can start no job, or None if it can."""
+        if pids := self._intake.stray_pids:
+            return f"it lost its ledger, and a job from before is still running (pid {pids[0]})"
+        return "its disk is full" if self._disk_full else None
 
     def _describe(self, lease: LeaseRecord, now_s: float) -> HeldLease:
         job = self.leases.started.get(lease.number)

@@ -11,6 +11,7 @@ that may have been dropped. An erased command leaves its row behind, so that the
 known to have run.
 """
 
+import hashlib
 import sqlite3
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
@@ -18,7 +19,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from gpubus.messages.outcomes import Outcome
-from gpubus.messages.records import Natural, Record, pack, unpack
+from gpubus.messages.records import Malformed, Natural, Record, pack, unpack
 from gpubus.messages.recovery import PastLease
 from gpubus.messages.specs import JobSpec, Parameters
 from gpubus.services.host.records import CommandsErased, Granted, LeaseRecord
@@ -145,14 +146,17 @@ class LeaseHistory:
         return GrantRow(*found) if found else None
 
     def shared_spec(self, shared_id: int) -> bytes:
-        query = "SELECT spec FROM shared_specs WHERE id = ?"
-        packed: bytes = self._db.execute(query, (shared_id,)).fetchone()[0]
+        found = self._db.execute("SELECT spec FROM shared_specs WHERE id = ?", (shared_id,))
+        packed: bytes = next(found, (b"",))[0]
+        if _digest_of(packed) != shared_id:  # SQLite's own checks miss damage inside a large blob.
+            raise Malformed("a job's command is not as it was stored")
         return packed
 
     def add_shared_spec(self, packed: bytes) -> int:
-        shared_id = self._db.execute("INSERT INTO shared_specs VALUES (NULL, ?)", (packed,))
-        assert shared_id.lastrowid is not None
-        return shared_id.lastrowid
+        """Store the spec, and return its id. That is a digest, and so the same in every ledger."""
+        shared_id = _digest_of(packed)
+        self._db.execute("INSERT OR IGNORE INTO shared_specs VALUES (?, ?)", (shared_id, packed))
+        return shared_id
 
     def past_leases(
         self, after: int, numbers: Collection[int], now_s: float
@@ -172,8 +176,9 @@ class LeaseHistory:
         )
         self._drop_unused_specs()
 
-    def forget_open_leases(self) -> None:
-        self._rows -= self._db.execute("DELETE FROM history WHERE ended_s IS NULL").rowcount
+    def drop(self, numbers: Iterable[int]) -> None:
+        query = "DELETE FROM history WHERE number = ?"
+        self._rows -= self._db.executemany(query, zip(numbers)).rowcount
 
     def is_over_its_limits(self, now_s: float) -> bool:
         oldest = next(self._oldest_ended(1), None)
@@ -261,3 +266,7 @@ class LeaseHistory:
         )
         if dropped.rowcount:
             self._recent.clear()
+
+
+def _digest_of(packed: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(packed).digest()[:8]) % 2**62

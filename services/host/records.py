@@ -146,6 +146,10 @@ class Spent(Record, frozen=True, kw_only=True):
             return Spent(ranges=(*self.ranges[:-1], (self.ranges[-1][0], number)))
         return Spent(ranges=merged([*self.ranges, (number, number)]))
 
+    def through(self, highest: int) -> "Spent":
+        """Return these numbers, and every number up to `highest`."""
+        return Spent(ranges=merged([*self.ranges, (1, highest)])) if highest else self
+
     @property
     def highest(self) -> int:
         return self.ranges[-1][1] if self.ranges else 0
@@ -271,6 +275,12 @@ class RoomSampled(NamedTuple):
 
     disk_free_bytes: int | None
     memory_free_bytes: int | None
+
+
+class StraysSampled(NamedTuple):
+    """These processes are of jobs that the host has no lease for, and may be using any GPU."""
+
+    pids: tuple[int, ...]
 
 
 class RunnersAway(NamedTuple):

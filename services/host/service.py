@@ -7,6 +7,7 @@ import shutil
 import signal
 from collections.abc import AsyncIterator, Collection
 from math import inf
+from pathlib import Path
 from typing import NamedTuple
 
 import gpubus
@@ -38,7 +39,8 @@ from gpubus.services.host.gpus.nvml_process import NvmlProcess
 from gpubus.services.host.job_gateway import JobGateway
 from gpubus.services.host.keeper import processes
 from gpubus.services.host.keeper.registry import live_keepers
-from gpubus.services.host.ledger import Ledger
+from gpubus.services.host.ledger_loss.guard import GuardedLedger
+from gpubus.services.host.ledger_loss.strays import StrayJobs
 from gpubus.services.host.path_checks import PathChecker
 from gpubus.services.host.shutdown_socket import Command, ShutdownServer, Workload
 from gpubus.services.host.standby.hook import StandbyHook
@@ -74,34 +76,37 @@ class HostDaemon:
     def __init__(self, home: Home, settings: HostSettings, work_share: float = WORK_SHARE) -> None:
         self._settings = settings
         folder = make_private(make_private(home.hosts) / settings.name)
-        self._ledger = Ledger(folder / "ledger.db")
-        was_copied = self._ledger.settle_at(f"{machine_id()}:{folder.resolve()}")
-        if was_copied:  # The keepers that are registered here belong to the original.
-            shutil.rmtree(folder / "keepers", ignore_errors=True)
+        own_credentials = credentials(home, settings.name)
+        network = own_credentials.network
+        self._guard = GuardedLedger(
+            folder,
+            host_key=own_credentials.keys.public,
+            cluster=network.cluster_id(),
+            accounts_dir=Path(settings.accounts_dir),
+        )
+        self._ledger = self._guard.ledger
+        self._strays = StrayJobs(self._guard.strays, now_s())
         children = ChildProcesses()
         self._pool = KeeperPool(folder, children)
         self._devices = Devices(
             settings,
             folder,
             NvmlProcess(on_start=children.add),  # An unknown child is killed as a job's orphan.
-            has_jobs=bool(self._ledger.leases()),
+            has_jobs=bool(self._ledger.leases() or self._guard.strays),
             # A member that becomes the head must not begin to make up GPUs.
             may_emulate=not (has_joined(home) or read_head_epoch(home).predecessors),
         )
-        own_credentials = credentials(home, settings.name)
-        network = own_credentials.network
-        self._ledger.serve_cluster(network.cluster_id())
         self._gateway = JobGateway(
             host=settings.name,
             vlan=settings.vlan,
             keys=own_credentials.keys,
-            ledger=self._ledger.id,
+            ledger=self._ledger.first_id,
             running_lease=lambda number: self._core.leases.running.get(number),
             carry=self._carry,
         )
         self._facts = HostFacts(
             name=settings.name,
-            ledger=self._ledger.id,
+            ledger=self._ledger.first_id,
             machine=machine_id(),
             gpus=(),  # These are filled in each time that the daemon serves.
             log_limit_bytes=settings.log_limit,
@@ -114,6 +119,7 @@ class HostDaemon:
             cpu_jobs=settings.cpu_jobs,
             bus=network.bus(settings.vlan).as_text(),
             gateway=self._gateway.address,
+            stray_keepers=self._strays.keepers,
             cluster=network.cluster_id(),
         )
         self._needed = NeededFolders(folder)
@@ -147,7 +153,7 @@ class HostDaemon:
 
     async def cancel_jobs(self, process: Process) -> None:
         """Serve just long enough to end every job."""
-        if any(lease.outcome is None for lease in self._ledger.leases()):
+        if self._strays.keepers or any(lease.outcome is None for lease in self._ledger.leases()):
             async with self._serving(process):
                 self._on_shutdown_command("cancel")
                 if not await self._wait_for_jobs_to_end():
@@ -159,7 +165,7 @@ class HostDaemon:
     async def close(self) -> None:
         self._devices.close()
         await self._pool.close()
-        self._ledger.close()
+        self._guard.close()
 
     @contextlib.asynccontextmanager
     async def _serving(self, process: Process) -> AsyncIterator[None]:
@@ -180,7 +186,7 @@ class HostDaemon:
             standby,
             [self._port],
             note=process.note,
-            persist=self._ledger.commit,
+            persist=self._guard.commit,
             act=self._act,
             after_step=lambda: self._announce(process),
         )
@@ -197,6 +203,7 @@ class HostDaemon:
         shutdown_server = ShutdownServer(self._on_shutdown_command, self._workload)
         self._disk_full = False
         self._check_room()
+        self._report_lost_ledger(process)
         self._shell.post(self._attribute_gpus(started=(), asked_s=now_s()))
         self._shell.post(self._workshops.away())
         process.presence.offer(await shutdown_server.start(), self._devices.in_words())
@@ -210,10 +217,12 @@ class HostDaemon:
 
     async def _new_core(self) -> HostCore:
         settings = self._settings
+        ledger = self._ledger
         inventory = Inventory(
             machine=machine_id(),
             boot=boot_id(),
-            ledger=self._ledger.id,
+            ledger=ledger.id,
+            first_ledger="" if ledger.first_id == ledger.id else ledger.first_id,
             vlan=settings.vlan,
             gpus=self._devices.gpus,
             cpu_jobs=settings.cpu_jobs,
@@ -230,8 +239,8 @@ class HostDaemon:
         return HostCore(
             settings.name,
             inventory,
-            self._ledger.spent(),
-            self._ledger.leases(),
+            ledger.spent(),
+            ledger.leases(),
             place_of=self._place_of,
             tolerance=Tolerance(
                 context_bytes=settings.cuda_context,
@@ -239,7 +248,7 @@ class HostDaemon:
                 idle_s=settings.warn_idle_after,
             ),
             keep_version=self._needed.latest.version,
-            archive=self._ledger,
+            archive=self._guard,
         )
 
     def _place_of(self, grant: LeaseGrant) -> str:
@@ -292,6 +301,12 @@ class HostDaemon:
             self._disk_full = is_full
             self._shell.post(records.DiskSampled(is_full))
 
+    def _report_lost_ledger(self, process: Process) -> None:
+        """Log what has happened to the ledger, and tell the core of the jobs that it lacks."""
+        if notes := self._guard.take_notes():
+            process.note(*notes)
+        self._shell.post(records.StraysSampled(self._strays.stop(now_s())))
+
     def _locate(self) -> str:
         """Return the address at which other hosts can reach this one. The look-up may block."""
         return self._settings.address or addresses.towards(self._bus) or addresses.LOOPBACK
@@ -314,7 +329,7 @@ class HostDaemon:
 
     async def _serve_until_a_change(self, process: Process) -> None:
         work = (
-            self._keep_tidy(),
+            self._keep_tidy(process),
             self._keep_locating(),
             self._keep_sampling_gpus(process),
             self._until_the_head_moves(process),
@@ -330,12 +345,13 @@ class HostDaemon:
             for task in tasks:
                 task.cancel()
 
-    async def _keep_tidy(self) -> None:
+    async def _keep_tidy(self, process: Process) -> None:
         while True:
             await asyncio.sleep(SAMPLE_EVERY_S)
             self._workshops.tidy()
             self._gateway.tidy()
-            self._ledger.tidy(now_s())
+            self._guard.tidy(now_s())
+            self._report_lost_ledger(process)
             self._check_room()
 
     def _on_workshop_event(self, event: object) -> None:

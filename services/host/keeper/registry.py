@@ -26,6 +26,14 @@ class Registration:
             os.unlink(self._path)
 
 
+def restore(host_folder: str, pid: int, born: int, job_id: int) -> None:
+    """Register a busy keeper whose file was deleted. The keeper removes it as it would its own."""
+    folder = os.path.join(host_folder, "keepers")
+    os.makedirs(folder, 0o700, exist_ok=True)
+    with contextlib.suppress(FileExistsError), open(f"{folder}/{pid}-{born}", "x") as file:
+        file.write(str(job_id))
+
+
 class LiveKeeper(NamedTuple):
     pid: int
     job_id: int | None

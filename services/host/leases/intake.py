@@ -40,6 +40,7 @@ class Intake:
         self.spent = spent
         self.granted_ahead = GrantedAhead()
         self.closing = False
+        self.stray_pids: tuple[int, ...] = ()  # While there are any, no GPU is known to be free.
         self.away: tuple[str, ...] = ()  # The users whose own runners cannot take a job.
         # Whether a beacon must go out at once, ahead of the reports. A scheduler that heard first
         # of a lease that was handed back would grant the same GPU again.
@@ -59,6 +60,17 @@ class Intake:
 
     def on_runners_away(self, users: tuple[str, ...]) -> None:
         self.away = users
+
+    def on_strays_sampled(self, pids: tuple[int, ...]) -> None:
+        self.stray_pids = pids
+
+    def refuse_through(self, number: int) -> Effects:
+        """Spend every number up to this one, so that a grant still on its way starts nothing."""
+        spent = self.spent.through(number)
+        if spent == self.spent:
+            return Effects()
+        self.spent = spent
+        return Effects(persist=[spent])
 
     def on_beacon_sent(self) -> None:
         self.needs_beacon_first = False
@@ -125,7 +137,8 @@ class Intake:
         return not self.spent.has(predecessor) or self._reporter.was_returned(predecessor)
 
     def _may_start(self, lease: LeaseRecord) -> bool:
-        return self._slots.fits(lease) and not self.closing and lease.user not in self.away
+        takes_jobs = not self.closing and not self.stray_pids
+        return takes_jobs and self._slots.fits(lease) and lease.user not in self.away
 
     def _has_the_gangs_gpus(self, grant: LeaseGrant) -> bool:
         """Return whether the GPUs of the fellow ranks here, which a rank also sees, still exist."""

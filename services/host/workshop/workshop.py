@@ -37,6 +37,7 @@ from gpubus.services.host.account_names import account_name
 from gpubus.services.host.keeper import processes
 from gpubus.services.host.keeper.folder import uptime_s
 from gpubus.services.host.keeper.logfiles import size_of
+from gpubus.services.host.keeper.protocol import CANCEL_SIGNAL
 from gpubus.services.host.keeper.supervise import TERM_OVER
 from gpubus.services.host.records import JobExited, JobProgressed, JobStarted, LeaseRecord
 from gpubus.services.host.workshop.facts import REF_BITS, HostFacts
@@ -148,6 +149,8 @@ class Workshop:
         self._tasks.start("metrics", self._metrics.run())
         self._tasks.start("tidy", self._keep_tidy())
         self._tasks.start("expire", self._keep_expiring())
+        strays = (pid for pid, born in facts.stray_keepers if processes.is_alive(pid, born))
+        processes.send(strays, CANCEL_SIGNAL)  # A host without root cannot signal a runner's.
 
     def transfers(self) -> int:
         """Return how many ended jobs' logs and checkpoints, copies and downloads are on the way."""

@@ -8,6 +8,8 @@ never ahead of what its database once held.
 
 import hashlib
 import os
+import struct
+import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -19,7 +21,7 @@ from gpubus.model.errors import GpubusError
 R = TypeVar("R", bound=Record)
 FOLDER_VARIABLE = "GPUBUS_WITNESS_DIR"
 WITNESS_FORMAT = 1
-_LENGTH_BYTES = 4
+_HEADER = struct.Struct("!II")  # The record's length, and its CRC-32, which exposes a torn write.
 
 
 def witness_folder() -> Path:
@@ -36,29 +38,36 @@ class Witness(Generic[R]):
     def __init__(self, subject: Path, identity: str, kind: type[R]) -> None:
         self._kind = kind
         self._fd: int | None = None
+        self._used_bytes = 0
         digest = hashlib.sha256(os.fsencode(f"{subject}\0{identity}")).hexdigest()[:32]
         name = f"{digest}.{kind.__name__}.{WITNESS_FORMAT}"
         with suppress(OSError, GpubusError):  # A service must start even where it can keep none.
             path = owned_folder(witness_folder()) / name
             self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            self._used_bytes = os.fstat(self._fd).st_size
 
     def read(self) -> R | None:
         """Return the record that was last written, or None if there is none to be read."""
         if self._fd is None:
             return None
         try:
-            length = int.from_bytes(os.pread(self._fd, _LENGTH_BYTES, 0))
-            size_bytes = os.fstat(self._fd).st_size
-            return unpack(self._kind, os.pread(self._fd, min(length, size_bytes), _LENGTH_BYTES))
-        except (OSError, ValueError, TypeError):
+            data = os.pread(self._fd, os.fstat(self._fd).st_size, 0)
+            length, checksum = _HEADER.unpack_from(data)
+            packed = data[_HEADER.size : _HEADER.size + length]
+            return unpack(self._kind, packed) if zlib.crc32(packed) == checksum else None
+        except (OSError, ValueError, TypeError, struct.error):
             return None
 
     def write(self, record: R) -> None:
         """Replace the record, in one system call that is cheap enough to follow every commit."""
         if self._fd is not None:
             packed = pack(record)
-            with suppress(OSError):
-                os.pwrite(self._fd, len(packed).to_bytes(_LENGTH_BYTES) + packed, 0)
+            data = _HEADER.pack(len(packed), zlib.crc32(packed)) + packed
+            with suppress(
+                OSError
+            ):  # Zeros cover the rest of the last record, which may be private.
+                os.pwrite(self._fd, data.ljust(self._used_bytes, b"\0"), 0)
+                self._used_bytes = len(data)
 
     def close(self) -> None:
         if self._fd is not None:

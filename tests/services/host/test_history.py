@@ -197,3 +197,10 @@ def test_a_beacon_gives_the_free_disk_and_memory_and_says_when_the_disk_is_full(
     host.step(records.DiskSampled(full=True))
     beacon = beacon_of(host)
     assert (beacon.closing, beacon.health.problem) == (True, "its disk is full")
+
+
+def test_a_grant_that_was_on_its_way_starts_nothing_once_the_history_has_been_told(host):
+    assert ask(host, refuse_through=5).leases == ()
+    host.restart()
+    assert (host.step(grant(3)).act, beacon_of(host).highest_lease) == ([], 5)
+    assert host.step(grant(6)).act

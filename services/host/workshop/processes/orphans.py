@@ -17,9 +17,12 @@ NO_REUSE_WITHIN_S = 2.0  # The kernel is taken not to give a pid out again as so
 
 
 async def kill_orphans(
-    children: ChildProcesses, keeper_pid: int, seen_s: float, token: str
+    children: ChildProcesses, keeper_pid: int | None, seen_s: float, token: str
 ) -> None:
-    """Return once no process of the job is alive. Its keeper was last seen at uptime `seen_s`."""
+    """Return once no process of the job is alive.
+
+    Its keeper, if that is known, was last seen at uptime `seen_s`.
+    """
     mark = f"{TOKEN_VARIABLE}={token}".encode()
     doomed: set[tuple[int, int]] = set()  # Each is a pid with its time of birth.
     session_is_ours = False

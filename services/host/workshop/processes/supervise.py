@@ -40,9 +40,14 @@ from gpubus.services.host.workshop.launch import packages
 from gpubus.services.host.workshop.processes import warm
 from gpubus.services.host.workshop.processes.keepers import KeeperLink, KeeperPool
 from gpubus.services.host.workshop.processes.orphans import kill_orphans
+from gpubus.services.host.workshop.processes.unlinked_logs import UnlinkedLogs
 
 POLL_S = 0.05  # How often the folder of a keeper with no socket is read.
 TEMPLATE_PATIENCE_S = 180.0  # Importing torch from a slow NFS server can take minutes.
+LOST_CLAIM = {"is_lost": True}  # It stands in for a claim that may have been lost with the ledger.
+_RECORDS_LOST = Outcome(
+    cause="fault", detail="its host lost its records, so nobody knows whether or how it ran"
+)
 
 
 class _Ending(NamedTuple):
@@ -259,13 +264,19 @@ class JobSupervisor:
         """
         folder = self._layout.folder(lease)
         claim = self._claim_of(lease)
+        if claim.get("is_lost"):
+            await kill_orphans(self._pool.children, None, 0.0, self._token_of(lease))
+            return self._end_without_keeper(lease, _RECORDS_LOST)
         if "pid" not in claim:
             return self._end_without_keeper(lease, UNCLAIMED)
         self._on_claimed(lease, claim, age_s=uptime_s() - claim["at_s"])
         seen_s = claim["at_s"] if seen_s is None else max(seen_s, claim["at_s"])
-        while self.keeper_of(lease) and not folder.read_outcome():
-            seen_s = uptime_s()
-            await asyncio.sleep(POLL_S)
+        with contextlib.closing(UnlinkedLogs(claim["pid"], folder.path)) as unlinked_logs:
+            while self.keeper_of(lease) and not folder.read_outcome():
+                seen_s = uptime_s()
+                unlinked_logs.copy_what_is_new()
+                await asyncio.sleep(POLL_S)
+            unlinked_logs.copy_what_is_new()
         if fields := folder.read_outcome():
             return _Ending(_outcome_from(fields), age_s=uptime_s() - fields["at_s"])
         await kill_orphans(self._pool.children, claim["pid"], seen_s, self._token_of(lease))
