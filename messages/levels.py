@@ -67,6 +67,7 @@ _FEATURE_OF_FIELD = {
     "outputs": MOVING_FILES,
     "checkpoint": MOVING_FILES,
     "parameters": EXPERIMENTS,
+    "exclude": EXCLUDED_HOSTS,
 }
 _PLAIN_SPEC = JobSpec(argv=())
 

@@ -14,6 +14,7 @@ MAX_RANGES = 1000  # Separate ranges of ids in one selection.
 MAX_RANKS = 256
 MAX_ELASTIC_LEASES = 1000  # An elastic gang that has had this many in all grows no more.
 MAX_NEEDS = 32
+MAX_EXCLUDED_HOSTS = 256
 MAX_SETUP_BYTES = 2**16
 MAX_PATH_BYTES = 4096
 MAX_SNAPSHOT_FILES = 100_000
@@ -46,6 +47,13 @@ def fault_in(spec: JobSpec, env: bytes) -> str | None:
         return "--ranks gives each rank one GPU.\nFor several GPUs on each host, use --nodes."
     if len(spec.needs) > MAX_NEEDS:
         return f"a job may name {MAX_NEEDS} paths that it needs, not {len(spec.needs):,}."
+    if len(spec.exclude) > MAX_EXCLUDED_HOSTS:
+        return (
+            f"a job may exclude {MAX_EXCLUDED_HOSTS} hosts at most, not {len(spec.exclude):,}.\n"
+            "Choose among many hosts with --vlan, --gpu-model or --needs."
+        )
+    if spec.host in spec.exclude:
+        return f"--host asks for {spec.host}, and --exclude rules it out.\nLeave one of them out."
     if spec.time_s is not None and spec.time_s <= 0:
         return "the time limit must be more than 0.\nLeave it out for no limit."
     durations = (spec.time_s, spec.grace_s, spec.budget_s, spec.estimate_s)

@@ -102,6 +102,7 @@ class JobSpec(Record, frozen=True, kw_only=True):
     checkpoint_every_s: Finite | None = None
     parameters: Parameters = ()
     git: Git | None = None
+    exclude: tuple[str, ...] = ()  # The hosts that it must not run on, sorted.
     # Only clients read these two, so that `rerun --current` can take the same files again.
     include: tuple[str, ...] = ()
     env_files: tuple[bytes, ...] = ()  # Those inside the snapshot's folder, which it left out.
@@ -123,7 +124,14 @@ class JobSpec(Record, frozen=True, kw_only=True):
         Every text field belongs here, except the name, which has a limit of its own.
         """
         texts = [self.cwd, self.machine, self.origin, self.snapshot, self.requirements, self.setup]
-        texts += [self.host, self.gpu_model, *self.argv, *self.env_names, *self.needs]
+        texts += [
+            self.host,
+            self.gpu_model,
+            *self.argv,
+            *self.env_names,
+            *self.needs,
+            *self.exclude,
+        ]
         if self.shared:
             texts += [self.shared.path, self.shared.proof]
         texts += [self.subfolder, *self.outputs, *self.checkpoint, *self.include, *self.env_files]

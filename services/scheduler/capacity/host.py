@@ -208,10 +208,11 @@ class Host:
     # Which jobs suit the host.
 
     def is_named_by(self, constraints: Constraints) -> bool:
-        """Whether the job's `--host`, `--vlan` and earlier attempt all allow this host."""
+        """Whether the job's `--host`, `--vlan`, `--exclude` and earlier attempt allow this host."""
         return (
             constraints.host in (None, self.name)
             and constraints.vlan in (None, self.inventory.vlan)
+            and self.name not in constraints.exclude
             and (not constraints.resumes_on or self.name in constraints.resumes_on)
         )
 

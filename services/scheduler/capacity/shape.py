@@ -19,6 +19,7 @@ class Constraints(NamedTuple):
     needs: tuple[bytes, ...] = ()
     host: str | None = None
     vlan: int | None = None
+    exclude: tuple[str, ...] = ()
     resumes_on: tuple[str, ...] = ()  # For each rank, the host that has its working directory.
     away: str | None = None  # The job's owner, while their runner on some host is not running.
     moves_files: bool = False  # The host's gpubus must know `levels.MOVING_FILES`.
@@ -62,13 +63,14 @@ class Shape(NamedTuple):
     def asked_by(cls, spec: JobSpec, own_vlan: int | None = None) -> "Shape":
         """Return the shape of a new job with this spec."""
         constraints = None
-        if spec.machine or spec.snapshot or spec.needs or spec.host or spec.vlan:
+        if spec.machine or spec.snapshot or spec.needs or spec.host or spec.vlan or spec.exclude:
             constraints = Constraints(
                 machine=spec.machine,
                 shared=spec.shared,
                 needs=spec.needs,
                 host=spec.host,
                 vlan=spec.vlan,
+                exclude=spec.exclude,
                 moves_files=moves_files(spec),
             )
         resources = PLAIN

@@ -1,7 +1,7 @@
 """Phrases that say what a shape asks for."""
 
 from gpubus.messages.levels import MOVING_FILES
-from gpubus.model.text import path_text
+from gpubus.model.text import path_text, some_of
 from gpubus.model.units import counted, format_size
 from gpubus.services.scheduler.capacity.shape import Shape
 
@@ -44,6 +44,8 @@ def describe_host(shape: Shape) -> str:
             host += f", named {constraints.host}"
         if constraints.vlan:
             host += f", on VLAN {constraints.vlan}"
+        if constraints.exclude:
+            host += f", other than {some_of(constraints.exclude)}"
         if constraints.needs:
             host += f", that has {path_text(constraints.needs[0])}"
         if constraints.moves_files:

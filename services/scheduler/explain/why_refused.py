@@ -1,12 +1,13 @@
 """Sentences that say why a job is refused: no known host could run it, or its user may not."""
 
 from collections.abc import Collection
+from difflib import get_close_matches
 from typing import NamedTuple
 
 from gpubus.messages import levels
 from gpubus.messages.hosts import Gpu
 from gpubus.model.gpu_sizes import nominal_bytes
-from gpubus.model.text import path_text
+from gpubus.model.text import path_text, printable, some_of
 from gpubus.model.units import counted, format_size
 from gpubus.services.scheduler.capacity.free import is_wanted
 from gpubus.services.scheduler.capacity.host import Host
@@ -23,12 +24,23 @@ class _GpuOnHost(NamedTuple):
 
 
 def why_never(shape: Shape, state: ClusterState) -> str | None:
-    """Return why no known host could ever run a job of this shape, or None if one could."""
+    """Return why no known host could ever run a job of this shape, or None if one could.
+
+    A job that excludes an unknown host is refused too, as it would run on the one that was meant.
+    """
     hosts = state.hosts.values()
+    excluded = shape.constraints.exclude if shape.constraints else ()
+    if hosts and (unknown := [name for name in excluded if not _is_a_host(name, state)]):
+        return _why_not_excluded(unknown[0], state)
     if state.pool.islands.enough(hosts, Host.ranks_ever, shape):
         return None
     if not hosts:
         return f"this cluster has no host.\nAdd one with `gpubus up --host`, or {_LATER}"
+    if excluded:
+        return why_never(shape.constrained(exclude=()), state) or (
+            f"--exclude leaves too few hosts that could run this job: it rules out "
+            f"{some_of(excluded)}.\nExclude fewer, here or in .gpubus.toml, or {_LATER}"
+        )
     if shape.constraints and shape.constraints.moves_files:
         return why_never(shape.constrained(moves_files=False), state) or _why_too_old(shape, hosts)
     if shape.is_elastic:
@@ -62,6 +74,22 @@ def why_not_allowed(shape: Shape, user: str, state: ClusterState) -> str | None:
     return (
         f"{user} may hold {counted(int(limit), 'GPU')} at once, and this job asks for "
         f"{shape.total_gpus()}.\nAsk for fewer, or have the admin raise that in gpubus.toml."
+    )
+
+
+def _is_a_host(name: str, state: ClusterState) -> bool:
+    """Whether the name is a host's, even one that was forgotten or has yet to start."""
+    if name in state.hosts or state.is_retired(name):
+        return True
+    return any(member.name == name and member.role == "host" for member in state.roster.members)
+
+
+def _why_not_excluded(name: str, state: ClusterState) -> str:
+    nearest = get_close_matches(name[:100], state.hosts, n=1)
+    hint = f"Did you mean {nearest[0]}?" if nearest else "`gpubus hosts` lists them."
+    return (
+        f"--exclude: there is no host named {printable(name[:100])}. {hint}\n"
+        "To exclude a host that has yet to join, add --wait-for-host."
     )
 
 

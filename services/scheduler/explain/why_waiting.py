@@ -29,6 +29,11 @@ from gpubus.services.scheduler.state.cluster import ClusterState, unstarted
 from gpubus.services.scheduler.state.job_phases import phase_of
 
 MOST_BLOCKAGES_NAMED = 4
+_FOLDER_OUT_OF_SIGHT = (
+    "waiting for the machine that it was submitted on: it runs in place, and no host is on that "
+    "machine or shares its folder. Join that machine as a host, or cancel the job and submit it "
+    "again from where its files are now"
+)
 
 
 class _Wait(NamedTuple):
@@ -188,6 +193,8 @@ class Explainer:
             return None
         hosts = self._state.hosts
         constraints = shape.constraints
+        if self._has_lost_its_machine(shape):
+            return _FOLDER_OUT_OF_SIGHT
         if shape.nodes > 1:
             suited = [host for host in hosts.values() if host.is_open() and host.suits(shape)]
             shortage = f"waiting for {describe_shape(shape)}: too few such hosts are serving"
@@ -204,6 +211,14 @@ class Explainer:
         if blockages := _blockages(serving) or _outside_memory(serving, shape):
             return f"waiting for {describe_shape(shape)}: {blockages}"
         return f"waiting for {serving[0].name} to say whether it has the job's paths"
+
+    def _has_lost_its_machine(self, shape: Shape) -> bool:
+        """Whether the job runs in place, and hosts could run it if only they saw its folder."""
+        constraints = shape.constraints
+        hosts = self._state.hosts.values()
+        if constraints is None or any(h.sees_folder(constraints, if_unknown=True) for h in hosts):
+            return False
+        return self._pool.islands.enough(hosts, Host.ranks_ever, shape.anywhere())
 
     def _shortage(self, shape: Shape) -> str:
         """Return what the shape lacks, on the host that is nearest to having room for it."""

@@ -75,6 +75,7 @@ class JobResult(SimpleNamespace):
     shared_path: str | None
     snapshot: str | None
     needs: list[str]
+    exclude: list[str]
     requirements: str | None
     setup: str | None
     outputs: Outputs | None

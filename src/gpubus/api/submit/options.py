@@ -282,6 +282,15 @@ GROUPS: dict[str, list[Option]] = {
             placeholder="refused",
         ),
         Option(
+            "exclude",
+            values.HOST_NAMES,
+            "never on these hosts; repeatable, or with commas",
+            metavar="HOST",
+            field="exclude",
+            adds_to_default=True,
+            placeholder="refused",
+        ),
+        Option(
             "vlan",
             values.COUNT,
             "only on this VLAN",
@@ -455,6 +464,7 @@ class JobOptions(TypedDict, total=False):
     nodes: int | None
     ranks: int | str | None
     host: str | None
+    exclude: str | Sequence[str] | None
     vlan: int | None
     needs: File | Sequence[File] | None
     wait_for_host: bool

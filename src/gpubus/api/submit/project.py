@@ -7,7 +7,7 @@ from typing import Any, cast
 from gpubus.api.submit.env import File, Variable, list_env_files, read_variables
 from gpubus.api.submit.options import OPTIONS, JobOptions, Option
 from gpubus.api.submit.specs import common_spec
-from gpubus.api.submit.values import GIT_ROOT, list_paths
+from gpubus.api.submit.values import GIT_ROOT, list_hosts, list_paths
 from gpubus.model.checks import is_boolean, is_whole
 from gpubus.model.errors import InputError
 
@@ -98,13 +98,17 @@ def with_defaults(options: JobOptions, defaults: dict[str, Any]) -> JobOptions:
         overridden.add("data")
     if given.get("inputs"):  # They decide whether the job needs a snapshot.
         overridden.add("in_place")
+    if given.get("host"):
+        overridden.add("exclude")
     chosen = {}
     for name, default in defaults.items():
         option = OPTIONS[name]
         if name in overridden or (option.needs_a_gpu and given.get("gpus") == 0):
             continue
         chosen[name] = default
-        if option.adds_to_default:
+        if name == "exclude":
+            given[name] = list_hosts(default, name) + list_hosts(given.get(name, ()), name)
+        elif option.adds_to_default:
             given[name] = list_paths(default, name) + list_paths(given.get(name), name)
     if not (chosen | given).get("checkpoint"):
         chosen.pop("checkpoint_every", None)

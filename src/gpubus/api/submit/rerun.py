@@ -102,6 +102,8 @@ class Revision:
             if field := OPTIONS[name].field:
                 checked = OPTIONS[name].kind.read(value, name)
                 self._fields[field] = getattr(_PLAIN_SPEC, field) if checked is None else checked
+        if self._fields.get("host"):  # The old job's exclusions could only contradict it.
+            self._fields.setdefault("exclude", ())
         if self._fields.get("gpus") == 0:
             for field in (
                 each.field for each in OPTIONS.values() if each.needs_a_gpu and each.field

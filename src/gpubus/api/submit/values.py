@@ -9,7 +9,7 @@ Plain text and numbers are tested with `model/checks.py`, as the keys of a setti
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from gpubus.api.submit.env import encoded, given_variables, list_env_files
 from gpubus.messages.limits import MAX_PRIORITY
@@ -139,6 +139,14 @@ def _host_name(value: object, option: str) -> str | None:
     return host or None
 
 
+def list_hosts(value: object, option: str) -> tuple[str, ...]:
+    """Return the sorted names in a text or a list of texts, each of which may have commas."""
+    is_many = isinstance(value, list | tuple | set | frozenset)
+    items: Iterable[object] = cast(Iterable[object], value) if is_many else [value]
+    words = {word.strip() for item in items for word in _text(item, option).split(",")}
+    return tuple(word for word in sorted(words) if _host_name(word, option))
+
+
 def list_paths(value: object, option: str) -> list[str]:
     """Return the paths or patterns of an option that takes none, one or a list."""
     if value is None:
@@ -261,6 +269,7 @@ SHELL_LINE = Kind(
     "text", lambda value, option: encoded(_text(value, option)) or None, to_json=_decoded
 )
 HOST_NAME = Kind("text", _host_name)
+HOST_NAMES = Kind("text or a list", list_hosts, to_json=list, form="repeatable")
 GPU_MODEL = Kind("text", _gpu_model, to_json=_null_if_empty)
 # A target may be a secret. So it travels in the job's environment, and the spec only has a flag.
 NOTIFY_TARGET = Kind("text", lambda value, option: bool(notify_target(value, option)))
