@@ -7,7 +7,7 @@ from gpubus.messages import levels
 from gpubus.messages.hosts import Gpu, GpuUse, HeldLease, Inventory
 from gpubus.messages.jobs import Lease
 from gpubus.model.gpu_sizes import is_allowed, nominal_bytes
-from gpubus.services.scheduler.capacity.shape import PLAIN, Resources, Shape
+from gpubus.services.scheduler.capacity.shape import PLAIN, Resources, Shape, Spot
 
 Claim = Lease | HeldLease  # Whatever takes capacity: a job's lease, or a stray.
 _WHOLE_GPU_BYTES = 2**62  # What a whole-GPU lease takes: so much that no share fits beside it.
@@ -113,6 +113,8 @@ class Capacity:
             gpus = [gpu for gpu in self.gpus if gpu in self.whole_gpus] if shape.gpus else []
         if resources.min_gpu_memory_bytes or resources.gpu_model:
             gpus = [gpu for gpu in gpus if is_wanted(self.gpus[gpu], resources)]
+        if shape.barred:
+            gpus = [gpu for gpu in gpus if Spot(self.host_name, gpu) not in shape.barred]
         if self._has_mig and (shape.gpus > 1 or shape.gang):
             # CUDA shows a process one MIG slice at most, and NCCL takes none.
             gpus = [gpu for gpu in gpus if not self.gpus[gpu].mig]
@@ -127,7 +129,7 @@ class Capacity:
         resources = shape.resources
         if not shape.gpus:
             ranks = self.cpu_jobs
-        elif resources is PLAIN and not self._has_mig:
+        elif resources is PLAIN and not self._has_mig and not shape.barred:
             ranks = len(self.whole_gpus) // shape.gpus
         else:
             ranks = len(self.gpus_for(shape)) // shape.gpus

@@ -8,7 +8,7 @@ A `Host` changes only through its own methods, and each tells the pool. So the p
 true without any help from the caller.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from gpubus.messages import levels
@@ -18,7 +18,10 @@ from gpubus.messages.jobs import Lease
 from gpubus.messages.outcomes import Metrics, Usage
 from gpubus.services.scheduler.capacity.free import Capacity, Claim
 from gpubus.services.scheduler.capacity.host_phases import HOST_TRANSITIONS, LIVE_PHASES, HostPhase
-from gpubus.services.scheduler.capacity.shape import Constraints, Shape
+from gpubus.services.scheduler.capacity.shape import Constraints, Shape, Spot
+
+MOST_REASONS = 3
+_UNKNOWN_HEALTH = Health()
 
 
 class PathReport(NamedTuple):
@@ -26,6 +29,13 @@ class PathReport(NamedTuple):
 
     proof: str | None  # As in PathSeen.
     at_s: float
+
+
+class Aside(NamedTuple):
+    """How a host or a card stands that health/ has set aside."""
+
+    reason: str
+    is_open: bool  # It may be granted one job, as a trial.
 
 
 class JobLease(NamedTuple):
@@ -63,7 +73,10 @@ class Host:
         self.heard_s = now_s
         self.silent_since_s: float | None = None
         self.away: tuple[str, ...] = ()  # The users whose runner there is not running.
-        self.health = Health()  # As in its last beacon.
+        self.health = _UNKNOWN_HEALTH  # As in its last beacon.
+        self.asides: Mapping[int | None, Aside] = {}  # By GPU. None is for the whole host.
+        self._closed: set[int | None] = set()  # Those of `asides` that are not open.
+        self._kept_away: Sequence[str] = ()  # Why some jobs are kept from the host.
         self.paths: Mapping[bytes, PathReport] = {}
         self.use: Mapping[int, GpuUse] = {}  # By GPU.
         self.usage: Mapping[int, Usage] = {}  # By lease number.
@@ -82,7 +95,11 @@ class Host:
 
     def is_open(self) -> bool:
         """Whether the host takes new jobs."""
-        return self.phase == "serving"
+        return self.phase == "serving" and None not in self._closed
+
+    def is_set_aside(self) -> bool:
+        """Whether jobs fail on the host, or it says that they would. It may be open for a trial."""
+        return self.is_live() and (None in self.asides or self.health.problem is not None)
 
     def is_live(self) -> bool:
         """Whether the host is sending beacons."""
@@ -97,7 +114,7 @@ class Host:
 
     def is_emptying(self) -> bool:
         """Whether the admin, or the host itself, wants it to be rid of its jobs."""
-        return self.is_drained or self.phase == "closing"
+        return self.is_drained or (self.phase == "closing" and self.health.problem is None)
 
     def moves_files(self) -> bool:
         """Whether the host's gpubus can copy folders, and build them from inputs and data sets."""
@@ -105,14 +122,15 @@ class Host:
 
     def on_beacon(self, beacon: Beacon, now_s: float) -> bool:
         """Take in a beacon. Return whether it changed the host's phase or its capacity."""
-        phase: HostPhase = "closing" if beacon.closing else self._phase_when_running()
+        self.health = beacon.health or _UNKNOWN_HEALTH
+        is_closing = beacon.closing or self.health.problem is not None
+        phase: HostPhase = "closing" if is_closing else self._phase_when_running()
         is_new_phase = phase != self.phase
         is_new_away = beacon.away != self.away
         self._enter(phase)
         self.heard_s = now_s
         self.silent_since_s = None
         self.away = beacon.away
-        self.health = beacon.health or Health()
         self.last_lease = max(self.last_lease, beacon.highest_lease)
         is_new_capacity = self._take_report(beacon.inventory, beacon.use, beacon.leases)
         if is_new_phase or is_new_capacity or is_new_away:
@@ -131,6 +149,18 @@ class Host:
         if self.phase in ("serving", "draining"):
             self._enter(self._phase_when_running())
         self._changed()
+
+    def on_set_aside(self, asides: Mapping[int | None, Aside]) -> None:
+        """Replace all that is set aside of the host."""
+        self.asides = asides
+        closed = {gpu for gpu, aside in asides.items() if not aside.is_open}
+        if closed != self._closed:
+            self._closed = closed
+            self._measure()
+            self._changed()
+
+    def on_jobs_kept_away(self, reasons: Sequence[str]) -> None:
+        self._kept_away = reasons
 
     def on_forget(self) -> None:
         was_open = self.is_open()
@@ -158,11 +188,11 @@ class Host:
     def empty_copy(self, observer: HostObserver, now_s: float) -> "Host":
         """Return a copy with no leases, for a forecast. It takes jobs if this host does."""
         copy = Host(self.name, self.inventory, self.last_lease, observer, now_s)
-        copy._take_report(self.inventory, self.use.values(), ())
+        copy._take_report(self.inventory, self._use_without(self.asides).values(), ())
         copy.paths = self.paths
         copy.away = self.away
         copy._ready_files = set(self._ready_files)
-        if self.is_open():
+        if self.is_open() and not self.is_set_aside():
             copy._enter("serving")
         copy._changed()
         return copy
@@ -200,10 +230,23 @@ class Host:
     def _measure(self) -> None:
         """Work out what the host would have in each of three cases."""
         self.bare = Capacity(self.name, self.inventory, {})  # With nobody on it.
-        self.idle = Capacity(self.name, self.inventory, self.use)  # With only outsiders.
+        use = self._use_without(self._closed)
+        self.idle = Capacity(self.name, self.inventory, use)  # With only outsiders.
         self.free = self.idle.copy()  # With its leases too, as it is now.
         for claim in self.claims():
             self.free.take(claim)
+
+    def _use_without(self, set_aside: Iterable[int | None]) -> Mapping[int, GpuUse]:
+        """Return the use of the GPUs, with those set-aside cards as blocked ones."""
+        use = dict(self.use)
+        for gpu in set_aside:
+            if gpu is not None:
+                use[gpu] = use.get(gpu, GpuUse(gpu=gpu))._replace(
+                    blocked=f"is set aside: {self.asides[gpu].reason}",
+                    outside_bytes=None,
+                    faulty=True,
+                )
+        return use
 
     # Which jobs suit the host.
 
@@ -241,6 +284,8 @@ class Host:
         """
         constraints = shape.constraints
         if shape.is_elastic and not levels.ELASTIC_GANGS.is_known_at(self.inventory.level):
+            return False
+        if shape.barred and Spot(self.name) in shape.barred:
             return False
         return constraints is None or (
             self.is_named_by(constraints)
@@ -356,19 +401,35 @@ class Host:
         """Return a phrase for each GPU that cannot be handed out, which says why."""
         return [
             f"on {self.name}, GPU {use.gpu} {use.blocked}"
-            for use in self.use.values()
+            for use in self._use_without(self._closed).values()
             if use.blocked
         ]
+
+    def reason(self) -> str | None:
+        """Return why the host takes no jobs, or why some are kept from it."""
+        if not self.is_live():
+            return "it was forgotten" if self.is_forgotten() else "no beacon comes from it"
+        if self.health.problem is not None:
+            return self.health.problem
+        if None in self.asides:
+            return self.asides[None].reason
+        if self.phase != "serving":
+            return "it is shutting down" if self.phase == "closing" else "the admin has drained it"
+        cards = [f"GPU {gpu} is set aside: {aside.reason}" for gpu, aside in self.asides.items()]
+        return "; ".join([*cards, *self._kept_away][:MOST_REASONS]) or None
 
     def view(self) -> HostView:
         """Return the host as `gpubus hosts` lists it, without the leases granted ahead."""
         inventory = self.inventory
         claims = self.claims()
         current = [entry for entry in self._leases.values() if not entry.lease.after]
+        use = self._use_without(self.asides)
+        is_up = self.is_open() and not self.is_set_aside()
         gpus = tuple(
             GpuView(
                 gpu=gpu,
-                use=self.use.get(gpu.index, GpuUse(gpu=gpu.index)),
+                use=use.get(gpu.index, GpuUse(gpu=gpu.index)),
+                reason=self.asides[gpu.index].reason if gpu.index in self.asides else None,
                 jobs=tuple(entry.job_id for entry in current if gpu.index in entry.lease.gpus),
                 reserved_bytes=sum(
                     claim.gpu_memory_bytes for claim in claims if gpu.index in claim.gpus
@@ -379,8 +440,8 @@ class Host:
         return HostView(
             name=self.name,
             vlan=inventory.vlan,
-            state="up" if self.is_open() else "draining" if self.is_live() else "silent",
-            free_slots=len(self.free.whole_gpus) if self.is_open() else 0,
+            state="up" if is_up else "draining" if self.is_live() else "silent",
+            free_slots=len(self.free.whole_gpus - self.asides.keys()) if is_up else 0,
             gpus=gpus,
             jobs=tuple(dict.fromkeys(entry.job_id for entry in current)),
             machine=inventory.machine,
@@ -390,8 +451,8 @@ class Host:
             memory_bytes=inventory.memory_bytes,
             reserved_memory_bytes=inventory.memory_bytes - self.free.memory_bytes,
             version=inventory.version,
-            is_set_aside=self.is_live() and bool(self.health.problem),
-            reason=self.health.problem,
+            is_set_aside=self.is_set_aside(),
+            reason=self.reason(),
             address=inventory.address,
             disk_free_bytes=self.health.disk_free_bytes,
             memory_free_bytes=self.health.memory_free_bytes,

@@ -10,7 +10,7 @@ HostPhase = Literal[
     "awaited",  # It has sent no beacon to this run of the scheduler yet.
     "serving",  # It takes jobs. No other phase does.
     "draining",  # It sends beacons, and the admin has drained it.
-    "closing",  # Its beacons say that it is shutting down.
+    "closing",  # Its beacons say that it is shutting down, or that it can start no job.
     "silent",  # Its beacons have stopped. Its jobs may still be running.
     "forgotten",  # The admin has forgotten or revoked it. It is dropped once it has no lease.
 ]

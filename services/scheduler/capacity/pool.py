@@ -84,6 +84,10 @@ class Pool:
         for stale in self._stale_sets:
             stale.add(host)
 
+    def on_bars_changed(self) -> None:
+        """Make the granting cycle look again, since some jobs may go where they could not."""
+        self.version += 1
+
     def ask_all(
         self,
         question: str,

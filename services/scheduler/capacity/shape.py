@@ -30,6 +30,13 @@ class Constraints(NamedTuple):
         return (*self.needs, self.shared.path) if self.shared else self.needs
 
 
+class Spot(NamedTuple):
+    """A host, or one of its cards."""
+
+    host: str
+    gpu: int | None = None
+
+
 class Resources(NamedTuple):
     """What each rank asks for besides a number of GPUs. Zero and empty ask for nothing."""
 
@@ -58,6 +65,8 @@ class Shape(NamedTuple):
     resources: Resources = PLAIN
     own_vlan: int | None = None
     is_elastic: bool = False
+    # Where the job must not go for now. A shape in the queue has none; see health/steering.py.
+    barred: frozenset[Spot] = frozenset()
 
     @classmethod
     def asked_by(cls, spec: JobSpec, own_vlan: int | None = None) -> "Shape":

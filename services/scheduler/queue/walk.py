@@ -26,7 +26,8 @@ class Walk:
     """Merges the shapes' lanes in a heap, which starts with each shape's first lane.
 
     If that lane's head does not fit, no other job of its shape will. So the others are visited
-    only when the head was skipped for its user's limit, or when a shorter job could backfill.
+    only when the head was skipped for its user's limit, when it is barred from some host, or when
+    a shorter job could backfill.
     """
 
     def __init__(self, queue: JobQueue, shapes: Iterable[list[Lane]], now_s: float) -> None:
@@ -51,6 +52,12 @@ class Walk:
         """Also visit the lane that follows this stop's, among those of its shape."""
         if stop.position is not None and stop.position + 1 < len(stop.lanes):
             heapq.heappush(self._stops, _stop_at(stop.lanes, stop.position + 1))
+
+    def add_job(self, stop: Stop, job: Job) -> None:
+        """Also visit a later job of this stop's lane, which may start but reserves nothing."""
+        lane = stop.lane
+        sort_key = (-lane.key.priority, lane.score, job.id)
+        heapq.heappush(self._stops, Stop(sort_key, job, lane, lanes=stop.lanes, position=None))
 
     def add_backfill(self, stop: Stop, run_s: float) -> None:
         """Also visit, in each remaining lane of the shape, the first job stated to end in `run_s`.

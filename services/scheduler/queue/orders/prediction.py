@@ -67,6 +67,10 @@ class RunTimePredictor:
     def is_running(self, user: str, gpus: int) -> bool:
         return (user, gpus) in self._running
 
+    def count_running(self, kind: Hashable) -> int:
+        count, _ = self._running.get(kind, (0, 0.0))
+        return count
+
     def knows(self, kind: Hashable) -> bool:
         return kind in self._runs_s or kind in self._running
 
