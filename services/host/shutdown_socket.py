@@ -34,7 +34,7 @@ class Workload(Record, frozen=True, kw_only=True):
 
 
 class ShutdownServer:
-    """The service's end of the socket. It listens only to its own account and to root.
+    """The service's end of the socket. It listens to root and its own account, but no confined job.
 
     `on_command` is given each `close` and `cancel`, and then `look` once all the connections that
     sent those have ended.
@@ -63,7 +63,8 @@ class ShutdownServer:
         import asyncio
 
         try:
-            while _is_trusted(writer) and (command := (await reader.readline()).strip()):
+            is_trusted = _is_trusted(writer)
+            while is_trusted and (command := (await reader.readline()).strip()):
                 if command in (b"close", b"cancel"):
                     self._closers.add(writer)
                     self._on_command("close" if command == b"close" else "cancel")
@@ -79,7 +80,8 @@ class ShutdownServer:
 
 
 def _is_trusted(client: "asyncio.StreamWriter") -> bool:
-    return unix_sockets.peer_of(client.get_extra_info("socket")).uid in (0, os.getuid())
+    peer = unix_sockets.peer_of(client.get_extra_info("socket"))
+    return peer.uid in (0, os.getuid()) and not unix_sockets.is_a_confined_job(peer)
 
 
 class ShutdownClient:

@@ -5,6 +5,8 @@ import socket
 import struct
 from typing import NamedTuple
 
+from gpubus.services.host.keeper.landlock import is_confined
+
 _UCRED = struct.Struct("iII")  # The kernel's `struct ucred`: a pid, a uid and a gid.
 
 
@@ -29,3 +31,16 @@ def peer_of(connection: socket.socket) -> Peer:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)
     pid, uid, _ = _UCRED.unpack(credentials)
     return Peer(pid, uid)
+
+
+def is_a_confined_job(peer: Peer) -> bool:
+    """Return whether a peer has this process's uid only because it is another user's job.
+
+    A peer that has gone counts as one, since its connection may live on in its child.
+    """
+    if peer.uid != os.getuid() or not peer.pid:  # A pid of 0 is outside our container.
+        return False
+    try:
+        return is_confined(peer.pid) and not is_confined(os.getpid())
+    except OSError:
+        return True

@@ -41,7 +41,8 @@ class Lab:
         machine = self.machine(name, machine_id)
         machine.configure(
             f'joined = true\n[[host]]\nname = "{name}"\nbeacon = "0.2s"\n'
-            f'accounts_dir = "{self._public}/accounts"\n{settings}'
+            f'accounts_dir = "{self._public}/accounts"\nconfine_write = ["{self.board}"]\n'
+            f"{settings}"
         )
         machine.ok("join", self.invite("host", name, *options), "--emulate-gpus", gpus)
         return machine

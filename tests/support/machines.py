@@ -16,7 +16,7 @@ from support.cluster import ROOT
 from support.waiting import until
 
 PATIENCE_S = 100
-RECORDS = "/run/records"  # Where jobs of any account note what they did, outside gpubus's sight.
+RECORDS = "/tmp/records"  # Where any job, even a confined one, notes what it did.
 _SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 _SOURCES = ("src", "bus", "messages", "services")
 _OWN_FOLDERS = {"/tmp": 1777, "/var/tmp": 1777, "/var/lib": 755, "/home": 755, "/root": 755}

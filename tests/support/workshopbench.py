@@ -63,8 +63,9 @@ class Children:
 
 
 class WorkshopBench:
-    def __init__(self, folder):
+    def __init__(self, folder, facts=FACTS):
         self.folder = folder
+        self.facts = facts
         self.pool = KeeperPool(folder, Children())
         self.chunks = {}  # The Store's.
         self.quota_bytes = 2**30
@@ -77,7 +78,7 @@ class WorkshopBench:
         self._open()
 
     def _open(self):
-        self.workshop = Workshop(FACTS, self.pool, HostLink(self.events.append, self._on_send))
+        self.workshop = Workshop(self.facts, self.pool, HostLink(self.events.append, self._on_send))
 
     async def restart(self):
         running = list(self.workshop.running.values())
@@ -134,6 +135,9 @@ class WorkshopBench:
             term_s=term_s,
             sources=tuple(sources),
         )
+        return self.start_grant(grant)
+
+    def start_grant(self, grant):
         lease = LeaseRecord.of(grant, "boot", "")
         self.workshop.act(records.StartJob(lease=lease, grant=grant))
         return lease
@@ -167,7 +171,10 @@ class WorkshopBench:
         return [JobProgressed(number=lease.number), *self._events_of(JobProgressed, lease)][-1]
 
     def stderr(self, lease):
-        path = self.folder / f"jobs/ann/{lease.job_id}.{lease.number}/stderr.0"
+        return self.log(lease, "stderr")
+
+    def log(self, lease, stream="stdout"):
+        path = self.folder / f"jobs/{lease.user}/{lease.job_id}.{lease.number}/{stream}.0"
         return path.read_text() if path.exists() else ""
 
     def top(self, job_id, attempt=1):

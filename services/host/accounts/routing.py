@@ -11,7 +11,7 @@ place is the name of a workshop, and is stored in each lease's record.
 A root daemon runs a job under the account that the job's owner was invited with, or else under the
 host's `account` setting. Any other daemon runs a job under its own account, unless the job's owner
 has ever offered it a runner. From then on that user's jobs run only in the runner, and wait while
-it is away.
+it is away. Where users share an account, `confinement.py` says whose jobs are confined.
 
 Runners come and go while their jobs run on. `host_side.py` stands in for an absent runner, and
 `places.json` remembers where each user's jobs have run, so that their logs can be found later.
@@ -45,6 +45,7 @@ from gpubus.messages.records import Record
 from gpubus.model.effects import Send
 from gpubus.model.errors import GpubusError
 from gpubus.services.host import records
+from gpubus.services.host.accounts.confinement import Trust, policy_of
 from gpubus.services.host.accounts.host_side import RemoteWorkshop, failure_of, new_slot
 from gpubus.services.host.accounts.needed_folders import NeededFolders
 from gpubus.services.host.accounts.prune_tally import PruneTallies
@@ -78,15 +79,17 @@ class Workshops:
         pool: KeeperPool,
         needed: NeededFolders,
         host_link: HostLink,
-        home: Home | None = None,
+        home: Home,
     ) -> None:
         self._admin = admin
         self._settings = settings
+        self._is_root = os.getuid() == 0
+        self._trust = Trust(home, settings, is_root=self._is_root)
+        facts = facts._replace(confinement=policy_of(home, settings, is_root=self._is_root))
         self._facts = facts
         self._pool = pool
         self._host_link = host_link
         self._send_to_bus = host_link.send
-        self._is_root = os.getuid() == 0
         self._own = Workshop(facts._replace(slot=new_slot()), pool, self._host_link_for(OWN_PLACE))
         self._needed = needed
         self._own.keep_folders(needed.latest)
@@ -141,6 +144,10 @@ class Workshops:
             self._serve(action.request)
             return
         lease = action.lease
+        if isinstance(action, records.StartJob):
+            is_confined = self._is_shared(lease) and self._trust.confines(action.grant)
+            if is_confined != action.grant.is_confined:
+                action = action._replace(grant=action.grant._replace(is_confined=is_confined))
         if lease.place == OWN_PLACE:
             self._own.act(action)
             return
@@ -162,6 +169,11 @@ class Workshops:
             remote.give_up_dead_jobs()
             if remote.running:
                 self._try_to_attach(place)
+
+    def _is_shared(self, lease: records.LeaseRecord) -> bool:
+        """Return whether the lease runs a user's code under an account that others use too."""
+        shared_place = ACCOUNT_PREFIX + self._settings.account if self._is_root else OWN_PLACE
+        return lease.place == shared_place and not lease.synthetic
 
     def _own_runner_of(self, user: str) -> str | None:
         """Return the place of the user's own runner, if that is where their jobs go."""

@@ -33,7 +33,8 @@ class RunnerSocket:
             connection, _ = self._listener.accept()
         except OSError:
             return
-        if unix_sockets.peer_of(connection).uid == self._uid:
+        peer = unix_sockets.peer_of(connection)
+        if peer.uid == self._uid and not unix_sockets.is_a_confined_job(peer):
             self.close()
             self._on_connect(connection)
         else:

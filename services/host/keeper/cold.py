@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import resource
 import subprocess
 from functools import partial
 
-from . import ulimits
+from . import landlock, ulimits
 from .protocol import LaunchSpec
 from .serve import Keeper
 
@@ -23,10 +24,22 @@ class Spawner:
         return None
 
     def launch(self, spec: LaunchSpec, stdout: int, stderr: int) -> int:
-        if program := _on_its_path(spec):
-            with contextlib.suppress(OSError):  # Then Popen searches, and says what is wrong.
-                return _spawn(spec, program, stdout, stderr)
-        return _spawn(spec, None, stdout, stderr)
+        if spec.rules is None:
+            return _launch(spec, stdout, stderr, ruleset=None)
+        ruleset = landlock.make_ruleset(spec.rules)
+        try:
+            return _launch(spec, stdout, stderr, ruleset)
+        except subprocess.SubprocessError:
+            raise OSError(errno.EPERM, "Landlock would not confine it") from None
+        finally:
+            os.close(ruleset)
+
+
+def _launch(spec: LaunchSpec, stdout: int, stderr: int, ruleset: int | None) -> int:
+    if program := _on_its_path(spec):
+        with contextlib.suppress(OSError):  # Then Popen searches, and says what is wrong.
+            return _spawn(spec, program, stdout, stderr, ruleset)
+    return _spawn(spec, None, stdout, stderr, ruleset)
 
 
 def _on_its_path(spec: LaunchSpec) -> bytes | None:
@@ -40,12 +53,15 @@ def _on_its_path(spec: LaunchSpec) -> bytes | None:
     return None
 
 
-def _spawn(spec: LaunchSpec, program: bytes | None, stdout: int, stderr: int) -> int:
+def _spawn(
+    spec: LaunchSpec, program: bytes | None, stdout: int, stderr: int, ruleset: int | None
+) -> int:
     limits = ulimits.changes_for(spec.ulimits)
     # Setting limits in the child makes a start four times slower, and the limit on open files
     # differs for most jobs. So the keeper takes that one on itself for a moment.
     own_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, limits.pop(resource.RLIMIT_NOFILE, own_files))
+    needs_a_fork = bool(limits) or ruleset is not None
     try:
         job = subprocess.Popen(
             spec.argv,
@@ -57,12 +73,19 @@ def _spawn(spec: LaunchSpec, program: bytes | None, stdout: int, stderr: int) ->
             stdout=stdout,
             stderr=stderr,
             process_group=0,  # Still in our session, by which it is found if we are killed.
-            preexec_fn=partial(ulimits.apply, limits) if limits else None,
+            preexec_fn=partial(_restrict, limits, ruleset) if needs_a_fork else None,
         )
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, own_files)
     job.returncode = 0  # The keeper reaps it; Popen must not try to.
     return job.pid
+
+
+def _restrict(limits: dict[int, tuple[int, int]], ruleset: int | None) -> None:
+    """This runs in the job's process, before its program does."""
+    ulimits.apply(limits)
+    if ruleset is not None:
+        landlock.enter(ruleset)
 
 
 def main(host_folder: str) -> None:

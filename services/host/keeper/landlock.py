@@ -50,6 +50,8 @@ _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION = 1
 _PATH_BENEATH = 1
 _PR_SET_NO_NEW_PRIVS = 38
+_CAPABILITIES_VERSION = 0x20080522
+_CAPABILITY_SETS_BYTES = 24
 # Linux does not show who is in a domain, so a confined process also carries a mark that it cannot
 # shed: a hard limit on file locks, which Linux has not enforced since 2.4.
 _RLIMIT_LOCKS = 10
@@ -94,6 +96,9 @@ def enter(ruleset: int) -> None:
         resource.setrlimit(_RLIMIT_LOCKS, (_MARK, _MARK))
     if _libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))):
         raise OSError(ctypes.get_errno(), "cannot give up new privileges")
+    # A host may have been given capabilities, and some of those see through a domain.
+    if _libc.capset(struct.pack("=Ii", _CAPABILITIES_VERSION, 0), bytes(_CAPABILITY_SETS_BYTES)):
+        raise OSError(ctypes.get_errno(), "cannot give up capabilities")
     _call(_RESTRICT_SELF, ruleset, 0)
 
 

@@ -126,9 +126,10 @@ def segments(folder: str, stream: str) -> list[Segment]:
     found = []
     for entry in os.scandir(folder):
         name, _, start = entry.name.partition(".")
-        if name == stream and start.isdigit():
+        if name == stream and start.isascii() and start.isdigit() and len(start) < 19:
             with contextlib.suppress(FileNotFoundError):  # The keeper has just deleted it.
-                found.append(Segment(int(start), int(start) + entry.stat().st_size, entry.path))
+                size = entry.stat(follow_symlinks=False).st_size
+                found.append(Segment(int(start), int(start) + size, entry.path))
     return sorted(found)
 
 

@@ -16,6 +16,8 @@ import signal
 from itertools import chain
 from typing import Any, NamedTuple
 
+from .landlock import Rules
+
 TOKEN_VARIABLE = "GPUBUS_LEASE"
 TOKEN_LENGTH = 32
 # A signal needs no line to the keeper and no free disk. An idle keeper ignores it.
@@ -40,6 +42,7 @@ class LaunchSpec(NamedTuple):
     has_term: bool = False
     threads: int = 0  # Set when every thread variable is gpubus's own default.
     ulimits: dict[str, int] | None = None  # Soft limits. The rest are the keeper's own.
+    rules: Rules | None = None  # For a confined job.
 
     def encode(self) -> bytes:
         # Latin-1 maps every byte to a character and back, whatever the two locales are.
@@ -48,11 +51,26 @@ class LaunchSpec(NamedTuple):
         fields["argv"] = [argument.decode("latin-1") for argument in self.argv]
         fields["env"] = b"\0".join(chain.from_iterable(self.env.items())).decode("latin-1")
         fields["cwd"] = self.cwd.decode("latin-1")
+        if self.rules:
+            paths = {
+                access: [os.fsencode(path).decode("latin-1") for path in listed]
+                for access, listed in self.rules.paths.items()
+            }
+            fields["rules"] = {"version": self.rules.version, "paths": paths}
+            # A keeper that knows nothing of rules then finds no command, and claims nothing.
+            fields["confined_argv"] = fields.pop("argv")
         return line(fields)
 
     @classmethod
     def decode(cls, data: bytes) -> LaunchSpec:
-        fields = {key: value for key, value in json.loads(data).items() if key in cls._fields}
+        sent = json.loads(data)
+        fields = {key: value for key, value in sent.items() if key in cls._fields}
+        if rules := fields.get("rules"):
+            paths = {
+                access: [os.fsdecode(path.encode("latin-1")) for path in listed]
+                for access, listed in rules["paths"].items()
+            }
+            fields.update(argv=sent["confined_argv"], rules=Rules(rules["version"], paths))
         fields["folder"] = os.fsdecode(fields["folder"].encode("latin-1"))
         fields["argv"] = [argument.encode("latin-1") for argument in fields["argv"]]
         if isinstance(env := fields["env"], dict):  # From a daemon of release 0.2.

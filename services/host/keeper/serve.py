@@ -14,7 +14,7 @@ import signal
 import time
 from typing import Any, Protocol
 
-from . import processes
+from . import denials, processes
 from .folder import LeaseFolder, uptime_s
 from .logfiles import LogWriter
 from .protocol import AMEND_SIGNAL, CANCEL_SIGNAL, LaunchSpec, line
@@ -88,6 +88,8 @@ class Keeper:
     def _take(self, spec: LaunchSpec) -> None:
         folder = LeaseFolder(spec.folder)
         start = {"warm": self._launcher.warm, "why_cold": spec.why_cold}
+        if spec.rules:
+            start["confined"] = True
         started_s = uptime_s()
         claim = {
             "pid": os.getpid(),
@@ -135,6 +137,9 @@ class Keeper:
             supervision = Supervision(spec, pid, logs, self._signals, logs[err])
             outcome = supervision.run(on_lasting=self._tell)
             self._serving = self._serving and not supervision.told_to_quit
+            has_failed = outcome["cause"] == "exited" and outcome["exit_code"]
+            if spec.rules and has_failed and denials.ends_with_a_denial(spec.folder):
+                logs[err].write_lines(f"gpubus: {denials.HINT}.\n".encode())
         for fd, log in logs.items():
             os.close(fd)
             log.close()
@@ -193,6 +198,8 @@ def _failure_to_start(spec: LaunchSpec, error: OSError) -> dict[str, Any]:
         outcome["detail"] = f"command not found: {program}{_why_not_found(spec)}"
     else:
         hint = " (a script needs a #! line)" if error.errno == errno.ENOEXEC else ""
+        if spec.rules and error.errno == errno.EACCES:
+            hint = f" ({denials.HINT})"
         outcome["detail"] = f"cannot run {program}: {error.strerror}{hint}"
     return outcome
 

@@ -14,7 +14,7 @@ import sys
 import types
 from typing import Any, NamedTuple, NoReturn
 
-from . import ulimits
+from . import landlock, ulimits
 from .protocol import TOKEN_LENGTH, TOKEN_VARIABLE, LaunchSpec
 from .serve import HANDLED_SIGNALS
 from .threads import set_threads
@@ -83,6 +83,8 @@ class Forker:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
+        if spec.rules:
+            landlock.enter(landlock.make_ruleset(spec.rules))
         for fd in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2} - self._preloaded.fds:
             with contextlib.suppress(OSError):
                 os.close(fd)

@@ -7,6 +7,17 @@ from gpubus.messages.records import Finite, Natural, Record
 REF_BITS = 40  # The bits of a request's ref above these are the `slot` of its workshop.
 
 
+class ConfinementPolicy(Record, frozen=True, kw_only=True):
+    """How a host confines the jobs that it runs for other users. See launch/confinement/."""
+
+    landlock_version: Natural = 0  # With 0, a job gets a private HOME and TMPDIR and no more.
+    is_shared_account: bool = False  # The account exists for jobs, and has no files of its own.
+    hidden: tuple[bytes, ...] = ()  # No job may read or write these, whatever else it is given.
+    code: tuple[bytes, ...] = ()  # Every job may read these, and none may write them.
+    readable: tuple[bytes, ...] = ()  # These two are what the admin allows.
+    writable: tuple[bytes, ...] = ()
+
+
 class HostFacts(Record, frozen=True, kw_only=True):
     """A host's identity and settings. A runner is sent them when it connects."""
 
@@ -28,6 +39,7 @@ class HostFacts(Record, frozen=True, kw_only=True):
     cluster: str = ""  # The scheduler's public key.
     # Busy keepers whose leases the host has no record of, each as its pid and its time of birth.
     stray_keepers: tuple[tuple[Natural, Natural], ...] = ()
+    confinement: ConfinementPolicy = ConfinementPolicy()
 
     def with_gpus(self, gpus: tuple[Gpu, ...]) -> "HostFacts":
         """Return the facts with these GPUs, in terms that a runner of release 0.3 follows too.

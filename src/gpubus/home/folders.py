@@ -121,6 +121,10 @@ def size_of_tree(top: str) -> int:
 
 def remove_tree(top: str) -> int:
     """Remove a tree, even with read-only folders in it, and return the bytes freed."""
+    if os.path.islink(top) or not os.path.isdir(top):
+        with suppress(OSError):
+            os.unlink(top)
+        return 0
     try:
         return _remove_tree(top)
     except RecursionError:  # Python's walks stop at about 1,000 levels, and a runaway job may not.

@@ -117,6 +117,7 @@ def _user(value: object) -> str:
 
 Retention = Annotated[float, _retention]
 Size = Annotated[int, parse_size]
+Paths = Annotated[tuple[str, ...], list_of(_folder)]
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,7 @@ class SchedulerSettings:
     failover_term: Annotated[float, _term] = DEFAULT_FAILOVER_TERM_S
     gang_start: Interval = 600.0
     gang_vlans: Annotated[tuple[tuple[int, ...], ...], list_of(_vlan_list)] = ()
-    shared_paths: Annotated[tuple[str, ...], list_of(_folder)] = ()
+    shared_paths: Paths = ()
     max_gpus_per_user: Annotated[int | None, whole(0)] = None
     half_life: Interval = DEFAULT_HALF_LIFE_S
     prefer_own_vlan: Annotated[bool, boolean] = True
@@ -202,6 +203,10 @@ class HostSettings:
     account: Annotated[str, account_name] = "nobody"
     accounts_dir: Annotated[str, _folder] = "/var/lib/gpubus-jobs"
     confine: Annotated[bool, boolean] = True
+    confine_read: Paths = ()
+    confine_write: Paths = ()
+    confine_hide: Paths = ()
+    trusted_users: Annotated[tuple[str, ...], list_of(_user)] = ()
     cache_limit: Size = 10 * 2**30
     keep_fetched: Retention = 7 * 86400.0
     keep_logs: Retention = inf

@@ -1,11 +1,13 @@
 """Where a workshop keeps things, under its folder.
 
     jobs/USER/JOB.LEASE/      a lease's logs, claim and outcome: see keeper/folder.py
+    jobs/USER/JOB.LEASE/job/  what a confined job itself writes in its lease's folder
     work/USER/JOB.ATTEMPT/    a snapshot job's files and outputs: see workspace.py
     cache/USER/               the chunks of snapshots and copies
     checkpoints/USER/         checkpoints on their way to the Store: see checkpoints/copier.py
     data/                     data sets: see data/sets.py
     envs/USER/                the virtual environments for `--requirements`
+    homes/USER/, tmp/USER/    the HOME and the TMPDIR of the user's confined jobs
 
 Everything is filed under its owner, so that a request in one user's name reaches no other's files.
 """
@@ -36,6 +38,18 @@ class Pruned(GpubusError):
 
 def lease_folder(workshop_folder: Path, user: str, job_id: int, number: int) -> LeaseFolder:
     return LeaseFolder(f"{workshop_folder}/jobs/{user}/{job_id}.{number}")
+
+
+def jobs_part_of(lease_folder: str, *, is_confined: bool | None = None) -> str:
+    """Return the folder in which a job has its key, and writes its metrics, result and the like.
+
+    That is the lease's folder itself, unless the job is confined: it must not reach the keeper's
+    records then. The disk says which it is, if the caller does not.
+    """
+    part = f"{lease_folder}/job"
+    if is_confined is None:
+        is_confined = os.access(part, os.F_OK)
+    return part if is_confined else lease_folder
 
 
 class Layout:
@@ -101,5 +115,14 @@ class Layout:
     def chunk_cache(self, user: str) -> Path:
         return self.top / "cache" / user
 
+    def environments(self, user: str) -> Path:
+        return self.top / "envs" / user
+
     def environment(self, user: str, name: str) -> Path:
-        return self.top / "envs" / user / name
+        return self.environments(user) / name
+
+    def home(self, user: str) -> Path:
+        return self.top / "homes" / user
+
+    def tmpdir(self, user: str) -> Path:
+        return self.top / "tmp" / user

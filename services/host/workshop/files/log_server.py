@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpubus.home.folders import reader_of
 from gpubus.messages.calls import ReadResult, Relay
 from gpubus.messages.files import CHUNK_BYTES
 from gpubus.messages.frames import LogChunk, ReadLog, Refused
@@ -14,7 +15,7 @@ from gpubus.model.job_scripts import RESULT
 from gpubus.model.log_tails import start_of_last_lines
 from gpubus.services.host.keeper.folder import LeaseFolder
 from gpubus.services.host.keeper.logfiles import Segment, segments
-from gpubus.services.host.workshop.files.layout import lease_folder
+from gpubus.services.host.workshop.files.layout import jobs_part_of, lease_folder
 
 LONGEST_WAIT_S = 0.7  # How long an answer may wait for news. A client resends only later.
 POLL_S = 0.025
@@ -62,7 +63,7 @@ def read_chunk(folder: LeaseFolder, stream: str, offset: int) -> LogChunk:
     """Return the first chunk at or after `offset`, skipping any part that the log's cap cut out."""
     outcome = folder.read_outcome()  # Read first, so that `closed` never has a stale size.
     closed = outcome is not None
-    found = segments(folder.path, stream)
+    found = segments(jobs_part_of(folder.path) if stream == RESULT else folder.path, stream)
     final_size = outcome.get(f"{stream}_bytes", 0) if outcome else 0
     size = max(offset, final_size, *(segment.end for segment in found))
     for segment in found:
@@ -97,7 +98,7 @@ def _read_part(segment: Segment, start: int, end: int) -> bytes:
     if end <= start:
         return b""
     try:
-        with open(segment.path, "rb") as file:
+        with reader_of(os.fsencode(segment.path)) as file:
             return os.pread(file.fileno(), end - start, start - segment.start)
     except FileNotFoundError:  # The keeper has just deleted it.
         return b""

@@ -19,8 +19,9 @@ from collections.abc import Callable
 from gpubus.home import folders
 from gpubus.messages.outcomes import Metrics
 from gpubus.messages.records import Finite, Malformed, Natural, Record, pack, unpack
+from gpubus.services.host.workshop.files.layout import jobs_part_of
 
-METRICS_FILE = "metrics"  # In a lease's folder.
+METRICS_FILE = "metrics"  # In the job's part of a lease's folder.
 MOST_NAMES = 100
 LONGEST_NAME_CHARS = 100
 LONGEST_LINE_BYTES = 2**16
@@ -54,8 +55,8 @@ class MetricsReader:
     """Reads one lease's metrics. `read` blocks on the disk, and may be called from any thread."""
 
     def __init__(self, lease_folder: str) -> None:
-        self._path = os.fsencode(f"{lease_folder}/{METRICS_FILE}")
-        self._position_path = self._path + b".position"
+        self._path = os.fsencode(f"{jobs_part_of(lease_folder)}/{METRICS_FILE}")
+        self._position_path = os.fsencode(f"{lease_folder}/{METRICS_FILE}.position")
         self._position: _Position | None = None
         self._status_when_read: tuple[int, ...] = ()
         self._lock = threading.Lock()

@@ -7,6 +7,7 @@ in this module is a Unix time, as files have.
 
 import asyncio
 import contextlib
+import os
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Collection
@@ -65,6 +66,7 @@ class Pruner:
             needed=request.needed,
         )
         doomed = workspaces + self._idle_environments(user, before)
+        doomed += await self._old_temporary_files(user, before)
         if request.history:
             doomed += await self._old_logs(user, before, request.needed)
         data_bytes = await self._data_sets.prune(request.user, before)
@@ -79,6 +81,7 @@ class Pruner:
         now = time.time()
         fetched_before = -inf if facts.keep_fetched_s is None else now - facts.keep_fetched_s
         doomed, _ = await self._old_workspaces(ALL_USERS, fetched_before, is_expiry=True)
+        doomed += await self._old_temporary_files(ALL_USERS, fetched_before)
         if facts.keep_logs_s is not None:
             doomed += await self._old_logs(ALL_USERS, now - facts.keep_logs_s)
         await self._remove(doomed, ALL_USERS, facts.cache_limit_bytes, used_before=now - IN_USE_S)
@@ -149,6 +152,17 @@ class Pruner:
             and str(path) not in busy
             and ((job_id := _job_id_of(path)) is None or not is_among(job_id, needed))
         ]
+
+    async def _old_temporary_files(self, user: str, before: float) -> list[Path]:
+        """Return what confined jobs have left in the TMPDIR of each user who has no job running."""
+        found = await self._find_with_times(f"tmp/{user}/*")
+        busy_users = {lease.user for lease in self._running}
+        old = []
+        for path, changed_at in found:
+            if changed_at <= before and path.parent.name not in busy_users:
+                with contextlib.suppress(OSError):  # No new job can then take up a part of it.
+                    old.append(path.rename(path.with_name(f"{DRAFT}.{os.urandom(8).hex()}")))
+        return old
 
     def _idle_environments(self, user: str, before: float) -> list[Path]:
         """Rename the unused environments out of the way, and return their new paths.

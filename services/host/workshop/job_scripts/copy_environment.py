@@ -5,6 +5,7 @@ people patch them. Everything else, which is nearly all of the bytes, is a hard 
 write-protected file: an installer removes such a file or replaces it, and never writes into it.
 """
 
+import errno
 import os
 import shutil
 import stat
@@ -30,7 +31,16 @@ def copy_environment(shared: str, copy: str) -> None:
             elif name.endswith(EDITED_IN_PLACE):
                 copy_writable(source, target)
             else:
-                os.link(source, target)
+                link_or_copy(source, target)
+
+
+def link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:  # The first Landlock forbids any link between folders.
+            raise
+        shutil.copy2(source, target)
 
 
 def is_text(path: str) -> bool:

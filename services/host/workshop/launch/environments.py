@@ -16,11 +16,13 @@ import tempfile
 import time
 from pathlib import Path
 
+from gpubus.home.folders import reader_of
 from gpubus.home.machine import shell_words
 from gpubus.messages.specs import unpack_env
 from gpubus.services.host.account_names import account_name
 from gpubus.services.host.child_processes import ChildProcesses
 from gpubus.services.host.keeper.protocol import LaunchSpec
+from gpubus.services.host.workshop.files.layout import jobs_part_of
 from gpubus.services.host.workshop.launch.spare_commands import (
     can_run_hosts_python,
     with_spare_commands,
@@ -130,14 +132,15 @@ def with_script_first(launch: LaunchSpec, script: str) -> LaunchSpec:
 
 def failure_in(lease_folder: str) -> str | None:
     """Return why a script that ran before the job's command failed, if one did."""
-    with contextlib.suppress(OSError):
-        return Path(lease_folder, FAILURE_FILE).read_text(errors="replace")[:200].strip() or None
+    path = os.fsencode(f"{jobs_part_of(lease_folder)}/{FAILURE_FILE}")
+    with contextlib.suppress(OSError), reader_of(path) as file:
+        return (file.read(800) or b"").decode(errors="replace")[:200].strip() or None
     return None
 
 
 def fill_script(template: str, launch: LaunchSpec, **words: str | bytes | Path) -> str:
     """Return the shell script with its words quoted. It writes why it failed to `{failure}`."""
-    words["failure"] = os.path.join(launch.folder, FAILURE_FILE)
+    words["failure"] = os.path.join(jobs_part_of(launch.folder), FAILURE_FILE)
     return template.format(**{key: shlex.quote(os.fsdecode(word)) for key, word in words.items()})
 
 

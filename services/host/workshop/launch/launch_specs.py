@@ -19,7 +19,7 @@ from gpubus.services.host.keeper.folder import uptime_s
 from gpubus.services.host.keeper.protocol import TOKEN_LENGTH, TOKEN_VARIABLE, LaunchSpec
 from gpubus.services.host.records import LeaseRecord
 from gpubus.services.host.workshop.facts import HostFacts
-from gpubus.services.host.workshop.files.layout import Layout
+from gpubus.services.host.workshop.files.layout import Layout, jobs_part_of
 from gpubus.services.host.workshop.files.metrics import METRICS_FILE
 from gpubus.services.host.workshop.launch import threads
 
@@ -101,9 +101,10 @@ class LaunchSpecBuilder:
             {k.encode(): v.encode() for k, v in self._gpubus_variables(lease, grant).items()}
         )
         folder = self._layout.folder(lease).path
-        env[FOLDER_VARIABLE.encode()] = os.fsencode(folder)
+        jobs_part = jobs_part_of(folder, is_confined=grant.is_confined)
+        env[FOLDER_VARIABLE.encode()] = os.fsencode(jobs_part)
         if not lease.synthetic:
-            env[b"GPUBUS_METRICS"] = os.fsencode(f"{folder}/{METRICS_FILE}")
+            env[b"GPUBUS_METRICS"] = os.fsencode(f"{jobs_part}/{METRICS_FILE}")
         return LaunchSpec(
             folder=folder,
             job_id=lease.job_id,

@@ -22,7 +22,7 @@ from gpubus.messages.specs import JobSpec
 from gpubus.model.job_scripts import SHELL
 from gpubus.model.job_variables import Environment, with_additions
 from gpubus.services.host.keeper.protocol import LaunchSpec
-from gpubus.services.host.workshop.files.layout import PACKAGES_FILE
+from gpubus.services.host.workshop.files.layout import PACKAGES_FILE, jobs_part_of
 from gpubus.services.host.workshop.job_scripts import COPY_ENVIRONMENT
 from gpubus.services.host.workshop.launch.environments import fill_script, host_python
 from gpubus.services.host.workshop.launch.script_texts import script_text
@@ -127,10 +127,15 @@ def with_packages(
         script += fill_script(
             _INSTALL, launch, venv=shared, path=path, python=host_python(), file=requirements
         )
-    venv = Path(launch.folder, OWN_COPY) if own_copy else shared
+    venv = Path(own_copy_in(launch.folder)) if own_copy else shared
     if own_copy:
         script += fill_script(_COPY, launch, venv=shared, program=COPY_ENVIRONMENT, copy=venv)
     return launch._replace(env=_activated(launch.env, venv)), script
+
+
+def own_copy_in(lease_folder: str) -> str:
+    """Return where the lease's job has its own copy of its environment, if it has one."""
+    return f"{jobs_part_of(lease_folder)}/{OWN_COPY}"
 
 
 def _take_if_ready(shared: Path) -> bool:
@@ -138,16 +143,18 @@ def _take_if_ready(shared: Path) -> bool:
 
     Only a job that runs as root, or that lifts the write protection, can cause that.
     """
+    if shared.is_symlink():  # A job has put it there, and it may lead to another user's.
+        shared.unlink()
     ready = shared / "ready"
     try:
-        last_used_ns = ready.stat().st_mtime_ns
+        last_used_ns = ready.lstat().st_mtime_ns
     except FileNotFoundError:
         return False
     folders = shared.glob("lib/python*/site-packages")
     if any(folder.stat().st_mtime_ns > last_used_ns for folder in folders):
         ready.unlink()
         return False
-    ready.touch()
+    os.utime(ready, follow_symlinks=False)
     return True
 
 

@@ -13,7 +13,7 @@ from gpubus.model.job_variables import with_additions
 from gpubus.services.host.keeper.protocol import LaunchSpec
 from gpubus.services.host.records import LeaseRecord, RankReady, UpdateGate
 from gpubus.services.host.workshop.facts import HostFacts
-from gpubus.services.host.workshop.files.layout import Layout
+from gpubus.services.host.workshop.files.layout import Layout, jobs_part_of
 from gpubus.services.host.workshop.launch import (
     environments,
     frameworks,
@@ -21,6 +21,8 @@ from gpubus.services.host.workshop.launch import (
     packages,
     temporary_folders,
 )
+from gpubus.services.host.workshop.launch.confinement import private_folders
+from gpubus.services.host.workshop.launch.confinement.confiner import Confiner
 from gpubus.services.host.workshop.launch.job_folder import FolderBuilder
 from gpubus.services.host.workshop.launch.launch_specs import LaunchSpecBuilder
 from gpubus.services.host.workshop.launch.stale_code import StaleCodeCheck
@@ -57,6 +59,7 @@ class Preparer:
         self._login = login
         self._folders = folders
         self._post = post
+        self._confiner = Confiner(layout, facts.confinement)
         self._stale_code = StaleCodeCheck()
         self._gates: dict[int, _Gate] = {}  # By lease number, as are the warnings.
         self._warnings: dict[int, str] = {}
@@ -103,20 +106,27 @@ class Preparer:
 
     async def _prepare_users_job(self, lease: LeaseRecord, grant: LeaseGrant) -> LaunchSpec:
         spec = grant.spec
+        if grant.is_confined:
+            os.mkdir(jobs_part_of(self._layout.folder(lease).path, is_confined=True), 0o700)
         cwd = (
             await self._folders.prepare(lease, grant, spec.snapshot) if spec.snapshot else spec.cwd
         )
         base_env = {} if spec.keeps_environment_on(self._facts.machine) else await self._login.get()
+        if grant.is_confined:
+            base_env = private_folders.shareable(base_env)
         launch = self._builder.build(lease, grant, cwd, base_env)
         self._write_key(lease, grant, launch)
-        launch, tmpdir_warning = await temporary_folders.with_usable_folders(launch)
+        if grant.is_confined:
+            launch, folder_warning = await self._confiner.confine(lease, grant, launch)
+        else:
+            launch, folder_warning = await temporary_folders.with_usable_folders(launch)
         if port_variable := await frameworks.torchrun_port(spec, launch, self._facts.ledger):
             launch = launch._replace(env=with_additions(launch.env, port_variable))
         launch = await self._with_scripts(launch, grant)
         code_warning = None
         if not spec.snapshot:
             code_warning = await self._stale_code.warning(cwd, spec.argv, grant.waited_s)
-        if warning := "; ".join(filter(None, [code_warning, tmpdir_warning])):
+        if warning := "; ".join(filter(None, [code_warning, folder_warning])):
             self._warnings[lease.number] = warning
         return launch
 
@@ -140,7 +150,7 @@ class Preparer:
             is_supported=levels.JOB_KEYS.is_known_at(grant.full_level),
         )
         with contextlib.suppress(OSError):  # The keeper's claim then fails too, and says why.
-            key.write(launch.folder)
+            key.write(jobs_part_of(launch.folder, is_confined=grant.is_confined))
 
     async def _with_scripts(self, launch: LaunchSpec, grant: LeaseGrant) -> LaunchSpec:
         """Return the launch with the job's `--requirements` and `--setup` before its command."""

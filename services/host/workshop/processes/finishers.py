@@ -2,8 +2,10 @@
 
 import os
 
+from gpubus.home.folders import open_file
 from gpubus.messages.limits import MAX_ELASTIC_LEASES
 from gpubus.model.elastic import FINISHERS_FILE
+from gpubus.services.host.workshop.files.layout import jobs_part_of
 
 LONGEST_NOTE_BYTES = 8 * MAX_ELASTIC_LEASES
 
@@ -14,7 +16,7 @@ def read_finishers(lease_folder: str) -> tuple[int, ...]:
     The job wrote the file, so it may hold anything, and need not be a regular file.
     """
     try:
-        fd = os.open(os.path.join(lease_folder, FINISHERS_FILE), os.O_RDONLY | os.O_NONBLOCK)
+        fd = open_file(os.fsencode(f"{jobs_part_of(lease_folder)}/{FINISHERS_FILE}"))
         try:
             note = os.read(fd, LONGEST_NOTE_BYTES)
         finally:

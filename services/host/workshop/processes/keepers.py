@@ -179,7 +179,7 @@ class KeeperPool:
             # Each fork overwrites this with its lease's token, which needs the same length.
             env = {**dict(recipe.env), TOKEN_VARIABLE.encode(): b"0" * TOKEN_LENGTH}
             with theirs:
-                argv = [os.fsdecode(recipe.python), self._boot_script, "template"]
+                argv = [os.fsdecode(recipe.python), *recipe.options, self._boot_script, "template"]
                 process = self._spawn(argv, theirs, env, recipe.cwd)
             template = Template(process, ours)
             self._templates[recipe] = template

@@ -155,7 +155,7 @@ class JobSupervisor:
 
         async def run_and_end() -> None:
             ending = await run()
-            own_copy = f"{self._layout.folder(lease).path}/{packages.OWN_COPY}"
+            own_copy = packages.own_copy_in(self._layout.folder(lease).path)
             if os.access(own_copy, os.F_OK):
                 await asyncio.to_thread(remove_tree, own_copy)
             # `on_done` runs later. From here, a short job's start and end share a step of the core.

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import sys
 from typing import NamedTuple
 
 from gpubus.services.host.keeper.protocol import LaunchSpec
@@ -16,6 +17,17 @@ _READ_AT_IMPORT = re.compile(
     rb"|PATH|HOME|USER|LOGNAME|LANG|LANGUAGE|TZ|TMPDIR|TEMP|TMP|VIRTUAL_ENV|CONDA_PREFIX"
 )
 _READ_BY_CUDA_LATER = (b"CUDA_VISIBLE_DEVICES", b"CUDA_DEVICE_ORDER")
+# A template is not confined, since its forks are keepers. So the template of a confined job may
+# get only variables that cannot make it load that user's code. Those of the second pattern matter
+# only once the job runs, and are set then.
+_LOADS_NO_CODE = re.compile(
+    rb"PYTHON(UNBUFFERED|DONTWRITEBYTECODE|HASHSEED|UTF8|FAULTHANDLER)|.*_(NUM|MAX)_THREADS"
+    rb"|PYTORCH_(CUDA_)?ALLOC_CONF|CUDA_LAUNCH_BLOCKING|CUBLAS_WORKSPACE_CONFIG"
+    rb"|USER|LOGNAME|LANG|LANGUAGE|LC_.*"
+)
+_CAN_BE_SET_LATER = re.compile(
+    rb"PATH|TZ|VIRTUAL_ENV|CONDA_PREFIX|PYENV_.*|NCCL_.*|NVIDIA_.*|CUDA_(HOME|PATH|VERSION)"
+)
 
 
 class Recipe(NamedTuple):
@@ -24,6 +36,7 @@ class Recipe(NamedTuple):
     python: bytes
     cwd: bytes
     env: tuple[tuple[bytes, bytes], ...]
+    options: tuple[str, ...] = ()  # For the interpreter.
 
     def without_own_variables(self, launch: LaunchSpec) -> LaunchSpec:
         """Return the launch without the variables that the template was started with.
@@ -62,7 +75,27 @@ def recipe_for(launch: LaunchSpec) -> Recipe:
     Default thread counts are set after the fork, so that jobs of any size share a template.
     """
     one_thread = dict.fromkeys(threads.VARIABLES if launch.threads else (), b"1")
-    return recipe(launch.argv[0], launch.env | one_thread, launch.cwd)
+    found = recipe(launch.argv[0], launch.env | one_thread, launch.cwd)
+    return _without_the_users_code(found) if launch.rules else found
+
+
+def _without_the_users_code(found: Recipe) -> Recipe:
+    """Return the recipe for a confined job, whose template must run no code of its owner's.
+
+    The job's private HOME and TMPDIR stay in the recipe, so no two users share a template.
+    """
+    folder = os.path.dirname(found.python)
+    own_folder = os.path.dirname(os.fsencode(sys.executable))
+    if folder not in (own_folder, b"/usr/bin", b"/usr/local/bin") or found.cwd != b"/":
+        raise MustStartCold("it is confined, and its Python is not its host's own")
+    env = {name: value for name, value in found.env if not _CAN_BE_SET_LATER.fullmatch(name)}
+    for name, value in env.items():
+        is_harmless = _LOADS_NO_CODE.fullmatch(name) and b"/" not in value
+        if not (is_harmless or name in (b"HOME", b"TMPDIR") or value == os.environb.get(name)):
+            raise MustStartCold(f"it is confined, and sets {name.decode(errors='replace')[:100]}")
+    if os.path.lexists(env[b"HOME"] + b"/.local/lib"):
+        raise MustStartCold("it is confined, and has packages of its own in ~/.local")
+    return found._replace(env=tuple(env.items()), options=("-s",))  # -s leaves out ~/.local.
 
 
 def recipe(program: bytes, env: dict[bytes, bytes], cwd: bytes) -> Recipe:

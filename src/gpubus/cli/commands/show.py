@@ -81,7 +81,7 @@ def fields_in_words(record: Job, hosts: tuple[HostView, ...]) -> dict[str, objec
         "resumed from": _resumed_from(record),
         "placed on": "; ".join(places) or None,
         "ranks lost": _losses(record),
-        "account": job.account,
+        "account": f"{job.account}, confined" if job.confined else job.account,
         "start": f"{job.start}, as {job.start_reason}" if job.start_reason else job.start,
         "submitted": _instant(job.submitted_at),
         "started": _instant(job.started_at),
