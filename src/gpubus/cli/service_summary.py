@@ -11,6 +11,7 @@ from gpubus.home.addresses import parse_address
 from gpubus.home.network import credentials, own_network
 from gpubus.home.paths import Home
 from gpubus.home.presence import Service, all_running
+from gpubus.home.salvage_report import untold_lines
 from gpubus.messages.asking import HostList, ListHosts
 from gpubus.messages.members import SCHEDULER
 from gpubus.model.units import counted
@@ -21,7 +22,8 @@ MOST_FAULTS_SHOWN = 8
 def describe_services(home: Home) -> None:
     services = all_running(home)
     network = own_network(home)
-    lines = [service.notice for service in services if service.notice]
+    lines = list(untold_lines(home))
+    lines += [service.notice for service in services if service.notice]
     lines += [f"{s.name} is up, {s.offers}." for s in services if s.role == "host" and s.offers]
     if any(service.role == "runner" for service in services):
         lines.append("your runner is up: on this machine your jobs run under your own account.")

@@ -14,6 +14,11 @@ from gpubus.model.errors import GpubusError
 
 R = TypeVar("R")
 RECORD_FORMAT = 1
+HOW_TO_MEND = "If it is missing, `gpubus restart` makes it, or says how to get it back."
+
+
+class NewerFormat(GpubusError):
+    """A later release wrote the file."""
 
 
 def write_durably(path: Path, text: str, mode: int = 0o600) -> None:
@@ -65,20 +70,29 @@ def read_record(path: Path, kind: type[R]) -> R:
         check_format(path, plain["format"], RECORD_FORMAT)
         return from_plain(kind, plain)
     except OSError as error:
-        raise GpubusError(
-            f"cannot read {path}: {error.strerror}.\n`gpubus restart` makes it if it is missing."
-        ) from None
+        raise GpubusError(f"cannot read {path}: {error.strerror}.\n{HOW_TO_MEND}") from None
     except (ValueError, KeyError, TypeError) as error:
         raise GpubusError(
             f"{path} is damaged: {error}.\n"
-            "Restore it, or delete it and run `gpubus restart` to make a new one."
+            "Restore it, or move it away. Then `gpubus restart` makes a new one, or says how to."
         ) from None
+
+
+def new_database_marker(database: Path) -> Path:
+    """Return the file that exists while a head's database has yet to be made, and is not lost."""
+    return Path(f"{database}.new")
+
+
+def expect_new_database(database: Path) -> None:
+    make_private(database.parent)
+    new_database_marker(database).touch(0o600)
+    sync_folder(database.parent)
 
 
 def check_format(path: Path, found: int, newest: int) -> None:
     """Refuse a file whose format is newer than this release can read."""
     if found > newest:
-        raise GpubusError(
+        raise NewerFormat(
             f"{path} has format {found}, and this gpubus reads up to format {newest}.\n"
             "A newer gpubus wrote it: upgrade this one."
         )

@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from gpubus.home.files import check_format
+from gpubus.home.files import check_format, new_database_marker
 from gpubus.home.machine import network_file_system
 from gpubus.home.paths import make_private
 from gpubus.model.errors import GpubusError
@@ -99,6 +99,7 @@ def _open_writer(path: Path, migrations: Sequence[str], pragmas: Sequence[str]) 
             if is_new or pragma not in _LAYOUT:
                 db.execute(f"PRAGMA {pragma}")
         _migrate(db, path, migrations)
+        new_database_marker(path).unlink(missing_ok=True)
         on_failure.pop_all()
     return db
 
@@ -155,6 +156,16 @@ def check_pages(db: sqlite3.Connection, path: Path) -> None:
     (verdict,) = db.execute("PRAGMA quick_check(1)").fetchone()
     if verdict != "ok":
         raise Damaged(f"{path} is damaged: {verdict.splitlines()[-1]}.")
+
+
+def is_sound(path: Path) -> bool:
+    """Return whether a database is there, and no page of it is damaged."""
+    try:
+        with reading(path) as db:
+            check_pages(db, path)
+    except Damaged:
+        return False
+    return True
 
 
 @contextmanager

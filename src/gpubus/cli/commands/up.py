@@ -21,7 +21,7 @@ from gpubus.model.errors import GpubusError
 def define_up(parser: argparse.ArgumentParser) -> Action:
     parser.description = (
         "Start this home's services, and return when they are ready.\n"
-        "The options, but for --foreground and --at-boot, are saved in the home's gpubus.toml."
+        "The options, as far as --placement, are saved in the home's gpubus.toml."
     )
     add = parser.add_argument
     add_emulate_gpus(parser)
@@ -43,6 +43,11 @@ def define_up(parser: argparse.ArgumentParser) -> Action:
     add("--placement", choices=PLACEMENTS, help="which host gets it")
     add("--foreground", action="store_true", help="stay, and log to the terminal, until Ctrl-C")
     add_at_boot(parser)
+    add(
+        "--replace-lost",
+        action="store_true",
+        help="make anew a key, journal or Store that this head has lost, and has no backup of",
+    )
     return _up
 
 
@@ -55,6 +60,10 @@ def _up(arguments: argparse.Namespace) -> int:
 
         if arguments.foreground and running(home, SUPERVISOR):
             raise GpubusError("the cluster is already running.\nStop it first: gpubus down")
+        if arguments.replace_lost:
+            from gpubus.cluster.backup.replace_lost import replace_lost_files
+
+            say(replace_lost_files(home))
         has_services = _save_settings(home, arguments)
         if not has_services:
             say("this home only submits jobs, so it has no service to start.")
@@ -74,15 +83,25 @@ def _up(arguments: argparse.Namespace) -> int:
         supervisor.run()
     else:
         describe_services(home)
+        _warn_of_exposures(home)
     return 0
+
+
+def _warn_of_exposures(home: Home) -> None:
+    from gpubus.services.host.accounts.exposure import exposures
+
+    for sentence in exposures(home):
+        say(sentence)
 
 
 def _save_settings(home: Home, arguments: argparse.Namespace) -> bool:
     """Save the flags in gpubus.toml. Return whether the settings call for any service."""
     from gpubus.cluster.local import control
     from gpubus.cluster.local.listen_address import check_is_local
+    from gpubus.cluster.local.lost_files import check_nothing_is_lost
     from gpubus.cluster.local.settings_file import Draft, Flags
 
+    check_nothing_is_lost(home)
     shared = [os.path.realpath(os.path.expanduser(path)) for path in arguments.shared_path]
     flags = Flags(
         emulate_gpus=arguments.emulate_gpus,

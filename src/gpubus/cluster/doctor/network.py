@@ -9,6 +9,7 @@ import gpubus
 from gpubus.api.connection.blocking import Session
 from gpubus.bus.calls import call
 from gpubus.cluster.doctor.findings import Finding, Verdict, failure
+from gpubus.cluster.doctor.hosts import check_hosts, check_recovery, check_standby
 from gpubus.cluster.doctor.logout import logout_warning
 from gpubus.cluster.local import control
 from gpubus.cluster.local.nodes import expected_services
@@ -23,8 +24,9 @@ from gpubus.messages.files import AskRoom, Room
 from gpubus.messages.members import SCHEDULER, STORE, BusAddress
 from gpubus.model.errors import GpubusError
 from gpubus.model.text import some_of
-from gpubus.model.units import counted, format_duration, format_size
+from gpubus.model.units import format_duration, format_size
 from gpubus.runtime.open_files import HOW_TO_RAISE
+from gpubus.services.host.accounts.exposure import exposures
 
 PATIENCE_S = 3.0
 SKEW_S = 5.0
@@ -35,6 +37,8 @@ ON_THE_HEAD = "On the head, `gpubus status` shows what is running, and `gpubus u
 def examine(home: Home) -> Iterator[Finding]:
     try:
         yield from _check_services(home)
+        if sentences := exposures(home):
+            yield Finding("confinement", "warn", sentences[0], "\n".join(sentences[1:]))
         if has_joined(home) or all_running(home):
             yield from _check_connection(home)
     except GpubusError as error:
@@ -90,7 +94,7 @@ def _check_connection(home: Home) -> Iterator[Finding]:
     elif any(each.verdict != "fail" for each in findings):
         with closing(Session(credentials(home), patience_s=PATIENCE_S)) as session:
             try:
-                yield from _check_cluster(session)
+                yield from _check_cluster(session, on_the_head=not has_joined(home))
             except GpubusError as error:
                 yield failure("reachability", error, ON_THE_HEAD)
 
@@ -113,7 +117,7 @@ def _check_bus(bus: BusAddress) -> Finding:
     return Finding("reachability", "ok", f"{where} takes connections.")
 
 
-def _check_cluster(session: Session) -> Iterator[Finding]:
+def _check_cluster(session: Session, *, on_the_head: bool) -> Iterator[Finding]:
     for _ in range(2):  # The first includes the handshake.
         asked_s = now_s()
         listing = session.run(call(session.core, SCHEDULER, ListHosts(), HostList))
@@ -121,8 +125,10 @@ def _check_cluster(session: Session) -> Iterator[Finding]:
     yield Finding("reachability", "ok", f"the scheduler answers in {1000 * took_s:.1f} ms.")
     if listing.now_at:
         yield _check_clock(asked_s + took_s / 2 - listing.now_at, took_s)
-    yield _check_hosts(listing)
-    yield from _check_for_faulty_gpus(listing)
+    yield from check_hosts(listing, on_the_head=on_the_head)
+    yield from check_recovery(listing)
+    if on_the_head:
+        yield from check_standby(session)
     yield _check_versions(listing)
     room = session.run(call(session.core, STORE, AskRoom(), Room))
     detail = (
@@ -144,25 +150,6 @@ def _check_clock(ahead_s: float, round_trip_s: float) -> Finding:
         "If it was the head's that was put right, run `gpubus restart` there."
     )
     return Finding("clocks", "warn", detail, fix)
-
-
-def _check_hosts(listing: HostList) -> Finding:
-    if not listing.hosts:
-        return Finding("hosts", "warn", "the cluster has none.", "Add this one: gpubus up --host")
-    if silent := [host.name for host in listing.hosts if host.state == "silent"]:
-        fix = f"Run `gpubus doctor` there. If it is gone for good: gpubus forget {silent[0]}"
-        return Finding("hosts", "warn", f"silent: {some_of(silent)}.", fix)
-    return Finding("hosts", "ok", f"{counted(len(listing.hosts), 'host')}, and none is silent.")
-
-
-def _check_for_faulty_gpus(listing: HostList) -> Iterator[Finding]:
-    for host in listing.hosts:
-        faults = [
-            f"GPU {each.gpu.index} {each.use.blocked}" for each in host.gpus if each.use.faulty
-        ]
-        if faults and host.state != "silent":
-            fix = f"Jobs get only its other GPUs. `gpubus doctor` on {host.name} says what to do."
-            yield Finding("hosts", "warn", f"on {host.name}, {'; '.join(faults)}.", fix)
 
 
 def _check_versions(listing: HostList) -> Finding:

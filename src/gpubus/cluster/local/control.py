@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection
 
 from gpubus.cluster.local.early_start import EarlySupervisor
+from gpubus.cluster.local.lost_files import check_nothing_is_lost
 from gpubus.cluster.local.nodes import nodes_of
 from gpubus.cluster.local.provision import provision
 from gpubus.cluster.local.settings_file import Draft
@@ -42,6 +43,7 @@ def keepers(home: Home) -> list[tuple[str, LiveKeeper]]:
 
 def configure(home: Home, draft: Draft) -> bool:
     """Save the settings and make any missing keys. Return whether they call for any service."""
+    check_nothing_is_lost(home)
     text = draft.text()
     settings = parse_settings(text, home.settings)
     nodes = nodes_of(settings, home.settings)

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from gpubus.cluster.local.lost_files import finish_interrupted_install
 from gpubus.home.epoch_file import may_be_fenced
 from gpubus.home.files import locked
 from gpubus.home.paths import Home, make_private
@@ -16,6 +17,8 @@ def control_lock(home: Home) -> Iterator[None]:
     home.refuse_in_a_job()
     make_private(home.state)
     with locked(home.run / "control.lock"):
+        with suppress(GpubusError):  # As below.
+            finish_interrupted_install(home)
         if may_be_fenced(home):
             from gpubus.cluster.local.step_down import step_down_if_fenced
 

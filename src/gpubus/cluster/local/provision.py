@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from gpubus.cluster.local.listen_address import bus_address
+from gpubus.cluster.local.lost_files import expect_new_databases
 from gpubus.cluster.local.nodes import ROLES, Node, login_name
 from gpubus.home.addresses import LOOPBACK, Address, parse_address
 from gpubus.home.files import locked, read_record, write_record
@@ -37,6 +38,8 @@ def provision(home: Home, settings: NodeSettings, nodes: Sequence[Node]) -> None
                 home, settings, nodes, old or Network(user="", buses=(), members=())
             )
             return
+        if isinstance(settings, Settings):  # A scenario's home lasts for one run.
+            expect_new_databases(home)
         network = _head_network(home, settings, nodes, old)
         if old and old.buses:
             _check_head_settings(home, network, old)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpubus.bus.link import Link
+from gpubus.cluster.local.lost_files import Part, check_nothing_is_lost, finish_interrupted_install
 from gpubus.cluster.local.nodes import Node, nodes_of
 from gpubus.cluster.local.provision import listen_address, provision
 from gpubus.home.epoch_file import may_be_fenced
@@ -17,6 +18,9 @@ from gpubus.runtime.process import Process, Serve, run_service
 
 if TYPE_CHECKING:
     from gpubus.services.host.service import HostDaemon
+
+# The database that a service needs. The others go on without it.
+_DATABASES: dict[str, tuple[Part, ...]] = {"scheduler": ("journal",), "store": ("store",)}
 
 
 def serve_home(home: Home, role: str, name: str | None, *, console: bool, applied: bool) -> None:
@@ -30,17 +34,27 @@ def serve_home(home: Home, role: str, name: str | None, *, console: bool, applie
     if applied:
         settings = parse_settings(home.applied_settings.read_text("utf-8"), home.settings)
     else:
+        finish_interrupted_install(home)
         if may_be_fenced(home):
             from gpubus.cluster.local.step_down import step_down_if_fenced
 
             step_down_if_fenced(home)
+        check_nothing_is_lost(home, ("network", "key", *_DATABASES.get(role, ())))
         _ensure_settings_file(home)
         settings = read_settings(home.settings)
     nodes = nodes_of(settings, home.settings)
     node = pick(nodes, role, name, home.settings)
     provision(home, settings, nodes)
     vlan = next(iter(node.vlans), None)
-    run_service(service_of(node, settings), home, node.name, role, vlan, console=console)
+    run = partial(
+        run_service, service_of(node, settings), home, node.name, role, vlan, console=console
+    )
+    if role == "scheduler":
+        from gpubus.cluster.local.journal_repair import run_on_a_sound_journal
+
+        run_on_a_sound_journal(home, run)
+    else:
+        run()
 
 
 def _ensure_settings_file(home: Home) -> None:

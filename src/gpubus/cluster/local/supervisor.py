@@ -8,6 +8,8 @@ import sys
 import time
 from dataclasses import dataclass
 
+from gpubus.cluster.local.backup_timer import BackupTimer
+from gpubus.cluster.local.lost_files import check_nothing_is_lost, finish_interrupted_install
 from gpubus.cluster.local.nodes import Node, nodes_of
 from gpubus.cluster.local.stop_processes import stop_services
 from gpubus.home import collector
@@ -57,7 +59,7 @@ class Supervisor:
 
     A service that fails before all were ready stops the supervisor, with that service's error.
     After that, one that dies is started again. Signals arrive as bytes on a pipe, so one loop waits
-    for all.
+    for all. On a head, that loop also starts the automatic backups.
     """
 
     def __init__(self, home: Home, *, console: bool) -> None:
@@ -67,10 +69,12 @@ class Supervisor:
         self._presence = Presence(home, SUPERVISOR, SUPERVISOR)
         self._log = open_log(home, SUPERVISOR, console=console)
         self._notice = None
+        finish_interrupted_install(home)
         if may_be_fenced(home):
             from gpubus.cluster.local.step_down import step_down_if_fenced
 
             self._notice = step_down_if_fenced(home)
+        check_nothing_is_lost(home)
         text = read_text(home.settings)
         settings = parse_settings(text, home.settings)
         nodes = nodes_of(settings, home.settings)
@@ -78,6 +82,7 @@ class Supervisor:
         self._good_stages = ("ready", "connecting") if settings.joined else ("ready",)
         home.applied_settings.write_text(text, "utf-8")
         self._children = [_Child(node) for node in nodes]
+        self._backups = BackupTimer(home, time.monotonic(), is_head=not settings.joined)
         self._ready = False
 
     def run(self) -> None:
@@ -87,6 +92,7 @@ class Supervisor:
             received = self._supervise()
         finally:
             self._presence.reach("starting")  # So that nobody takes it for ready while it stops.
+            self._backups.stop()
             self._stop_services()
         if received == RESTART_SIGNAL:
             # Exec keeps the environment, and a service manager sees no exit.
@@ -103,7 +109,8 @@ class Supervisor:
                 self._presence.reach("ready", self._notice)
                 self._log.info("ready")
             settled = self._ready and all(child.process for child in self._children)
-            readable, _, _ = select.select([self._signals], [], [], None if settled else 0.01)
+            wait_s = self._backups.tend(time.monotonic())
+            readable, _, _ = select.select([self._signals], [], [], wait_s if settled else 0.01)
             if readable:
                 for number in os.read(self._signals, 256):
                     if number != signal.SIGCHLD:

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpubus.home.files import (
+    expect_new_database,
     locked,
     read_record,
     sync_folder,
@@ -31,7 +32,7 @@ from gpubus.messages.members import Roster
 from gpubus.messages.records import Record
 from gpubus.messages.recovery import Rollback
 from gpubus.model.errors import GpubusError
-from gpubus.runtime.database import CannotWrite, writers_lock
+from gpubus.runtime.database import CannotWrite, is_sound, writers_lock
 from gpubus.runtime.head_copy.layout import (
     CopyInfo,
     check_copy,
@@ -69,6 +70,8 @@ def install_copy(
 
     def fill(draft: Home) -> None:
         _duplicate(Home(folder, folder), draft, with_store=info.has_store)
+        if not info.has_store and not is_sound(home.shelf):
+            expect_new_database(draft.shelf)
         _leave_out_older_rosters(draft, home)
         write_record(draft.rollback_notice, rollback)
         if edit:
@@ -128,12 +131,16 @@ def _duplicate(copy: Home, draft: Home, *, with_store: bool) -> None:
         copy_privately(path, draft.state / name)
     copy_privately(copy.journal, draft.journal)
     if with_store:
-        copy_privately(copy.shelf, draft.shelf)
-        if lacks_packs_marker(copy).exists():
-            lacks_packs_marker(draft).touch(0o600)
-        packs = make_private(packs_folder(draft))
-        for pack in packs_folder(copy).glob("[!.]*"):
-            link_or_copy(pack, packs / pack.name)
+        duplicate_store(copy, draft)
+
+
+def duplicate_store(copy: Home, draft: Home) -> None:
+    copy_privately(copy.shelf, draft.shelf)
+    if lacks_packs_marker(copy).exists():
+        lacks_packs_marker(draft).touch(0o600)
+    packs = make_private(packs_folder(draft))
+    for pack in packs_folder(copy).glob("[!.]*"):
+        link_or_copy(pack, packs / pack.name)
 
 
 def _leave_out_older_rosters(draft: Home, home: Home) -> None:

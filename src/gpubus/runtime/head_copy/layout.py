@@ -12,11 +12,10 @@ from pathlib import Path
 
 import gpubus
 from gpubus.home.files import read_record, write_record
-from gpubus.home.keys import read_key
+from gpubus.home.keys import key_files, read_key
 from gpubus.home.machine import machine_id
 from gpubus.home.network import Network, own_network
 from gpubus.home.paths import Home, make_private
-from gpubus.messages.members import bus_name
 from gpubus.messages.records import Finite, Record
 from gpubus.model.errors import GpubusError
 from gpubus.runtime.database import Damaged, check_pages, reading
@@ -78,13 +77,6 @@ def small_files(home: Home) -> dict[str, Path]:
     for folder in FOLDERS_OF_SMALL_FILES:
         files |= {f"{folder}/{path.name}": path for path in (home.state / folder).glob("[!.]*")}
     return {name: path for name, path in sorted(files.items()) if path.is_file()}
-
-
-def key_files(home: Home, network: Network) -> list[Path]:
-    """Return the files that must hold the keys of a head's own nodes and of its admin."""
-    names = [bus_name(bus.vlan) for bus in network.buses]
-    names += [member.name for member in network.everyone() if member.name != network.user]
-    return [*map(home.node_key, names), home.user_key]
 
 
 def packs_folder(home: Home) -> Path:

@@ -223,6 +223,10 @@ def _why_no_job_can_run(host: HostView) -> Finding | None:
     if host.state == "silent":
         fix = f"Run `gpubus doctor` there. If it is gone for good: gpubus forget {host.name}"
         return Finding("granted GPU", "fail", f"{host.name} is silent.", fix, host=host.name)
+    if host.is_set_aside:
+        detail = f"{host.name} is set aside: {host.reason}."
+        fix = f"Mend it, then: gpubus resume {host.name}"
+        return Finding("granted GPU", "fail", detail, fix, host=host.name)
     if host.state == "draining":
         fix = f"To check it, first run: gpubus resume {host.name}"
         return Finding("granted GPU", "skip", f"{host.name} is draining.", fix, host=host.name)

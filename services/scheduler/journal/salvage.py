@@ -1,0 +1,202 @@
+"""Finds damage in a journal, and copies whatever can still be read to a new one.
+
+SQLite notices a page that is not as it must be only when a query comes to it, and never notices
+wrong bytes inside a value. So a row counts as readable only if its record can be unpacked too.
+
+A table is read in the order of its row ids. When that fails, the reading goes on from the next id
+that can be reached, so a damaged page costs only its own rows. The index `jobs_by_end` lies on
+other pages than the jobs do, and so it can say which jobs were lost, and whether they had finished.
+"""
+
+import hashlib
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpubus.home.files import check_format
+from gpubus.messages.hosts import Inventory
+from gpubus.messages.jobs import Job
+from gpubus.messages.members import Roster
+from gpubus.messages.records import unpack
+from gpubus.runtime.database import Damaged, check_pages, open_database, reading, transaction
+from gpubus.services.scheduler.journal.records import unpack_jobs
+from gpubus.services.scheduler.journal.sqlite import MIGRATIONS
+
+# No job runs twice, and no id is given out again, for want of a row of these tables.
+_DISPENSABLE = frozenset({"environments", "pruned", "usage"})
+_MOST_IDS_SKIPPED = 2**24  # After so many unreadable ids in a row, the table has no more.
+_BAD_RECORD = (ValueError, TypeError, KeyError, AttributeError)
+
+
+class Salvaged(NamedTuple):
+    """What a salvage could and could not read."""
+
+    kept_jobs: int
+    lost_finished: list[int]
+    lost_unfinished: list[int]
+    has_unknown_losses: bool  # Jobs may be lost beyond those two lists.
+    damaged_tables: list[str]  # Those with lost rows, other than the table of jobs.
+
+    def is_rollback(self) -> bool:
+        """Return whether the scheduler must ask its hosts about what the journal has lost."""
+        needed_tables = set(self.damaged_tables) - _DISPENSABLE
+        return bool(self.lost_unfinished or self.has_unknown_losses or needed_tables)
+
+
+def check_journal(path: Path, *, records: bool = True) -> None:
+    """Raise Damaged unless every page is sound, and with `records` every record too."""
+    with reading(path) as db:
+        _format_of(db, path)
+        check_pages(db, path)
+        if not records:
+            return
+        try:
+            for _ in unpack_jobs(record for (record,) in db.execute("SELECT record FROM jobs")):
+                pass
+        except _BAD_RECORD:
+            raise Damaged(f"{path} is damaged: a job's record cannot be read.") from None
+        db.row_factory = sqlite3.Row
+        for table in _CHECKS.keys() & _tables_of(db) - {"jobs"}:
+            if not all(_is_sound(table, row) for row in db.execute(f"SELECT * FROM {table}")):
+                raise Damaged(f"{path} is damaged: a record of its {table} cannot be read.")
+
+
+def salvage_journal(damaged: Path, target: Path) -> Salvaged:
+    """Write a new journal at `target`. `damaged` must be a spare copy, since SQLite may change it.
+
+    Raise Damaged if not even the list of its tables can be read.
+    """
+    with closing(sqlite3.connect(damaged)) as old:
+        try:
+            old.execute("PRAGMA writable_schema = ON")  # So that a file that was cut short opens.
+            found_format = _format_of(old, damaged)
+            has_tables = "jobs" in _tables_of(old)
+        except sqlite3.DatabaseError:
+            has_tables = False
+        if not has_tables:
+            raise Damaged("the list of its tables cannot be read.")
+        old.row_factory = sqlite3.Row
+        with closing(open_database(target, MIGRATIONS[:found_format])) as new, transaction(new):
+            return _copy_tables(old, new)
+
+
+def _format_of(db: sqlite3.Connection, path: Path) -> int:
+    found: int = db.execute("PRAGMA user_version").fetchone()[0]
+    check_format(path, found, len(MIGRATIONS))
+    return found
+
+
+def _tables_of(db: sqlite3.Connection) -> set[str]:
+    query = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite_%'"
+    return {name for (name,) in db.execute(query)}
+
+
+def _copy_tables(old: sqlite3.Connection, new: sqlite3.Connection) -> Salvaged:
+    damaged_tables = [table for table in sorted(_tables_of(new)) if not _copy(old, new, table)]
+    if "environments" in damaged_tables:  # Without its variables, a job would be another job.
+        new.execute(
+            "DELETE FROM jobs"
+            " WHERE finished_at IS NULL AND env NOT IN (SELECT digest FROM environments)"
+        )
+    kept = {job_id for (job_id,) in new.execute("SELECT id FROM jobs")}
+    listed, is_list_whole = _listed_jobs(old)
+    lost = sorted(listed.keys() - kept)
+    last_id = _last_job_id(old)
+    if last_id is None:
+        damaged_tables.append("sqlite_sequence")
+    new.execute("DELETE FROM sqlite_sequence WHERE name = 'jobs'")
+    new.execute(
+        "INSERT INTO sqlite_sequence VALUES ('jobs', ?)", (max([last_id or 0, *kept, *lost]),)
+    )
+    may_have_lost_jobs = "jobs" in damaged_tables or "environments" in damaged_tables
+    return Salvaged(
+        kept_jobs=len(kept),
+        lost_finished=[job_id for job_id in lost if listed[job_id]],
+        lost_unfinished=[job_id for job_id in lost if not listed[job_id]],
+        has_unknown_losses=may_have_lost_jobs and not is_list_whole,
+        damaged_tables=[table for table in damaged_tables if table != "jobs"],
+    )
+
+
+def _copy(old: sqlite3.Connection, new: sqlite3.Connection, table: str) -> bool:
+    """Copy a table's readable rows, and return whether those were all."""
+    is_whole = True
+    for row in _rows(old, table):
+        if row is None or not _is_sound(table, row):
+            is_whole = False
+            continue
+        values = tuple(row)[1:]
+        try:
+            new.execute(f"INSERT INTO {table} VALUES ({','.join('?' * len(values))})", values)
+        except sqlite3.IntegrityError:
+            is_whole = False
+    return is_whole
+
+
+def _rows(db: sqlite3.Connection, table: str) -> Iterator[sqlite3.Row | None]:
+    """Yield each row with its row id in front, and None wherever some cannot be read."""
+    # One row at a time: a cursor reads ahead, and would lose the last good row before a fault.
+    query = f"SELECT rowid AS row_id, * FROM {table} WHERE rowid >= ? ORDER BY rowid LIMIT 1"
+    last_id = _last_row_id(db, table)
+    next_id = 0
+    while next_id <= last_id:
+        try:
+            row = db.execute(query, (next_id,)).fetchone()
+        except sqlite3.DatabaseError:
+            yield None
+            next_id += 1
+            continue
+        if row is None:
+            return
+        yield row
+        next_id = max(next_id, row["row_id"]) + 1
+
+
+def _last_row_id(db: sqlite3.Connection, table: str) -> int:
+    """Return the id after which to give up on a table whose last page may be unreadable."""
+    if table == "jobs" and (last_id := _last_job_id(db)):
+        return last_id
+    with suppress(sqlite3.DatabaseError):
+        return int(db.execute(f"SELECT max(rowid) FROM {table}").fetchone()[0] or 0)
+    # A row takes several bytes at least, so this covers a table from which few were deleted.
+    (pages,) = db.execute("PRAGMA page_count").fetchone()
+    return min(int(pages) * 100, _MOST_IDS_SKIPPED)
+
+
+def _last_job_id(db: sqlite3.Connection) -> int | None:
+    """Return the last id that was given out, or None if that cannot be read."""
+    try:
+        row = db.execute("SELECT seq FROM sqlite_sequence WHERE name = 'jobs'").fetchone()
+        return int(row[0]) if row else 0
+    except (sqlite3.DatabaseError, *_BAD_RECORD):
+        return None
+
+
+def _listed_jobs(db: sqlite3.Connection) -> tuple[dict[int, bool], bool]:
+    """Return whether each job in the index has finished, and whether all the index was read."""
+    listed: dict[int, bool] = {}
+    try:
+        for job_id, finished_at in db.execute(
+            "SELECT id, finished_at FROM jobs INDEXED BY jobs_by_end ORDER BY finished_at"
+        ):
+            listed[job_id] = finished_at is not None
+    except sqlite3.DatabaseError:
+        return listed, False
+    return listed, True
+
+
+_CHECKS: dict[str, Callable[[sqlite3.Row], Any]] = {
+    "jobs": lambda row: unpack(Job, row["record"]).id == row["id"],
+    "environments": lambda row: hashlib.sha256(row["env"]).digest() == row["digest"],
+    "hosts": lambda row: unpack(Inventory, row["inventory"]) is not None,
+    "roster": lambda row: unpack(Roster, row["record"]) is not None,
+}
+
+
+def _is_sound(table: str, row: sqlite3.Row) -> bool:
+    try:
+        return table not in _CHECKS or bool(_CHECKS[table](row))
+    except _BAD_RECORD:
+        return False
