@@ -86,6 +86,8 @@ GROUPS = {
     "survive a dead head": {
         "standby": Command("keep a copy of the head on another host", "box2"),
         "takeover": Command("make this standby the head, once the head is dead"),
+        "backup": Command("save the head, keys included, in one file", "lab.tar.gz"),
+        "restore": Command("put a backup in place, and start the head", "lab.tar.gz"),
     },
     "train and experiment": {
         "federate": Command("train on data that stays on its machines", "fashion.toml"),
