@@ -206,16 +206,18 @@ class Switch:
 
     def _on_hello(self, connection: bytes, frame: Frame, hello: Hello) -> Verdict:
         """Answer with the epoch and the standby's addresses, unless the hello fences this head."""
-        answer = Hello(bundles=hello.bundles)
         headship = self.headship
-        if headship is None:
-            return Verdict([self._answer(connection, frame, answer)])
-        newer = hello.epoch if hello.epoch and headship.hear(hello.epoch) else None
-        if headship.successor:
+        newer = hello.epoch if headship and hello.epoch and headship.hear(hello.epoch) else None
+        if headship and headship.successor:
             return Verdict(epoch=newer)
-        standby = self.roster.standby
-        answer = answer._replace(epoch=headship.epoch, standby=standby.buses if standby else ())
+        answer = self._own_hello()._replace(bundles=hello.bundles)
         return Verdict([self._answer(connection, frame, answer)], epoch=newer)
+
+    def _own_hello(self) -> Hello:
+        if self.headship is None:
+            return Hello(bundles=True)
+        standby = self.roster.standby.buses if self.roster.standby else ()
+        return Hello(bundles=True, epoch=self.headship.epoch, standby=standby)
 
     def _has_carried(self, frame: Frame) -> bool:
         """Remember a router's frame, and return whether it has come before.
@@ -237,9 +239,13 @@ class Switch:
         # A run's key cannot subscribe, so its removal is no reason to drop the subscribers.
         admitted = {key for key in self._by_key if self._by_key[key].role != "run"}
         is_new = roster.version > self.roster.version
+        told = self._own_hello()
         if is_new:
             self._follow(roster)
         deliveries = self._answer_afar(frame, held_against(roster, self.roster))
+        if (news := self._own_hello()) != told:  # The head may die before a port's next hello.
+            connections = [port.connection for port in self._ports.values()]
+            deliveries += [self._answer(each, None, news) for each in connections]
         evicts = not admitted <= self._by_key.keys()
         return Verdict(deliveries, roster=roster if is_new else None, evicts=evicts)
 

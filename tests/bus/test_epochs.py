@@ -63,6 +63,17 @@ def test_a_heads_bus_tells_its_epoch_and_its_standbys_addresses(switch):
     assert is_switching(switch)
 
 
+def test_every_port_hears_of_a_new_standby_at_once(switch):
+    def told_to_box(roster):
+        verdict = send(switch, "scheduler", "bus10", roster)
+        return [each.frame.body.standby for each in verdict.deliveries if each.connection == b"box"]
+
+    show(switch, None)
+    assert told_to_box(ROSTER._replace(version=4)) == []
+    moved = Standby(host="box", buses=(at("c"),))
+    assert told_to_box(ROSTER._replace(version=5, standby=moved)) == [(at("c"),)]
+
+
 def test_a_newer_epoch_elsewhere_fences_the_bus_for_good(switch):
     verdict = show(switch, epoch(2, "b"))
     assert (verdict.epoch, answers(verdict)) == (epoch(2, "b"), [])
