@@ -53,6 +53,7 @@ class StandbyReport(Record, frozen=True, kw_only=True):
     store_problem: str | None = None  # Why the rest of the Store's files are not on their way.
     received_bytes: Natural = 0  # Of the files that are on their way.
     awaited_bytes: Natural = 0  # What is still to come of them.
+    is_refreshing_store: bool = False  # So `lacks` may be about to change.
     kept: tuple[str, ...] = ()  # The folders of newer copies, which a rolled-back head replaced.
 
 

@@ -156,7 +156,8 @@ class CopyOnDisk:
         present = set(os.listdir(self._make_packs_folder()))
         missing = [pack for pack in databases.packs_of(shelf) if pack.name not in present]
         urgent = databases.packs_of_jobs(shelf) if missing else set()
-        return sorted(missing, key=lambda pack: pack.name not in urgent)
+        missing = [pack._replace(is_urgent=pack.name in urgent) for pack in missing]
+        return sorted(missing, key=lambda pack: not pack.is_urgent)
 
     def write_pack_part(self, offset: int, data: bytes) -> None:
         """Add to the one pack that is on its way. The offset 0 begins a new one."""
@@ -186,6 +187,10 @@ class CopyOnDisk:
             layout.lacks_packs_marker(self._copy).touch(0o600)
             sync_folder(self._packs)
             if draft:
+                # A second name means that it was kept already, along with a newer journal.
+                is_only_here = self.info.has_store and _has_one_name(self.shelf)
+                if is_only_here and databases.is_an_older_store(draft.path, than=self.shelf):
+                    self._keep_this_copy()
                 both = dict.fromkeys([*self.info.lacks, *lacks])
                 self._describe(self.info._replace(lacks=tuple(both)))
                 self._install(draft)
@@ -263,6 +268,10 @@ class CopyOnDisk:
 def _identity(path: Path) -> tuple[int, int]:
     stat = path.stat()
     return stat.st_ino, stat.st_mtime_ns
+
+
+def _has_one_name(path: Path) -> bool:
+    return path.exists() and path.stat().st_nlink == 1
 
 
 def _link_or_copy(source: str, target: str) -> None:

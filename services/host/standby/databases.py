@@ -17,6 +17,7 @@ MOST_NAMED = 5  # Data sets in one phrase.
 class Pack(NamedTuple):
     name: str
     size_bytes: int
+    is_urgent: bool = False  # A job's snapshot or checkpoint needs it, and not only a data set.
 
 
 class JournalAge(NamedTuple):
@@ -58,6 +59,27 @@ def age_of_journal(path: Path) -> JournalAge:
         row = db.execute("SELECT record FROM facts WHERE name = 'mark'").fetchone()
     mark = unpack_plain(row[0]) if row else {}
     return JournalAge(mark.get("commits", 0), mark.get("rolled_back_at") or 0.0)
+
+
+def is_an_older_store(shelf: Path, than: Path) -> bool:
+    """Return whether a Store lacks what the other had, and what no Store ever forgets.
+
+    That is each user who has stored anything, and the last version of each data set's name.
+    """
+    users, versions = _never_forgotten(shelf)
+    try:
+        other_users, other_versions = _never_forgotten(than)
+    except Damaged:
+        return False
+    has_lost_a_version = any(versions.get(name, 0) < last for name, last in other_versions.items())
+    return has_lost_a_version or not other_users <= users
+
+
+def _never_forgotten(shelf: Path) -> tuple[set[str], dict[tuple[str, str], int]]:
+    with _opened(shelf) as db:
+        users = {user for (user,) in db.execute("SELECT user FROM usage")}
+        rows = db.execute("SELECT owner, name, version FROM data_sets")
+        return users, {(owner, name): version for owner, name, version in rows}
 
 
 def packs_of(shelf: Path) -> list[Pack]:

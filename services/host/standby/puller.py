@@ -59,6 +59,7 @@ class Puller:
     ) -> None:
         self.copy = copy
         self.problems: dict[Part, str] = {}
+        self.is_refreshing_store = False
         self.received_bytes = 0
         self.awaited_bytes: Counter[Part] = Counter()
         self._caller = caller
@@ -100,7 +101,10 @@ class Puller:
         while True:
             self._journal_is_fresh.clear()
             await self._journal_is_fresh.wait()
-            if await self._attempt("store", self.refresh_store()) and self._missing:
+            self.is_refreshing_store = True
+            has_worked = await self._attempt("store", self.refresh_store())
+            self.is_refreshing_store = False
+            if has_worked and self._missing:
                 self._hurry.set()
 
     async def _attempt(self, part: Part, refresh: Awaitable[None]) -> bool:
@@ -132,7 +136,10 @@ class Puller:
         await self._on_disk("journal", self.copy.install_journal, offer, drafts, asked_at)
 
     async def refresh_store(self) -> None:
-        """Bring the Store's database if it has changed, and packs for the length of one beat."""
+        """Bring the Store's database if it has changed, and packs for the length of one beat.
+
+        A new database goes in as soon as the jobs' own files are here, before any data set's.
+        """
         copy = self.copy
         # What is missing is known only if the last refresh came to its end.
         missing = self._missing if copy.has_store() else None
@@ -142,21 +149,23 @@ class Puller:
         if asked_at is None or not copy.has_store() or now_s() >= self._ask_store_at_s:
             asked_at = now_s()
             draft = await self._draft_of_shelf()
+        until_s = now_s() + REFRESH_EVERY_S
         if draft or missing is None:
             shelf = draft.path if draft else copy.shelf
             missing = await self._on_disk("store", copy.missing_packs, shelf)
-            count_before = None
+            with suppress(NoRoom):
+                await self._fetch_packs(missing, until_s, only_urgent=True)
+            await self._on_disk("store", copy.install_store, draft, asked_at)
         else:
-            count_before = len(missing)
+            await self._on_disk("store", copy.confirm_store, asked_at)
+        count_before = len(missing)
         no_room = None
         try:
-            await self._fetch_packs(missing, until_s=now_s() + REFRESH_EVERY_S)
+            await self._fetch_packs(missing, until_s, only_urgent=False)
         except NoRoom as error:
             no_room = error
-        if len(missing) == count_before:
-            await self._on_disk("store", copy.confirm_store, asked_at)
-        else:
-            await self._on_disk("store", copy.install_store, draft, asked_at)
+        if len(missing) < count_before:
+            await self._on_disk("store", copy.install_store, None, asked_at)
         self._missing = missing
         if no_room:
             raise no_room
@@ -175,17 +184,17 @@ class Puller:
         await self._on_disk("store", databases.check_is_sound, draft.path, "Store")
         return draft
 
-    async def _fetch_packs(self, missing: list[Pack], until_s: float) -> None:
+    async def _fetch_packs(self, missing: list[Pack], until_s: float, *, only_urgent: bool) -> None:
         """Fetch packs in order until that time, and take each out of `missing`."""
         done = 0
         self.awaited_bytes["store"] = sum(pack.size_bytes for pack in missing)
         try:
             for pack in missing:
+                if now_s() >= until_s or (only_urgent and not pack.is_urgent):
+                    break
                 await self._on_disk("store", self.copy.check_room_for_store, pack.size_bytes)
                 await self._fetch_pack(pack)
                 done += 1
-                if now_s() >= until_s:
-                    break
         finally:
             del missing[:done]
             self.awaited_bytes["store"] = sum(pack.size_bytes for pack in missing)

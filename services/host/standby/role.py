@@ -221,6 +221,7 @@ class StandbyRole:
             lacks=info.lacks if info else (),
             received_bytes=puller.received_bytes,
             awaited_bytes=puller.awaited_bytes.total(),
+            is_refreshing_store=puller.is_refreshing_store,
             kept=tuple(map(str, puller.copy.kept)),
         )
 

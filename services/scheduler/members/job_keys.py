@@ -202,7 +202,7 @@ class JobKeys:
 
 
 def _on_parents_hosts(spec: JobSpec, parent: Job) -> JobSpec:
-    """Return a child's spec with its parent's `--host` and `--vlan`, and refuse any others."""
+    """Return a child's spec with its parent's `--host`, `--vlan` and `--exclude`, or refuse."""
     limits = (("--host", parent.spec.host, spec.host), ("--vlan", parent.spec.vlan, spec.vlan))
     for flag, parents, childs in limits:
         if parents is not None and childs not in (None, parents):
@@ -210,7 +210,16 @@ def _on_parents_hosts(spec: JobSpec, parent: Job) -> JobSpec:
                 f"job {parent.id} was submitted with {flag} {parents}, so its children can run "
                 f"only there.\nSubmit the parent without {flag}."
             )
-    return spec._replace(host=parent.spec.host or spec.host, vlan=parent.spec.vlan or spec.vlan)
+    if spec.host in parent.spec.exclude:
+        raise _NotAllowed(
+            f"job {parent.id} was submitted with --exclude {spec.host}, so its children cannot "
+            "run there.\nSubmit the parent without --exclude."
+        )
+    return spec._replace(
+        host=parent.spec.host or spec.host,
+        vlan=parent.spec.vlan or spec.vlan,
+        exclude=tuple(sorted({*parent.spec.exclude, *spec.exclude})),
+    )
 
 
 def _is_inside(path: bytes, folder: bytes) -> bool:

@@ -87,7 +87,7 @@ class Standbys:
         # The command that ended a role asks until the copy is gone, which resends this.
         order = DeleteCopy(ended=self._state.roster.standby_ended)
         effects.send += [Send(host, order) for host in sorted(self._undeleted)]
-        effects += answer(frame, self._status(now_s))
+        effects += answer(frame, self._status(now_s, is_for_admin=frame.role == "admin"))
         return effects
 
     def run_timers(self, now_s: float) -> Effects:
@@ -141,7 +141,7 @@ class Standbys:
     def _renew(self, roster: Roster) -> Effects:
         return self._roster_sync.renew(roster, roster.version)
 
-    def _status(self, now_s: float) -> StandbyStatus:
+    def _status(self, now_s: float, *, is_for_admin: bool) -> StandbyStatus:
         roster = self._state.roster
         standby = roster.standby
         self._undeleted &= {member.name for member in roster.members}
@@ -158,6 +158,8 @@ class Standbys:
         )
         report = self._report
         if standby and report and (report.since, report.listen) == (standby.since, standby.listen):
+            if report.lacks and not is_for_admin:  # It may name other users' private data sets.
+                report = report._replace(lacks=("some of the Store's files",))
             return status._replace(report=report, heard_ago_s=now_s - self._reported_s)
         return status
 

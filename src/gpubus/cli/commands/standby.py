@@ -139,7 +139,8 @@ def _is_settled(status: StandbyStatus, report: StandbyReport) -> bool:
         return False
     if not status.standby or status.standby.buses != report.buses:
         return False
-    has_the_store = report.store_age_s is not None and not report.awaited_bytes
+    is_busy = report.is_refreshing_store or report.awaited_bytes > 0
+    has_the_store = report.store_age_s is not None and not is_busy
     return has_the_store or report.store_problem is not None
 
 

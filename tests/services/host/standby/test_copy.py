@@ -67,8 +67,8 @@ class Pair:
         keep_roster(self.head, "bus10", Roster(version=1, standby=Standby(host="box")))
         self.journal = open_database(self.head.journal, JOURNAL)
         self.commit(commits=1)
-        self._shelf_db = open_database(self.head.shelf, MIGRATIONS, FOR_BLOBS)
-        self.shelf = SqliteShelf(self._shelf_db, lambda: 2**40, Packs(packs_folder(self.head)))
+        self.shelf_db = open_database(self.head.shelf, MIGRATIONS, FOR_BLOBS)
+        self.shelf = SqliteShelf(self.shelf_db, lambda: 2**40, Packs(packs_folder(self.head)))
         self.name = "box"
         self.requests = []
         self.answered_bytes = 0
@@ -88,7 +88,7 @@ class Pair:
         self.puller.close()
         self._server.close()
         self.journal.close()
-        self._shelf_db.close()
+        self.shelf_db.close()
 
     def _wake(self):
         asyncio.get_running_loop().call_soon(self._step)
@@ -292,6 +292,18 @@ async def test_the_copy_of_a_head_that_was_rolled_back_is_kept(pair, mark):
     assert check_copy(kept).has_store
     assert jobs_in(kept) == [b"newer"]
     assert jobs_in(pair.folder.copy) == [b"one", b"two", b"three"]
+
+
+async def test_the_copy_of_a_head_that_has_lost_its_store_is_kept(pair):
+    pair.put("images", is_data=True)
+    await pair.refresh()
+    pair.shelf_db.close()
+    shutil.rmtree(pair.head.shelf.parent)
+    open_database(pair.head.shelf, MIGRATIONS, FOR_BLOBS).close()
+    await pair.refresh()
+    (kept,) = pair.puller.copy.kept
+    assert len(os.listdir(packs_folder(Home(kept, kept)))) == 1
+    assert os.listdir(packs_folder(pair.copy)) == []
 
 
 async def test_a_damaged_journal_never_replaces_a_sound_copy(pair):

@@ -93,6 +93,13 @@ def test_a_child_stays_on_the_hosts_that_its_parent_was_sent_to(bench, option, o
     assert f"with --{option} {own}, so its children can run only there" in refusal.message
 
 
+def test_a_child_keeps_off_the_hosts_that_its_parent_excluded(bench):
+    bench.beacon("far", 1, cpu_jobs=100)
+    parent = started(bench, **SNAPSHOT, exclude=("far",))
+    assert parent.child(SNAPSHOT).spec.exclude == ("far",)
+    assert "with --exclude far" in parent.submit(SNAPSHOT | {"host": "far"}).message
+
+
 def test_a_childs_notice_stays_on_its_parents_host_too(bench):
     bench.beacon("far", 1, cpu_jobs=100)
     parent = started(bench, host="box", **SNAPSHOT)

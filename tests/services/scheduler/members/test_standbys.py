@@ -119,6 +119,12 @@ def test_the_standbys_addresses_are_journalled_and_its_reports_are_not(bench):
     assert "is 2m03s old, and box has stopped reporting" in why_stale(status(bench))
 
 
+def test_only_the_admin_sees_the_names_of_the_data_sets_that_the_copy_lacks(bench):
+    appoint(bench, lacks=("the data set bo/secret",))
+    assert status(bench).report.lacks == ("the data set bo/secret",)
+    assert bench.answer(from_user(AskStandby())).report.lacks == ("some of the Store's files",)
+
+
 @pytest.mark.parametrize("standby_answers", [True, False])
 def test_a_revocation_waits_for_the_standby_or_says_that_it_is_behind(bench, standby_answers):
     appoint(bench)
