@@ -74,6 +74,14 @@ class Elastic(Record, frozen=True, kw_only=True):
         return bool(self.succeeded or self.finishers)
 
 
+class Doubt(Record, frozen=True, kw_only=True):
+    """Why a job may have run in a history that a rollback has lost. While it waits, it is held."""
+
+    unreached: tuple[str, ...] = ()  # The hosts that could have run it, and have yet to say.
+    why: str | None = None  # A doubt that no host's answer can end.
+    was_held: bool = False  # A user has held it too.
+
+
 class Job(Record, frozen=True, kw_only=True):
     """All that the scheduler knows of a job. Instants are Unix times on its clock."""
 
@@ -124,6 +132,9 @@ class Job(Record, frozen=True, kw_only=True):
     metrics_rank: Natural | None = None  # The rank of this attempt that `metrics` came from.
     # The job that submitted it comes last, after that job's parent and so on, up to a limit.
     ancestors: tuple[Natural, ...] = ()
+    doubt: Doubt | None = None
+    # It was adopted from a host after a rollback, and no host keeps a job's environment.
+    lacks_environment: bool = False
     # These two are never stored, and are given in listings.
     expected_start_at: Finite | None = None
     blocked: bool = False  # One more host would not start it.

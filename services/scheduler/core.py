@@ -21,6 +21,7 @@ from gpubus.services.scheduler.granting.autoscale import Autoscaler
 from gpubus.services.scheduler.granting.cycle import GrantingCycle
 from gpubus.services.scheduler.granting.grant_ahead import grant_ahead
 from gpubus.services.scheduler.journal.changes import Archive, Recovered
+from gpubus.services.scheduler.journal.seals import Seals
 from gpubus.services.scheduler.lifecycle import host_commands, job_commands
 from gpubus.services.scheduler.lifecycle.beacons import HostReports
 from gpubus.services.scheduler.lifecycle.gang_start import GangStart
@@ -33,6 +34,8 @@ from gpubus.services.scheduler.members.roster_sync import RosterSync
 from gpubus.services.scheduler.members.run_keys import RunKeys
 from gpubus.services.scheduler.members.standbys import Standbys
 from gpubus.services.scheduler.queries.answers import Answers
+from gpubus.services.scheduler.recovery.recovery import Recovery
+from gpubus.services.scheduler.recovery.surroundings import Surroundings
 from gpubus.services.scheduler.state.cluster import ClusterState
 
 # The requests that change nothing in the journal, and so can be answered even on a full disk.
@@ -58,9 +61,15 @@ class SchedulerCore:
     """Routes each frame to the part that handles it. All the parts share one `ClusterState`."""
 
     def __init__(
-        self, config: SchedulerConfig, recovered: Recovered, archive: Archive, now_s: float
+        self,
+        config: SchedulerConfig,
+        recovered: Recovered,
+        archive: Archive,
+        now_s: float,
+        surroundings: Surroundings | None = None,
     ) -> None:
-        state = self.state = ClusterState(config, recovered, archive, now_s)
+        seals = Seals(surroundings.secret) if surroundings else None
+        state = self.state = ClusterState(config, recovered, archive, now_s, seals)
         self._gang_start = GangStart(state)
         self._host_reports = HostReports(state, self._gang_start)
         self._liveness = Liveness(state)
@@ -79,6 +88,9 @@ class SchedulerCore:
         self._run_keys = RunKeys(state, self._roster_sync)
         self._standbys = Standbys(state, self._roster_sync)
         self._job_keys = JobKeys(state)
+        self.recovery = Recovery(
+            state, recovered, surroundings, self._host_reports, self._roster_sync, now_s
+        )
         self._admission_has_news = False  # A host or the Store has answered it in this batch.
         self._chores_at_s = -inf  # When the slow timers are next due.
 
@@ -91,6 +103,9 @@ class SchedulerCore:
         self.state.begin_batch()
         self._admission_has_news = False
         effects = Effects()
+        events = self.recovery.screen(events, effects, now_s)
+        if effects.persist:  # It has noticed a rollback, or has reconciled.
+            self._chores_at_s = -inf
         commands, questions = [], []
         for event in events:
             if isinstance(event, LinkUp):
@@ -108,17 +123,21 @@ class SchedulerCore:
                 commands.append(event)
         for frame in commands:
             effects += self.if_allowed(frame, self._on_command, now_s)
-        if self._admission_has_news or self._admission.is_busy():
-            effects += self._admission.end_batch(now_s, has_news=self._admission_has_news)
 
-        effects += self._run_timers(now_s)
-        effects += self._schedule(now_s)
-        effects += self._follow_up(now_s)
+        if self.recovery.is_paused():
+            effects += self._wait_for_the_hosts(now_s)
+        else:
+            if self._admission_has_news or self._admission.is_busy():
+                effects += self._admission.end_batch(now_s, has_news=self._admission_has_news)
+            effects += self._run_timers(now_s)
+            effects += self._schedule(now_s)
+            effects += self._follow_up(now_s)
 
         for frame in questions:
             effects += self.if_allowed(frame, self._answer_or_defer, now_s)
         if self._answers.is_forecasting():
             effects += self._answers.advance_forecast(now_s)
+        self.recovery.end_batch(effects)
         return effects
 
     def if_allowed(
@@ -168,6 +187,7 @@ class SchedulerCore:
         effects = self._host_reports.on_frame(frame, now_s)
         if isinstance(frame.body, frames.Beacon):
             self._standbys.on_beacon(frame.src)
+            self.recovery.on_beacon_handled(frame.src, frame.body, now_s)
             effects += self._logistics.on_beacon(frame.src, frame.body, now_s)
         return effects
 
@@ -197,6 +217,15 @@ class SchedulerCore:
             case runs.OpenRun() as opening:
                 return self._run_keys.open(frame, opening, now_s)
         return Effects()
+
+    def _wait_for_the_hosts(self, now_s: float) -> Effects:
+        """Do nothing but send the roster, without which a host may be unable to connect."""
+        self.state.on_granting_stopped(self.recovery.why_paused())
+        self.state.end_cycle(now_s)
+        self._chores_at_s = -inf
+        effects = self._standbys.run_timers(now_s)
+        effects += self._roster_sync.run_timers(now_s)
+        return effects
 
     def _run_timers(self, now_s: float) -> Effects:
         """Do what the passing of time calls for. That may end jobs, so it comes before granting."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gpubus.bus.port import Port
 from gpubus.home.machine import now_s
-from gpubus.home.network import Network, credentials
+from gpubus.home.network import Credentials, credentials
 from gpubus.home.settings import SchedulerSettings
 from gpubus.model.effects import Core, Effects, LinkUp, warning
 from gpubus.runtime.database import CannotWrite, has_room
@@ -14,6 +14,7 @@ from gpubus.runtime.shell import Shell
 from gpubus.services.scheduler.core import SchedulerCore
 from gpubus.services.scheduler.disk_full import FullDiskCore
 from gpubus.services.scheduler.journal.sqlite import Journal
+from gpubus.services.scheduler.recovery.evidence_files import EvidenceFiles
 
 RETRY_EVERY_S = 1.0
 
@@ -25,11 +26,12 @@ class _Journalled:
     journal, and only answers questions until there is room.
     """
 
-    def __init__(self, process: Process, settings: SchedulerSettings, network: Network) -> None:
+    def __init__(self, process: Process, settings: SchedulerSettings, mine: Credentials) -> None:
         self.journal = Journal(process.home.journal)
+        self.evidence = EvidenceFiles(process.home, mine.keys)
         self._folder = process.home.journal.parent
         self._settings = settings
-        self._network = network
+        self._network = mine.network
         self._core: Core = self._load()
         self._retry_at_s = 0.0
 
@@ -43,7 +45,8 @@ class _Journalled:
             roster = roster._replace(version=stored.version + 1)
             self._unsaved.append(roster)
         config = self._settings.config()
-        return SchedulerCore(config, recovered._replace(roster=roster), self.journal, now_s())
+        recovered = recovered._replace(roster=roster)
+        return SchedulerCore(config, recovered, self.journal, now_s(), self.evidence.read())
 
     def step(self, events: Sequence[object], now_s: float) -> Effects:
         if isinstance(self._core, FullDiskCore):
@@ -55,6 +58,8 @@ class _Journalled:
         try:
             if changes := [*self._unsaved, *effects.persist]:
                 self.journal.commit(changes)
+            assert isinstance(self._core, SchedulerCore)
+            self.evidence.on_committed(self._core.recovery.witnessed(), self._core.state.roster)
         except CannotWrite as error:
             self._core = FullDiskCore(self._load(), str(error))
             self._retry_at_s = now_s + RETRY_EVERY_S
@@ -69,9 +74,10 @@ async def serve(process: Process, settings: SchedulerSettings) -> None:
     # A long queue is many objects and no garbage, which the collector would walk again and again.
     gc.set_threshold(20_000, 20, 50)
     mine = credentials(process.home, process.name)
-    core = _Journalled(process, settings, mine.network)
+    core = _Journalled(process, settings, mine)
     port = Port(mine)
     shell = Shell(core, [port], note=process.note, after_step=lambda: process.announce(port))
     await process.stopping.wait()
     shell.close()
     core.journal.close()
+    core.evidence.close()

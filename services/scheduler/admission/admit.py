@@ -12,7 +12,7 @@ from typing import NamedTuple
 from gpubus.messages.asking import Accepted, SnapshotNeeded
 from gpubus.messages.files import Pin, SnapshotId
 from gpubus.messages.frames import Frame, JobRequest, Refused
-from gpubus.messages.jobs import Job
+from gpubus.messages.jobs import Doubt, Job
 from gpubus.messages.limits import (
     MAX_SIBLINGS,
     bytes_besides_the_command,
@@ -32,11 +32,13 @@ from gpubus.services.scheduler.capacity.shape import Shape
 from gpubus.services.scheduler.explain.why_refused import why_never, why_not_allowed
 from gpubus.services.scheduler.journal.siblings import sibling_of
 from gpubus.services.scheduler.state.cluster import ClusterState, Watcher
+from gpubus.services.scheduler.state.doubts import Suspects, with_doubt
 
 MAX_KEY_CHARS = 100
 HOSTS_ANSWER_S = 2.0  # After this, a host that has not told of a path may be said to have it.
 PENDING_S = 3.0  # How long a pending request is kept after its client's last resend.
 LEFT_OUT_NAMED = 20
+IN_FLIGHT_S = 0.5  # A request is taken to be older by this much than its client said.
 
 
 class _Pending(NamedTuple):
@@ -137,11 +139,22 @@ class Admission:
         job = with_relations(new, request, state)
         if isinstance(job, Refused):
             return answer(frame, job)
+        if request.age_s:
+            job = with_doubt(job, self._doubt_about_a_resend(request, now_s))
         effects = state.accept([(request.key, job)], env, now_s)
         if request.siblings:
             effects += state.accept(self._siblings(job, request, env), env, now_s)
         effects += self._confirm(frame, request, job.id, self._left_out(request, shape))
         return effects
+
+    def _doubt_about_a_resend(self, request: JobRequest, now_s: float) -> Doubt | None:
+        """Return a doubt if the history that a rollback lost may have run this request."""
+        record = self._state.recovery
+        if record is None or now_s - request.age_s > record.report.noticed_at + IN_FLIGHT_S:
+            return None
+        if record.witnessed_commits is not None and not record.lost():
+            return None  # Every job that it accepted has been found.
+        return Suspects(record.suspects).doubt_about(request.spec)
 
     def _confirm(
         self, frame: Frame, request: JobRequest, job_id: int, left_out: tuple[str, ...]
@@ -200,6 +213,11 @@ class Admission:
         if job is None or job.user != user:
             return Refused(
                 message=f"job {job_id} is not yours, and only its owner may run it again."
+            )
+        if job.lacks_environment:
+            return Refused(
+                message=f"the environment of job {job_id} was lost in a rollback.\n"
+                "Submit its command afresh."
             )
         env = self._state.env_of(job_id)
         erased = f"the environment of job {job_id} has been erased.\nSubmit its command afresh."

@@ -7,6 +7,7 @@ from gpubus.messages.specs import JobSpec
 from gpubus.model.ranges import merged
 from gpubus.services.scheduler.state.cluster import ClusterState
 from gpubus.services.scheduler.state.job_folders import last_worked
+from gpubus.services.scheduler.state.selection import lost_message
 from gpubus.services.scheduler.state.sources import inputs_of, into_for
 
 # A grant lists a source for each host of each input, and must fit in one frame with its job.
@@ -58,6 +59,8 @@ def _fault_in_inputs(spec: JobSpec, user: str, state: ClusterState) -> str | Non
 def _usable(job_id: int, as_what: str, user: str, state: ClusterState) -> Job | str:
     """Return the job if the user may start from its files, and otherwise why they may not."""
     job = state.files.record(job_id)
+    if job is None and state.was_skipped(job_id):
+        return lost_message(state, job_id)
     if job is None and 0 < job_id <= state.last_job_id:
         return f"job {job_id} has been pruned, so it cannot be {as_what}.\nSubmit it afresh."
     if job is None:

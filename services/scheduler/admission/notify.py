@@ -59,6 +59,9 @@ class Notices:
                 continue
             if state.is_an_outsider(job.user):  # The user has been revoked.
                 continue
+            key = f"notice of {job.id}".ljust(MAX_KEY_CHARS + 1)  # Too long to be a client's.
+            if state.recovery and state.job_id_of(job.user, key):  # It was sent before a rollback.
+                continue
             spec, env = notice_specs.notice_of(job, state.env_of(job.id) or b"")
             notice = Job(
                 id=state.last_job_id + 1,
@@ -68,7 +71,6 @@ class Notices:
                 own_vlan=job.own_vlan,
                 ancestors=job.ancestors,  # Or a notice would be a way round the cap on depth.
             )
-            key = f"notice of {job.id}".ljust(MAX_KEY_CHARS + 1)  # Too long to be a client's.
             effects += state.accept([(key, notice)], env, now_s)
             self._unfinished.append(notice.id)
         return effects

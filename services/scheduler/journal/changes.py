@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 from gpubus.messages.hosts import Inventory
 from gpubus.messages.jobs import Job, Selection
 from gpubus.messages.members import Roster
+from gpubus.services.scheduler.journal.recovery_records import Lineage, Mark, RecoveryRecord
 
 
 class JobAdded(NamedTuple):
@@ -72,6 +73,9 @@ Change = (
     | HostRemoved
     | LeaseCounted
     | UsageChanged
+    | Mark
+    | Lineage
+    | RecoveryRecord
 )
 
 
@@ -86,12 +90,15 @@ class Recovered(NamedTuple):
 
     last_job_id: int = 0
     unfinished: Iterable[Job] = ()
-    hosts: Iterable[KnownHost] = ()
+    hosts: Collection[KnownHost] = ()
     draining: Collection[str] = ()
     forgotten: Collection[str] = ()
     roster: Roster = Roster()
     recent: Iterable[Job] = ()  # The last to have ended, to learn run times from.
     usage: Iterable[UsageChanged] = ()
+    mark: Mark = Mark()
+    lineage: Lineage = Lineage()
+    recovery: RecoveryRecord | None = None  # None if no rollback has ever been noticed.
 
 
 class Archive(Protocol):
@@ -102,6 +109,9 @@ class Archive(Protocol):
 
     def knows_any(self, user: str, keys: list[str]) -> bool:
         """Whether the user has submitted a job with any of these keys."""
+
+    def key_of(self, job_id: int) -> str | None:
+        """Return the job's idempotency key, or None if there is no such job."""
 
     def env_of(self, job_id: int) -> bytes | None:
         """Return the job's packed environment, or None if it has been erased."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from gpubus.messages.hosts import Inventory
 from gpubus.messages.jobs import Job, Selection
 from gpubus.messages.members import Roster
-from gpubus.messages.records import pack, unpack
+from gpubus.messages.records import R, pack, unpack
 from gpubus.runtime.database import give_back_space, open_database, transaction
 from gpubus.services.scheduler.journal.changes import (
     Change,
@@ -25,6 +25,7 @@ from gpubus.services.scheduler.journal.changes import (
     UsageChanged,
 )
 from gpubus.services.scheduler.journal.records import pack_jobs, unpack_jobs
+from gpubus.services.scheduler.journal.recovery_records import Lineage, Mark, RecoveryRecord
 
 MIGRATIONS = (
     """
@@ -51,7 +52,9 @@ MIGRATIONS = (
     "CREATE TABLE usage (user TEXT PRIMARY KEY, gpu_s REAL NOT NULL, at REAL NOT NULL)",
     # No table changes, but a scheduler of format 3 would run jobs without their inputs and data.
     "SELECT 1",
+    "CREATE TABLE facts (name TEXT PRIMARY KEY, record BLOB NOT NULL)",
 )
+_FACT_NAMES: dict[type, str] = {Mark: "mark", Lineage: "lineage", RecoveryRecord: "recovery"}
 _OF_ONE_JOB = (JobAdded, JobChanged)
 _ALL_IDS = ((0, 2**62),)
 _PRUNABLE = "user = coalesce(?, user) AND finished_at <= ? AND (? OR NOT unfetched)"
@@ -87,7 +90,14 @@ class Journal:
                 (RECENT_JOBS,),
             ),
             usage=[UsageChanged(*row) for row in self._db.execute("SELECT * FROM usage")],
+            mark=self._fact(Mark) or Mark(),
+            lineage=self._fact(Lineage) or Lineage(),
+            recovery=self._fact(RecoveryRecord),
         )
+
+    def _fact(self, kind: type[R]) -> R | None:
+        rows = self._db.execute("SELECT record FROM facts WHERE name = ?", (_FACT_NAMES[kind],))
+        return next((unpack(kind, record) for (record,) in rows), None)
 
     def commit(self, changes: list[Change]) -> None:
         # A job that is queued and granted in one batch is packed and written once.
@@ -123,6 +133,12 @@ class Journal:
         """Write a change that is not of one job. Return whether it erased anything."""
         execute = self._db.execute
         match change:
+            case Mark() | Lineage() | RecoveryRecord():
+                execute(
+                    "INSERT INTO facts VALUES (?, ?)"
+                    " ON CONFLICT (name) DO UPDATE SET record = excluded.record",
+                    (_FACT_NAMES[type(change)], pack(change)),
+                )
             case HostChanged(name, inventory):
                 execute(
                     "INSERT INTO hosts VALUES (?, ?, 0, '')"
@@ -183,6 +199,10 @@ class Journal:
         among = f"user = ? AND key IN ({','.join('?' * len(keys))})"
         queries = (f"SELECT 1 FROM {table} WHERE {among}" for table in ("jobs", "pruned"))
         return any(self._db.execute(query, (user, *keys)).fetchone() for query in queries)
+
+    def key_of(self, job_id: int) -> str | None:
+        rows = self._db.execute("SELECT key FROM jobs WHERE id = ?", (job_id,))
+        return next((key for (key,) in rows), None)
 
     def env_of(self, job_id: int) -> bytes | None:
         rows = self._db.execute(

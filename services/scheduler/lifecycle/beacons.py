@@ -20,9 +20,15 @@ from gpubus.messages.frames import (
 )
 from gpubus.messages.hosts import HeldLease, Inventory
 from gpubus.messages.jobs import Job, Lease
+from gpubus.messages.outcomes import Outcome
 from gpubus.model.effects import Effects, Send, answer, note, warning
 from gpubus.services.scheduler.capacity.host import Host
-from gpubus.services.scheduler.journal.changes import HostChanged, HostMarked, JobChanged
+from gpubus.services.scheduler.journal.changes import (
+    HostChanged,
+    HostMarked,
+    JobChanged,
+    LeaseCounted,
+)
 from gpubus.services.scheduler.lifecycle.gang_start import GangStart
 from gpubus.services.scheduler.lifecycle.liveness import lose_jobs
 from gpubus.services.scheduler.lifecycle.outcomes import end_lease
@@ -53,22 +59,53 @@ class HostReports:
     def _on_beacon(self, frame: Frame, beacon: Beacon, now_s: float) -> Effects:
         if self._state.is_an_outsider(frame.src):  # It was on its way when its host was revoked.
             return Effects()
-        known = self._state.hosts.get(frame.src)
-        if known and is_another_host(known.inventory, beacon.inventory) and _may_be_alive(known):
+        if self.must_refuse(frame.src, beacon):
             return answer(
                 frame, Refused(message=f"another host is already serving as {frame.src}.")
             )
-        effects = self._register(frame.src, beacon.inventory, now_s)
-        host = self._state.hosts[frame.src]
+        effects = self._lose_unrecorded_jobs(frame.src, beacon, now_s)
+        effects += self.take_presence(frame.src, beacon, now_s)
+        effects += self._compare_leases(self._state.hosts[frame.src], beacon, now_s)
+        if frame.ref:
+            effects += answer(frame, Ack())
+        return effects
+
+    def must_refuse(self, name: str, beacon: Beacon) -> bool:
+        """Whether the beacon is from a namesake of a host that may still be alive."""
+        known = self._state.hosts.get(name)
+        if known is None or not is_another_host(known.inventory, beacon.inventory):
+            return False
+        return _may_be_alive(known) and not is_successor(known.inventory, beacon.inventory)
+
+    def _lose_unrecorded_jobs(self, name: str, beacon: Beacon, now_s: float) -> Effects:
+        """Give up on the jobs of a host that has a new ledger, except those that it has adopted.
+
+        The host cannot know which grants already ran, so none of them may be sent again.
+        """
+        known = self._state.hosts.get(name)
+        if known is None or not is_another_host(known.inventory, beacon.inventory):
+            return Effects()
+        adopted = set()
+        if is_successor(known.inventory, beacon.inventory):
+            adopted = {(held.number, held.job_id) for held in beacon.leases}
+        unrecorded = {
+            entry.job_id for n, entry in known.leases.items() if (n, entry.job_id) not in adopted
+        }
+        why = f"its host {name} came back without its records"
+        return lose_jobs(self._state, known, why, now_s, even_with_failover=True, among=unrecorded)
+
+    def take_presence(self, name: str, beacon: Beacon, now_s: float) -> Effects:
+        """Record that the host is alive, and what it has. No job changes, and nothing is sent."""
+        effects = self._register(name, beacon.inventory, now_s)
+        host = self._state.hosts[name]
+        if beacon.highest_lease > host.last_lease:  # Or the next start would see a rollback.
+            effects.persist.append(LeaseCounted(name, beacon.highest_lease))
         if not host.is_live():
             gpus = [gpu.index for gpu in beacon.inventory.gpus]
             effects.notes.append(note("host_up", host=host.name, gpus=gpus))
             if now_s >= self.settling_until_s:
                 self.settling_until_s = now_s + SETTLE_S
         self._state.on_beacon(host, beacon, now_s)
-        effects += self._compare_leases(host, beacon, now_s)
-        if frame.ref:
-            effects += answer(frame, Ack())
         return effects
 
     def _register(self, name: str, inventory: Inventory, now_s: float) -> Effects:
@@ -82,11 +119,7 @@ class HostReports:
             effects.persist.append(HostMarked(name, ""))
         if known is None:
             state.register_host(name, inventory, now_s)
-        elif is_another_host(known.inventory, inventory):
-            # The host cannot know which grants already ran, so none of them may be sent again.
-            why = f"its host {name} came back without its records"
-            effects += lose_jobs(state, known, why, now_s, even_with_failover=True)
-        elif known.inventory.boot != inventory.boot:
+        elif known.inventory.ledger == inventory.ledger and known.inventory.boot != inventory.boot:
             effects.notes.append(warning("host_rebooted", host=name))  # It ends its own leases.
         return effects
 
@@ -98,7 +131,10 @@ class HostReports:
             job = self._state.jobs[ours.job_id]
             effects += self._compare(host, job, ours.lease, held.get(number), now_s)
         host.forget_old_starts()
+        spared = self._state.recovery.spared if self._state.recovery else ()
         for stray in host.strays.values():
+            if (host.name, stray.number) in spared:
+                continue
             stop = StopLease(job_id=stray.job_id, user=stray.user, number=stray.number)
             effects.send.append(Send(host.name, stop))
         if beacon.renewal:
@@ -137,17 +173,11 @@ class HostReports:
             if host and done.number in host.strays:
                 host.release(done.number)
             return effects
-        outcome = done.outcome
-        ended_s = max(now_s - max(done.age_s, 0), job.granted_at or 0)
         lease = host.leases[done.number].lease
-        has_begun = job.elastic and (job.started_at or lease.is_rendezvous)
-        if outcome.start and outcome.run_s is not None and not has_begun:
-            # The keeper's measure is exact, and a JobStart may have come late or never.
-            started_s = max(ended_s - max(outcome.run_s, 0), job.granted_at or 0)
-            job = job._replace(started_at=started_s, start=outcome.start)
-        if outcome.cause == "exited" and host.inventory.lines_up:
+        if done.outcome.cause == "exited" and host.inventory.lines_up:
             self._state.on_gpus_freed(host, lease.gpus)
-        effects += end_lease(self._state, job, lease, outcome, ended_s, now_s)
+        ended_s = now_s - max(done.age_s, 0)
+        effects += end_as_reported(self._state, job, lease, done.outcome, ended_s, now_s)
         return effects
 
     def _holder(self, host_name: str, number: int, job_id: int) -> Job | None:
@@ -158,9 +188,30 @@ class HostReports:
         return None
 
 
+def end_as_reported(
+    state: ClusterState, job: Job, lease: Lease, outcome: Outcome, ended_s: float, now_s: float
+) -> Effects:
+    """End a lease with the outcome that its host has reported."""
+    ended_s = max(ended_s, job.granted_at or 0)
+    has_begun = job.elastic and (job.started_at or lease.is_rendezvous)
+    if outcome.start and outcome.run_s is not None and not has_begun:
+        # The keeper's measure is exact, and a JobStart may have come late or never.
+        started_s = max(ended_s - max(outcome.run_s, 0), job.granted_at or 0)
+        job = job._replace(started_at=started_s, start=outcome.start)
+    return end_lease(state, job, lease, outcome, ended_s, now_s)
+
+
 def is_another_host(known: Inventory, heard: Inventory) -> bool:
     """Whether a beacon comes from another machine of that name, or one that lost its ledger."""
+    if not known.ledger:  # It is known only as the host of a rank that was adopted.
+        return False
     return (known.machine, known.ledger) != (heard.machine, heard.ledger)
+
+
+def is_successor(known: Inventory, heard: Inventory) -> bool:
+    """Whether a beacon comes from the same host, which has replaced a ledger that it lost."""
+    first_ledger = known.first_ledger or known.ledger
+    return (heard.machine, heard.first_ledger) == (known.machine, first_ledger)
 
 
 def _may_be_alive(host: Host) -> bool:

@@ -58,14 +58,22 @@ def _amended(job: Job, request: UpdateJobs) -> Job:
         spec = spec._replace(priority=request.priority)
     if request.time_s is not None:
         spec = spec._replace(time_s=request.time_s)
-    held = job.held if request.held is None or job.state != "queued" else request.held
-    return job._replace(spec=spec, held=held)
+    if request.held is None or job.state != "queued":
+        return job._replace(spec=spec)
+    # A release ends any doubt. A hold outlasts one.
+    doubt = job.doubt._replace(was_held=True) if job.doubt and request.held else None
+    return job._replace(spec=spec, held=request.held, doubt=doubt)
 
 
 def _why_not_update(state: ClusterState, job: Job, request: UpdateJobs) -> Refused | None:
     if request.max_parallel is not None and job.sweep is None:
         return Refused(
             message=f"job {job.id} is in no sweep, so --max-parallel means nothing.", blame="input"
+        )
+    if request.held is False and job.state == "queued" and job.lacks_environment:
+        return Refused(
+            message=f"job {job.id} cannot be released: its environment was lost in a rollback.\n"
+            "Nothing was changed. Cancel that job, and submit it again."
         )
     if request.priority is None and request.time_s is None:
         return None

@@ -5,8 +5,11 @@ are not started elsewhere. After `lost_after` more, they end as lost.
 
 A job with `--failover` is the exception. Its lease has a term, and its keeper kills it unless the
 lease is renewed. So after `fence_s` of silence the job is certainly dead, and can run again.
+That is not so on a host that has been unreached since a rollback. The job may have ended there, or
+another head may still be renewing it, so it is treated like any other.
 """
 
+from collections.abc import Container
 from math import inf
 
 from gpubus.messages.jobs import Job
@@ -67,6 +70,8 @@ class Liveness:
         starts afresh with the scheduler.
         """
         effects = Effects()
+        if host.name in self._state.unreached:
+            return effects
         for entry in list(host.leases.values()):
             job, lease = self._state.jobs.get(entry.job_id), entry.lease
             if not job or not job.term_s or lease.number not in host.leases:
@@ -96,11 +101,20 @@ def fall_silent(host: Host, now_s: float) -> Effects:
 
 
 def lose_jobs(
-    state: ClusterState, host: Host, why: str, now_s: float, *, even_with_failover: bool = False
+    state: ClusterState,
+    host: Host,
+    why: str,
+    now_s: float,
+    *,
+    even_with_failover: bool = False,
+    among: Container[int] | None = None,
 ) -> Effects:
-    """Give up on the jobs of a host. One with failover is left to wait out its term."""
+    """Give up on a host's jobs, or on those `among` some. One with failover waits out its term."""
     effects = Effects()
+    even_with_failover = even_with_failover or host.name in state.unreached
     for job_id in host.job_ids():
+        if among is not None and job_id not in among:
+            continue
         job = state.jobs[job_id]  # Read late, since one job's end may promote the next.
         if job.is_gathering():
             effects += state.requeue(job, unstarted(job), why, now_s)

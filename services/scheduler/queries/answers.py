@@ -10,6 +10,7 @@ import gpubus
 from gpubus.messages.asking import HostList, JobList, ListEnded, ListHosts, ListJobs, WatchJobs
 from gpubus.messages.frames import Ack, Frame, Refused
 from gpubus.messages.jobs import Job
+from gpubus.messages.recovery import RecoveryReport
 from gpubus.model.effects import Effects, Send, answer
 from gpubus.model.errors import pruned_message
 from gpubus.services.scheduler.explain.forecast import Forecaster
@@ -18,6 +19,7 @@ from gpubus.services.scheduler.files.logistics import Logistics
 from gpubus.services.scheduler.granting.cycle import GrantingCycle
 from gpubus.services.scheduler.queries.pages import PAGE_JOBS, Page
 from gpubus.services.scheduler.state.cluster import ClusterState, Watcher
+from gpubus.services.scheduler.state.doubts import why_held
 from gpubus.services.scheduler.state.lease_frames import public_grant
 from gpubus.services.scheduler.state.selection import finished, unfinished, unknown_ids
 
@@ -52,9 +54,22 @@ class Answers:
                         queued=len(state.backlog),
                         now_at=now_s,
                         version=gpubus.__version__,
+                        recovery=self._recovery_report(),
                     ),
                 )
         return Effects()
+
+    def _recovery_report(self) -> RecoveryReport | None:
+        state, record = self._state, self._state.recovery
+        if record is None:
+            return None
+        return record.report._replace(
+            held=len(state.held_in_doubt),
+            lost=record.lost(),
+            unreached=tuple(sorted(state.unreached)),
+            too_old=tuple(each.name for each in record.suspects if each.gap == "too old"),
+            forgetful=tuple(each.name for each in record.suspects if each.gap == "forgetful"),
+        )
 
     def defer_for_forecast(self, frame: Frame, now_s: float) -> bool:
         """Return True if the question needs a new forecast. `advance_forecast` will answer it."""
@@ -107,6 +122,12 @@ class Answers:
     def _describe(self, explainer: Explainer, job: Job) -> Job:
         """Return the job as a user is shown it. The head's own troubles come before all else."""
         state = self._state
+        if job.id in state.held_in_doubt:
+            return job._replace(reason=why_held(job), blocked=True)
+        if job.term_s and any(lease.host in state.unreached for lease in job.open_leases()):
+            job = job._replace(
+                term_s=None
+            )  # It will not be failed over, so its reason must not say so.
         if state.why_not_granting and job.id in state.queue:
             return job._replace(reason=state.why_not_granting, blocked=True)
         return explainer.describe(job)

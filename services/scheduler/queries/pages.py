@@ -16,7 +16,7 @@ from gpubus.model.ranges import merged
 
 PAGE_JOBS = 1000
 PAGE_ENDED_JOBS = 4000  # Folded or not, each is read from the journal while all else waits.
-_LIKENESS = attrgetter("sweep", "state", "held", "rerun_of", "usage")
+_LIKENESS = attrgetter("sweep", "state", "held", "doubt", "rerun_of", "usage")
 _ID = attrgetter("id")
 _NAME = attrgetter("spec.name")
 _BYTES_PER_RANGE = 20
@@ -59,7 +59,7 @@ class Page:
 
     def _fold(self, run: list[Job]) -> None:
         first = run[0]
-        if (key := (first.sweep, first.state, first.held)) not in self._folds:
+        if (key := (first.sweep, first.state, first.held, first.doubt)) not in self._folds:
             job = self._describe(first)
             self._folds[key] = _Folding(job._replace(spec=job.spec._replace(argv=())))
             self._room_bytes -= _rough_bytes(job)

@@ -15,6 +15,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
+from gpubus.messages import levels
 from gpubus.messages.asking import JobEnded
 from gpubus.messages.frames import Beacon
 from gpubus.messages.hosts import Inventory
@@ -30,6 +31,8 @@ from gpubus.services.scheduler.capacity.pool import Pool
 from gpubus.services.scheduler.capacity.shape import Shape
 from gpubus.services.scheduler.journal import changes
 from gpubus.services.scheduler.journal.changes import Archive, Recovered
+from gpubus.services.scheduler.journal.recovery_records import RecoveryRecord
+from gpubus.services.scheduler.journal.seals import Seals
 from gpubus.services.scheduler.queue.backlog import Backlog
 from gpubus.services.scheduler.queue.job_queue import JobQueue
 from gpubus.services.scheduler.queue.orders.base import OrderInputs
@@ -37,8 +40,10 @@ from gpubus.services.scheduler.queue.orders.prediction import RunTimePredictor
 from gpubus.services.scheduler.queue.orders.registry import QUEUE_ORDERS
 from gpubus.services.scheduler.queue.quotas import Quotas
 from gpubus.services.scheduler.state import job_folders, lease_frames, notice_specs
+from gpubus.services.scheduler.state.doubts import NO_ENVIRONMENT
 from gpubus.services.scheduler.state.file_uses import FileUses
 from gpubus.services.scheduler.state.job_phases import check_transition
+from gpubus.services.scheduler.state.origins import sealed_origin
 from gpubus.services.scheduler.state.sources import sources_for
 
 _PriorityAndVlan = tuple[int, int | None]
@@ -60,11 +65,20 @@ class ClusterState:
     """Owns the jobs and the hosts. Its public collections are read-only views of its own."""
 
     def __init__(
-        self, config: SchedulerConfig, recovered: Recovered, archive: Archive, now_s: float
+        self,
+        config: SchedulerConfig,
+        recovered: Recovered,
+        archive: Archive,
+        now_s: float,
+        seals: Seals | None = None,
     ) -> None:
         self.config = config
         self.archive = archive
         self.last_job_id = recovered.last_job_id
+        self.commits = recovered.mark.commits
+        self.seals = seals  # With none, hosts are given no marks, and grants have no origins.
+        self.recovery: RecoveryRecord | None = None  # From the latest rollback.
+        self.unreached: Set[str] = frozenset()  # The hosts that have yet to tell their histories.
         self.why_not_granting: str | None = None  # It is the reason of every job in the queue.
 
         # The unfinished jobs in the order of their ids, and the hosts in the order of their names.
@@ -73,6 +87,7 @@ class ClusterState:
         self._hosts: dict[str, Host] = {}
         self.hosts: Mapping[str, Host] = self._hosts
         self._retired: dict[str, int] = {}  # The last lease number of each host that was dropped.
+        self.retired: Mapping[str, int] = self._retired
         self._users_away: set[str] = set()  # Those whose runner on some host is not running.
         self._watchers: dict[int, tuple[Watcher, ...]] = {}
 
@@ -98,6 +113,9 @@ class ClusterState:
         # When each gathering gang began to gather.
         self._gathering: dict[int, float] = {}
         self.gathering: Mapping[int, float] = self._gathering
+        # The waiting jobs that are held because they may have run before a rollback.
+        self._held_in_doubt: set[int] = set()
+        self.held_in_doubt: Set[int] = self._held_in_doubt
         self.files = FileUses(self.job)
         self.pins = self.files.pins
         # The hosts and GPUs on which a job has run to its end, since the last granting cycle.
@@ -109,6 +127,8 @@ class ClusterState:
 
         self.begin_batch()
         self.set_roster(recovered.roster)
+        if recovered.recovery:
+            self.set_recovery(recovered.recovery)
         self._recover(recovered, now_s)
 
     def _recover(self, recovered: Recovered, now_s: float) -> None:
@@ -139,7 +159,11 @@ class ClusterState:
         self._just_ended: dict[int, Job] = {}
         self._changed_after_end: dict[int, Job] = {}
         self._new_keys: dict[tuple[str, str], int] = {}
+        self._keys_of_new: dict[int, str] = {}
         self._new_envs: dict[int, bytes] = {}
+
+    def on_commit(self) -> None:
+        self.commits += 1
 
     def settle_backlog(self, now_s: float) -> Effects:
         """Fail the jobs whose dependencies have failed, and theirs in turn. Top up the sweeps."""
@@ -182,6 +206,10 @@ class ClusterState:
         is_new = any((user, key) in self._new_keys for key in keys)
         return is_new or self.archive.knows_any(user, keys)
 
+    def key_of(self, job_id: int) -> str:
+        """Return the idempotency key of a job that has not been pruned."""
+        return self._keys_of_new.get(job_id) or self.archive.key_of(job_id) or ""
+
     def env_of(self, job_id: int) -> bytes | None:
         """Return the job's packed environment, or None if it has been erased."""
         return self._new_envs[job_id] if job_id in self._new_envs else self.archive.env_of(job_id)
@@ -204,7 +232,11 @@ class ClusterState:
         grant = lease_frames.grant_for(job, lease, inventory, env, account, sources)
         is_admins = job.user in self._admin_names
         shared_paths = () if is_admins else self.config.shared_paths
-        return Send(lease.host, grant._replace(is_admins=is_admins, shared_paths=shared_paths))
+        origin = b""
+        if self.seals and levels.RECOVERY.is_known_at(inventory.known_level()):
+            origin = sealed_origin(self.seals, job, lease, self.key_of(job.id), self.commits)
+        grant = grant._replace(is_admins=is_admins, shared_paths=shared_paths, origin=origin)
+        return Send(lease.host, grant)
 
     # Members and hosts.
 
@@ -295,6 +327,7 @@ class ClusterState:
         for key, job in jobs:
             self.last_job_id = job.id
             self._new_keys[job.user, key] = job.id
+            self._keys_of_new[job.id] = key
             self._new_envs[job.id] = env
             self.add_job(job, now_s)
             effects.persist.append(changes.JobAdded(job, key, env))
@@ -308,12 +341,82 @@ class ClusterState:
             self.files.add(job)
         if job.state == "queued":
             self.backlog.add(job)
+            if job.doubt:
+                self._held_in_doubt.add(job.id)
             return
         for lease in job.open_leases():
             self._hosts[lease.host].add_lease(job.id, lease)
         self._list_as_running(job)
         if not job.is_behind():
             self._begin_attempt(job, now_s)
+
+    # The journal was rolled back.
+
+    def set_recovery(self, record: RecoveryRecord) -> Effects:
+        """Store and journal how the recovery stands. Ids go on after those that it has skipped."""
+        self.recovery = record
+        self.unreached = frozenset(record.unreached())
+        self.last_job_id = max([self.last_job_id, *(high for _, high in record.report.skipped)])
+        return Effects(persist=[record])
+
+    def on_commits_heard(self, commits: int) -> None:
+        """Count on from a commit of the lost history."""
+        self.commits = max(self.commits, commits)
+
+    def was_skipped(self, job_id: int) -> bool:
+        """Whether a rollback has left that id to the lost history."""
+        skipped = self.recovery.report.skipped if self.recovery else ()
+        return any(low <= job_id <= high for low, high in skipped)
+
+    def adopt(self, job: Job, key: str, now_s: float) -> Effects:
+        """Take a running job from a host's history, as a new job or in the place of a waiting one.
+
+        `key` is for a new job. The caller must go on to call `put_jobs_in_order`.
+        """
+        if before := self._jobs.get(job.id):
+            self.backlog.remove(before)
+            self._held_in_doubt.discard(job.id)
+            if before.spec.snapshot:
+                self.files.remove(before)
+            effects = Effects(persist=[changes.JobChanged(job)])
+        else:
+            self._new_keys[job.user, key] = job.id
+            self._keys_of_new[job.id] = key
+            self._new_envs[job.id] = b""
+            effects = Effects(persist=[changes.JobAdded(job, key, b"")])
+            effects.notes.append(job_notes.queued(job))
+        effects += self._reclaim(job.open_leases())
+        self.add_job(job, now_s)
+        if not job.is_behind():
+            effects.notes += [job_notes.granted(job, lease) for lease in job.leases]
+        return effects
+
+    def adopt_ranks(self, job: Job, leases: Sequence[Lease], now_s: float) -> Effects:
+        """Add the ranks that an elastic gang gained in the lost history."""
+        effects = self._reclaim(leases)
+        for lease in leases:
+            self._hosts[lease.host].add_lease(job.id, lease)
+        gpu_count = job.gpus_held() + sum(map(self.gpus_of, leases))
+        effects += self.resize(
+            job._replace(leases=(*job.leases, *leases), gpu_count=gpu_count), now_s
+        )
+        return effects
+
+    def put_jobs_in_order(self) -> None:
+        in_order = sorted(self._jobs.items())
+        self._jobs.clear()
+        self._jobs.update(in_order)
+
+    def _reclaim(self, leases: Iterable[Lease]) -> Effects:
+        """Make ready to add leases that the journal has not counted, and that may be strays."""
+        effects = Effects()
+        for lease in sorted(leases, key=lambda each: each.number):
+            host = self._hosts[lease.host]
+            if lease.number in host.strays:
+                host.release(lease.number)
+            if lease.number > host.last_lease:
+                effects.persist.append(changes.LeaseCounted(lease.host, lease.number))
+        return effects
 
     # A job is granted, and starts.
 
@@ -474,6 +577,10 @@ class ClusterState:
         before = self._jobs[job.id]
         check_transition(before, job)
         self._jobs[job.id] = job
+        if job.doubt and job.state == "queued":
+            self._held_in_doubt.add(job.id)
+        elif before.doubt:
+            self._held_in_doubt.discard(job.id)
         if job.spec.snapshot:
             self.files.on_changed(before, job)
 
@@ -515,11 +622,25 @@ class ClusterState:
         self._just_freed[host, gpus] = None
 
     def requeue(self, job: Job, again: Job, why: str | None, now_s: float) -> Effects:
-        """Put a job back in the queue as `again`, which `unstarted` or `after_an_attempt` made."""
+        """Put a job back in the queue as `again`, which `unstarted` or `after_an_attempt` made.
+
+        A job that may have run again before a rollback is held there. One that was adopted with no
+        environment ends instead, unless a host may yet show that it has had another attempt.
+        """
+        if again.lacks_environment and not (again.doubt and again.doubt.unreached):
+            reason = f"{why}; {NO_ENVIRONMENT}" if why else NO_ENVIRONMENT
+            return self.finish(job, "failed", reason, now_s, now_s)
+        effects = self.take_back(job, again, now_s)
+        if again.doubt:
+            effects += self.amend(again._replace(held=True))
+        effects.notes.append(note("job_requeued", job=job.id, reason=why))
+        return effects
+
+    def take_back(self, job: Job, again: Job, now_s: float) -> Effects:
+        """Undo a job's grant, and queue it as `again`."""
         effects = self._stop_running(job, now_s, now_s)
         self.backlog.add(again)
         effects += self.update(again)
-        effects.notes.append(note("job_requeued", job=job.id, reason=why))
         return effects
 
     def finish(

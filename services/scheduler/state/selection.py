@@ -8,11 +8,12 @@ from gpubus.messages.frames import Refused
 from gpubus.messages.jobs import Job, Selection
 from gpubus.messages.limits import MAX_RANGES
 from gpubus.messages.specs import Ranges
+from gpubus.model.text import some_of
 from gpubus.services.scheduler.state.cluster import ClusterState
 
 
 def unknown_ids(state: ClusterState, ranges: Ranges) -> Refused | None:
-    """Return a refusal if there are too many ranges, or one has no id that was ever given out."""
+    """Return a refusal if there are too many ranges, or one names no job that is or was known."""
     last = state.last_job_id
     if len(ranges) > MAX_RANGES:
         return Refused(
@@ -22,7 +23,18 @@ def unknown_ids(state: ClusterState, ranges: Ranges) -> Refused | None:
         if low > last or high < 1:
             newest = f"The newest is job {last}." if last else "None was submitted yet."
             return Refused(message=f"there is no job {low}.\n{newest}", blame="input")
+        if low == high and state.was_skipped(low) and state.job(low) is None:
+            return Refused(message=lost_message(state, low), blame="input")
     return None
+
+
+def lost_message(state: ClusterState, job_id: int) -> str:
+    """Say what became of a job whose id a rollback has skipped."""
+    fact = f"job {job_id}, if there was one, was lost when the head was rolled back."
+    if not state.unreached:
+        return f"{fact}\nSubmit it again."
+    hosts = some_of(sorted(state.unreached))
+    return f"{fact}\nSubmit it again, unless it ran on {hosts}: it comes back with that host."
 
 
 def unfinished(state: ClusterState, selection: Selection, after_id: int = 0) -> Iterable[Job]:

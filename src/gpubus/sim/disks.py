@@ -1,29 +1,50 @@
-"""The journal and the ledger, in memory. They outlive a core, as the files outlive a process."""
+"""The journal, in memory. It outlives a core, as the file outlives a process."""
 
 from collections.abc import Iterator
+from copy import copy
 
 from gpubus.messages.hosts import Inventory
 from gpubus.messages.jobs import FINAL_STATES, Job, Selection
-from gpubus.services.host import records
+from gpubus.messages.members import Roster
 from gpubus.services.scheduler.journal import changes
+from gpubus.services.scheduler.journal.recovery_records import Lineage, Mark, RecoveryRecord
+from gpubus.services.scheduler.queue.dependencies import ids_among
 
 
 class MemoryJournal:
-    """Stands in for the scheduler's journal. It never prunes a job, and stores no roster."""
+    """Stands in for the scheduler's journal. It never prunes a job."""
 
     def __init__(self) -> None:
         self.jobs: dict[int, Job] = {}
         self._ids: dict[tuple[str, str], int] = {}
+        self._keys: dict[int, str] = {}
         self._envs: dict[int, bytes] = {}
         self._inventories: dict[str, Inventory] = {}
         self._last_leases: dict[str, int] = {}
         self._marks: dict[str, str] = {}
         self._usage: dict[str, changes.UsageChanged] = {}
+        self._roster = Roster()
+        self._mark = Mark()
+        self._lineage = Lineage()
+        self._recovery: RecoveryRecord | None = None
+
+    def copy(self) -> "MemoryJournal":
+        """Return a backup, which later commits leave as it is."""
+        backup = MemoryJournal()
+        backup.restore(self)
+        return backup
+
+    def restore(self, backup: "MemoryJournal") -> None:
+        """Roll back to a backup. Records are frozen, so only the tables need copying."""
+        for name, value in vars(backup).items():
+            setattr(self, name, copy(value))
 
     def recover(self) -> changes.Recovered:
         return changes.Recovered(
             last_job_id=max(self.jobs, default=0),
-            unfinished=[job for job in self.jobs.values() if job.state not in FINAL_STATES],
+            unfinished=[
+                job for _, job in sorted(self.jobs.items()) if job.state not in FINAL_STATES
+            ],
             hosts=[
                 changes.KnownHost(name, inventory, self._last_leases.get(name, 0))
                 for name, inventory in self._inventories.items()
@@ -32,6 +53,10 @@ class MemoryJournal:
             forgotten={name for name, mark in self._marks.items() if mark == "forgotten"},
             recent=[job for job in self.jobs.values() if job.state in FINAL_STATES],
             usage=list(self._usage.values()),
+            roster=self._roster,
+            mark=self._mark,
+            lineage=self._lineage,
+            recovery=self._recovery,
         )
 
     def commit(self, batch: list[changes.Change]) -> None:
@@ -42,6 +67,7 @@ class MemoryJournal:
                 case changes.JobAdded(job, key, env):
                     self.jobs[job.id] = job
                     self._ids[job.user, key] = job.id
+                    self._keys[job.id] = key
                     if env:
                         self._envs[job.id] = env
                 case changes.LeaseCounted(host, number):
@@ -52,12 +78,26 @@ class MemoryJournal:
                     self._marks[name] = mark
                 case changes.UsageChanged(user):
                     self._usage[user] = change
+                case changes.HostRemoved(name):
+                    for table in (self._inventories, self._last_leases, self._marks):
+                        table.pop(name, None)
+                case Roster():
+                    self._roster = change
+                case Mark():
+                    self._mark = change
+                case Lineage():
+                    self._lineage = change
+                case RecoveryRecord():
+                    self._recovery = change
 
     def job_id_of(self, user: str, key: str) -> int | None:
         return self._ids.get((user, key))
 
     def knows_any(self, user: str, keys: list[str]) -> bool:
         return any((user, key) in self._ids for key in keys)
+
+    def key_of(self, job_id: int) -> str | None:
+        return self._keys.get(job_id)
 
     def env_of(self, job_id: int) -> bytes | None:
         return self._envs.get(job_id, b"")
@@ -66,33 +106,13 @@ class MemoryJournal:
         return 0  # A simulated journal keeps every job.
 
     def finished(self, selection: Selection, after_id: int) -> Iterator[Job]:
-        last = len(self.jobs)
-        ranges = selection.ranges or ((1, last),)
-        for job_id in sorted({n for low, high in ranges for n in range(low, min(high, last) + 1)}):
-            job = self.jobs.get(job_id)
-            if job and job_id > after_id and job.state in FINAL_STATES and selection.matches(job):
+        job_ids = ids_among(selection.ranges, self.jobs) if selection.ranges else self.jobs
+        for job_id in sorted(job_ids):
+            job = self.jobs[job_id]
+            if job_id > after_id and job.state in FINAL_STATES and selection.matches(job):
                 yield job
 
     def ended_between(self, since_at: float, before: tuple[float, int]) -> Iterator[Job]:
         ends = ((job.finished_at, job.id) for job in self.jobs.values() if job.finished_at)
         wanted = sorted((end for end in ends if (since_at, 0) <= end < before), reverse=True)
         return (self.jobs[job_id] for _, job_id in wanted)
-
-
-class MemoryLedger:
-    """Stands in for a host's ledger."""
-
-    def __init__(self) -> None:
-        self.spent = records.Spent()
-        self.leases: dict[int, records.LeaseRecord] = {}
-
-    def commit(self, batch: list[records.Change]) -> None:
-        for change in batch:
-            match change:
-                case records.LeaseRecord(number=number):
-                    self.leases[number] = change
-                case records.Spent():
-                    self.spent = change
-                case records.Settled(numbers):
-                    for number in numbers:
-                        self.leases.pop(number, None)
