@@ -249,11 +249,12 @@ class SchedulerCore:
         """Hand out what is free: to the queue, then ahead of time, and last to elastic gangs."""
         state = self.state
         effects = Effects() if state.backlog.is_settled() else state.settle_backlog(now_s)
+        effects += state.health.review(now_s)
         if self._logistics.is_busy():
             effects += self._logistics.before_granting(now_s)
         state.on_granting_stopped(self._standbys.why_not_granting())
         if now_s < self._host_reports.settling_until_s:
-            effects.wake_at_s = self._host_reports.settling_until_s
+            effects.wake_at_s = min(effects.wake_at_s, self._host_reports.settling_until_s)
         elif not state.why_not_granting:
             if state.queue:
                 effects += self._cycle.run(now_s)

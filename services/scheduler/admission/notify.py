@@ -92,7 +92,9 @@ class Notices:
 
 def _confined(spec: JobSpec, job: Job) -> JobSpec:
     """Keep a child's notice on the child's hosts, or it would be a way for a job to leave them."""
-    return spec._replace(host=job.spec.host, vlan=job.spec.vlan) if job.ancestors else spec
+    if not job.ancestors:
+        return spec
+    return spec._replace(host=job.spec.host, vlan=job.spec.vlan, exclude=job.spec.exclude)
 
 
 class _Places:

@@ -16,6 +16,8 @@ def drain(state: ClusterState, frame: Frame, request: DrainHost) -> Effects:
     if host is None or host.is_forgotten():
         return answer(frame, _no_such_host(request.name))
     host.on_drain(request.draining)
+    if not request.draining:
+        state.health.on_resume(host)
     effects = answer(frame, HostJobs(job_ids=tuple(host.job_ids())))
     effects.persist.append(HostMarked(host.name, "draining" if request.draining else ""))
     return effects

@@ -29,6 +29,7 @@ from gpubus.services.scheduler.capacity.host import Host
 from gpubus.services.scheduler.capacity.placement import Place
 from gpubus.services.scheduler.capacity.pool import Pool
 from gpubus.services.scheduler.capacity.shape import Shape
+from gpubus.services.scheduler.health.monitor import HostHealth
 from gpubus.services.scheduler.journal import changes
 from gpubus.services.scheduler.journal.changes import Archive, Recovered
 from gpubus.services.scheduler.journal.recovery_records import RecoveryRecord
@@ -94,6 +95,7 @@ class ClusterState:
         self.pool = Pool(config)
         self.quotas = Quotas(config)
         self.predictor = RunTimePredictor()
+        self.health = HostHealth(self._hosts, self._jobs, self.pool, self.predictor)
         inputs = OrderInputs(
             config=config, quotas=self.quotas, predictor=self.predictor, pool=self.pool
         )
@@ -271,6 +273,7 @@ class ClusterState:
                 self._on_spare_ranks_changed(self._jobs[job_id])
         if host.away != away_before:
             self._update_users_away()
+        self.health.on_beacon(host)
 
     def retire_if_forgotten(self, host: Host) -> None:
         """Drop a forgotten host, unless a job with failover still waits out its term there."""

@@ -37,6 +37,7 @@ def notice_of(job: Job, packed_env: bytes) -> tuple[JobSpec, bytes]:
         subfolder=job.spec.subfolder,
         host=job.spec.host,
         vlan=job.spec.vlan,
+        exclude=job.spec.exclude,
         env_names=(*job.spec.env_names, _ENDED),
     )
     if job.state == "lost":
@@ -46,8 +47,8 @@ def notice_of(job: Job, packed_env: bytes) -> tuple[JobSpec, bytes]:
 
 
 def on_any_host(spec: JobSpec) -> JobSpec:
-    """Return the notice without its job's `--host` and `--vlan`. It still needs the folder."""
-    return spec._replace(host=None, vlan=None)
+    """Return the notice without its job's choice of hosts. It still needs the folder."""
+    return spec._replace(host=None, vlan=None, exclude=())
 
 
 def without_its_folder(spec: JobSpec) -> JobSpec:
