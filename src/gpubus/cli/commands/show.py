@@ -189,6 +189,7 @@ def _request(spec: JobSpec) -> str:
         f"a card of {format_size(spec.min_gpu_memory_bytes)} or more": spec.min_gpu_memory_bytes,
         f'a card named "{spec.gpu_model}"': spec.gpu_model,
         f"host {spec.host}": spec.host,
+        f"not on {' or '.join(spec.exclude)}": spec.exclude,
         f"VLAN {spec.vlan}": spec.vlan,
         **dict.fromkeys(map(os.fsdecode, spec.needs), True),
         "failover": spec.failover,
