@@ -1,6 +1,5 @@
 """Turns a lease into the `LaunchSpec` that a keeper needs: a command, a folder and variables."""
 
-import hashlib
 import json
 import os
 import sys
@@ -16,12 +15,13 @@ from gpubus.model import job_variables
 from gpubus.model.elastic import ADDRESS_VARIABLE
 from gpubus.model.job_scripts import FOLDER_VARIABLE
 from gpubus.services.host.keeper.folder import uptime_s
-from gpubus.services.host.keeper.protocol import TOKEN_LENGTH, TOKEN_VARIABLE, LaunchSpec
+from gpubus.services.host.keeper.protocol import TOKEN_VARIABLE, LaunchSpec
 from gpubus.services.host.records import LeaseRecord
 from gpubus.services.host.workshop.facts import HostFacts
 from gpubus.services.host.workshop.files.layout import Layout, jobs_part_of
 from gpubus.services.host.workshop.files.metrics import METRICS_FILE
 from gpubus.services.host.workshop.launch import threads
+from gpubus.services.host.workshop.launch.tokens import lease_token
 
 SYNTHETIC_ARGV = (os.fsencode(sys.executable), b"-m", b"gpubus.train.synthetic")
 RENDEZVOUS_ARGV = (os.fsencode(sys.executable), b"-m", b"gpubus.train.rendezvous")
@@ -49,8 +49,7 @@ class LaunchSpecBuilder:
 
     def token(self, lease: LeaseRecord) -> str:
         """Return the mark by which the lease's processes can be found if their keeper dies."""
-        digest = hashlib.sha256(f"{self._facts.ledger}/{lease.number}".encode())
-        return digest.hexdigest()[:TOKEN_LENGTH]
+        return lease_token(self._facts.ledger, lease.number)
 
     def synthetic(self, lease: LeaseRecord, grant: LeaseGrant) -> LaunchSpec:
         """Return a synthetic job's launch, with no variable or folder of its submitter's in it."""
