@@ -49,7 +49,8 @@ def mark_lost_claims(leases: Iterable[LeaseRecord], folder: Path) -> None:
     for lease in leases:
         if lease.place == OWN_PLACE:
             layout.make_folder(lease)
-            layout.folder(lease).claim(LOST_CLAIM)
+            with suppress(OSError):  # Then the workshop can make no claim either, and says so.
+                layout.folder(lease).claim(LOST_CLAIM)
 
 
 def _runs(keeper: BusyKeeper, lease: LeaseRecord, folder: LeaseFolder, first_ledger: str) -> bool:
