@@ -56,9 +56,10 @@ class Suspect(Record, frozen=True, kw_only=True):
     inventory: Inventory | None = None  # None if the journal had not heard of the host.
     last_lease: Natural = 0
     open_leases: tuple[Natural, ...] = ()
-    gap: Gap | None = (
-        None  # None until the host has answered. It is then why it is a suspect still.
-    )
+    gap: Gap | None = None  # Set once the host has answered, if it could not tell everything.
+    # It was unreached after an earlier rollback, and has been forgotten since. Nobody waits for it,
+    # and it raises no new doubt. But if it does come back, its history ends the old doubts.
+    is_gone: bool = False
 
 
 class RecoveryRecord(Record, frozen=True, kw_only=True):

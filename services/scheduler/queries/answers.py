@@ -66,7 +66,9 @@ class Answers:
         return record.report._replace(
             held=len(state.held_in_doubt),
             lost=record.lost(),
-            unreached=tuple(sorted(state.unreached)),
+            unreached=tuple(
+                sorted(n for n, each in record.unreached().items() if not each.is_gone)
+            ),
             too_old=tuple(each.name for each in record.suspects if each.gap == "too old"),
             forgetful=tuple(each.name for each in record.suspects if each.gap == "forgetful"),
         )

@@ -53,19 +53,21 @@ def claims_in(histories: Iterable[HostHistory], seals: Seals | None) -> Iterator
 
 def latest_attempts(claims: Iterable[Claim]) -> list[Attempt]:
     """Return one attempt for each job that has a sealed claim, in the order of their grants."""
-    latest: dict[int, Attempt] = {}
-    specs: dict[int, JobSpec] = {}
+    # These two are by id and key, since a rollback that was noticed late may have reused an id.
+    latest: dict[tuple[int, str], Attempt] = {}
+    specs: dict[tuple[int, str], JobSpec] = {}
     started: set[tuple[str, int]] = set()  # Attempts, each by its first lease.
     sealed = [(claim.past, claim.origin) for claim in claims if claim.origin]
     for past, origin in sealed:
         if may_have_run(past) and not past.lease.is_rendezvous:
             started.add(first_lease_of(origin.job))
         if past.spec and not past.lease.is_rendezvous:  # A rendezvous has a command of its own.
-            specs[origin.job.id] = past.spec
+            specs[origin.job.id, origin.key] = past.spec
     for _, origin in sealed:
-        job = origin.job._replace(spec=specs.get(origin.job.id, UNKNOWN_SPEC))
+        which = (origin.job.id, origin.key)
+        job = origin.job._replace(spec=specs.get(which, UNKNOWN_SPEC))
         attempt = Attempt(job, origin.key, origin.commits, first_lease_of(job) in started)
-        latest[job.id] = max(latest.get(job.id, attempt), attempt, key=_lateness)
+        latest[which] = max(latest.get(which, attempt), attempt, key=_lateness)
     return sorted(latest.values(), key=lambda each: (each.commits, each.job.leases[0].number))
 
 

@@ -45,16 +45,15 @@ class Reconciliation:
         self._now_s = now_s
         self._replay = Replay(state, histories, now_s)
         self._suspects = Suspects(state.recovery.suspects)
-        self._reused_ids: set[int] = set()
+        self._displaced: set[str] = set()  # The keys of the jobs whose ids now mean other jobs.
 
     def run(self, attempts: Sequence[Attempt], claims: Sequence[Claim]) -> Effects:
         state = self._state
         effects = Effects()
         grown: dict[int, list[Lease]] = {}
         for attempt in attempts:
-            if not self._is_the_same_job(attempt):
-                self._reused_ids.add(attempt.job.id)
-            elif (job := state.jobs.get(attempt.job.id)) and job.state == "running":
+            job = state.jobs.get(attempt.job.id)
+            if job and job.state == "running" and self._is_the_same_job(attempt):
                 if ranks := _ranks_added(job, attempt.job):
                     grown[job.id] = ranks
                     effects += state.adopt_ranks(job, ranks, self._now_s)
@@ -66,8 +65,10 @@ class Reconciliation:
                 if job_id not in state.jobs:
                     self.changed.add(job_id)
         for attempt in attempts:
-            if attempt.job.id not in self._reused_ids:
+            if self._is_the_same_job(attempt):
                 effects += self._adopt_if_new(attempt)
+            else:
+                self._displaced.add(attempt.key)
         effects += self._take_the_rest(claims)
         state.put_jobs_in_order()
         return effects
@@ -75,9 +76,10 @@ class Reconciliation:
     def _is_the_same_job(self, attempt: Attempt) -> bool:
         """Whether the id still means that job. It may not, if the rollback was noticed late."""
         job = self._state.job(attempt.job.id)
-        if job is None or job.lacks_environment:
-            return job is None or job.user == attempt.job.user
-        return (job.user, self._state.key_of(job.id)) == (attempt.job.user, attempt.key)
+        if job is None:
+            return True
+        keys = (attempt.key, _own_key(job.id))
+        return job.user == attempt.job.user and self._state.key_of(job.id) in keys
 
     def _is_later(self, attempt: Attempt, job: Job) -> bool:
         """Whether the attempt came after the one that the journal has as running."""
@@ -160,16 +162,11 @@ class Reconciliation:
         open_leases = Counter(claim.job_id() for claim in rest if not claim.past.outcome)
         for claim in rest:
             job = self._state.job(claim.job_id())
-            is_another_job = claim.job_id() in self._reused_ids or (
-                job is not None and job.user != claim.past.user
-            )
+            is_another_job = bool(claim.origin or (job and job.user != claim.past.user))
             if job and job.id not in self._state.jobs and not is_another_job:
                 continue  # The job has ended, so the lease is rightly a stray.
-            if (
-                not is_another_job
-                and open_leases[claim.job_id()] < 2
-                and self._can_adopt(claim, job)
-            ):
+            is_its_only_lease = not is_another_job and open_leases[claim.job_id()] < 2
+            if is_its_only_lease and self._can_adopt(claim, job):
                 effects += self._adopt(self._job_from(claim, job), job, _own_key(claim.job_id()))
                 continue
             host, number = claim.past.lease.host, claim.past.lease.number
@@ -187,7 +184,7 @@ class Reconciliation:
         if claim.past.outcome and not may_have_run(claim.past):
             return False
         if claim.origin:
-            return claim.job_id() in self._reused_ids
+            return claim.origin.key in self._displaced
         job = self._state.job(claim.job_id())
         if job is None:
             return True

@@ -264,7 +264,7 @@ class Recovery:
                 report=RecoveryReport(
                     rollback=rollback, noticed_at=now_s, is_asking=True, skipped=skipped
                 ),
-                suspects=tuple(each for each in unreached if not self._is_gone(each.name)),
+                suspects=tuple(e._replace(is_gone=self._is_gone(e.name)) for e in unreached),
                 journal=journal,
                 highest_id=journal.last_job_id,
                 submitted=journal.submitted,
@@ -402,8 +402,11 @@ class Recovery:
     def _has_heard_all(self, histories: dict[str, HostHistory]) -> bool:
         if not self._is_asking():
             return not self._unjudged
-        awaited = self._state.unreached - histories.keys()
-        return not self._roster_sync.behind and all(map(self._state.is_an_outsider, awaited))
+        assert self._state.recovery
+        return not self._roster_sync.behind and all(
+            name in histories or suspect.is_gone or self._state.is_an_outsider(name)
+            for name, suspect in self._state.recovery.unreached().items()
+        )
 
     def _settle(self, histories: dict[str, HostHistory], now_s: float) -> Effects:
         unreached_before = set(self._state.unreached)

@@ -28,7 +28,7 @@ class Suspects:
     """Says which of some hosts could have run a job. It asks once for each shape."""
 
     def __init__(self, suspects: Iterable[Suspect]) -> None:
-        self._suspects = list(suspects)
+        self._suspects = [each for each in suspects if not each.is_gone]
         self._doubts: dict[Shape, Doubt | None] = {}
 
     def doubt_about(self, spec: JobSpec) -> Doubt | None:

@@ -1,0 +1,268 @@
+"""What a scheduler that was rolled back makes of its hosts' histories."""
+
+import pytest
+
+from gpubus.messages import asking, frames
+from gpubus.messages.members import SCHEDULER
+from gpubus.messages.recovery import AskHistory
+from gpubus.services.scheduler.journal.sqlite import Journal
+from gpubus.sim.ledger import MemoryLedger
+from support.bench import FAILURE
+from support.rollback_bench import SILENT_AFTER_S, RollbackBench, only
+
+
+def update(head, job_id, held):
+    return head.answer(asking.UpdateJobs(selection=only(job_id), held=held))
+
+
+def roll_back_without(head, backup, host):
+    host.is_cut_off = True
+    head.roll_back(backup)
+    head.run(SILENT_AFTER_S + 1)
+
+
+def bring_back(head, host):
+    host.is_cut_off = False
+    head.run(2)
+
+
+def test_what_ended_is_recorded_what_runs_is_adopted_and_the_rest_goes_on(head):
+    first, second = head.submit(), head.submit()
+    third = head.submit(after=((second, second),))
+    waiting = head.submit(after=((third, third),))
+    backup = head.journal.copy()
+    head.end(first, FAILURE)
+    head.end(second)
+    head.roll_back(backup)
+    assert head.states(first, second, third, waiting) == [
+        "failed",
+        "succeeded",
+        "running",
+        "queued",
+    ]
+    assert head.show(second).leases[0].host == "box"
+    report = head.report()
+    assert (report.adopted, report.ended, report.held, report.lost) == (1, 2, 0, 0)
+    head.end(third)
+    assert (head.starts, head.stops) == ([first, second, third, waiting], [])
+
+
+def test_a_job_that_the_journal_never_heard_of_is_adopted_but_never_starts_again(head):
+    backup = head.journal.copy()
+    job_id = head.submit(key="mine", name="train", retries=3)
+    head.roll_back(backup)
+    assert head.show(job_id).spec.name == "train"
+    assert head.answer(head.request(key="mine")).job_id == job_id
+    head.end(job_id, FAILURE)
+    assert "its environment was lost" in head.show(job_id).reason
+    assert (head.states(job_id), head.starts) == (["failed"], [job_id])
+    assert "lost in a rollback" in head.answer(head.request()._replace(env_of=job_id)).message
+
+
+def test_a_retry_on_another_host_is_adopted_as_the_jobs_second_attempt(head):
+    job_id = head.submit(retries=1)
+    head.add_host("other")
+    backup = head.journal.copy()
+    head.ask(asking.DrainHost(name="box", draining=True), role="admin")
+    head.end(job_id, FAILURE)
+    head.roll_back(backup)
+    job = head.show(job_id)
+    assert (job.attempts, job.failures, job.leases[0].host, head.stops) == (2, 1, "other", [])
+    head.end(job_id, FAILURE)
+    assert (head.states(job_id), head.starts) == (["failed"], [job_id] * 2)
+
+
+def test_a_gang_is_adopted_whole_although_one_of_its_hosts_is_late(head):
+    other = head.add_host("other")
+    backup = head.journal.copy()
+    gang = head.submit(nodes=2, gang="nodes")
+    head.run(2)
+    roll_back_without(head, backup, other)
+    assert head.states(gang) == ["unknown"]
+    bring_back(head, other)
+    head.end(gang)
+    assert (head.states(gang), head.starts, head.stops) == (["succeeded"], [gang] * 2, [])
+
+
+def test_a_job_that_was_cancelled_while_it_ran_stays_cancelled(head):
+    job_id = head.submit(retries=2)
+    backup = head.journal.copy()
+    head.ask(asking.CancelJobs(selection=only(job_id)))
+    head.roll_back(backup)
+    assert (head.states(job_id), head.starts) == (["cancelled"], [job_id])
+
+
+def test_a_job_that_may_have_been_preempted_or_cancelled_is_held(head):
+    job_id = head.submit(preemptible=True)
+    backup = head.journal.copy()
+    head.ask(asking.CancelJobs(selection=only(job_id)))
+    head.roll_back(backup)
+    assert "no longer knows if it was cancelled" in head.show(job_id).reason
+    update(head, job_id, held=False)
+    assert head.show(job_id).attempts == 2
+
+
+def test_a_longer_time_limit_of_the_lost_history_is_kept(head):
+    job_id = head.submit(time_s=60.0)
+    backup = head.journal.copy()
+    head.ask(asking.UpdateJobs(selection=only(job_id), time_s=600.0))
+    head.roll_back(backup)
+    assert head.show(job_id).spec.time_s == 600
+
+
+def test_a_grant_of_the_lost_history_that_comes_late_starts_nothing(head):
+    first, second = head.submit(), head.submit()
+    backup = head.journal.copy()
+    head.drops = lambda send: isinstance(send.body, frames.LeaseGrant)
+    head.end(first)
+    late = next(send for send in reversed(head.sent) if head.drops(send))
+    head.drops = lambda send: False
+    head.roll_back(backup)
+    head.end(second)
+    head.post(
+        "box", frames.Frame(src=SCHEDULER, role="scheduler", dst="box", body=late.body, path=(10,))
+    )
+    assert head.starts == [first, second]
+
+
+def test_jobs_that_an_unreached_host_could_have_run_are_held_until_it_answers(head):
+    away = head.add_host("away")
+    on_box, on_away = head.submit(host="box"), head.submit(host="away")
+    ran, never_ran, by_owner = head.submit(), head.submit(), head.submit()
+    only_on_box = head.submit(host="box")
+    update(head, by_owner, held=True)
+    backup = head.journal.copy()
+    head.end(on_away)
+    roll_back_without(head, backup, away)
+    head.end(on_box)
+    head.restart()
+    assert head.states(ran, never_ran, only_on_box) == ["held", "held", "running"]
+    assert "may have run on away" in head.show(ran).reason
+    assert (head.report().held, head.report().unreached) == (3, ("away",))
+
+    bring_back(head, away)
+    assert head.states(on_away, ran, never_ran) == ["succeeded", "running", "queued"]
+    assert head.show(by_owner).reason.startswith("held, until")
+    assert (head.report().held, head.starts.count(ran), head.stops) == (0, 1, [])
+
+
+def test_a_job_is_not_failed_over_from_an_unreached_host(head):
+    away = head.add_host("away")
+    job_id = head.submit(failover=True)
+    host = head.hosts[head.show(job_id).leases[0].host]
+    backup = head.journal.copy()
+    head.end(job_id)
+    roll_back_without(head, backup, host)
+    head.run(120)
+    assert (head.states(job_id), away.running) == (["unknown"], {})
+    bring_back(head, host)
+    assert (head.states(job_id), head.starts) == (["succeeded"], [job_id])
+
+
+def test_a_failed_job_is_not_retried_while_an_unreached_host_may_have_retried_it(head):
+    job_id = head.submit(retries=5)
+    away = head.add_host("away")
+    backup = head.journal.copy()
+    head.ask(asking.DrainHost(name="box", draining=True), role="admin")
+    head.end(job_id, FAILURE)
+    head.end(job_id)
+    roll_back_without(head, backup, away)
+    assert head.states(job_id) == ["held"]
+    bring_back(head, away)
+    assert (head.states(job_id), head.starts) == (["succeeded"], [job_id] * 2)
+
+
+def test_a_resent_request_that_an_unreached_host_has_run_does_not_run_again(head):
+    away = head.add_host("away")
+    head.submit(host="box")
+    backup = head.journal.copy()
+    first = head.submit(key="resent")
+    roll_back_without(head, backup, away)
+    twin, fresh = head.submit(key="resent", age_s=20.0), head.submit()
+    assert head.states(twin, fresh) == ["held", "queued"]
+    bring_back(head, away)
+    assert head.states(first, twin) == ["running", "cancelled"]
+    assert f"as job {first}" in head.show(twin).reason
+
+
+@pytest.mark.parametrize("lack", ["too_old", "forgetful"])
+def test_jobs_that_a_host_with_no_history_may_have_run_are_held_until_released(lack):
+    head = RollbackBench()
+    box = head.add_host("box", is_old=lack == "too_old")
+    first, second = head.submit(), head.submit()
+    backup = head.journal.copy()
+    head.end(first)
+    head.end(second)
+    if lack == "forgetful":
+        box.start_with(MemoryLedger(), ledger="new", first_ledger="ledger")
+    head.roll_back(backup)
+    head.run(4)
+    assert head.states(first, second) == ["lost", "held"]
+    assert f"gpubus release {second}" in head.show(second).reason
+    assert getattr(head.report(), lack) == ("box",)
+    update(head, second, held=False)
+    assert head.states(second) == ["running"]
+
+
+def test_a_scheduler_that_is_killed_while_it_asks_begins_again(head):
+    backup = head.journal.copy()
+    job_id = head.submit(failover=True)
+    head.run(1)
+    head.drops = lambda send: isinstance(send.body, AskHistory)
+    head.roll_back(backup)
+    head.sent.clear()
+    waiting = head.ask(asking.WatchJobs(job_ids=(job_id,)))
+    head.run(2)
+    assert head.report().is_asking and head.answer_to(waiting) is None
+    assert any(isinstance(send.body, frames.Renewal) for send in head.sent)
+    head.drops = lambda send: False
+    head.restart()
+    assert (head.states(job_id), head.stops) == (["running"], [])
+
+
+def test_a_host_cannot_claim_the_success_of_a_job_that_it_could_not_have_run(head):
+    head.add_host("liar")
+    head.submit(host="box")
+    victim = head.submit(host="box")
+    backup = head.journal.copy()
+    head.end(head.submit(host="liar"))
+    history = head.hosts["liar"].ledger._history
+    forged = history[1].past._replace(job_id=victim, origin=b"")
+    history[1] = history[1]._replace(past=forged)
+    head.roll_back(backup)
+    assert head.show(victim).state == "queued"
+
+
+def test_a_job_whose_id_was_reused_before_a_late_host_returned_is_left_to_run(head):
+    away = head.add_host("away")
+    backup = head.journal.copy()
+    lost = head.submit(host="away")
+    away.is_cut_off = True
+    head.roll_back(backup, notice=None, keeps_witness=False)
+    head.run(SILENT_AFTER_S + 1)
+    assert head.submit(host="box") == lost
+    bring_back(head, away)
+    assert head.report() and head.stops == []
+    assert head.show(lost).leases[0].host == "box"
+
+
+def test_a_host_that_replaces_its_ledger_keeps_the_jobs_that_it_has_adopted():
+    head = RollbackBench()
+    box = head.add_host("box", gpus=2)
+    adopted, gone = head.submit(), head.submit()
+    ledger = MemoryLedger()
+    ledger.commit([box.ledger.spent, box.ledger.leases[box.running[adopted]]])
+    box.start_with(ledger, ledger="new", first_ledger="ledger")
+    head.run(1)
+    assert head.states(adopted, gone) == ["running", "lost"]
+
+
+def test_a_real_journal_keeps_the_recovery_and_the_adopted_jobs(head, tmp_path):
+    head.submit()
+    head.run(2)
+    head.journal = Journal(tmp_path / "journal.db")  # A copy from before the host joined.
+    head.witnessed = None
+    head.restart()
+    head.restart()
+    assert (head.states(1), head.report().adopted) == (["running"], 1)
+    assert head.submit() == 1_000_000
