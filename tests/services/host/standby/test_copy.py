@@ -30,9 +30,13 @@ from gpubus.model.errors import GpubusError
 from gpubus.runtime.database import FOR_BLOBS, open_database, reading
 from gpubus.runtime.driver import Driver
 from gpubus.runtime.head_copy.layout import check_copy, packs_folder
+from gpubus.runtime.head_copy.make import copy_live_database
 from gpubus.services.host.standby import copy_on_disk
 from gpubus.services.host.standby.copy_on_disk import NO_STORE, CopyOnDisk, NoRoom
+from gpubus.services.host.standby.databases import JournalAge, age_of_journal
 from gpubus.services.host.standby.puller import Puller
+from gpubus.services.scheduler.journal.recovery_records import Mark
+from gpubus.services.scheduler.journal.sqlite import Journal
 from gpubus.services.store import changes, head_offers
 from gpubus.services.store.missing_packs import forget_missing_packs
 from gpubus.services.store.packs import Packs
@@ -292,6 +296,13 @@ async def test_the_copy_of_a_head_that_was_rolled_back_is_kept(pair, mark):
     assert check_copy(kept).has_store
     assert jobs_in(kept) == [b"newer"]
     assert jobs_in(pair.folder.copy) == [b"one", b"two", b"three"]
+
+
+def test_the_standby_reads_the_mark_of_a_real_journal(tmp_path):
+    with closing(Journal(tmp_path / "journal.db")) as journal:
+        journal.commit([Mark(commits=7, rolled_back_at=3.0)])
+        copy_live_database(tmp_path / "journal.db", tmp_path / "copy.db")
+    assert age_of_journal(tmp_path / "copy.db") == JournalAge(commits=7, rolled_back_at=3.0)
 
 
 async def test_the_copy_of_a_head_that_has_lost_its_store_is_kept(pair):
