@@ -45,7 +45,8 @@ def test_running_jobs_report_to_the_standby_and_the_old_head_returns_as_a_member
     lab.starts("on-the-standby")
     uninformed = shutil.copytree(ann.home.state, ann.home.state.with_name("uninformed"))
     head.ok("standby", "box")
-    ann.ok("jobs")
+    after_the_copy = in_a_job_of(ann, "box", lab.held("after-the-copy"))
+    lab.starts("after-the-copy")
 
     refusal = box.gpubus("takeover")
     assert (refusal.returncode, has_joined(box.home)) == (1, True)
@@ -53,13 +54,15 @@ def test_running_jobs_report_to_the_standby_and_the_old_head_returns_as_a_member
 
     head.stop_services()
     said = box.ok("takeover").stderr
-    print(said)
 
     assert "this machine is the head" in said
     assert not StandbyFolder.of(box.home).copy.exists()
     lab.release("on-the-standby")
     assert ann.wait(on_the_standby)["state"] == "succeeded"
+    lab.release("after-the-copy")
+    assert ann.wait(after_the_copy)["state"] == "succeeded"
     assert ann.wait(in_a_job_of(ann, "box"))["state"] == "succeeded"
+    assert "may have" in ann.show(behind_it)["reason"]
     elsewhere = {"GPUBUS_HOME": str(uninformed)}
     ann.ok("join", "--head", address_of_head(box), env=elsewhere)
     assert json.loads(ann.ok("show", on_the_standby, "--json", env=elsewhere).stdout)
@@ -71,7 +74,8 @@ def test_running_jobs_report_to_the_standby_and_the_old_head_returns_as_a_member
     assert head.wait(on_the_head)["state"] == "succeeded"
     lab.release("behind-it")
     assert head.wait(behind_it)["state"] == "succeeded"
-    assert [len(lab.starts(name)) for name in ("on-the-head", "behind-it")] == [1, 1]
+    for name in ("on-the-head", "behind-it", "on-the-standby", "after-the-copy"):
+        assert len(lab.starts(name)) == 1
     head.ok("invite", "--user", "bob")
 
 
@@ -83,7 +87,7 @@ def test_a_head_that_was_only_cut_off_is_fenced_and_hosts_behind_its_router_foll
     head.ok("standby", "box")
 
     with head.paused("bus10"), head.paused("bus20"):
-        print(box.ok("takeover").stderr)
+        box.ok("takeover")
         until(lambda: host_states(box)["far"] == "up")
         assert box.wait(in_a_job_of(box, "far"))["state"] == "succeeded"
 

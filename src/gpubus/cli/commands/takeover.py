@@ -70,7 +70,7 @@ def _takeover(arguments: argparse.Namespace) -> int:
         listing = _listing_once_recovered(session)
     for line in recovery_lines(listing.recovery) if listing.recovery else ():
         say(line)
-    if too_old := [host.name for host in listing.hosts if _is_too_old(host)]:
+    if too_old := _hosts_that_cannot_follow(listing):
         say(_advice_for_old_hosts(too_old, address))
     say(f"a member that does not find this head can be told: gpubus join --head {address}")
     say("the cluster has no standby now. Name one: gpubus standby HOST")
@@ -91,13 +91,23 @@ def _listing_once_recovered(session: Session) -> HostList:
         time.sleep(0.2)
 
 
-def _is_too_old(host: HostView) -> bool:
-    return not host.version or host.version.startswith(_RELEASES_THAT_STAY)
+def _hosts_that_cannot_follow(listing: HostList) -> list[str]:
+    """Return the hosts of an older release, or behind a router of one, that have not come.
+
+    An old host that has come is behind a router, which follows the head for it.
+    """
+    keeps_no_history = listing.recovery.too_old if listing.recovery else ()
+
+    def is_too_old(host: HostView) -> bool:
+        is_an_old_release = not host.version or host.version.startswith(_RELEASES_THAT_STAY)
+        return is_an_old_release or host.name in keeps_no_history
+
+    return [host.name for host in listing.hosts if host.state == "silent" and is_too_old(host)]
 
 
 def _advice_for_old_hosts(names: list[str], address: Address) -> str:
     return (
         f"too old to follow this head, or to refuse the old one: {', '.join(names)}.\n"
-        "Keep the old head switched off until each has been upgraded, and has run: "
-        f"gpubus join --head {address}"
+        "Keep the old head switched off until you have upgraded each, or the router that it is "
+        f"behind, and run there: gpubus join --head {address}"
     )

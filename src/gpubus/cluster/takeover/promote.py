@@ -8,11 +8,8 @@ the home is either the standby that it was or the head, and the command can be r
 import shutil
 import socket
 from collections.abc import Callable
-from contextlib import closing, suppress
 from typing import NamedTuple
 
-from gpubus.api.connection.blocking import Session
-from gpubus.bus.calls import call
 from gpubus.cluster.boot import lifecycle
 from gpubus.cluster.local import head_epoch
 from gpubus.cluster.local.listen_address import check_is_local
@@ -22,12 +19,11 @@ from gpubus.home.addresses import WILDCARDS, Address, parse_address
 from gpubus.home.epoch_file import read_head_epoch
 from gpubus.home.files import read_record
 from gpubus.home.machine import now_s
-from gpubus.home.network import Network, credentials, has_joined, own_network
+from gpubus.home.network import Network, has_joined, own_network
 from gpubus.home.paths import Home
 from gpubus.home.presence import all_running
-from gpubus.home.standby import StandbyFolder
-from gpubus.messages.frames import BusQuery, BusReport
-from gpubus.messages.members import BusAddress, Roster, Standby, bus_name
+from gpubus.home.standby import Freshness, StandbyFolder
+from gpubus.messages.members import Roster, Standby
 from gpubus.messages.recovery import Rollback
 from gpubus.model.errors import GpubusError, InputError
 from gpubus.model.units import format_duration
@@ -58,7 +54,11 @@ def take_over(home: Home, tell: Tell, listen: Address | None, after_epoch: int |
         raise InputError(
             "this home is the head already.\nRun this on the standby, once the head is dead."
         )
-    _remove_the_copy(StandbyFolder.of(home))
+    folder = StandbyFolder.of(home)
+    if (folder.copy / INFO_FILE).exists():
+        for line in _what_is_lost(read_info(folder.copy), folder.read_freshness()):
+            tell(line)
+    _remove_the_copy(folder)
     lifecycle.bring_up(home, tell)
 
 
@@ -81,7 +81,7 @@ def _plan(home: Home, listen: Address | None) -> _Plan:
     copy = Home(folder.copy, folder.copy)
     with folder.held_still():
         main_vlan = head_epoch.main_bus(read_record(copy.network, Network)).vlan
-        alive = head_epoch.answering_head(copy, home) or _head_behind_routers(copy, own)
+        alive = head_epoch.answering_head(copy, home)
     if alive:
         raise GpubusError(
             f"the head still answers, at {parse_address(alive.endpoint)}, so nothing was changed.\n"
@@ -97,20 +97,6 @@ def _plan(home: Home, listen: Address | None) -> _Plan:
     for address in chosen.values():
         _check_can_listen(address)
     return _Plan(roster, standby, chosen)
-
-
-def _head_behind_routers(copy: Home, own: Network) -> BusAddress | None:
-    """Return the head's bus if it answers through routers, the only way that some homes have."""
-    admin = credentials(copy)  # The admin's key is admitted on every VLAN.
-    main_bus = head_epoch.main_bus(admin.network)
-    for bus in own.buses:
-        if bus.router:
-            on_that_bus = admin._replace(network=admin.network._replace(buses=(bus,)))
-            session = Session(on_that_bus, vlan=bus.vlan, patience_s=head_epoch.ANSWER_S)
-            with closing(session), suppress(GpubusError):
-                session.run(call(session.core, bus_name(main_bus.vlan), BusQuery(), BusReport))
-                return main_bus
-    return None
 
 
 def _listen_addresses(standby: Standby) -> dict[int, Address]:
@@ -162,16 +148,12 @@ def _promote(home: Home, tell: Tell, plan: _Plan, after_epoch: int) -> None:
     was_running = bool(all_running(home))
     lifecycle.stop(home)
     try:
-        info = read_info(folder.copy)
-        freshness = folder.read_freshness()
-        rollback = Rollback(cause="takeover", copied_at=freshness.journal_at)
+        rollback = Rollback(cause="takeover", copied_at=folder.read_freshness().journal_at)
         install_copy(folder.copy, home, rollback, edit)
     except GpubusError as error:
         if was_running and has_joined(home) and not home.incoming.exists():
             _serve_again(home, tell)
         raise type(error)(f"the takeover failed: {error}\n{_OR_RESTORE}") from None
-    for line in _what_is_lost(info, freshness.journal_at, freshness.store_at):
-        tell(line)
     (new_head,) = outcomes
     for warning in new_head.warnings:
         tell(warning)
@@ -189,17 +171,17 @@ def _serve_again(home: Home, tell: Tell) -> None:
         tell("this home is still the standby.")
 
 
-def _what_is_lost(info: CopyInfo, journal_at: float | None, store_at: float | None) -> list[str]:
+def _what_is_lost(info: CopyInfo, freshness: Freshness) -> list[str]:
     def age(at: float | None) -> str:
         return format_duration(max(now_s() - (at or info.made_at), 0))
 
     lines = [
-        f"the copy of the journal is {age(journal_at)} old. What the head accepted after that is "
-        "lost, but for jobs that reached a host."
+        f"the copy of the journal is {age(freshness.journal_at)} old. Later changes are lost, and "
+        "so are later jobs that reached no host."
     ]
     if info.has_store:
         lines.append(
-            f"the copy of the Store is {age(store_at)} old. Later snapshots, data sets, "
+            f"the copy of the Store is {age(freshness.store_at)} old. Later snapshots, data sets, "
             "checkpoints and copies of logs are lost."
         )
     else:
@@ -209,6 +191,7 @@ def _what_is_lost(info: CopyInfo, journal_at: float | None, store_at: float | No
 
 def _remove_the_copy(folder: StandbyFolder) -> None:
     """Delete what the standby kept, but for copies that were newer than a rolled-back head."""
+    (folder.copy / INFO_FILE).unlink(missing_ok=True)  # So that half a copy is never taken for one.
     for path in folder.path.glob("*"):
         if path == folder.kept and any(path.iterdir()):
             continue
