@@ -9,6 +9,8 @@ from gpubus.messages.epochs import Epoch
 from gpubus.messages.members import BusAddress
 from gpubus.messages.records import pack
 
+PREDECESSORS_KEPT = 8
+
 
 def proven(epoch: Epoch, secret: str) -> Epoch:
     """Return the epoch with its proof. `secret` is the scheduler's key, which only heads have."""
@@ -24,17 +26,27 @@ def is_genuine(epoch: Epoch, secret: str) -> bool:
 class Headship:
     """A home's claim to be the head, which lasts until it hears of a newer epoch elsewhere.
 
-    `address` is that of the bus of the scheduler's VLAN.
+    `address` is that of the bus of the scheduler's VLAN. `predecessors` are the addresses of that
+    bus under earlier heads, the latest first, which must be told that they are fenced.
     """
 
-    def __init__(self, epoch: Epoch, address: BusAddress, secret: str) -> None:
+    def __init__(
+        self,
+        epoch: Epoch,
+        address: BusAddress,
+        secret: str,
+        predecessors: tuple[BusAddress, ...] = (),
+    ) -> None:
         self.epoch = epoch
+        self.predecessors = predecessors
         self.successor: Epoch | None = None  # Once this is set, the head is fenced.
         self._address = address
         self._secret = secret
 
     def hear(self, shown: Epoch) -> bool:
         """Take in an epoch that someone has shown. Return whether it was genuine, and news."""
+        if self.epoch.is_newer_than(shown):
+            self._note_a_predecessor(shown)
         if not shown.is_newer_than(self.successor or self.epoch):
             return False
         if not is_genuine(shown, self._secret):
@@ -44,6 +56,14 @@ class Headship:
         else:
             self.successor = shown
         return True
+
+    def _note_a_predecessor(self, older: Epoch) -> None:
+        """Remember where an older head was. A restored head's backup may be older than that one."""
+        known = {bus.endpoint for bus in (self._address, *self.predecessors)}
+        for bus in older.buses:
+            is_unknown = bus.vlan == self._address.vlan and bus.endpoint not in known
+            if is_unknown and is_genuine(older, self._secret):
+                self.predecessors = (bus, *self.predecessors)[:PREDECESSORS_KEPT]
 
     def _is_our_own(self, newer: Epoch) -> bool:
         """Return whether this head made the newer epoch, and has had older files copied back."""

@@ -105,6 +105,12 @@ def test_a_head_whose_files_were_copied_back_adopts_its_own_newer_epoch(switch, 
     assert is_switching(switch)
 
 
+def test_a_head_learns_from_members_where_older_heads_were(switch):
+    for shown in (epoch(0, "a"), epoch(0, "z"), epoch(0, "z"), Epoch(buses=(at("made-up"),))):
+        show(switch, shown)
+    assert switch.headship.predecessors == (at("z"),)
+
+
 def test_a_takeover_by_a_clone_of_the_heads_machine_still_fences(switch):
     show(switch, epoch(2, "b", place="a"))
     assert not is_switching(switch)

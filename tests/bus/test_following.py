@@ -14,6 +14,7 @@ from gpubus.bus.server import Binding, VlanBus
 from gpubus.bus.subscriber import Subscriber
 from gpubus.bus.switch import Switch
 from gpubus.cluster.local.listen_address import bus_address
+from gpubus.cluster.membership.moved_head import follow_head
 from gpubus.home.addresses import LOOPBACK, Address, parse_address
 from gpubus.home.epoch_file import EpochFile
 from gpubus.home.files import write_record
@@ -25,7 +26,7 @@ from gpubus.messages.epochs import Epoch, Whereabouts
 from gpubus.messages.frames import BusQuery, BusReport
 from gpubus.messages.members import BUS, Member, Roster, Standby
 from gpubus.model.effects import Send
-from gpubus.model.errors import Unreachable
+from gpubus.model.errors import GpubusError, Unreachable
 from support.waiting import eventually
 
 SECRET = "the scheduler's secret key"
@@ -128,6 +129,23 @@ async def test_a_port_sends_nothing_but_hellos_to_a_bus_of_an_older_epoch(heads)
         await eventually(is_refusing)
 
     assert (events, old.report().frames, port.linked) == ([], 0, False)
+
+
+async def test_a_home_is_pointed_at_a_moved_head_but_never_at_an_older_one(heads):
+    async def point_at(bus):
+        return await asyncio.to_thread(follow_head, heads.home, parse_address(bus.endpoint))
+
+    with pytest.raises(Unreachable, match="nothing was changed"):
+        await point_at(heads.new)
+    old = heads.start(heads.first)
+    heads.start(heads.second)
+
+    await point_at(heads.new)
+
+    with pytest.raises(GpubusError, match="--after-epoch 1"):
+        await point_at(heads.old)
+    assert credentials(heads.home).network.bus(10) == heads.new
+    assert old.headship.successor is None
 
 
 async def test_a_subscriber_follows_too(heads):

@@ -8,6 +8,7 @@ start the home afresh, as a member.
 
 import asyncio
 import os
+from contextlib import suppress
 from functools import partial
 
 from gpubus.bus.headship import Headship
@@ -17,7 +18,6 @@ from gpubus.bus.switch import Switch
 from gpubus.cluster.local import head_epoch
 from gpubus.cluster.local.listen_address import bindings, ports_of
 from gpubus.home.addresses import Address
-from gpubus.home.epoch_file import read_head_epoch
 from gpubus.home.files import read_record
 from gpubus.home.keys import read_key
 from gpubus.home.machine import now_s
@@ -80,7 +80,7 @@ class _EpochWatch:
         self._scheduler = network.member(SCHEDULER)
         self._keys = read_key(self._home.node_key(SCHEDULER))
         self._main_bus = head_epoch.main_bus(network)
-        self._predecessors = read_head_epoch(self._home).predecessors
+        self._saved_predecessors = headship.predecessors
         self._is_fenced = asyncio.Event()
 
     def keep(self, newer: Epoch) -> None:
@@ -109,7 +109,15 @@ class _EpochWatch:
             await asyncio.sleep(ASK_EVERY_S)
             self._hear_the_home()
             if self._switch.vlan == self._main_bus.vlan:
-                await asyncio.gather(self.ask_the_standby(), self._ask_at(self._predecessors))
+                await asyncio.gather(self.ask_the_standby(), self._tell_the_predecessors())
+
+    async def _tell_the_predecessors(self) -> None:
+        predecessors = self._headship.predecessors
+        if predecessors != self._saved_predecessors:
+            with suppress(OSError, GpubusError):
+                head_epoch.keep_predecessors(self._home, predecessors)
+                self._saved_predecessors = predecessors
+        await self._ask_at(predecessors)
 
     def _hear_the_home(self) -> None:
         """Take in an epoch that another of the home's buses, or one of its ports, has saved."""

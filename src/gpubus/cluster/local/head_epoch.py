@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from gpubus.bus.headship import Headship, is_genuine, proven
+from gpubus.bus.headship import PREDECESSORS_KEPT, Headship, is_genuine, proven
 from gpubus.bus.scout import Scout
 from gpubus.home.addresses import parse_address
 from gpubus.home.epoch_file import (
@@ -32,7 +32,6 @@ from gpubus.messages.members import SCHEDULER, BusAddress, Member, bus_name
 
 CONNECT_S = 1.5
 ANSWER_S = 3.0
-PREDECESSORS_KEPT = 4
 
 
 def main_bus(network: Network) -> BusAddress:
@@ -45,7 +44,8 @@ def read_headship(home: Home) -> Headship | None:
     network = own_network(home)
     if network is None or network.cluster or not home.node_key(SCHEDULER).exists():
         return None
-    headship = Headship(read_head_epoch(home).epoch, main_bus(network), _secret(home))
+    saved = read_head_epoch(home)
+    headship = Headship(saved.epoch, main_bus(network), _secret(home), saved.predecessors)
     headship.hear(EpochFile.of_nodes(home, network.cluster_id()).read().epoch)
     return headship
 
@@ -72,6 +72,12 @@ def keep_newer_epoch(home: Home, epoch: Epoch) -> bool:
     """Save a genuine epoch that a head has heard of. Return False if it could not be saved."""
     file = EpochFile.of_nodes(home, read_record(home.network, Network).cluster_id())
     return not epoch.is_newer_than(file.read().epoch) or file.keep(Whereabouts(epoch=epoch))
+
+
+def keep_predecessors(home: Home, predecessors: tuple[BusAddress, ...]) -> None:
+    with locked(home.run / "head-epoch.lock"):
+        saved = read_head_epoch(home)
+        write_record(head_epoch_path(home), saved._replace(predecessors=predecessors))
 
 
 def begin_epoch(

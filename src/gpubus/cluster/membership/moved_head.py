@@ -67,7 +67,11 @@ def _ask(mine: Credentials, head: Address) -> Whereabouts:
             )
             # The epoch is not shown: a person who names an older head does not mean to fence it.
             if scout := ask_at(address, mine.member, mine.keys, None):
-                return _learn(follower, scout, mine.member.name)
+                former = follower.epoch_to_show()
+                known = _learn(follower, scout, mine.member.name)
+                if former:  # So that the new head knows where to fence the one before it.
+                    ask_at(address, mine.member, mine.keys, former)
+                return known
     raise Unreachable(
         f"no bus of this home's cluster answers at {head}, so nothing was changed.\n"
         "Give the address and the port that `gpubus status` shows on the new head."

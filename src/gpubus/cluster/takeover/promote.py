@@ -58,8 +58,8 @@ def take_over(home: Home, tell: Tell, listen: Address | None, after_epoch: int |
     if (folder.copy / INFO_FILE).exists():
         for line in _what_is_lost(read_info(folder.copy), folder.read_freshness()):
             tell(line)
-    _remove_the_copy(folder)
     lifecycle.bring_up(home, tell)
+    _remove_the_copy(folder)
 
 
 def _plan(home: Home, listen: Address | None) -> _Plan:
