@@ -11,7 +11,7 @@ other pages than the jobs do, and so it can say which jobs were lost, and whethe
 import hashlib
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from gpubus.messages.records import unpack
 from gpubus.runtime.database import Damaged, check_pages, open_database, reading, transaction
 from gpubus.services.scheduler.journal.records import unpack_jobs
 from gpubus.services.scheduler.journal.sqlite import MIGRATIONS
+from gpubus.services.scheduler.journal.stray_pages import rows_on_stray_pages
 
 # No job runs twice, and no id is given out again, for want of a row of these tables.
 _DISPENSABLE = frozenset({"environments", "pruned", "usage"})
@@ -43,6 +44,13 @@ class Salvaged(NamedTuple):
         """Return whether the scheduler must ask its hosts about what the journal has lost."""
         needed_tables = set(self.damaged_tables) - _DISPENSABLE
         return bool(self.lost_unfinished or self.has_unknown_losses or needed_tables)
+
+
+class _Index(NamedTuple):
+    """What could be read of `jobs_by_end`."""
+
+    has_finished: dict[int, bool]  # By job id.
+    is_whole: bool
 
 
 def check_journal(path: Path, *, records: bool = True) -> None:
@@ -68,7 +76,9 @@ def salvage_journal(damaged: Path, target: Path) -> Salvaged:
 
     Raise Damaged if not even the list of its tables can be read.
     """
-    with closing(sqlite3.connect(damaged)) as old:
+    with ExitStack() as stack:
+        old = stack.enter_context(closing(sqlite3.connect(damaged)))
+        old.row_factory = sqlite3.Row
         try:
             old.execute("PRAGMA writable_schema = ON")  # So that a file that was cut short opens.
             found_format = _format_of(old, damaged)
@@ -77,9 +87,16 @@ def salvage_journal(damaged: Path, target: Path) -> Salvaged:
             has_tables = False
         if not has_tables:
             raise Damaged("the list of its tables cannot be read.")
-        old.row_factory = sqlite3.Row
-        with closing(open_database(target, MIGRATIONS[:found_format])) as new, transaction(new):
-            return _copy_tables(old, new)
+        new = stack.enter_context(closing(open_database(target, MIGRATIONS[:found_format])))
+        stack.enter_context(transaction(new))
+        damaged_tables = [table for table in sorted(_tables_of(new)) if not _copy(old, new, table)]
+        index = _read_index(old)
+        last_id = _last_job_id(old)
+        old.close()
+        if "jobs" in damaged_tables:
+            for row in rows_on_stray_pages(damaged, "jobs", known_ids=_job_ids(new)):
+                _insert(new, "jobs", row)
+        return _settle(new, damaged_tables, index, last_id)
 
 
 def _format_of(db: sqlite3.Connection, path: Path) -> int:
@@ -93,46 +110,57 @@ def _tables_of(db: sqlite3.Connection) -> set[str]:
     return {name for (name,) in db.execute(query)}
 
 
-def _copy_tables(old: sqlite3.Connection, new: sqlite3.Connection) -> Salvaged:
-    damaged_tables = [table for table in sorted(_tables_of(new)) if not _copy(old, new, table)]
+def _settle(
+    new: sqlite3.Connection, damaged_tables: list[str], index: _Index, last_id: int | None
+) -> Salvaged:
+    """Make the new journal's tables agree with each other, and return what it has lost."""
     if "environments" in damaged_tables:  # Without its variables, a job would be another job.
         new.execute(
             "DELETE FROM jobs"
             " WHERE finished_at IS NULL AND env NOT IN (SELECT digest FROM environments)"
         )
-    kept = {job_id for (job_id,) in new.execute("SELECT id FROM jobs")}
-    listed, is_list_whole = _listed_jobs(old)
-    lost = sorted(listed.keys() - kept)
-    last_id = _last_job_id(old)
-    if last_id is None:
-        damaged_tables.append("sqlite_sequence")
+    kept = _job_ids(new)
+    lost = sorted(index.has_finished.keys() - kept)
     new.execute("DELETE FROM sqlite_sequence WHERE name = 'jobs'")
     new.execute(
         "INSERT INTO sqlite_sequence VALUES ('jobs', ?)", (max([last_id or 0, *kept, *lost]),)
     )
     may_have_lost_jobs = "jobs" in damaged_tables or "environments" in damaged_tables
+    other_tables = [table for table in damaged_tables if table != "jobs"]
+    if last_id is None:
+        other_tables.append("sqlite_sequence")
     return Salvaged(
         kept_jobs=len(kept),
-        lost_finished=[job_id for job_id in lost if listed[job_id]],
-        lost_unfinished=[job_id for job_id in lost if not listed[job_id]],
-        has_unknown_losses=may_have_lost_jobs and not is_list_whole,
-        damaged_tables=[table for table in damaged_tables if table != "jobs"],
+        lost_finished=[job_id for job_id in lost if index.has_finished[job_id]],
+        lost_unfinished=[job_id for job_id in lost if not index.has_finished[job_id]],
+        has_unknown_losses=may_have_lost_jobs and not index.is_whole,
+        damaged_tables=other_tables,
     )
+
+
+def _job_ids(db: sqlite3.Connection) -> set[int]:
+    return {job_id for (job_id,) in db.execute("SELECT id FROM jobs")}
 
 
 def _copy(old: sqlite3.Connection, new: sqlite3.Connection, table: str) -> bool:
     """Copy a table's readable rows, and return whether those were all."""
     is_whole = True
     for row in _rows(old, table):
-        if row is None or not _is_sound(table, row):
-            is_whole = False
-            continue
-        values = tuple(row)[1:]
-        try:
-            new.execute(f"INSERT INTO {table} VALUES ({','.join('?' * len(values))})", values)
-        except sqlite3.IntegrityError:
+        if row is None or not _insert(new, table, row):
             is_whole = False
     return is_whole
+
+
+def _insert(new: sqlite3.Connection, table: str, row: sqlite3.Row) -> bool:
+    """Add a row that has its row id in front, unless it is unsound. Return whether it was added."""
+    if not _is_sound(table, row):
+        return False
+    _, *values = row
+    try:
+        new.execute(f"INSERT INTO {table} VALUES ({','.join('?' * len(values))})", values)
+    except sqlite3.IntegrityError:
+        return False
+    return True
 
 
 def _rows(db: sqlite3.Connection, table: str) -> Iterator[sqlite3.Row | None]:
@@ -174,17 +202,16 @@ def _last_job_id(db: sqlite3.Connection) -> int | None:
         return None
 
 
-def _listed_jobs(db: sqlite3.Connection) -> tuple[dict[int, bool], bool]:
-    """Return whether each job in the index has finished, and whether all the index was read."""
-    listed: dict[int, bool] = {}
+def _read_index(db: sqlite3.Connection) -> _Index:
+    has_finished: dict[int, bool] = {}
     try:
         for job_id, finished_at in db.execute(
             "SELECT id, finished_at FROM jobs INDEXED BY jobs_by_end ORDER BY finished_at"
         ):
-            listed[job_id] = finished_at is not None
+            has_finished[job_id] = finished_at is not None
     except sqlite3.DatabaseError:
-        return listed, False
-    return listed, True
+        return _Index(has_finished, is_whole=False)
+    return _Index(has_finished, is_whole=True)
 
 
 _CHECKS: dict[str, Callable[[sqlite3.Row], Any]] = {

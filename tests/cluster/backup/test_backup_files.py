@@ -13,6 +13,7 @@ import pytest
 
 from gpubus.cluster.backup.archive import no_progress, write_archive
 from gpubus.cluster.backup.make import write_backup
+from gpubus.cluster.backup.replace_lost import replace_lost_files
 from gpubus.cluster.backup.restore import restore_lost_files
 from gpubus.cluster.local.lost_files import lost_files
 from gpubus.home.addresses import Address
@@ -152,6 +153,16 @@ def test_a_restore_keeps_the_newer_store_and_settings(home, file, with_store):
     assert str(aside) in told and job_ids(Home(aside, aside)) == [1, 2, 3, 4]
 
 
+def test_a_restore_does_not_bring_back_an_admins_key_that_was_replaced(home, file):
+    back_up(home, file)
+    home.user_key.unlink()
+    replace_lost_files(home)
+    key = home.user_key.read_text()
+    home.node_key("store.0").unlink()
+    restore_to(home, file)
+    assert home.user_key.read_text() == key and lost_files(home) == []
+
+
 def test_a_store_that_has_dropped_a_snapshot_is_replaced_by_the_backups(home, file):
     with open_shelf(home) as shelf:
         snapshot, data = add_snapshot(shelf)
@@ -186,8 +197,9 @@ def test_only_lost_files_come_back_and_the_journal_stays(home, file):
         restore_lost_files(home, file, print, no_progress)
     add_jobs(home, 1)
     key = home.node_key("bus10").read_text()
-    home.node_key("bus10").write_text("")
-    home.user_key.unlink()
+    home.node_key("bus10").unlink()
+    for path in (home.user_key, home.network):
+        path.unlink()
     shutil.rmtree(home.shelf.parent)
     home.shelf.parent.mkdir()
     restore_lost_files(home, file, print, no_progress)

@@ -74,9 +74,12 @@ def test_losing_unfinished_jobs_is_a_rollback_and_no_id_is_used_again(home):
 
 
 @pytest.mark.parametrize(
-    ("name", "is_rollback"), [("jobs_by_end", False), ("sqlite_sequence", True), ("hosts", True)]
+    ("name", "is_rollback"),
+    [("jobs", False), ("jobs_by_end", False), ("sqlite_sequence", True), ("hosts", True)],
 )
-def test_a_lost_index_costs_nothing_but_a_lost_counter_is_a_rollback(home, name, is_rollback):
+def test_a_lost_index_or_root_costs_nothing_but_a_lost_counter_is_a_rollback(
+    home, name, is_rollback
+):
     zero_page(home.journal, root_page(home.journal, name))
     lost, told = salvaged(home)
     assert lost == [] and last_job_id(home) == JOBS

@@ -4,7 +4,7 @@ The whole file is unpacked and checked before anything in the home changes. What
 depends on the home:
 
 - The head's own home keeps whatever is newer than the backup and still good: its settings, its
-  addresses and its rosters, and its Store if that has all that the backup's has.
+  keys, addresses and rosters, and its Store if that has all that the backup's has.
 - An empty home on the head's own machine gets the backup as it is.
 - Any other home is adapted as in a takeover, since the old head's own hosts are not here.
 """
@@ -27,13 +27,13 @@ from gpubus.cluster.takeover.new_head import adapt_to_this_machine
 from gpubus.home.addresses import Address, parse_address
 from gpubus.home.backups import own_backups
 from gpubus.home.files import NewerFormat, check_format, read_record
-from gpubus.home.keys import KeyPair
+from gpubus.home.keys import KeyPair, key_files
 from gpubus.home.machine import machine_id
 from gpubus.home.network import Network, own_network
 from gpubus.home.paths import Home
 from gpubus.home.presence import running
 from gpubus.home.settings import read_settings
-from gpubus.messages.members import SCHEDULER
+from gpubus.messages.members import SCHEDULER, bus_name
 from gpubus.messages.recovery import Rollback
 from gpubus.model.errors import GpubusError, InputError
 from gpubus.runtime.database import Damaged, is_sound, reading
@@ -44,6 +44,7 @@ from gpubus.runtime.head_copy.layout import (
     copy_privately,
     packs_folder,
     packs_of,
+    small_files,
 )
 from gpubus.runtime.head_copy.make import snapshots_of
 from gpubus.services.scheduler.journal.salvage import check_journal
@@ -102,11 +103,14 @@ def restore_lost_files(home: Home, path: Path, tell: Tell, progress: Progress) -
         )
     with _unpacked(home, path, progress) as (copy, info):
         _is_the_heads_own(home, info)
-        names = ["user.key" if p == home.user_key else p.relative_to(home.state) for p in lost]
-        lacking = [str(name) for name in names if not (copy.state / name).exists()]
+        names = [_name_in_a_copy(home, each) for each in lost]
+        if home.network in lost:  # Then only the backup's says which other keys there were.
+            keys = {name for name in small_files(copy) if name.startswith("keys/")}
+            names += sorted(keys.difference(small_files(home), names))
+        restored = [name for name in names if (copy.state / name).exists()]
+        lacking = [name for name in names if name not in restored]
         if has_lost_store and not info.has_store:
             lacking.append("the Store")
-        restored = [str(name) for name in names if str(name) not in lacking]
         with_store = has_lost_store and info.has_store
         if not (restored or with_store):
             raise GpubusError(
@@ -227,12 +231,25 @@ def _keep_own_settings(draft: Home, home: Home) -> str:
     is_different = not filecmp.cmp(home.settings, draft.settings, shallow=False)
     copy_privately(home.settings, draft.settings)
     copy_privately(home.network, draft.network)
-    for key in home.node_key("*").parent.glob("*.key"):
-        if not draft.node_key(key.stem).exists():
-            copy_privately(key, draft.node_key(key.stem))
+    _keep_own_keys(draft, home)
     if not is_different:
         return ""
     return f"{home.settings} differs from the backup's gpubus.toml, and is kept as it is."
+
+
+def _keep_own_keys(draft: Home, home: Home) -> None:
+    """A key that was replaced on purpose stays so. But members know a bus by the backup's key."""
+    network = read_record(home.network, Network)
+    lost = [loss.path for loss in lost_files(home)]
+    buses = [home.node_key(bus_name(bus.vlan)) for bus in network.buses]
+    for path in key_files(home, network):
+        target = draft.state / _name_in_a_copy(home, path)
+        if path not in lost and not (path in buses and target.exists()):
+            copy_privately(path, target)
+
+
+def _name_in_a_copy(home: Home, path: Path) -> str:
+    return path.name if path == home.user_key else str(path.relative_to(home.state))
 
 
 def _choose_a_store(draft: Home, home: Home, info: CopyInfo) -> str:
