@@ -19,7 +19,7 @@ from gpubus.home.files import check_format
 from gpubus.messages.hosts import Inventory
 from gpubus.messages.jobs import Job
 from gpubus.messages.members import Roster
-from gpubus.messages.records import unpack
+from gpubus.messages.records import unpack, unpack_plain
 from gpubus.runtime.database import Damaged, check_pages, open_database, reading, transaction
 from gpubus.services.scheduler.journal.records import unpack_jobs
 from gpubus.services.scheduler.journal.sqlite import MIGRATIONS
@@ -218,6 +218,7 @@ _CHECKS: dict[str, Callable[[sqlite3.Row], Any]] = {
     "jobs": lambda row: unpack(Job, row["record"]).id == row["id"],
     "environments": lambda row: hashlib.sha256(row["env"]).digest() == row["digest"],
     "hosts": lambda row: unpack(Inventory, row["inventory"]) is not None,
+    "facts": lambda row: isinstance(unpack_plain(row["record"]), dict),
     "roster": lambda row: unpack(Roster, row["record"]) is not None,
 }
 
