@@ -424,6 +424,7 @@ class Host:
         claims = self.claims()
         current = [entry for entry in self._leases.values() if not entry.lease.after]
         use = self._use_without(self.asides)
+        health = self.health if self.is_live() else _UNKNOWN_HEALTH
         is_up = self.is_open() and not self.is_set_aside()
         gpus = tuple(
             GpuView(
@@ -454,8 +455,8 @@ class Host:
             is_set_aside=self.is_set_aside(),
             reason=self.reason(),
             address=inventory.address,
-            disk_free_bytes=self.health.disk_free_bytes,
-            memory_free_bytes=self.health.memory_free_bytes,
+            disk_free_bytes=health.disk_free_bytes,
+            memory_free_bytes=health.memory_free_bytes,
         )
 
 

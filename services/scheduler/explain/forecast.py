@@ -118,6 +118,7 @@ class _Future:
         """Fill the twin. The real state goes on changing between the turns."""
         real, twin = self._real, self._twin
         twin.predictor.carry_on_from(real.predictor)
+        twin.health.steering.follow(real.health.steering)
         for host in hosts:
             twin.add_copy_of(host, self._now_s)
             yield

@@ -13,9 +13,10 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from gpubus.messages.jobs import Job
+from gpubus.model.text import some_of
 from gpubus.model.units import counted, format_duration, format_size
 from gpubus.services.scheduler.capacity.host import Host
-from gpubus.services.scheduler.capacity.shape import Shape
+from gpubus.services.scheduler.capacity.shape import Shape, Spot
 from gpubus.services.scheduler.explain.describe import describe_host, describe_shape
 from gpubus.services.scheduler.explain.why_files import FilesWait, why_files
 from gpubus.services.scheduler.files.logistics import Logistics
@@ -111,7 +112,7 @@ class Explainer:
             if files and files.reason and not self._pool.is_worth_waiting_for(shape):
                 why = files.reason
             else:
-                why = self._why_no_room(job, shape)
+                why = self._why_barred(job, shape) or self._why_no_room(job, shape)
                 if files and files.reason:
                     why += f"; {files.reason}"
         if job.setback:
@@ -125,6 +126,18 @@ class Explainer:
         if shape not in self._files_waits:
             self._files_waits[shape] = why_files(self._state, self._logistics, job, shape)
         return self._files_waits[shape]
+
+    def _why_barred(self, job: Job, shape: Shape) -> str | None:
+        """Return why the job is kept from room that is free, if it is."""
+        steering = self._state.health.steering
+        barred = steering.shape_for(job, shape).barred
+        offers = self._pool.offers(shape).values() if barred else ()
+        for offer in offers:
+            for gpu in (None, *offer.gpus):
+                if (spot := Spot(offer.host_name, gpu)) in barred:
+                    what = "host" if gpu is None else "GPU"
+                    return f"waiting for another {what}: {steering.why_barred(job, spot)}"
+        return None
 
     def _why_no_room(self, job: Job, shape: Shape) -> str:
         if shape not in self._waits:
@@ -155,7 +168,15 @@ class Explainer:
         if obstacle := self._obstacle(shape):
             return _Wait(None, obstacle)
         job_id, its_shape = self._first_in_the_way(shape)
-        return _Wait(job_id, self._shortage(its_shape))
+        return _Wait(job_id, self._with_hosts_set_aside(self._shortage(its_shape), shape))
+
+    def _with_hosts_set_aside(self, reason: str, shape: Shape) -> str:
+        """Return the reason, followed by the set-aside hosts that could otherwise run the shape."""
+        hosts = self._state.hosts.values()
+        able = [h for h in hosts if h.is_set_aside() and not h.is_open() and h.ranks_ever(shape)]
+        if len(able) > 1:
+            return f"{reason}; {some_of([host.name for host in able])} are set aside"
+        return f"{reason}; {able[0].name} is set aside: {able[0].reason()}" if able else reason
 
     def _first_in_the_way(self, shape: Shape) -> tuple[int | None, Shape]:
         """Return the id and shape of the job that this shape waits behind, or None and itself."""
@@ -198,13 +219,15 @@ class Explainer:
         if shape.nodes > 1:
             suited = [host for host in hosts.values() if host.is_open() and host.suits(shape)]
             shortage = f"waiting for {describe_shape(shape)}: too few such hosts are serving"
-            return _with_blockages(shortage, suited, shape)
+            return self._with_hosts_set_aside(_with_blockages(shortage, suited, shape), shape)
         able = [host for host in hosts.values() if host.ranks_ever(shape)]
         if not able:
             return f"waiting for {describe_host(shape)}"
         serving = [host for host in able if host.is_open()]
         if not serving:
-            host = able[0]
+            host = next((host for host in able if host.is_set_aside()), able[0])
+            if host.is_set_aside():
+                return f"waiting for {host.name}, which is set aside: {host.reason()}"
             return f"waiting for {host.name}, which is {'draining' if host.is_live() else 'silent'}"
         if constraints and (away := [host for host in serving if constraints.away in host.away]):
             return f"waiting for its owner's runner on {away[0].name}: `gpubus up` there starts it"

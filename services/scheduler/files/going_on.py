@@ -115,10 +115,23 @@ class GoingOn:
                 or (job.spec.failover and host.is_silent() and self._has_another_place(job))
             ):
                 return f"{name} went silent with its folder"
+            if self._is_stuck(job, host, request, now_s):
+                return f"its folder could not leave {name}, which is set aside"
             if len(job.earlier_hosts()) < job.spec.nodes and not host.moves_files():
                 # An elastic gang has lost so many hosts that the rest could never hold it.
                 return f"its folder could not leave {name}"
         return None
+
+    def _is_stuck(self, job: Job, host: Host, request: CopyFolder, now_s: float) -> bool:
+        """Whether the folder cannot be copied from a host that the job is kept from."""
+        if not self._state.health.steering.is_kept_from(job, host):
+            return False
+        copying = self._copies.progress(request)
+        if host.moves_files() and not (copying and copying.error):
+            return False
+        waited_s = now_s - self._since_s.get((job.id, job.attempts), now_s)
+        # The wait is for the host to be mended, and is not worth more than the work that it saves.
+        return waited_s >= job.earlier_s and self._has_another_place(job)
 
     def _has_another_place(self, job: Job) -> bool:
         """Whether the hosts that are serving could run the job, if it gave up its folder."""

@@ -143,7 +143,7 @@ class Autoscaler:
 
         def is_usable(host: Host) -> bool:
             is_wanted = any(host in prospects and prospects[host].ranks for prospects in rivals)
-            return pool.islands.key_of(host) == island and not is_wanted
+            return pool.islands.key_of(host) == island and not is_wanted and not host.asides
 
         its_hosts = {lease.host for lease in gang.staying()}
         usable = (offer for offer in offers if is_usable(offer.host))

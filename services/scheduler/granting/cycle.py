@@ -21,7 +21,8 @@ A later job may still **backfill**: take reserved room that it is expected to le
 `backfill.py`.
 
 A walk does not visit every job. If the first job of a shape does not fit, the others are visited
-only if they might backfill; see `queue/walk.py`.
+only if they might backfill, or if that job is barred from a host that has room because jobs like
+it fail there; see `queue/walk.py` and `health/steering.py`.
 
 Each pass works out its reservations afresh. Only an eviction's lasts, until its victims have gone.
 """
@@ -32,7 +33,7 @@ from typing import NamedTuple
 
 from gpubus.messages.jobs import Job
 from gpubus.model.effects import Effects
-from gpubus.services.scheduler.capacity.placement import place, place_as_before
+from gpubus.services.scheduler.capacity.placement import Place, place, place_as_before
 from gpubus.services.scheduler.capacity.placement_rules import Offer
 from gpubus.services.scheduler.capacity.shape import Shape
 from gpubus.services.scheduler.granting.backfill import (
@@ -152,6 +153,7 @@ class _Pass:
         self._state = state
         self._pool = state.pool
         self._order = state.queue.order
+        self._steering = state.health.steering
         self._evictions = evictions
         self._for_cores = for_cores
         self._now_s = now_s
@@ -236,16 +238,21 @@ class _Pass:
                 continue
 
             # Start the job if it fits, or else preempt for it.
-            offers, max_backfill_s = self._offers(stop.job, lane.key.shape, vlan)
-            if move := self._start(stop.job, lane.key.shape, offers):
+            shape = self._steering.shape_for(stop.job, lane.key.shape)
+            offers, max_backfill_s = self._offers(stop.job, shape, vlan)
+            if move := self._start(stop.job, shape, offers, lane):
                 return move
             if stop.position is None:  # The job was tried as backfill, and its turn has not come.
                 continue
-            if move := self._preempt(stop.job, lane.key.shape, vlan):
+            if move := self._preempt(stop.job, shape, vlan):
                 return move
 
-            # The job must wait. A shorter one of its shape might not have to.
-            if max_backfill_s is not None:
+            # The job must wait. One that is not barred as it is, or a shorter one, might not.
+            if shape.barred and self._pool.offers(lane.key.shape):
+                walk.add_next_lane(stop)
+                if other := self._steering.next_in_lane(lane):
+                    walk.add_job(stop, other)
+            elif max_backfill_s is not None:
                 walk.add_backfill(stop, max_backfill_s)
             if self._order.is_strict or self._order.reserves_for(lane):
                 reserver.reserve(lane)
@@ -306,12 +313,33 @@ class _Pass:
         ]
         return [each for each in self.reservations + for_cores if each.job_id != job.id]
 
-    def _start(self, job: Job, shape: Shape, offers: Sequence[Offer]) -> Effects | None:
+    def _start(
+        self, job: Job, shape: Shape, offers: Sequence[Offer], lane: Lane | None = None
+    ) -> Effects | None:
+        state = self._state
+        if not offers or not (places := self._best_places(job, shape, offers)):
+            return None
+        if lane:
+            job = self._steering.job_for_trial(job, places, lane)
+        effects = state.grant(job, shape, places, self._now_s)
+        effects.wake_at_s = state.health.on_granted(state.jobs[job.id], self._now_s)
+        return effects
+
+    def _best_places(self, job: Job, shape: Shape, offers: Sequence[Offer]) -> list[Place]:
+        """Place the job away from the hosts and cards that it avoids, if there is room."""
+        for better in self._steering.better_offers(job, shape, offers):
+            if self.reservations or self._for_cores:  # These may be offers of other cards.
+                ahead = self._reservations_ahead_of(job)
+                better, _ = usable_offers(self._state, job, shape, better, ahead, self._now_s)
+            if places := self._places(job, shape, better):
+                return places
+        return self._places(job, shape, offers)
+
+    def _places(self, job: Job, shape: Shape, offers: Sequence[Offer]) -> list[Place]:
         places = []
         if job.resumed and job.resumes_on():  # It needs no copy where its folder is.
             places = place_as_before(offers, shape, job.earlier_hosts())
-        places = places or place(offers, shape, self._pool)
-        return self._state.grant(job, shape, places, self._now_s) if places else None
+        return places or place(offers, shape, self._pool)
 
     # A job that does not fit.
 
@@ -364,11 +392,11 @@ class _Reserver:
         Unless the order is strict, a job gets none if the walk has reserved a host that it could
         use. Only the first of the jobs that compete for a host is thus protected.
         """
-        shape = lane.key.shape
+        shape = self._state.health.steering.shape_for(lane.head, lane.key.shape)
         if not self._state.queue.order.is_strict and self._has_reserved_a_host_for(shape):
             return
         if self._state.pool.is_worth_waiting_for(shape, self._vlan):
-            reservation = self._reservation_for(lane)
+            reservation = self._reservation_for(lane, shape)
             self._of_walk.append(reservation)
             self._of_pass.append(reservation)
 
@@ -377,10 +405,10 @@ class _Reserver:
         reserved = (host for each in self._of_walk for host in each.hosts)
         return any(host in prospects and prospects[host].ranks for host in reserved)
 
-    def _reservation_for(self, lane: Lane) -> Reservation:
+    def _reservation_for(self, lane: Lane, shape: Shape) -> Reservation:
         """Return the kind of reservation that the queue order asks for."""
         state, order = self._state, self._state.queue.order
-        job_id, shape = lane.head.id, lane.key.shape
+        job_id = lane.head.id
         if order.is_strict:
             return reserve_everything(job_id, shape, state.pool, self._vlan)
         if order.backfills:

@@ -34,7 +34,8 @@ def grant_ahead(state: ClusterState, now_s: float) -> Effects:
         host, last = tails.pop(0)
         state.queue.rescore(now_s)
         job = state.queue.shapes[key.shape][0].head
-        if host.count_granted_ahead(last.gpus) < _depth(state, job):
+        has_room = host.count_granted_ahead(last.gpus) < _depth(state, job)
+        if has_room and state.health.steering.may_line_up(job, host, last.gpus):
             lease = host.next_lease(last.gpus, key.shape)._replace(
                 after=last.number, patience_s=PATIENCE * state.config.grant_ahead_s
             )

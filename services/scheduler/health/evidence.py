@@ -15,7 +15,7 @@ This file only keeps the evidence and weighs it. monitor.py acts on it.
 
 from collections import deque
 from collections.abc import Hashable, Iterable
-from math import ceil, inf, log
+from math import ceil, inf, log, sqrt
 from typing import Literal, NamedTuple
 
 from gpubus.messages.jobs import Job, Lease
@@ -32,6 +32,7 @@ CHANCE_TO_CONVICT = 1e-5
 FEWEST_TO_CONVICT = 5
 FEWEST_TRIALS = 2
 IMAGINED_GOOD_RUNS = 4  # So that a kind's first failures do not make it seem to fail always.
+DEVIATIONS = 4
 MOST_STRIKES = 100  # Kept in one case.
 GOOD_RUNS_KEPT = 16
 # A job that is submitted this long after a failure may be its owner's answer to that failure.
@@ -121,7 +122,7 @@ class Kind:
         self.last_failure_s = -inf
         self.well_after_s = LEAST_WELL_S
         self.hopeless_at_s = -inf  # When it was found that no host can start its jobs.
-        self._proven: set[str] = set()  # The hosts on which it has run well.
+        self._last_good: dict[Spot, float] = {}  # When the latest good run there was granted.
         self._good_count = 0
         self._excused_count = 0
 
@@ -129,11 +130,13 @@ class Kind:
         """Record a good run, and return the cases that it answers."""
         self.good_runs.append(run)
         self._good_count += 1
-        self._proven.add(run.lease.host)
+        spots = spots_of(run.lease)
+        for spot in spots:
+            self._last_good[spot] = max(run.granted_at, self._last_good.get(spot, -inf))
         self.hopeless_at_s = -inf
         if not self.cases:
             return []
-        cases = (self.cases.get(spot) for spot in spots_of(run.lease))
+        cases = (self.cases.get(spot) for spot in spots)
         return [case for case in cases if case and run.granted_at >= case.strikes[0].granted_at]
 
     def on_failure(self, job_id: int, run_s: float, at_s: float) -> bool:
@@ -147,7 +150,7 @@ class Kind:
 
     def add_strike(self, spot: Spot, strike: Strike) -> Case:
         if (case := self.cases.get(spot)) is None:
-            case = self.cases[spot] = Case(spot, is_proven=spot.host in self._proven)
+            case = self.cases[spot] = Case(spot, is_proven=self.has_run_well(Spot(spot.host)))
         case.strikes.append(strike)
         if len(case.strikes) > MOST_STRIKES:
             del case.strikes[1]  # The first says when the case began.
@@ -158,6 +161,13 @@ class Kind:
         self.suspects.pop(case.spot, None)
         if is_excused:
             self._excused_count += sum(each.counts_at == case.spot for each in case.strikes)
+
+    def excuse_one(self) -> None:
+        """Count a job that has failed at once twice, the second time where its like run well."""
+        self._excused_count += 1
+
+    def has_run_well(self, spot: Spot, since_s: float = -inf) -> bool:
+        return spot in self._last_good and self._last_good[spot] >= since_s
 
     def may_be_mended(self, job: Job) -> bool:
         """Whether the job came so long after the last failure that its code may have changed."""
@@ -205,5 +215,7 @@ class Kind:
         """Return how many failures in a row the kind would have by itself only with that chance."""
         if not self._excused_count:
             return 0
-        runs = self._excused_count + self._good_count + IMAGINED_GOOD_RUNS
-        return ceil(log(chance) / log(self._excused_count / runs))
+        # The count is raised by a few standard deviations, since a few failures show little.
+        failures = self._excused_count + DEVIATIONS * sqrt(self._excused_count)
+        runs = failures + self._good_count + IMAGINED_GOOD_RUNS
+        return ceil(log(chance) / log(failures / runs))

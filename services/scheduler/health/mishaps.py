@@ -11,6 +11,7 @@ from typing import NamedTuple
 from gpubus.messages.jobs import Lease
 from gpubus.services.scheduler.capacity.shape import Spot
 
+MOST_FAILURES_KEPT = 8
 FEWEST_UNRELATED = 3
 ONE_OCCASION_S = 600.0  # Like jobs that are submitted within about this time count as one.
 
@@ -20,9 +21,14 @@ class Mishaps:
 
     def __init__(self) -> None:
         self.failed_on: list[Lease] = []
+        self.granted_at = -inf  # Of the last of those attempts.
         self.returned_by: set[str] = set()
         self.returns = 0
         self.last_s = -inf
+
+    def forget(self, host: str) -> None:
+        self.failed_on = [lease for lease in self.failed_on if lease.host != host]
+        self.returned_by.discard(host)
 
 
 class _Failure(NamedTuple):

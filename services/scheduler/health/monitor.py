@@ -41,7 +41,7 @@ from gpubus.services.scheduler.health.evidence import (
     kind_key,
     spots_of,
 )
-from gpubus.services.scheduler.health.mishaps import Mishaps, Trickle
+from gpubus.services.scheduler.health.mishaps import MOST_FAILURES_KEPT, Mishaps, Trickle
 from gpubus.services.scheduler.health.set_asides import SetAside, SetAsides, fields_of
 from gpubus.services.scheduler.health.steering import RETRY_PATIENCE_S, Steering
 from gpubus.services.scheduler.health.trials import AFTER_FAILURES, AFTER_RETURNS, Trials
@@ -49,6 +49,7 @@ from gpubus.services.scheduler.queue.orders.prediction import RunTimePredictor
 
 MAX_RETURNS = 6  # A job fails once hosts have returned it so often as their own fault.
 MOST_SUSPECT_HOSTS = 8  # A kind that has run well nowhere is not right about more than these.
+MOST_BAD_CARDS = 2  # If jobs fail on more, and run well on none, the fault is the host's.
 MAX_KINDS = 2000
 LOOK_EVERY_S = 1.0  # How often the running jobs are looked at, while a verdict depends on them.
 TIDY_EVERY_S = 600.0
@@ -120,7 +121,7 @@ class HostHealth:
         for spot in [spot for spot in self._trickle.by_spot if spot.host == host.name]:
             self._trickle.clear(spot)
         for mishaps in self._mishaps.values():
-            mishaps.returned_by.discard(host.name)
+            mishaps.forget(host.name)
         self._has_news = True
 
     # Leases.
@@ -244,6 +245,9 @@ class HostHealth:
 
     def _add_strikes(self, kind: Kind, job: Job, lease: Lease, why: str, now_s: float) -> None:
         host, *cards = spots_of(lease)
+        earlier = self._mishaps[job.id].failed_on if job.id in self._mishaps else []
+        if len(earlier) == 1 and earlier[0].host != lease.host and kind.has_run_well(host):
+            kind.excuse_one()
         of_host = kind.suspects.get(host)
         has_other_cards = len(self._hosts[lease.host].inventory.gpus) > len(cards)
         if not has_other_cards or (of_host and of_host.is_settled()):
@@ -251,7 +255,8 @@ class HostHealth:
         is_a_cards_fault = not of_host and any(card in kind.suspects for card in cards)
         strike = _strike(job, lease, why, cards[0] if cards else host, now_s)
         kind.shape = Shape.asked_by(job.spec)
-        for spot in cards if is_a_cards_fault else (host, *cards):
+        struck = cards if is_a_cards_fault else [host, *cards]
+        for spot in () if earlier else struck:  # A retry may just fail as it did before.
             case = kind.add_strike(spot, strike)
             is_explained = spot == host and bool(cards) and case.has_a_common_card()
             if case.standing == "open" and kind.is_suspicious(case) and not is_explained:
@@ -259,7 +264,8 @@ class HostHealth:
                 self._add_suspect(kind, case, now_s)
         if job.failures < job.spec.retries:
             mishaps = self._mishaps.setdefault(job.id, Mishaps())
-            mishaps.failed_on = [*mishaps.failed_on[-MOST_SUSPECT_HOSTS:], lease]
+            mishaps.failed_on = [*mishaps.failed_on[-MOST_FAILURES_KEPT:], lease]
+            mishaps.granted_at = job.granted_at or 0.0
             mishaps.last_s = now_s
             for spot in cards or [host]:
                 self._trickle.on_failure(spot, job.id, kind.key, job.submitted_at, why)
@@ -273,7 +279,8 @@ class HostHealth:
         for spot in spots_of(lease):
             if (case := kind.suspects.get(spot)) and case.trials.job_id == job.id:
                 case.trials.end()
-                case.failed_trials += 1
+                if case.strikes[-1].job_id == job.id:
+                    case.failed_trials += 1
                 if case.is_settled() or kind.has_enough_strikes(case):
                     case.trials.pause(now_s)
 
@@ -392,7 +399,7 @@ class HostHealth:
             return [case]
         of_cards = [c for c in kind.cases.values() if c is not case and c.spot.host == host.name]
         cards = case.cards() | {each.spot.gpu for each in of_cards}
-        if not of_cards or 2 * len(cards) > len(host.inventory.gpus):
+        if not of_cards or len(cards) > min(MOST_BAD_CARDS, len(host.inventory.gpus) // 2):
             self._dismiss(kind, of_cards, "the fault is its host's")
             return [case]
         kind.drop(case, is_excused=False)
@@ -422,11 +429,12 @@ class HostHealth:
             for each in self._suspicious.values()
             if spot in each.suspects and each.suspects[spot].is_settled()
         }
-        if spot.gpu is not None or len(failing) > 1:
+        is_the_cards_fault = spot.gpu is not None and kind.has_run_well(Spot(spot.host))
+        if is_the_cards_fault or len(failing) > 1:
             return False
         ends = self._worked_for.get(spot.host, {})
         users = {user for user, at_s in ends.items() if now_s < at_s + WORKED_LATELY_S}
-        for job in self._running_on(spot):
+        for job in self._running_on(Spot(spot.host)):
             if job.started_at is not None and now_s - job.started_at >= kind.well_after_s:
                 users.add(job.user)
         return bool(users - failing)
@@ -441,7 +449,7 @@ class HostHealth:
             for case in list(kind.cases.values()):
                 if now_s > max(case.strikes[-1].at_s, case.trials.due_s) + FORGET_S:
                     kind.drop(case, is_excused=False)
-            if not kind.cases:
+            if not kind.cases and now_s > kind.last_failure_s + FORGET_S:
                 del self._troubled[kind.key]
         for job_id in [job_id for job_id in self._mishaps if job_id not in self._jobs]:
             del self._mishaps[job_id]

@@ -22,6 +22,7 @@ from gpubus.services.scheduler.queue.lanes import BACKFILL_DEPTH, Lane
 from gpubus.services.scheduler.queue.orders.prediction import RunTimePredictor
 
 RETRY_PATIENCE_S = 30.0  # How long a retry waits for another host, unless it is the last.
+LAST_RETRY_PATIENCE_S = 3600.0  # The last waits longer still, while its like run elsewhere.
 RETURN_PAUSE_S = 10.0  # How long a job waits once every host that could run it has returned it.
 _PARTS_OF_A_LANE = (1.0, 0.5, 0.75, 0.25)  # Where in their lane a suspect's trials are taken from.
 
@@ -101,12 +102,17 @@ class Steering:
         if kind is None:
             return set()
         failed_at = (spot for lease in mishaps.failed_on for spot in spots_of(lease))
-        spots = {spot for spot in failed_at if spot in kind.cases}
+        spots = {spot for spot in failed_at if not kind.has_run_well(spot, mishaps.granted_at)}
         if not spots:
             return spots
-        is_patient = self.now_s < mishaps.last_s + RETRY_PATIENCE_S
+        is_last = job.failures >= job.spec.retries
+        patience_s = LAST_RETRY_PATIENCE_S if is_last else RETRY_PATIENCE_S
+        is_patient = self.now_s < mishaps.last_s + patience_s
         if self._like_run_elsewhere(job, spots):
-            return spots if is_patient or job.failures >= job.spec.retries else set()
+            return spots if is_patient or is_last else set()
+        if is_patient and job.sweep:  # Its siblings will soon show whether the spot works.
+            return spots
+        is_patient = self.now_s < mishaps.last_s + RETRY_PATIENCE_S
         if is_patient and job.is_tied():  # It has no offer from another host until it is copied.
             offers = self._pool.offers(self._if_moved(job, shape))
             if any(Spot(host.name) not in spots for host in offers):

@@ -3,17 +3,17 @@
 from math import inf
 from typing import NamedTuple
 
-GROWTH = 4  # Each trial costs a job an attempt, so the pauses grow fast.
-
 
 class Pauses(NamedTuple):
     first_s: float
+    growth: int
     longest_s: float
 
 
-WITHOUT_EVIDENCE = Pauses(first_s=15.0, longest_s=3600.0)
-AFTER_FAILURES = Pauses(first_s=60.0, longest_s=86400.0)
-AFTER_RETURNS = Pauses(first_s=10.0, longest_s=300.0)  # A job that is returned loses nothing.
+# A trial that fails costs a job an attempt, so these pauses grow fast. A return costs nothing.
+WITHOUT_EVIDENCE = Pauses(first_s=15.0, growth=8, longest_s=3600.0)
+AFTER_FAILURES = Pauses(first_s=120.0, growth=8, longest_s=86400.0)
+AFTER_RETURNS = Pauses(first_s=10.0, growth=4, longest_s=300.0)
 
 
 class Trials:
@@ -36,7 +36,8 @@ class Trials:
 
     def pause(self, now_s: float) -> None:
         """Begin a pause that is longer than the last."""
-        self.pause_s = min(self.pause_s * GROWTH or self._pauses.first_s, self._pauses.longest_s)
+        pauses = self._pauses
+        self.pause_s = min(max(self.pause_s * pauses.growth, pauses.first_s), pauses.longest_s)
         self.due_s = now_s + self.pause_s
 
     def cut_pause_short(self) -> None:

@@ -3,7 +3,8 @@
 A host reports how each lease ended in an `Outcome`. `end_lease` takes it through three steps:
 
 1. If the job provably never ran, it goes back in the queue and the attempt does not count. That is
-   so when a host hands a lease back, or fences a rank of a gang that was still gathering.
+   so when a host hands a lease back, or fences a rank of a gang that was still gathering. Only a
+   job that hosts keep returning as their own fault fails in the end (`health/monitor.py`).
 2. The outcome is recorded in the job. A gang keeps its first failure, which makes the scheduler
    stop the other ranks. An elastic gang may go on without the rank instead (`finishers.py`).
 3. Once no rank is left, the attempt is over. The job is queued again if it was fenced or preempted,
@@ -42,7 +43,16 @@ def end_lease(
     was_given_back = bool(job.elastic) and lease in job.leases and lease not in job.staying()
     was_gathering = job.is_gathering() and lease in job.founders()
     job = state.close_lease(job, lease)
-    if _never_ran(job, outcome, was_gathering):
+    never_ran = _never_ran(job, outcome, was_gathering)
+    if outcome.cause == "returned" and outcome.is_hosts_fault:
+        hopeless = state.health.on_returned(job, lease, outcome, now_s)
+        if hopeless and never_ran:
+            outcome = Outcome(cause="fault", detail=hopeless, is_hopeless=True)
+            never_ran = False
+    elif not never_ran and not lease.is_rendezvous:
+        why = "" if outcome.is_success() else _ending(job, outcome).reason
+        state.health.on_end(job, lease, outcome, why or "", now_s)
+    if never_ran:
         return state.requeue(job, unstarted(job), outcome.detail, now_s)
 
     effects = Effects()

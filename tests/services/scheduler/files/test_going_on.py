@@ -20,11 +20,11 @@ def lab(tmp_path):
     lab.journal.close()
 
 
-def test_a_retry_goes_on_in_its_folder_at_once_and_with_no_copy(lab):
+def test_a_retry_after_long_work_goes_on_in_its_folder_at_once_and_with_no_copy(lab):
     lab.add_host("b")
     job = lab.submit(retries=2)
     for attempt in (2, 3):
-        lab.end(job, WROTE_AND_FAILED)
+        lab.end(job, WROTE_AND_FAILED._replace(run_s=600.0))
         grant = lab.grant(job)
         assert (grant.lease.host, grant.attempt, grant.folder, grant.sources) == (
             "a",
@@ -73,9 +73,15 @@ def copied_and_waiting(lab, **spec):
     return job, on_a, on_b
 
 
-def test_a_copied_job_prefers_the_host_that_has_its_folder(lab):
+def test_a_copied_retry_prefers_a_host_on_which_it_has_not_failed(lab):
     job, on_a, on_b = copied_and_waiting(lab)
     lab.end(on_a, SUCCESS, lab.done_frame(on_b))
+    assert (lab.hosts_of(job), lab.job(job).moved) == (["a"], (2,))
+
+
+def test_a_copied_job_that_gets_its_own_host_goes_on_in_its_folder(lab):
+    job, _, on_b = copied_and_waiting(lab)
+    lab.end(on_b, SUCCESS)
     assert (lab.hosts_of(job), lab.grant(job).folder, lab.job(job).moved) == (["b"], 1, ())
     assert lab.stored == {b"code", b"images"}
 

@@ -170,7 +170,7 @@ def test_a_thousand_inputs_fit_in_one_grant(lab):
 def test_a_resumed_job_gives_its_last_folder_whole(lab):
     lab.add_host("b")
     first = lab.submit(retries=1, outputs=("best.pt",))
-    lab.end(first, WROTE_AND_FAILED)
+    lab.end(first, WROTE_AND_FAILED._replace(run_s=600.0))
     lab.end(first, WROTE_AND_FAILED)
     (source,) = lab.grant(lab.submit(resumes=first, host="b")).sources
     assert (source.kind, source.folder) == ("earlier", Folder(job_id=first, attempt=1, host="a"))
