@@ -57,6 +57,10 @@ class Board:
     def gpus(self) -> list[tuple[HostView, GpuView]]:
         return [(host, view) for host in self.hosts for view in host.gpus]
 
+    @cached_property
+    def troubled_hosts_first(self) -> list[HostView]:
+        return sorted(self.hosts, key=lambda host: host.reason is None)
+
     def describe_gpu(self, host: HostView, view: GpuView) -> str:
         """Say who is using a GPU, after its host's state if the host is not up."""
 
@@ -64,7 +68,7 @@ class Board:
             job = self.running.get(job_id)
             return f"{job_id} {job.spec.name} ({job.user})" if job else f"job {job_id}"
 
-        host_state = None if host.state == "up" else host.state
+        host_state = None if host.state == "up" else host.condition()
         return "; ".join(filter(None, [host_state, gpu_use(host, view, name_of)]))
 
     def headline(self) -> dict[str, str]:

@@ -18,12 +18,13 @@ STATE_STYLES = {
     **dict.fromkeys(("running", "starting", "connecting"), "cyan"),
     **dict.fromkeys(("succeeded", "up", "ready"), "green"),
     **dict.fromkeys(("failed", "lost", "silent"), "red"),
-    **dict.fromkeys(("queued", "unknown", "draining"), "yellow"),
+    **dict.fromkeys(("queued", "unknown", "draining", "set aside"), "yellow"),
     "cancelled": "dim",
 }
 # A sweep is shown in the first of these states that any of its jobs has.
 _SWEEP_STATES = ("running", "unknown", "queued", "lost", "failed", "cancelled", "succeeded")
 MAX_IDS_CHARS = 15
+HOST_HEADER = ("host", "state", "address", "free disk", "free memory", "reason")
 USAGE_HEADER = ("user", "jobs", "GPU-hours", "mean wait", "longest wait", "running", "waiting")
 
 
@@ -134,6 +135,15 @@ def starts_in(at_s: float) -> str:
 
 def indexes(numbers: Iterable[int]) -> str:
     return ",".join(map(str, numbers))
+
+
+def host_row(host: HostView) -> tuple[object, ...]:
+    """Return the host's cells under HOST_HEADER."""
+    disk = None if host.disk_free_bytes is None else format_size(host.disk_free_bytes)
+    memory = None if host.memory_free_bytes is None else format_size(host.memory_free_bytes)
+    if memory and host.memory_bytes:
+        memory += f" of {format_size(host.memory_bytes)}"
+    return host.name, host.condition(), host.address or None, disk, memory, host.reason or ""
 
 
 def gpu_memory(view: GpuView) -> str | None:

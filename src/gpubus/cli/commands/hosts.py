@@ -1,17 +1,18 @@
-"""`hosts`: lists the hosts, and what their GPUs are doing."""
+"""`hosts`: lists the hosts, what their GPUs are doing, and what is amiss with any of them."""
 
 import argparse
+from collections.abc import Sequence
 from typing import Any
 
 from gpubus.cli.arguments import add_json
 from gpubus.cli.connection import connect
 from gpubus.cli.main import Action
-from gpubus.cli.tables import print_json, print_table
+from gpubus.cli.tables import print_fields, print_json, print_table
 from gpubus.cli.terminal import say
 from gpubus.messages.hosts import GpuView, HostView
 from gpubus.model.units import format_size
 from gpubus.services.client import operations
-from gpubus.views.rows import gpu_memory, gpu_use, percent
+from gpubus.views.rows import HOST_HEADER, gpu_memory, gpu_use, host_row, percent
 
 
 def define_hosts(parser: argparse.ArgumentParser) -> Action:
@@ -27,9 +28,20 @@ def _hosts(arguments: argparse.Namespace) -> int:
     elif hosts:
         header = ("HOST", "VLAN", "STATE", "GPU", "MODEL", "MEMORY", "UTIL", "USE")
         print_table(header, [row for host in hosts for row in _rows(host)])
+        print()
+        _print_machines(hosts)
     else:
         say("this cluster has no host. Add one with: gpubus up --host")
     return 0
+
+
+def _print_machines(hosts: Sequence[HostView]) -> None:
+    """Print a row for each host, and then the reasons, which a table would cut short."""
+    *header, _reason = HOST_HEADER
+    print_table([title.upper() for title in header], [host_row(h)[: len(header)] for h in hosts])
+    if reasons := {f"{host.name}:": host.reason for host in hosts if host.reason}:
+        print()
+        print_fields(dict(reasons))
 
 
 def _host_fields(host: HostView) -> dict[str, Any]:
@@ -37,12 +49,17 @@ def _host_fields(host: HostView) -> dict[str, Any]:
         "name": host.name,
         "vlan": host.vlan,
         "state": host.state,
+        "set_aside": host.is_set_aside,
+        "reason": host.reason,
+        "address": host.address or None,
         "slots": len(host.gpus),
         "free_slots": host.free_slots,
         "cpus": host.cpus or None,
         "reserved_cpus": host.reserved_cpus,
         "memory_bytes": host.memory_bytes or None,
         "reserved_memory_bytes": host.reserved_memory_bytes,
+        "memory_free_bytes": host.memory_free_bytes,
+        "disk_free_bytes": host.disk_free_bytes,
         "gpus": [_gpu_fields(view) for view in host.gpus],
     }
 
@@ -59,6 +76,7 @@ def _gpu_fields(view: GpuView) -> dict[str, Any]:
         "used_bytes": use.used_bytes,
         "utilization": use.utilization,
         "blocked": use.blocked and f"GPU {gpu.index} {use.blocked}",
+        "reason": view.reason,
         "reserved_bytes": view.reserved_bytes,
         "intruders": list(use.intruders),
         "driver_bytes": gpu.driver_bytes,
@@ -85,14 +103,14 @@ def _reserved(host: HostView) -> str:
 
 
 def _remark_row(host: HostView, remark: str) -> tuple[object, ...]:
-    return host.name, host.vlan, host.state, None, None, None, None, remark
+    return host.name, host.vlan, host.condition(), None, None, None, None, remark
 
 
 def _gpu_row(host: HostView, view: GpuView) -> tuple[object, ...]:
     return (
         host.name,
         host.vlan,
-        host.state,
+        host.condition(),
         view.gpu.index,
         view.gpu.model,
         gpu_memory(view),

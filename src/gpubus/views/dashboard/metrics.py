@@ -11,7 +11,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from gpubus.messages.hosts import GpuView
+from gpubus.messages.hosts import GpuView, HostView
 from gpubus.messages.jobs import FINAL_STATES
 from gpubus.views.board import Board
 from gpubus.views.dashboard.source import ClusterView
@@ -61,6 +61,7 @@ def _gauges(board: Board) -> Iterator[Metric]:
     yield _family("jobs", "Jobs that have not ended.", "user state", jobs)
     hosts: Samples = {(host.name, host.vlan): host.state != "silent" for host in board.hosts}
     yield _family("host_up", "Whether its beacons come.", "host vlan", hosts)
+    yield from _host_gauges(board)
     gpus = [(host, view) for host, view in board.gpus if host.state != "silent"]
 
     def by_gpu(name: str, meaning: str, value_of: Callable[[GpuView], float | None]) -> Metric:
@@ -71,9 +72,24 @@ def _gauges(board: Board) -> Iterator[Metric]:
     yield by_gpu(
         "blocked", "1 if an outsider or a fault blocks it.", lambda view: bool(view.use.blocked)
     )
+    yield by_gpu("set_aside", "1 if jobs fail on it.", lambda view: view.reason is not None)
     yield by_gpu("utilization_ratio", "From 0 to 1.", lambda view: view.use.utilization)
     yield by_gpu("memory_used_bytes", "By anyone.", lambda view: view.use.used_bytes)
     yield by_gpu("memory_bytes", "Its size.", lambda view: view.gpu.memory_bytes)
+
+
+def _host_gauges(board: Board) -> Iterator[Metric]:
+    heard = [host for host in board.hosts if host.state != "silent"]
+
+    def by_host(name: str, meaning: str, value_of: Callable[[HostView], float | None]) -> Metric:
+        return _family(f"host_{name}", meaning, "host", {(h.name,): value_of(h) for h in heard})
+
+    yield by_host("set_aside", "1 if jobs fail there.", lambda host: host.is_set_aside)
+    yield by_host("disk_free_bytes", "For jobs' folders.", lambda host: host.disk_free_bytes)
+    yield by_host("memory_free_bytes", "Available.", lambda host: host.memory_free_bytes)
+    yield by_host("memory_bytes", "Its size.", lambda host: host.memory_bytes or None)
+    reasons: Samples = {(host.name, host.reason): 1 for host in board.hosts if host.reason}
+    yield _family("host_reason", "Why it is not given every job.", "host reason", reasons)
 
 
 def _family(name: str, meaning: str, labels: str, samples: Samples) -> Metric:

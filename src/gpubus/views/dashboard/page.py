@@ -27,6 +27,7 @@ ORDER = (
     "tiles",
     "job",
     "gpus",
+    "hosts",
     "queue",
     "timeline",
     "ended",

@@ -39,6 +39,7 @@ def cluster_sections(cluster: ClusterView, choices: Choices) -> dict[str, str]:
         "trouble": warning(f"This is out of date: {board.trouble}") if board.trouble else "",
         "tiles": tiles(board.headline()),
         "gpus": _gpus(board),
+        "hosts": _hosts(board),
         "queue": _queue(board, choices.search),
         "timeline": _timeline(board, choices.span),
         "ended": _ended(board, choices.search),
@@ -81,6 +82,11 @@ def warning(message: str | None) -> str:
 @lru_cache(len(SPANS_S))  # Every viewer, and every letter of a search, asks again.
 def _timeline(board: Board, span: str) -> str:
     return figure(timeline.placement(board, SPANS_S[span]))
+
+
+def _hosts(board: Board) -> str:
+    lines = ((None, rows.host_row(host)) for host in board.troubled_hosts_first)
+    return _table("Hosts", rows.HOST_HEADER, lines, len(board.hosts), "No host has joined.")
 
 
 def _gpus(board: Board) -> str:
@@ -210,7 +216,7 @@ def _cell(title: str, value: object) -> str:
 
 
 def _state(state: str) -> str:
-    return f'<span class="state {text(state)}">{text(state)}</span>'
+    return f'<span class="state {text(state.replace(" ", "-"))}">{text(state)}</span>'
 
 
 def _button(action: str, value: object, label: str) -> str:

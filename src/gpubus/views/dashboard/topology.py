@@ -48,7 +48,9 @@ def _nodes(cluster: ClusterView, vlan: int) -> list[tuple[str, str]]:
     members = [each for each in cluster.roster.members if vlan in each.vlans]
     nodes = [(str(each.role), "") for each in members if each.role in ("scheduler", "store")]
     hosts = sorted(
-        (h.state == "up", h.name, h.state) for h in cluster.board.hosts if h.vlan == vlan
+        (h.state == "up", h.name, h.condition().replace(" ", "-"))
+        for h in cluster.board.hosts
+        if h.vlan == vlan
     )
     nodes += [(name, state) for _, name, state in hosts[:MAX_HOSTS]]
     if len(hosts) > MAX_HOSTS:

@@ -9,7 +9,16 @@ from rich.text import Text
 from gpubus.messages.hosts import GpuView, HostView
 from gpubus.model.text import printable
 from gpubus.views.board import ENDED_HEADER, Board, ended_row
-from gpubus.views.rows import STATE_STYLES, Row, gpu_memory, memory_share, percent, row_of
+from gpubus.views.rows import (
+    HOST_HEADER,
+    STATE_STYLES,
+    Row,
+    gpu_memory,
+    host_row,
+    memory_share,
+    percent,
+    row_of,
+)
 from gpubus.views.top.state import PANES, Log, Pane, State, items_of
 
 KEYS = "↑↓ choose   Tab next list   Enter log   c cancel   q quit"
@@ -19,12 +28,14 @@ MIN_WIDTH_FOR_BARS = 110
 MIN_WIDTH_FOR_ALL_TIMES = 100
 MAX_NAME_WIDTH = 24
 _HEADERS: dict[Pane, Sequence[str]] = {
+    "hosts": HOST_HEADER,
     "gpus": ("gpu", "model", "memory", "util", "use"),
     "queue": Row._fields,
     "ended": ENDED_HEADER,
 }
-_TITLES: dict[Pane, str] = {"gpus": "GPUs", "queue": "Queue", "ended": "Ended"}
+_TITLES: dict[Pane, str] = {"hosts": "Hosts", "gpus": "GPUs", "queue": "Queue", "ended": "Ended"}
 _EMPTY: dict[Pane, str] = {
+    "hosts": "No host has joined.",
     "gpus": "No host has a GPU. Add this machine with: gpubus up --host",
     "queue": "Nothing is running or waiting. Try: gpubus run -- python train.py",
     "ended": "No job has ended yet.",
@@ -84,7 +95,7 @@ def _share_out_rows(state: State, spare: int) -> dict[Pane, int]:
     """Deal rows to the panes that want more. The GPUs and the focused pane get an extra turn."""
     wanted = {pane: max(len(items_of(state.board, pane)), 1) for pane in PANES}
     heights = dict.fromkeys(PANES, 0)
-    turns: list[Pane] = [state.pane, "queue", "gpus", "ended", "gpus"]
+    turns: list[Pane] = [state.pane, "queue", "gpus", "ended", "gpus", "hosts"]
     for pane in turns * max(spare, 0):
         if spare and heights[pane] < wanted[pane]:
             heights[pane] += 1
@@ -121,6 +132,8 @@ def _rows(board: Board, pane: Pane, in_sight: slice, width: int) -> Sequence[Seq
         return [row_of(group) for group in board.queue[in_sight]]
     if pane == "ended":
         return [ended_row(job) for job in board.ended[in_sight]]
+    if pane == "hosts":
+        return [host_row(host) for host in board.troubled_hosts_first[in_sight]]
     has_bars = width >= MIN_WIDTH_FOR_BARS
     return [_gpu_row(board, host, view, has_bars=has_bars) for host, view in board.gpus[in_sight]]
 
@@ -155,13 +168,15 @@ def _table(
 def _columns_left_out(
     header: Sequence[str], rows: Sequence[Sequence[object]], screen_width: int
 ) -> set[str]:
-    """Return the optional columns that are empty, and those that must make room for progress."""
+    """Return the optional columns that are empty, and those that must make room for others."""
     filled = {
         title for row in rows for title, value in zip(header, row, strict=True) if value is not None
     }
     left_out = {"progress", "starts"} - filled
     if "progress" in filled and screen_width < MIN_WIDTH_FOR_ALL_TIMES:
         left_out |= {"wait", "run"}
+    if screen_width < MIN_WIDTH_FOR_BARS:  # A host's reason needs the room.
+        left_out.add("address")
     return left_out
 
 

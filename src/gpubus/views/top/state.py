@@ -9,8 +9,8 @@ from gpubus.messages.jobs import FINAL_STATES, Job, Stream
 from gpubus.services.client.sweep_listing import Group
 from gpubus.views.board import Board, job_to_read
 
-Pane = Literal["queue", "ended", "gpus"]
-PANES: tuple[Pane, ...] = ("queue", "ended", "gpus")
+Pane = Literal["queue", "ended", "gpus", "hosts"]
+PANES: tuple[Pane, ...] = ("queue", "ended", "gpus", "hosts")
 TO_THE_END = 10**9
 _CTRL_C = b"\x03"
 _ESCAPE = b"\x1b"
@@ -110,7 +110,7 @@ class State:
             return board.queue[at] if board.queue else None
         if self.pane == "ended":
             return Group.of(board.ended[at]) if board.ended else None
-        if not board.gpus:
+        if self.pane == "hosts" or not board.gpus:
             return None
         _, view = board.gpus[at]
         jobs = (board.running.get(job_id) for job_id in view.jobs)
@@ -131,4 +131,6 @@ def _row_keys(board: Board, pane: Pane) -> list[object]:
 def items_of(board: Board, pane: Pane) -> Sequence[object]:
     if pane == "queue":
         return board.queue
+    if pane == "hosts":
+        return board.troubled_hosts_first
     return board.ended if pane == "ended" else board.gpus
