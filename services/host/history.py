@@ -167,14 +167,15 @@ class LeaseHistory:
             if row := self.grant_row(number):
                 yield self._past_lease(row, now_s)
 
-    def erase_commands(self, erasure: CommandsErased) -> None:
-        """Leave of the ended leases only which jobs they were, and the causes of their ends."""
-        self._db.execute(
+    def erase_commands(self, erasure: CommandsErased) -> int:
+        """Leave of ended leases only their jobs and how they ended. Return how many changed."""
+        erased = self._db.execute(
             "UPDATE history SET origin = NULL, spec = NULL, shared_id = NULL, outcome = NULL"
             " WHERE outcome IS NOT NULL AND ended_s <= :before AND (:user IS NULL OR user = :user)",
             {"before": erasure.ended_before_s, "user": erasure.user},
         )
         self._drop_unused_specs()
+        return erased.rowcount
 
     def drop(self, numbers: Iterable[int]) -> None:
         query = "DELETE FROM history WHERE number = ?"

@@ -13,9 +13,9 @@ from gpubus.messages.recovery import PastLease, Sealed
 from gpubus.runtime.database import (
     CannotWrite,
     Damaged,
+    give_back_space,
     open_database,
     transaction,
-    truncate_log,
     writers_lock,
 )
 from gpubus.services.host.history import GrantRow, HistoryLimits, LeaseHistory
@@ -351,15 +351,19 @@ class Ledger:
             }
 
     def _erase(self, erasure: CommandsErased) -> None:
+        if erasure.user is None:  # A ledger that was set aside has everyone's commands too.
+            for aside in self._path.parent.glob(f"{self._path.name}.damaged*"):
+                with suppress(OSError):
+                    if aside.stat().st_mtime <= erasure.ended_before_s:
+                        aside.unlink()
         try:
             with transaction(self._db):
-                self.history.erase_commands(erasure)
+                erased = self.history.erase_commands(erasure)
         except CannotWrite:
             self._postponed.append(erasure)
-        truncate_log(self._db)  # The write-ahead log has the commands too.
-        if erasure.user is None:  # And so may a ledger that was set aside.
-            for aside in self._path.parent.glob(f"{self._path.name}.damaged*"):
-                aside.unlink(missing_ok=True)
+            return
+        if erased:
+            give_back_space(self._db)  # This also empties the log, which has the commands too.
 
     def _forget_through(self, number: int) -> None:
         self._db.execute("UPDATE host SET forgotten_through = max(forgotten_through, ?)", (number,))

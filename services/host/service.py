@@ -53,6 +53,7 @@ from gpubus.services.host.workshop.workshop import HostLink
 SAMPLE_EVERY_S = 1.0
 SEARCH_EVERY_S = 2.0  # How often a host with no real GPU looks for a driver.
 LOCATE_EVERY_S = 15.0  # A laptop's address changes.
+ERASE_EVERY_S = 3600.0
 METERS_SETTLE_S = 2.0  # After a job ends, a GPU's utilization still shows it for a while.
 MOST_PRELOADED_KEEPERS = 16
 CANCEL_WITHIN_S = 2.0  # Twice this must be under the 5 s after which honcho kills what is left.
@@ -330,6 +331,7 @@ class HostDaemon:
     async def _serve_until_a_change(self, process: Process) -> None:
         work = (
             self._keep_tidy(process),
+            self._keep_erasing_commands(),
             self._keep_locating(),
             self._keep_sampling_gpus(process),
             self._until_the_head_moves(process),
@@ -353,6 +355,14 @@ class HostDaemon:
             self._guard.tidy(now_s())
             self._report_lost_ledger(process)
             self._check_room()
+
+    async def _keep_erasing_commands(self) -> None:
+        """Keep an ended job's command in the history no longer than its logs are kept."""
+        keep_s = self._settings.keep_logs
+        while True:
+            await asyncio.sleep(min(max(keep_s, SAMPLE_EVERY_S), ERASE_EVERY_S))
+            if keep_s < inf:
+                self._guard.commit([records.CommandsErased(None, now_s() - keep_s)])
 
     def _on_workshop_event(self, event: object) -> None:
         """Pass an event to the core. A job's failure first waits for a sample of its GPUs.

@@ -38,13 +38,15 @@ def test_old_jobs_go_by_a_setting_and_an_idle_cluster_writes_next_to_nothing(bla
         beacons = iter(range(count))
         published_until(subscriber, lambda _: next(beacons, None) is None)
 
-    let_beacons_pass(25)
-    databases, logs = sizes("*.db*"), sizes("*.jsonl")
-    let_beacons_pass(40)
-    assert sizes("*.db*") == databases
-    assert sum(size - logs[path][0] for path, (size, _) in sizes("*.jsonl").items()) < 2000
+    def is_quiet():
+        databases, logs = sizes("*.db*"), sizes("*.jsonl")
+        let_beacons_pass(40)
+        logged = sum(size - logs[path][0] for path, (size, _) in sizes("*.jsonl").items())
+        return sizes("*.db*") == databases and logged < 2000
 
-    before = sum(size for size, _ in databases.values())
+    until(is_quiet)  # The host saves the scheduler's last mark a few seconds after the last job.
+
+    before = sum(size for size, _ in sizes("*.db*").values())
     blank.configure(
         '[scheduler]\nkeep_jobs = "1s"\n[store]\nkeep_logs = "1s"\n'
         '[[host]]\nname = "box"\nemulate_gpus = 4\nkeep_logs = "1s"\n'
