@@ -32,7 +32,7 @@ from gpubus.services.scheduler.capacity.shape import Shape
 from gpubus.services.scheduler.explain.why_refused import why_never, why_not_allowed
 from gpubus.services.scheduler.journal.siblings import sibling_of
 from gpubus.services.scheduler.state.cluster import ClusterState, Watcher
-from gpubus.services.scheduler.state.doubts import Suspects, with_doubt
+from gpubus.services.scheduler.state.doubts import doubt_about_a_resend, with_doubt
 
 MAX_KEY_CHARS = 100
 HOSTS_ANSWER_S = 2.0  # After this, a host that has not told of a path may be said to have it.
@@ -152,9 +152,7 @@ class Admission:
         record = self._state.recovery
         if record is None or now_s - request.age_s > record.report.noticed_at + IN_FLIGHT_S:
             return None
-        if record.witnessed_commits is not None and not record.lost():
-            return None  # Every job that it accepted has been found.
-        return Suspects(record.suspects).doubt_about(request.spec)
+        return doubt_about_a_resend(record, request.spec)
 
     def _confirm(
         self, frame: Frame, request: JobRequest, job_id: int, left_out: tuple[str, ...]

@@ -74,6 +74,9 @@ class RecoveryRecord(Record, frozen=True, kw_only=True):
     # The lost history's last commit, if the witness has seen it. `highest_id` is then exact.
     witnessed_commits: Natural | None = None
     found: Natural = 0  # How many jobs the histories have added to the journal.
+    # The hosts that have run jobs which the journal lacks, and have no origins for them. Nobody
+    # knows those jobs' idempotency keys, so any resent request may be one of them.
+    keyless: tuple[str, ...] = ()
     unused_ids: Natural = 0  # How many of the ids below the last were never given out.
     revoked: tuple[str, ...] = ()  # The names that a newer roster has taken out.
     # Leases, each as its host and number, that run rightly and yet could not be adopted.

@@ -23,6 +23,10 @@ class Claim(NamedTuple):
     def job_id(self) -> int:
         return self.origin.job.id if self.origin else self.past.job_id
 
+    def may_matter(self) -> bool:
+        """Whether the lease is open, or may have run."""
+        return self.past.outcome is None or may_have_run(self.past)
+
 
 class Attempt(NamedTuple):
     """The latest attempt of a job that any history shows."""

@@ -181,7 +181,7 @@ class Reconciliation:
     def _is_left_over(self, claim: Claim) -> bool:
         """Whether the lease may have run, and neither the journal nor an origin accounts for it."""
         lease = claim.past.lease
-        if claim.past.outcome and not may_have_run(claim.past):
+        if not claim.may_matter():
             return False
         if claim.origin:
             return claim.origin.key in self._displaced

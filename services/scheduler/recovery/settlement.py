@@ -22,6 +22,7 @@ from gpubus.services.scheduler.state.cluster import ClusterState
 from gpubus.services.scheduler.state.doubts import (
     NO_ENVIRONMENT,
     Suspects,
+    doubt_about_a_resend,
     with_doubt,
     without_doubt_of,
 )
@@ -50,6 +51,7 @@ def settle(
     for name, history in histories.items():
         effects += reports.take_presence(name, history.beacon, now_s)
     record = _with_ids_of(claims, _with_answers(record, histories))
+    record = _with_keyless_hosts(claims, state, record)
     record = with_ids_skipped(record, state.last_job_id)
     effects += _add_hosts_of(attempts, state, record, now_s)
     assert state.recovery
@@ -92,6 +94,17 @@ def _with_ids_of(claims: Iterable[Claim], record: RecoveryRecord) -> RecoveryRec
     return with_id(record, max(ids, default=0))
 
 
+def _with_keyless_hosts(
+    claims: Iterable[Claim], state: ClusterState, record: RecoveryRecord
+) -> RecoveryRecord:
+    hosts = {
+        claim.past.lease.host
+        for claim in claims
+        if not claim.origin and claim.may_matter() and state.job(claim.job_id()) is None
+    }
+    return record._replace(keyless=tuple(sorted(hosts.union(record.keyless))))
+
+
 def _add_hosts_of(
     attempts: Iterable[Attempt], state: ClusterState, record: RecoveryRecord, now_s: float
 ) -> Effects:
@@ -131,6 +144,9 @@ def _update_doubts(
         if job.doubt:
             for name in gaps.keys() & job.doubt.unreached:
                 changed = with_doubt(changed, gaps[name].doubt_about(job.spec))
+            is_a_resend = job.id > record.highest_id
+            if is_a_resend and set(record.keyless).intersection(job.doubt.unreached):
+                changed = with_doubt(changed, doubt_about_a_resend(record, job.spec))
         if job.id <= record.highest_id and (is_first or job.state == "queued"):
             changed = with_doubt(changed, new.doubt_about(job.spec))
         changed = without_doubt_of(changed, histories)

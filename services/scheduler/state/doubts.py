@@ -13,7 +13,7 @@ from gpubus.messages.specs import JobSpec
 from gpubus.model.text import some_of
 from gpubus.services.scheduler.capacity.host import Host
 from gpubus.services.scheduler.capacity.shape import Shape
-from gpubus.services.scheduler.journal.recovery_records import Gap, Suspect
+from gpubus.services.scheduler.journal.recovery_records import Gap, RecoveryRecord, Suspect
 
 NO_ENVIRONMENT = (
     "it cannot start again, because its environment was lost in a rollback: submit it again"
@@ -39,6 +39,16 @@ class Suspects:
             whys = (f"it may have run on {e.name}, {_GAPS[e.gap]}" for e in able if e.gap)
             self._doubts[shape] = Doubt(unreached=unreached, why=next(whys, None)) if able else None
         return self._doubts[shape]
+
+
+def doubt_about_a_resend(record: RecoveryRecord, spec: JobSpec) -> Doubt | None:
+    """Return the doubt about a request that the lost history may have accepted."""
+    if record.keyless:
+        hosts = some_of(record.keyless)
+        return Doubt(why=f"its request was resent, and may have been run already on {hosts}")
+    if record.witnessed_commits is not None and not record.lost():
+        return None  # Every job that the lost history accepted has been found.
+    return Suspects(record.suspects).doubt_about(spec)
 
 
 def with_doubt(job: Job, more: Doubt | None) -> Job:

@@ -22,6 +22,8 @@ def unknown_ids(state: ClusterState, ranges: Ranges) -> Refused | None:
     for low, high in ranges:
         if low > last or high < 1:
             newest = f"The newest is job {last}." if last else "None was submitted yet."
+            if state.was_skipped(last):
+                newest = f"The head was rolled back, and the next job will be {last + 1}."
             return Refused(message=f"there is no job {low}.\n{newest}", blame="input")
         if low == high and state.was_skipped(low) and state.job(low) is None:
             return Refused(message=lost_message(state, low), blame="input")

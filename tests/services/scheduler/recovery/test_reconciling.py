@@ -185,6 +185,20 @@ def test_a_resent_request_that_an_unreached_host_has_run_does_not_run_again(head
     assert f"as job {first}" in head.show(twin).reason
 
 
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_resent_request_that_a_host_of_release_0_3_may_be_running_is_held(is_late):
+    head = RollbackBench()
+    old = head.add_host("old", gpus=2, is_old=True)
+    backup = head.journal.copy()
+    first = head.submit(key="resent")
+    old.is_cut_off = is_late
+    head.roll_back(backup)
+    head.run(SILENT_AFTER_S + 1)
+    twin = head.submit(key="resent", age_s=20.0)
+    bring_back(head, old)
+    assert (head.states(first, twin), head.starts) == (["running", "held"], [first])
+
+
 @pytest.mark.parametrize("lack", ["too_old", "forgetful"])
 def test_jobs_that_a_host_with_no_history_may_have_run_are_held_until_released(lack):
     head = RollbackBench()
