@@ -19,7 +19,7 @@ def blocks(language):
     return re.findall(f"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
 
 
-def test_every_command_works(lab):
+def test_every_command_works(lab, tmp_path):
     first, second = lab.head, lab.machine("second")
     second.configure(f'joined = true\n[[host]]\nname = "box2"\naccounts_dir = "{lab.board}"')
     shutil.copytree(ROOT / "examples", first.work / "examples")
@@ -27,7 +27,8 @@ def test_every_command_works(lab):
         (first.work / name).write_text(text)
     said = {}
 
-    for line in "".join(blocks("sh")).replace("10.0.1.1", "127.0.0.2").splitlines():
+    script = "".join(blocks("sh")).replace("10.0.1.1", "127.0.0.2")
+    for line in script.replace("/mnt/safe", str(tmp_path)).splitlines():
         variable, command = re.fullmatch(r"(?:(\w+)=\$\()?(.*?)\)?(?: +#.*)?", line).groups()
         match command.split():
             case ["pip", *_]:
