@@ -31,6 +31,7 @@ from gpubus.services.scheduler.admission.snapshot_pins import SnapshotPins
 from gpubus.services.scheduler.capacity.shape import Shape
 from gpubus.services.scheduler.explain.why_refused import why_never, why_not_allowed
 from gpubus.services.scheduler.journal.siblings import sibling_of
+from gpubus.services.scheduler.state import user_limits
 from gpubus.services.scheduler.state.cluster import ClusterState, Watcher
 from gpubus.services.scheduler.state.doubts import doubt_about_a_resend, with_doubt
 
@@ -105,7 +106,7 @@ class Admission:
             return answer(frame, env)
         if request.env_of is not None and request.env:  # A rerun's own variables go over the old.
             env = pack_env(unpack_env(env) | unpack_env(request.env))
-        if refusal := self._refusal(request, env):
+        if refusal := self._refusal(request, env, user):
             return answer(frame, refusal)
         if request.or_snapshot and _needs_a_snapshot(request.spec):
             return answer(frame, SnapshotNeeded())
@@ -176,7 +177,7 @@ class Admission:
         """
         state = self._state
         keys = [sibling.key for sibling in request.siblings]
-        room = min(MAX_SIBLINGS, state.config.max_queued - len(state.backlog))
+        room = min(MAX_SIBLINGS, user_limits.room_in_queue(state, first.user))
         if not 0 < len(keys) <= room or len(set(keys)) < len(keys):
             return []
         if max(map(len, keys)) > MAX_KEY_CHARS or state.knows_any(first.user, keys):
@@ -221,8 +222,8 @@ class Admission:
         erased = f"the environment of job {job_id} has been erased.\nSubmit its command afresh."
         return Refused(message=erased) if env is None else env
 
-    def _refusal(self, request: JobRequest, env: bytes) -> Refused | None:
-        """Return a refusal if the request is malformed, or the queue is full."""
+    def _refusal(self, request: JobRequest, env: bytes, user: str) -> Refused | None:
+        """Return a refusal if the request is malformed, or is beyond its user's limits."""
         if fault := fault_in(request.spec, env):
             return Refused(message=fault, blame="input")
         if _needs_a_snapshot(request.spec) and not request.or_snapshot:
@@ -235,12 +236,7 @@ class Admission:
             return Refused(
                 message=f"a request's key has {MAX_KEY_CHARS} characters at most.", blame="input"
             )
-        if len(self._state.backlog) >= (limit := self._state.config.max_queued):
-            return Refused(
-                message=f"the queue is full: its limit is {limit:,} waiting jobs.\n"
-                "Wait, cancel some, or raise max_queued under [scheduler] in gpubus.toml."
-            )
-        return None
+        return user_limits.refusal_of_a_job(self._state, user, request.spec)
 
     def _questions(
         self, frame: Frame, shape: Shape, since_s: float, now_s: float

@@ -107,7 +107,8 @@ class _Future:
     def __init__(self, state: ClusterState, now_s: float) -> None:
         self.starts_at: dict[int, float] = {}
         self._real = state
-        self._twin = ClusterState(state.config, Recovered(), state.archive, now_s)
+        recovered = Recovered(roster=state.roster)
+        self._twin = ClusterState(state.config, recovered, state.archive, now_s)
         self._now_s = now_s  # The twin's clock.
         self._ends: list[_PlannedEnd] = []  # A heap.
         # For each user whose jobs were not all copied: how many of the copies have yet to start.

@@ -73,7 +73,8 @@ def why_not_allowed(shape: Shape, user: str, state: ClusterState) -> str | None:
             return None
     return (
         f"{user} may hold {counted(int(limit), 'GPU')} at once, and this job asks for "
-        f"{shape.total_gpus()}.\nAsk for fewer, or have the admin raise that in gpubus.toml."
+        f"{shape.total_gpus()}.\nAsk for fewer, or have the admin raise "
+        f"{state.quotas.setting_of(user, 'max_gpus')} in gpubus.toml."
     )
 
 

@@ -3,7 +3,7 @@
 A waiting job gets the first of these reasons that applies:
 
 1. It is not in the queue: it is held, waits for other jobs, or its sweep is full.
-2. It waits for its victims to stop, or for its user's GPU limit.
+2. It waits for its victims to stop, or for its user's limit on GPUs or on slots.
 3. Something other than jobs is in its way, such as a silent host, a blocked GPU, or files that
    have yet to be copied.
 4. Room is short, for it or for the job that it is behind.
@@ -26,6 +26,7 @@ from gpubus.services.scheduler.lifecycle.elastic import heard_leases
 from gpubus.services.scheduler.lifecycle.liveness import fence_s
 from gpubus.services.scheduler.lifecycle.metrics import with_latest_metrics
 from gpubus.services.scheduler.queue.lanes import LaneKey
+from gpubus.services.scheduler.state import user_limits
 from gpubus.services.scheduler.state.cluster import ClusterState, unstarted
 from gpubus.services.scheduler.state.job_phases import phase_of
 
@@ -62,6 +63,7 @@ class Explainer:
         self._starts_at = starts_at
         self._files_waits: dict[Shape, FilesWait | None] = {}
         self._waits: dict[Shape, _Wait] = {}
+        self._kept_slots: dict[tuple[str, Shape], str | None] = {}  # By user and shape.
 
     def describe(self, job: Job) -> Job:
         """Return the job as a user is shown it, with a reason. This record is never stored."""
@@ -151,6 +153,8 @@ class Explainer:
         """Return why a walk of the queue leaves the job out, if it does."""
         if job.id in self._state.queue.aside:
             return "waiting for the jobs that it preempts to stop"
+        if not shape.gpus:
+            return self._why_no_slot(job, shape)
         key = LaneKey(job.user, shape, job.spec.priority)
         if not self._is_limited(key):
             return None
@@ -159,6 +163,36 @@ class Explainer:
         if quotas.may_have(job.user, self._pool.gpu_count(shape)):
             return f"behind job {self._limited[key]}, within its owner's limit of {most}"
         return f"waiting within its owner's limit of {most}: {quotas.in_use(job.user):.3g} in use"
+
+    def _why_no_slot(self, job: Job, shape: Shape) -> str | None:
+        """Return why a job without a GPU may not have a slot, if its owner's others are why."""
+        state = self._state
+        if user_limits.is_at_slot_limit(state, job, shape.nodes):
+            most = counted(int(state.quotas.allowance(job.user).max_cpu_jobs), "job")
+            return (
+                f"waiting within its owner's limit of {most} without a GPU; "
+                f"the admin can raise {state.quotas.setting_of(job.user, 'max_cpu_jobs')}"
+            )
+        if not self._has_room(shape):
+            return None
+        if (job.user, shape) not in self._kept_slots:
+            self._kept_slots[job.user, shape] = self._why_slot_is_kept(job, shape)
+        return self._kept_slots[job.user, shape]
+
+    def _why_slot_is_kept(self, job: Job, shape: Shape) -> str | None:
+        offers = self._pool.best_offers(shape)
+        allowed = user_limits.without_kept_slots(self._state, job, offers)
+        if allowed == offers or sum(offer.ranks for offer in allowed) >= shape.nodes:
+            return None
+        host = next(offer.host for offer in offers if offer not in allowed)
+        return (
+            f"waiting for room: {host.name} runs {counted(host.inventory.cpu_jobs, 'job')} without "
+            "a GPU at most, and keeps the last slot for other users; "
+            "the admin can raise its cpu_jobs"
+        )
+
+    def _lacks_a_slot(self, job: Job, shape: Shape) -> bool:
+        return not shape.gpus and self._why_no_slot(job, shape) is not None
 
     def _is_limited(self, key: LaneKey) -> bool:
         may_have = self._state.quotas.may_have(key.user, self._pool.gpu_count(key.shape))
@@ -194,7 +228,7 @@ class Explainer:
         for other in rivals:
             if competes(other) and pool.prospects(other).keys() >= pool.prospects(shape).keys():
                 for lane in queue.shapes[other]:
-                    if not self._is_limited(lane.key):
+                    if not (self._is_limited(lane.key) or self._lacks_a_slot(lane.head, other)):
                         return lane.head.id, other
         return None, shape
 

@@ -13,6 +13,7 @@ from gpubus.services.scheduler.capacity.host import Host
 from gpubus.services.scheduler.capacity.placement import Place
 from gpubus.services.scheduler.capacity.shape import Shape
 from gpubus.services.scheduler.lifecycle import elastic
+from gpubus.services.scheduler.state import user_limits
 from gpubus.services.scheduler.state.cluster import ClusterState
 
 
@@ -89,12 +90,15 @@ class Autoscaler:
         heads = [(lane.head, shape) for shape, lanes in queue.shapes.items() for lane in lanes]
         heads += [(job, queue.shape_of(job)) for job in queue.aside.values()]
         for job, shape in heads:
-            if user:
-                counts = job.user == user
-            else:
-                counts = self._state.quotas.may_have(job.user, pool.gpu_count(shape))
+            counts = job.user == user if user else self._is_within_limits(job, shape)
             if counts and pool.is_worth_waiting_for(shape):
                 yield job, shape
+
+    def _is_within_limits(self, job: Job, shape: Shape) -> bool:
+        state = self._state
+        if not shape.gpus:
+            return not user_limits.is_at_slot_limit(state, job, shape.nodes)
+        return state.quotas.may_have(job.user, state.pool.gpu_count(shape))
 
     def _grow_all(self, now_s: float) -> Effects:
         """Add one rank at a time, each to the smallest gang of the highest priority."""
@@ -137,6 +141,10 @@ class Autoscaler:
         wanted_gpus = pool.gpu_count(shape) + waiting_gpus
         if shape.gpus and not state.quotas.may_have(gang.user, wanted_gpus):
             return None
+        if not shape.gpus:
+            if user_limits.is_at_slot_limit(state, gang, ranks=1):
+                return None
+            offers = user_limits.without_kept_slots(state, gang, offers)
         assert gang.elastic
         island = pool.islands.key_of(state.hosts[gang.elastic.rendezvous.host])
         rivals = [pool.prospects(other) for other in waiting if _compete(shape, other)]

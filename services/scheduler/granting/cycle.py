@@ -14,7 +14,7 @@ gets a **pass** in search of a move, the GPU jobs first. A pass has these steps:
 4. Walk everyone's jobs, on all the hosts.
 5. Preempt for the owners who hoped to borrow elsewhere in step 4, and could not.
 
-A **walk** takes the jobs in the queue's order. It skips a job whose user is at their GPU limit. It
+A **walk** takes the jobs in the queue's order. It skips a job whose user is at their limit. It
 starts a job that fits, or else preempts for it if it can. Otherwise the job must wait, and the
 queue order says whether it gets a **reservation**, which keeps room from the jobs behind it.
 A later job may still **backfill**: take reserved room that it is expected to leave in time. See
@@ -49,6 +49,7 @@ from gpubus.services.scheduler.granting.reservations import (
 )
 from gpubus.services.scheduler.queue.lanes import Lane, LaneKey
 from gpubus.services.scheduler.queue.walk import Walk
+from gpubus.services.scheduler.state import user_limits
 from gpubus.services.scheduler.state.cluster import ClusterState
 
 
@@ -240,8 +241,12 @@ class _Pass:
             # Start the job if it fits, or else preempt for it.
             shape = self._steering.shape_for(stop.job, lane.key.shape)
             offers, max_backfill_s = self._offers(stop.job, shape, vlan)
-            if move := self._start(stop.job, shape, offers, lane):
+            allowed = self._allowed_offers(stop.job, offers)
+            if move := self._start(stop.job, shape, allowed, lane):
                 return move
+            if allowed != offers and place(offers, shape, self._pool):
+                walk.add_next_lane(stop)  # It must not reserve the slot that is kept for others.
+                continue
             if stop.position is None:  # The job was tried as backfill, and its turn has not come.
                 continue
             if move := self._preempt(stop.job, shape, vlan):
@@ -267,10 +272,13 @@ class _Pass:
         return None
 
     def _is_over_limit(self, lane: Lane, at_limit: dict[str, _FirstAtLimit]) -> bool:
-        """Whether the lane's head must wait because of its user's GPU limit."""
+        """Whether the lane's head must wait because of its user's limit on GPUs or on slots."""
         quotas = self._state.quotas
         key = lane.key
-        if not self._on_gpus or (limit := quotas.allowance(key.user).max_gpus) == inf:
+        if not self._on_gpus:
+            promised = sum(each.shape.nodes for each in self._evictions_for_slots(key.user))
+            return user_limits.is_at_slot_limit(self._state, lane.head, key.shape.nodes + promised)
+        if (limit := quotas.allowance(key.user).max_gpus) == inf:
             return False
         if (first := at_limit.get(key.user)) and key.priority <= first.up_to_priority:
             self.limited[key] = first.job_id
@@ -288,7 +296,13 @@ class _Pass:
             self.limited[key] = evictions[0].job_id
         return True
 
+    def _evictions_for_slots(self, user: str) -> list[Reservation]:
+        return [each for each in self._evictions.of_user(user) if not each.shape.gpus]
+
     # Starting a job.
+
+    def _allowed_offers(self, job: Job, offers: Sequence[Offer]) -> Sequence[Offer]:
+        return offers if self._on_gpus else user_limits.without_kept_slots(self._state, job, offers)
 
     def _offers(
         self, job: Job, shape: Shape, vlan: int | None
@@ -331,7 +345,7 @@ class _Pass:
             if self.reservations or self._for_cores:  # These may be offers of other cards.
                 ahead = self._reservations_ahead_of(job)
                 better, _ = usable_offers(self._state, job, shape, better, ahead, self._now_s)
-            if places := self._places(job, shape, better):
+            if places := self._places(job, shape, self._allowed_offers(job, better)):
                 return places
         return self._places(job, shape, offers)
 

@@ -6,6 +6,7 @@ same holds while `key_windows.py` keeps it parked.
 """
 
 import heapq
+from collections import Counter
 from collections.abc import Collection
 
 from gpubus.messages.jobs import Job
@@ -35,6 +36,7 @@ class Backlog:
         self.windows = KeyWindows(queue)
         self._queue = queue
         self._count = 0
+        self._count_by_user: Counter[str] = Counter()
         self._doomed: dict[int, str] = {}  # Jobs whose dependencies have failed, with the reason.
         self._gate_of: dict[int, Gate] = {}  # By each job that waits for others.
         self._sweeps: dict[int, _Sweep] = {}
@@ -43,8 +45,12 @@ class Backlog:
     def __len__(self) -> int:
         return self._count
 
+    def count_of(self, user: str) -> int:
+        return self._count_by_user[user]
+
     def add(self, job: Job) -> None:
         self._count += 1
+        self._count_by_user[job.user] += 1
         self.version += 1
         spec = job.spec
         waits = (spec.after or spec.after_any) and not job.attempts
@@ -58,6 +64,7 @@ class Backlog:
 
     def remove(self, job: Job) -> None:
         self._count -= 1
+        self._count_by_user[job.user] -= 1
         self.version += 1
         self._doomed.pop(job.id, None)
         if gate := self._gate_of.pop(job.id, None):

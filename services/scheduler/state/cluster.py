@@ -20,7 +20,7 @@ from gpubus.messages.asking import JobEnded
 from gpubus.messages.frames import Beacon
 from gpubus.messages.hosts import Inventory
 from gpubus.messages.jobs import Elastic, Job, Lease, Meeting, Selection, State
-from gpubus.messages.members import Roster
+from gpubus.messages.members import PEOPLE, Roster
 from gpubus.messages.outcomes import Start
 from gpubus.model import job_notes
 from gpubus.model.choices import SchedulerConfig
@@ -246,6 +246,7 @@ class ClusterState:
         self.roster = roster
         self._member_names = {member.name for member in roster.members}
         self._admin_names = {member.name for member in roster.members if member.role == "admin"}
+        self.has_several_users = len({m.name for m in roster.members if m.role in PEOPLE}) > 1
         self._logins = {member.name: member.account for member in roster.members if member.account}
 
     def account_of(self, user: str) -> str | None:
@@ -571,6 +572,7 @@ class ClusterState:
         self._unlist_as_running(before)
         self._list_as_running(job)
         self.quotas.charge(job.user, job.gpus_held() - before.gpus_held())
+        self._count_slots(job)
         effects = self.update(job)
         effects.persist += self.queue.order.on_resize(job, now_s)
         self._on_spare_ranks_changed(job)
@@ -717,11 +719,18 @@ class ClusterState:
         if job.is_gathering():
             self._gathering[job.id] = now_s
         self.quotas.charge(job.user, job.gpus_held())
+        self._count_slots(job)
         self.queue.order.on_start(job, now_s)
+
+    def _count_slots(self, job: Job) -> None:
+        if not job.spec.gpus and not notice_specs.is_a_notice(job.spec):
+            self.quotas.set_slots(job, [lease.host for lease in job.open_ranks()])
 
     def _end_attempt(self, job: Job, now_s: float) -> list[changes.Change]:
         self._gathering.pop(job.id, None)
         self.quotas.charge(job.user, -job.gpus_held())
+        if not job.spec.gpus:
+            self.quotas.set_slots(job, ())
         return self.queue.order.on_stop(job, now_s)
 
     def _list_as_running(self, job: Job) -> None:

@@ -117,6 +117,7 @@ def _user(value: object) -> str:
 
 Retention = Annotated[float, _retention]
 Size = Annotated[int, parse_size]
+Limit = Annotated[int | None, whole(0)]
 Paths = Annotated[tuple[str, ...], list_of(_folder)]
 
 
@@ -126,7 +127,10 @@ class UserSettings:
 
     name: Annotated[str, _user]
     weight: Annotated[float, _weight] = DEFAULT_WEIGHT
-    max_gpus: Annotated[int | None, whole(0)] = None
+    max_gpus: Limit = None
+    max_queued: Limit = None
+    max_priority: Limit = None
+    max_cpu_jobs: Limit = None
 
 
 @dataclass(frozen=True)
@@ -145,7 +149,10 @@ class SchedulerSettings:
     gang_start: Interval = 600.0
     gang_vlans: Annotated[tuple[tuple[int, ...], ...], list_of(_vlan_list)] = ()
     shared_paths: Paths = ()
-    max_gpus_per_user: Annotated[int | None, whole(0)] = None
+    max_gpus_per_user: Limit = None
+    max_queued_per_user: Limit = None
+    max_priority_per_user: Limit = None
+    max_cpu_jobs_per_user: Limit = None
     half_life: Interval = DEFAULT_HALF_LIFE_S
     prefer_own_vlan: Annotated[bool, boolean] = True
     owned_vlans: Annotated[tuple[int, ...], list_of(vlan_id)] = ()
@@ -175,8 +182,22 @@ class SchedulerSettings:
         )
 
     def _allowance(self, user: UserSettings) -> Allowance:
-        max_gpus = self.max_gpus_per_user if user.max_gpus is None else user.max_gpus
-        return Allowance(weight=user.weight, max_gpus=inf if max_gpus is None else max_gpus)
+        return Allowance(
+            weight=user.weight,
+            max_gpus=_first_given(user.max_gpus, self.max_gpus_per_user),
+            max_queued=_first_given(user.max_queued, self.max_queued_per_user),
+            max_priority=_first_given(user.max_priority, self.max_priority_per_user),
+            max_cpu_jobs=_first_given(user.max_cpu_jobs, self.max_cpu_jobs_per_user),
+            own_limits=tuple(
+                key
+                for key, value in vars(user).items()
+                if key.startswith("max_") and value is not None
+            ),
+        )
+
+
+def _first_given(*limits: int | None) -> float:
+    return next((limit for limit in limits if limit is not None), inf)
 
 
 @dataclass(frozen=True)

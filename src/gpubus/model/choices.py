@@ -19,6 +19,10 @@ class Allowance(NamedTuple):
 
     weight: float = DEFAULT_WEIGHT
     max_gpus: float = inf
+    max_queued: float = inf
+    max_priority: float = inf
+    max_cpu_jobs: float = inf
+    own_limits: tuple[str, ...] = ()  # The names of those that the user's own table sets.
 
 
 class SchedulerConfig(NamedTuple):

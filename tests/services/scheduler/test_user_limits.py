@@ -1,0 +1,123 @@
+"""One user's sweep leaves room for the others, with limits set and with none."""
+
+import pytest
+
+from gpubus.home.settings import UserSettings
+from gpubus.messages import asking, frames
+from gpubus.messages.members import Member, Roster
+from gpubus.model.choices import QUEUE_ORDERS
+from support.bench import FAILURE
+
+
+def with_users(bench, *names, cpu_jobs=4):
+    members = [Member(name=name, role="user", vlans=(10,)) for name in names]
+    members.append(Member(name="box", role="host", vlans=(10,)))
+    bench.journal.commit([Roster(members=tuple(members))])
+    bench.restart()
+    bench.beacon("box", 1, cpu_jobs=cpu_jobs)
+    return bench
+
+
+def refusal(bench, user="ann", **spec):
+    return bench.answer(bench.request(user, **spec)).message
+
+
+def test_one_user_may_fill_the_queue_and_others_may_still_submit(new_bench):
+    bench = new_bench(max_queued=20)
+    assert len(bench.sweep(30, wait_for_host=True)) == 20
+    assert "its limit is 20 waiting jobs, and ann has 20" in refusal(bench, wait_for_host=True)
+    bench.restart()
+    assert len(bench.sweep(30, "bob", wait_for_host=True)) == 2
+    accepted = [len(bench.sweep(3, f"user{n}", wait_for_host=True)) for n in range(10)]
+    assert accepted == [2] * 9 + [0]
+
+
+def test_a_users_own_limit_on_waiting_jobs_goes_before_everyones(new_bench):
+    bench = new_bench(max_queued_per_user=2, user=(UserSettings(name="bob", max_queued=3),))
+    assert len(bench.sweep(5, wait_for_host=True)) == 2
+    assert len(bench.sweep(5, "bob", wait_for_host=True)) == 3
+    assert refusal(bench) == (
+        "ann may have 2 jobs waiting at most, and has 2.\n"
+        "Wait, cancel some, or have the admin raise max_queued_per_user in gpubus.toml."
+    )
+    assert "raise bob's max_queued" in refusal(bench, "bob")
+    bench.cancel(1)
+    assert bench.submit(wait_for_host=True) == 6
+
+
+def test_a_batch_of_siblings_does_not_pass_the_limit(new_bench):
+    bench = new_bench(max_queued_per_user=3)
+    request = bench.request(wait_for_host=True)
+    siblings = tuple(frames.Sibling(key=key, argv=(b"x",), name="x") for key in "abc")
+    answer = bench.answer(request._replace(body=request.body._replace(siblings=siblings)))
+    assert answer == asking.Accepted(job_id=1)
+
+
+def test_a_retry_and_a_notice_are_not_lost_to_the_limits(new_bench):
+    bench = with_users(new_bench(max_queued_per_user=1, max_cpu_jobs_per_user=0), "ann", "bob")
+    job = bench.submit(retries=1, notify=True)
+    waiting = bench.submit()
+    bench.update(waiting, held=True)
+    bench.done(job, FAILURE)
+    bench.step(after_s=5.0)
+    bench.done(job)
+    bench.step()
+    assert bench.show(job).attempts == 2
+    assert [bench.show(n).spec.name for n in bench.running()] == [f"notify-{job}"]
+
+
+def test_a_priority_above_the_limit_is_refused_at_submit(new_bench):
+    bench = new_bench(max_priority_per_user=0, user=(UserSettings(name="bob", max_priority=5),))
+    assert refusal(bench, priority=1) == (
+        "ann may give a priority of 0 at most, and not 1.\n"
+        "Give a lower one, or have the admin raise max_priority_per_user in gpubus.toml."
+    )
+    assert bench.submit(priority=-1, wait_for_host=True) == 1
+    assert bench.submit(user="bob", priority=5, wait_for_host=True) == 2
+
+
+@pytest.mark.parametrize("queue", QUEUE_ORDERS)
+def test_a_sweep_leaves_the_last_slot_to_other_users_and_to_notices(new_bench, queue):
+    bench = with_users(new_bench(queue=queue), "ann", "bob")
+    sweep = bench.sweep(10, gpus=0)
+    assert bench.running() == sweep[:3]
+    assert "keeps the last slot for other users" in bench.show(sweep[5]).reason
+    bench.restart()
+    bench.beacon("box")
+    other = bench.submit(user="bob", gpus=0)
+    assert bench.running() == [*sweep[:3], other]
+    bench.done(other)
+    bench.done(bench.submit(user="bob", notify=True))
+    bench.step()
+    assert bench.show(bench.running()[-1]).spec.name.startswith("notify")
+    bench.done(bench.running()[-1])
+    bench.done(sweep[0])
+    assert bench.running() == sweep[1:4]
+
+
+@pytest.mark.parametrize(("users", "cpu_jobs"), [(["ann"], 4), (["ann", "bob"], 1)])
+def test_no_slot_is_kept_for_nobody_or_on_a_host_that_has_one(new_bench, users, cpu_jobs):
+    bench = with_users(new_bench(), *users, cpu_jobs=cpu_jobs)
+    sweep = bench.sweep(10, gpus=0)
+    assert bench.running() == sweep[:cpu_jobs]
+
+
+def test_the_kept_slot_does_not_make_a_job_wait_for_one_that_it_could_preempt(new_bench):
+    bench = with_users(new_bench(), "ann", "bob")
+    bench.sweep(3, gpus=0, preemptible=True, priority=-1)
+    assert bench.submit(gpus=0) in bench.running()
+
+
+@pytest.mark.parametrize("queue", QUEUE_ORDERS)
+def test_a_user_at_their_limit_on_slots_holds_up_nobody(new_bench, queue):
+    bench = with_users(new_bench(queue=queue, max_cpu_jobs_per_user=2), "ann", "bob", cpu_jobs=9)
+    sweep = bench.sweep(5, gpus=0)
+    others = [bench.submit(user="bob", gpus=0), bench.submit(gpus=1)]
+    assert bench.running() == [*sweep[:2], *others]
+    assert bench.show(sweep[2]).reason == (
+        "waiting within its owner's limit of 2 jobs without a GPU; "
+        "the admin can raise max_cpu_jobs_per_user"
+    )
+    bench.done(sweep[0])
+    assert bench.running() == [*sweep[1:3], *others]
+    assert "this one counts as 3" in refusal(bench, gpus=0, nodes=3, gang="ranks")
