@@ -43,6 +43,7 @@ JOB_KEYS = Feature(level=2, release="0.4")  # Frames with the role "job".
 RECOVERY = Feature(level=2, release="0.4")  # Marks and histories; see recovery.py.
 STANDBY = Feature(level=2, release="0.4")  # Being one, and following a head that has moved.
 EXCLUDED_HOSTS = Feature(level=2, release="0.4")
+HOST_FAULTS = Feature(level=2, release="0.4")  # An Outcome's `is_hosts_fault`.
 
 # A job uses a feature if one of these fields of its spec differs from the field's default.
 _FEATURE_OF_FIELD = {

@@ -91,7 +91,6 @@ class HostCore:
         )
         self._keep_version = keep_version
         self._room = records.RoomSampled(disk_free_bytes=None, memory_free_bytes=None)
-        self._disk_full = False
         self._beacon_now = False
         self._beacon_at_s = -inf
 
@@ -188,8 +187,8 @@ class HostCore:
             case records.RunnersAway(users=users) if users != self._intake.away:
                 self._intake.on_runners_away(users)
                 self._beacon_now = True
-            case records.DiskSampled(full=full):
-                self._disk_full = full
+            case records.SelfChecked() if event != self._intake.check:
+                self._intake.on_self_checked(event)
             case records.StraysSampled(pids=pids) if pids != self._intake.stray_pids:
                 self._intake.on_strays_sampled(pids)
                 self._beacon_now = True
@@ -252,7 +251,8 @@ class HostCore:
 
     def _on_gpus_sampled(self, event: records.GpusSampled, now_s: float) -> Effects:
         has_changed_much = self._slots.on_sample(event.use)
-        effects = self._monitor.on_sample(event.footprints, now_s, may_save=not self._disk_full)
+        may_save = not self._intake.check.is_disk_full
+        effects = self._monitor.on_sample(event.footprints, now_s, may_save=may_save)
         effects += self._monitor.warn_of_faults(event.use)
         if has_changed_much or effects.notes:  # Each note is of a job that was warned or stopped.
             self._beacon_now = True
@@ -312,7 +312,7 @@ class HostCore:
 
     def _beacon(self, now_s: float) -> Send:
         leases = (*self.leases.running.values(), *self._intake.granted_ahead)
-        problem = self._problem()
+        problem = self._intake.problem()
         beacon = Beacon(
             inventory=self._inventory,
             free_slots=len(self._slots.free()),
@@ -332,12 +332,6 @@ class HostCore:
             ),
         )
         return Send(SCHEDULER, beacon, ref=REGISTRATION_REF if self.unregistered else 0)
-
-    def _problem(self) -> str | None:
-        """Return why the host can start no job, or None if it can."""
-        if pids := self._intake.stray_pids:
-            return f"it lost its ledger, and a job from before is still running (pid {pids[0]})"
-        return "its disk is full" if self._disk_full else None
 
     def _describe(self, lease: LeaseRecord, now_s: float) -> HeldLease:
         job = self.leases.started.get(lease.number)

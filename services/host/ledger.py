@@ -16,8 +16,10 @@ from gpubus.runtime.database import (
     give_back_space,
     open_database,
     transaction,
+    truncate_log,
     writers_lock,
 )
+from gpubus.runtime.reserve import Reserve
 from gpubus.services.host.history import GrantRow, HistoryLimits, LeaseHistory
 from gpubus.services.host.records import (
     Change,
@@ -96,6 +98,7 @@ class Ledger:
     def __init__(self, path: Path, limits: HistoryLimits | None = None) -> None:
         self._path = path
         self._limits = limits or HistoryLimits()
+        self.reserve = Reserve(path)
         self._postponed: list[Change] = []  # A full disk has refused these, and they can wait.
         self._connect()
 
@@ -123,21 +126,18 @@ class Ledger:
     def commit(self, changes: list[Change]) -> None:
         """Write the changes in one transaction. Each `Spent` includes those before it.
 
-        A full disk stops the host only if it refuses a change to a lease. Any other change is tried
-        again later, so that the host goes on serving the prune that will make room.
+        A full disk stops the host only if a number cannot be spent even with the reserve's help,
+        since the job might then run twice. Any other change is tried again later, so that the host
+        goes on reporting ends, and serving the prune that will make room.
         """
         changes = [*self._postponed, *changes]
         self._postponed = []
         erasures = [change for change in changes if type(change) is CommandsErased]
         others = [change for change in changes if type(change) is not CommandsErased]
-        try:
-            if others:
-                self._write(others)
-        except CannotWrite:
-            if any(type(change) is not KeptForHead for change in others):
-                raise
-            newest = {change.kind: change for change in others if type(change) is KeptForHead}
-            self._postponed += newest.values()
+        if any(type(change) is Spent for change in others):
+            self._write_with_reserve(others)
+        elif others:
+            self._write_or_postpone(others)
         for erasure in erasures:
             self._erase(erasure)
 
@@ -302,12 +302,34 @@ class Ledger:
         self._apply(Settled(tuple(numbers)))
         self.history.drop(numbers)
 
+    def _write_with_reserve(self, changes: list[Change]) -> None:
+        while True:
+            try:
+                return self._write(changes)
+            except CannotWrite:
+                if not self.reserve.give_up_a_piece():
+                    raise
+                truncate_log(self._db)
+
+    def _write_or_postpone(self, changes: list[Change]) -> None:
+        try:
+            self._write(changes)
+        except CannotWrite:
+            newest = {change.kind: change for change in changes if type(change) is KeptForHead}
+            self._postponed += [change for change in changes if type(change) is not KeptForHead]
+            self._postponed += newest.values()
+
     def _write(self, changes: list[Change]) -> None:
-        with transaction(self._db):
-            for change in changes:
-                self._apply(change)
-            row = (self.commits + 1, pack(self._spent))
-            self._db.execute("UPDATE host SET commits = ?, spent = ?", row)
+        try:
+            with transaction(self._db):
+                for change in changes:
+                    self._apply(change)
+                row = (self.commits + 1, pack(self._spent))
+                self._db.execute("UPDATE host SET commits = ?, spent = ?", row)
+        except CannotWrite:  # What is in memory must be undone too.
+            self.history = LeaseHistory(self._db, self._limits)
+            self._load()
+            raise
         self.commits += 1
 
     def _apply(self, change: Change) -> None:

@@ -264,10 +264,12 @@ class Closing(NamedTuple):
     cancel: bool = False  # Whether the running jobs must be stopped too.
 
 
-class DiskSampled(NamedTuple):
-    """The disk has filled up or has room again. On a full disk, no lease could be recorded."""
+class SelfChecked(NamedTuple):
+    """The host has looked for what would keep it from starting any job."""
 
-    full: bool
+    is_disk_full: bool = False
+    can_record: bool = True  # It is False once a full disk has used up the ledger's reserve too.
+    problem: str | None = None  # Anything else that is wrong, as `Health.problem` words it.
 
 
 class RoomSampled(NamedTuple):

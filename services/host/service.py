@@ -21,10 +21,10 @@ from gpubus.home.settings import HostSettings
 from gpubus.messages.frames import CheckPaths, Frame, LeaseGrant
 from gpubus.messages.hosts import Inventory
 from gpubus.messages.levels import LEVEL, LEVEL_OF_0_3
+from gpubus.messages.outcomes import Outcome
 from gpubus.model.effects import Send
 from gpubus.model.errors import GpubusError
 from gpubus.model.timing import WORK_SHARE
-from gpubus.runtime.database import has_room
 from gpubus.runtime.process import Process
 from gpubus.runtime.shell import Shell
 from gpubus.services.host import machine_limits, records
@@ -44,6 +44,7 @@ from gpubus.services.host.ledger_loss.strays import StrayJobs
 from gpubus.services.host.path_checks import PathChecker
 from gpubus.services.host.shutdown_socket import Command, ShutdownServer, Workload
 from gpubus.services.host.standby.hook import StandbyHook
+from gpubus.services.host.workshop import self_check
 from gpubus.services.host.workshop.facts import HostFacts
 from gpubus.services.host.workshop.launch.launch_specs import SYNTHETIC_ARGV, synthetic_env
 from gpubus.services.host.workshop.processes import warm
@@ -124,6 +125,9 @@ class HostDaemon:
             cluster=network.cluster_id(),
         )
         self._needed = NeededFolders(folder)
+        self._job_folders = [folder]
+        if os.getuid() == 0:  # Other accounts' jobs may be on another disk.
+            self._job_folders.append(Path(settings.accounts_dir))
         self._usable_memory_bytes = machine_limits.usable_memory_bytes()
         self._preloaded = False
         self._logged_notice: str | None = None
@@ -202,7 +206,7 @@ class HostDaemon:
         )
         self._path_checker = PathChecker(self._send)
         shutdown_server = ShutdownServer(self._on_shutdown_command, self._workload)
-        self._disk_full = False
+        self._last_check = records.SelfChecked()
         self._check_room()
         self._report_lost_ledger(process)
         self._shell.post(self._attribute_gpus(started=(), asked_s=now_s()))
@@ -257,8 +261,7 @@ class HostDaemon:
 
     def _act(self, action: records.Action | records.DeliverToJob) -> None:
         if isinstance(action, records.StartJob):
-            grant = action.grant._replace(job_key=self._gateway.secret_of(action.lease.number))
-            self._workshops.act(action._replace(grant=grant))
+            self._start_job(action)
         elif isinstance(action, records.DeliverToJob):
             self._gateway.deliver(action.frame)
         elif isinstance(action, CheckPaths):
@@ -267,6 +270,16 @@ class HostDaemon:
             self._workshops.act(action._replace(until_s=as_uptime(action.until_s)))
         else:
             self._workshops.act(action)
+
+    def _start_job(self, start: records.StartJob) -> None:
+        """Give the job to its workshop, unless the host has broken since it last looked."""
+        number = start.lease.number
+        if problem := self._check_itself().problem:
+            outcome = Outcome(cause="returned", detail=problem, is_hosts_fault=True)
+            self._shell.post(records.JobExited(number=number, outcome=outcome))
+        else:
+            grant = start.grant._replace(job_key=self._gateway.secret_of(number))
+            self._workshops.act(start._replace(grant=grant))
 
     def _send(self, send: Send) -> None:
         if not self._shell.closed:
@@ -291,16 +304,30 @@ class HostDaemon:
         return Workload(jobs=tuple(jobs), unsent=unsent, taken=self._core.spent.highest)
 
     def _check_room(self) -> None:
-        """Tell the core how much disk and memory are free, and whether the disk is full."""
+        """Tell the core how much disk and memory are free, and whether jobs can start."""
         memory_bytes = machine_limits.available_memory_bytes()
         if memory_bytes is not None:  # A container or a Slurm job has less than the machine has.
             memory_bytes = min(memory_bytes, self._usable_memory_bytes)
-        disk_bytes = shutil.disk_usage(self._pool.folder).free
+        others = filter(os.path.isdir, self._job_folders[1:])
+        disk_bytes = min(shutil.disk_usage(each).free for each in (self._pool.folder, *others))
         self._shell.post(records.RoomSampled(disk_bytes, memory_bytes))
-        is_full = not has_room(self._pool.folder)
-        if is_full != self._disk_full:
-            self._disk_full = is_full
-            self._shell.post(records.DiskSampled(is_full))
+        self._ledger.reserve.refill()
+        self._check_itself()
+
+    def _check_itself(self) -> records.SelfChecked:
+        """Look for what would keep every job from starting, and tell the core of any change."""
+        folder = self._pool.folder
+        is_full = any(map(self_check.is_full, self._job_folders))
+        is_ledgers_full = is_full and self_check.is_full(folder)
+        check = records.SelfChecked(
+            is_disk_full=is_full,
+            can_record=not is_ledgers_full or self._ledger.reserve.size_bytes() > 0,
+            problem=self_check.problem_with(folder),
+        )
+        if check != self._last_check:
+            self._last_check = check
+            self._shell.post(check)
+        return check
 
     def _report_lost_ledger(self, process: Process) -> None:
         """Log what has happened to the ledger, and tell the core of the jobs that it lacks."""
@@ -368,8 +395,11 @@ class HostDaemon:
         """Pass an event to the core. A job's failure first waits for a sample of its GPUs.
 
         So a GPU that has just broken is blocked before it is free. It then costs one job, and not
-        all the jobs that could fail on it before the next regular sample.
+        all the jobs that could fail on it before the next regular sample. For the
+        same reason, the host checks itself before the core hears of a failure.
         """
+        if isinstance(event, records.JobExited) and not event.outcome.is_success():
+            self._check_itself()
         if isinstance(event, records.JobExited) and self._may_be_a_gpus_fault(event):
             self._failures.append(_Failure(event, now_s()))
             self._has_failures.set()

@@ -7,9 +7,13 @@ from gpubus.bus.port import Port
 from gpubus.home.machine import now_s
 from gpubus.home.network import Credentials, credentials
 from gpubus.home.settings import SchedulerSettings
+from gpubus.messages.asking import CancelJobs
+from gpubus.messages.files import Prune
+from gpubus.messages.frames import Frame, JobDone
 from gpubus.model.effects import Core, Effects, LinkUp, warning
 from gpubus.runtime.database import CannotWrite, has_room
 from gpubus.runtime.process import Process
+from gpubus.runtime.reserve import Reserve
 from gpubus.runtime.shell import Shell
 from gpubus.services.scheduler.core import SchedulerCore
 from gpubus.services.scheduler.disk_full import FullDiskCore
@@ -17,13 +21,15 @@ from gpubus.services.scheduler.journal.sqlite import Journal
 from gpubus.services.scheduler.recovery.evidence_files import EvidenceFiles
 
 RETRY_EVERY_S = 1.0
+_MAKES_ROOM = (JobDone, CancelJobs, Prune)
 
 
 class _Journalled:
     """A core that commits what the scheduler decides.
 
     If a commit fails, memory is ahead of the disk. So the scheduler is loaded again from the
-    journal, and only answers questions until there is room.
+    journal, and only answers questions until there is room. A job of the head's own host may be
+    what has filled the disk, so the reserve is spent on ending jobs and on pruning them.
     """
 
     def __init__(self, process: Process, settings: SchedulerSettings, mine: Credentials) -> None:
@@ -34,6 +40,8 @@ class _Journalled:
         self._network = mine.network
         self._core: Core = self._load()
         self._retry_at_s = 0.0
+        self._reserve = Reserve(process.home.journal)
+        self._refill_at_s = 0.0
 
     def _load(self) -> SchedulerCore:
         """Return a core as the journal has it, but with the head's own members as they are now."""
@@ -49,8 +57,12 @@ class _Journalled:
         return SchedulerCore(config, recovered, self.journal, now_s(), self.evidence.read())
 
     def step(self, events: Sequence[object], now_s: float) -> Effects:
+        if now_s >= self._refill_at_s:
+            self._refill_at_s = now_s + RETRY_EVERY_S
+            self._reserve.refill()
         if isinstance(self._core, FullDiskCore):
-            if now_s < self._retry_at_s or not has_room(self._folder):
+            may_retry = now_s >= self._retry_at_s and has_room(self._folder)
+            if not may_retry and not self._uses_reserve_for(events):
                 return self._core.step(events, now_s)  # The shell steps it every second anyway.
             self._core = self._load()
             events = [LinkUp(self._settings.vlan), *events]
@@ -63,11 +75,16 @@ class _Journalled:
         except CannotWrite as error:
             self._core = FullDiskCore(self._load(), str(error))
             self._retry_at_s = now_s + RETRY_EVERY_S
-            effects = self._core.step(events, now_s)
+            effects = self.step(events, now_s)
             effects.notes.append(warning("disk_full", detail=str(error)))
         self._unsaved = []
         effects.persist = []
         return effects
+
+    def _uses_reserve_for(self, events: Sequence[object]) -> bool:
+        bodies = (event.body for event in events if isinstance(event, Frame))
+        is_worth_it = any(isinstance(body, _MAKES_ROOM) for body in bodies)
+        return is_worth_it and self._reserve.give_up_a_piece()
 
 
 async def serve(process: Process, settings: SchedulerSettings) -> None:

@@ -18,6 +18,7 @@ from gpubus.messages.copies import (
 from gpubus.messages.files import Entry, Tree
 from gpubus.messages.frames import Ack, Frame, LeaseGrant, Refused
 from gpubus.messages.jobs import Lease
+from gpubus.messages.levels import LEVEL
 from gpubus.messages.members import SCHEDULER, STORE
 from gpubus.messages.specs import JobSpec
 from gpubus.model.effects import Send
@@ -69,6 +70,7 @@ class WorkshopBench:
         self.pool = KeeperPool(folder, Children())
         self.chunks = {}  # The Store's.
         self.quota_bytes = 2**30
+        self.schedulers_level = LEVEL
         self.bytes_put = 0
         self.held_uploads = None  # While this is a list, the Store answers only downloads.
         self.commits = []
@@ -134,6 +136,7 @@ class WorkshopBench:
             folder=folder,
             term_s=term_s,
             sources=tuple(sources),
+            full_level=self.schedulers_level,
         )
         return self.start_grant(grant)
 

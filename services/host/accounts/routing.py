@@ -40,7 +40,6 @@ from gpubus.messages.frames import (
     RunnerLine,
 )
 from gpubus.messages.members import is_name, member_of
-from gpubus.messages.outcomes import Outcome
 from gpubus.messages.records import Record
 from gpubus.model.effects import Send
 from gpubus.model.errors import GpubusError
@@ -52,6 +51,7 @@ from gpubus.services.host.accounts.prune_tally import PruneTallies
 from gpubus.services.host.accounts.runner_socket import RunnerSocket
 from gpubus.services.host.accounts.spawn import spawn_runner
 from gpubus.services.host.records import OWN_PLACE
+from gpubus.services.host.workshop import start_faults
 from gpubus.services.host.workshop.facts import REF_BITS, HostFacts
 from gpubus.services.host.workshop.files.file_server import FileRequest, has_files_for
 from gpubus.services.host.workshop.processes.keepers import KeeperPool
@@ -158,7 +158,7 @@ class Workshops:
             self._attach(lease.place)
         except (GpubusError, OSError) as error:
             if isinstance(action, records.StartJob):
-                outcome = Outcome(cause="fault", detail=f"it could not start: {error}")
+                outcome = start_faults.outcome_of(error, action.grant)
                 self._host_link.post(records.JobExited(number=lease.number, outcome=outcome))
                 return
         remote.act(action)

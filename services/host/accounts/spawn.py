@@ -12,6 +12,7 @@ from pathlib import Path
 from gpubus.model.errors import GpubusError
 from gpubus.services.host import keeper
 from gpubus.services.host.child_processes import ChildProcesses
+from gpubus.services.host.workshop.start_faults import HostFault
 
 RUNNER_COMMAND = (sys.executable, "-P", "-m", "gpubus.services.host.accounts.spawned")
 
@@ -74,7 +75,7 @@ def _make_folder(accounts_folder: Path, account: pwd.struct_passwd) -> Path:
         status = shared.stat()
         must_be_roots = shared in (accounts_folder, accounts_folder.parent)
         if not status.st_mode & stat.S_IXOTH or (must_be_roots and status.st_uid != 0):
-            raise GpubusError(
+            raise HostFault(
                 f"its host's accounts_dir must be root's, and open to all to pass through: "
                 f"{shared} is not"
             )

@@ -3,6 +3,7 @@
 claim      made once, by whoever gets there first: the keeper that runs the job, or the
            daemon, which thereby proves that the job never started and never will
 outcome    how the job ended, written once all its processes are gone
+.outcome   room for that, which the keeper takes beforehand, since the job may fill the disk
 term       with failover: the uptime at which its lease is over, unless renewed
 limits     its time and its grace, if they have changed since its launch
 notices    lines from the host, for the keeper to put in the job's stderr
@@ -17,6 +18,7 @@ import time
 from typing import Any
 
 FORMAT = 1
+OUTCOME_ROOM_BYTES = 4096
 
 
 def uptime_s() -> float:
@@ -42,8 +44,12 @@ class LeaseFolder:
     def read_claim(self) -> dict[str, Any] | None:
         return self._read("claim")
 
+    def keep_room_for_outcome(self) -> None:
+        _overwrite(f"{self.path}/.outcome", bytes(OUTCOME_ROOM_BYTES))
+
     def write_outcome(self, fields: dict[str, Any]) -> None:
-        os.rename(self._draft(fields), f"{self.path}/outcome")
+        _overwrite(f"{self.path}/.outcome", _encoded(fields))
+        os.rename(f"{self.path}/.outcome", f"{self.path}/outcome")
 
     def read_outcome(self) -> dict[str, Any] | None:
         return self._read("outcome")
@@ -85,19 +91,30 @@ class LeaseFolder:
 
     def _draft(self, fields: dict[str, Any]) -> str:
         path = f"{self.path}/.draft.{os.getpid()}"
-        data = json.dumps({"format": FORMAT, **fields}).encode()
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
-        try:
-            while data:
-                data = data[os.write(fd, data) :]
-        finally:
-            os.close(fd)
+        _overwrite(path, _encoded(fields))
         return path
 
     def _read(self, name: str) -> dict[str, Any] | None:
         try:
             with open(os.path.join(self.path, name), "rb") as file:
                 fields: dict[str, Any] = json.load(file)
-        except (FileNotFoundError, ValueError):  # A power cut can leave it empty.
+        except (FileNotFoundError, NotADirectoryError, ValueError):  # A power cut can empty it.
             return None
         return fields
+
+
+def _encoded(fields: dict[str, Any]) -> bytes:
+    return json.dumps({"format": FORMAT, **fields}).encode()
+
+
+def _overwrite(path: str, data: bytes) -> None:
+    """Make this the file's content, in the space that the file already has."""
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        written = 0
+        while written < len(data):
+            written += os.write(fd, data[written:])
+        if os.fstat(fd).st_size > written:
+            os.ftruncate(fd, written)
+    finally:
+        os.close(fd)

@@ -1,7 +1,9 @@
 """What a workshop and a keeper say to each other: lines of JSON on a socket.
 
 The workshop sends a `LaunchSpec`. The keeper answers `{"started": claim}` and then `{"ended":
-outcome}`, or `{"declined": why}` if it leaves the job untouched.
+outcome}`, or `{"declined": why}` if it leaves the job untouched. If the machine could not make the
+job's process, there is no `started`, and the outcome has `is_hosts_fault`. With `is_leaving` beside
+`ended`, the keeper takes no other job: it stays only until the disk has room for the outcome.
 
 An outcome has the fields of the `Outcome` record. It may also have `cwd_denied`, which is true if
 the job's working directory is closed to the keeper's account. The two ends may be of different

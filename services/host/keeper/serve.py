@@ -24,6 +24,7 @@ from .supervise import STOP_SIGNALS, TERM_OVER, Supervision
 HANDLED_SIGNALS = (*STOP_SIGNALS, CANCEL_SIGNAL, AMEND_SIGNAL, signal.SIGCHLD)
 FULL_DISK_RETRY_S = 0.5
 _STOPS = frozenset(map(int, STOP_SIGNALS))
+_MACHINES_FAULTS = (errno.EAGAIN, errno.ENOMEM, errno.ENFILE, errno.EIO, errno.ESTALE)
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)  # Popen restores these for a job.
 
 
@@ -100,8 +101,9 @@ class Keeper:
         fault = self._launcher.fault()
         objection = fault or self._launcher.objection(spec)
         try:
-            if not objection and not folder.claim(claim):
-                objection = "its lease is over"
+            if not objection:
+                folder.keep_room_for_outcome()
+                objection = None if folder.claim(claim) else "its lease is over"
         except OSError as error:
             objection = f"cannot write in {spec.folder}: {error.strerror}"
         if objection:
@@ -112,6 +114,8 @@ class Keeper:
         is_late = spec.has_term and folder.read_term() <= uptime_s()
         fenced: dict[str, Any] = {"cause": "fenced", "detail": TERM_OVER}
         outcome = fenced if is_late else self._run(spec)
+        if outcome.get("is_hosts_fault"):
+            self._unsent_start = b""
         outcome.update(start=start, run_s=uptime_s() - started_s, at_s=uptime_s())
         self._registration.show_job(None)
         self._report(folder, outcome)
@@ -146,9 +150,13 @@ class Keeper:
         return {**outcome, "stdout_bytes": logs[out].size, "stderr_bytes": logs[err].size}
 
     def _report(self, folder: LeaseFolder, outcome: dict[str, Any]) -> None:
-        while not _try_to_write(folder, outcome):
-            time.sleep(FULL_DISK_RETRY_S)
-        self._tell({"ended": outcome})
+        if _try_to_write(folder, outcome):
+            self._tell({"ended": outcome})
+        else:  # A file system that copies on write has no use for the room that was kept.
+            self._tell({"ended": outcome, "is_leaving": True})
+            self._serving = False
+            while not _try_to_write(folder, outcome):
+                time.sleep(FULL_DISK_RETRY_S)
         if not self._serving:  # No daemon may be there to put it in the ledger.
             with contextlib.suppress(OSError):
                 folder.sync()
@@ -165,7 +173,7 @@ class Keeper:
 
 
 def _try_to_write(folder: LeaseFolder, outcome: dict[str, Any]) -> bool:
-    """Return False while the disk is full. The daemon could not record the outcome then either."""
+    """Return False while the disk is full."""
     try:
         folder.write_outcome(outcome)
     except OSError as error:
@@ -190,6 +198,8 @@ def _failure_to_start(spec: LaunchSpec, error: OSError) -> dict[str, Any]:
     """Return the outcome of a job that could not start, with the exit code that a shell gives."""
     program = _shown(spec.argv[0])
     outcome: dict[str, Any] = {"cause": "exited", "exit_code": 126}
+    if error.errno in _MACHINES_FAULTS:
+        outcome["is_hosts_fault"] = True
     if error.filename == spec.cwd:
         outcome["detail"] = f"cannot enter {_shown(spec.cwd)}: {error.strerror}"
         outcome["cwd_denied"] = error.errno == errno.EACCES

@@ -16,7 +16,7 @@ from gpubus.services.host.lease_table import LeaseTable
 from gpubus.services.host.leases.gates import Gates
 from gpubus.services.host.leases.granted_ahead import GpuIndexes, GrantedAhead
 from gpubus.services.host.leases.reporting import Reporter
-from gpubus.services.host.records import Granted, LeaseRecord, Spent, StartJob
+from gpubus.services.host.records import Granted, LeaseRecord, SelfChecked, Spent, StartJob
 
 _NO_ROOM = Outcome(cause="returned", detail="its host could no longer take it")
 _NO_TURN = Outcome(cause="returned", detail="its turn on its GPU did not come soon enough")
@@ -41,6 +41,7 @@ class Intake:
         self.granted_ahead = GrantedAhead()
         self.closing = False
         self.stray_pids: tuple[int, ...] = ()  # While there are any, no GPU is known to be free.
+        self.check = SelfChecked()
         self.away: tuple[str, ...] = ()  # The users whose own runners cannot take a job.
         # Whether a beacon must go out at once, ahead of the reports. A scheduler that heard first
         # of a lease that was handed back would grant the same GPU again.
@@ -64,6 +65,16 @@ class Intake:
     def on_strays_sampled(self, pids: tuple[int, ...]) -> None:
         self.stray_pids = pids
 
+    def on_self_checked(self, check: SelfChecked) -> None:
+        self.check = check
+        self.needs_beacon_first = True
+
+    def problem(self) -> str | None:
+        """Return why the host can start no job, or None if it can."""
+        if pids := self.stray_pids:
+            return f"it lost its ledger, and a job from before is still running (pid {pids[0]})"
+        return "its disk is full" if self.check.is_disk_full else self.check.problem
+
     def refuse_through(self, number: int) -> Effects:
         """Spend every number up to this one, so that a grant still on its way starts nothing."""
         spent = self.spent.through(number)
@@ -76,8 +87,8 @@ class Intake:
         self.needs_beacon_first = False
 
     def on_grant(self, grant: LeaseGrant, now_s: float) -> Effects:
-        if self.spent.has(grant.lease.number):
-            return Effects()
+        if self.spent.has(grant.lease.number) or not self.check.can_record:
+            return Effects()  # The scheduler repeats a grant until a beacon lists the lease.
         lease = self._record_of(grant)
         effects = self._spend(lease.number)
         effects.persist.append(Granted(grant, now_s))
@@ -100,7 +111,7 @@ class Intake:
         """Cancel a lease that is not running: it may be waiting, over, or not yet known."""
         if waiting := self.granted_ahead.take(stop.number):
             return self._turn_down([waiting.lease], _CANCELLED, now_s)
-        if self.spent.has(stop.number):
+        if self.spent.has(stop.number) or not self.check.can_record:
             return Effects()
         # The cancel overtook its grant, which must start nothing when it comes.
         effects = self._spend(stop.number)
@@ -137,7 +148,7 @@ class Intake:
         return not self.spent.has(predecessor) or self._reporter.was_returned(predecessor)
 
     def _may_start(self, lease: LeaseRecord) -> bool:
-        takes_jobs = not self.closing and not self.stray_pids
+        takes_jobs = not self.closing and self.problem() is None
         return takes_jobs and self._slots.fits(lease) and lease.user not in self.away
 
     def _has_the_gangs_gpus(self, grant: LeaseGrant) -> bool:

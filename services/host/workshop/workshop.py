@@ -40,6 +40,7 @@ from gpubus.services.host.keeper.logfiles import size_of
 from gpubus.services.host.keeper.protocol import CANCEL_SIGNAL
 from gpubus.services.host.keeper.supervise import TERM_OVER
 from gpubus.services.host.records import JobExited, JobProgressed, JobStarted, LeaseRecord
+from gpubus.services.host.workshop import self_check
 from gpubus.services.host.workshop.facts import REF_BITS, HostFacts
 from gpubus.services.host.workshop.files import put_away
 from gpubus.services.host.workshop.files.checkpoints.copier import Surroundings
@@ -235,10 +236,20 @@ class Workshop:
         if lease.gang:
             outcome = outcome._replace(finishers=read_finishers(folder.path))
         if outcome.cause == "exited" and outcome.exit_code and not outcome.detail:
-            outcome = outcome._replace(detail=environments.failure_in(folder.path))
+            outcome = outcome._replace(detail=self._why_it_failed(lease, outcome.exit_code))
         if outcome.cause == "fault" and lease.number in self._fenced:
             outcome = outcome._replace(cause="fenced", detail=TERM_OVER)
         return outcome
+
+    def _why_it_failed(self, lease: LeaseRecord, exit_code: int) -> str | None:
+        """Return what the host can add to an exit code. On a full disk, the log may not say."""
+        why = environments.failure_in(self._layout.folder(lease).path)
+        if not self_check.is_full(self._layout.top):
+            return why
+        return (
+            f"{why or f'exited with code {exit_code}'} while the disk of {self._facts.name} was "
+            "full; `gpubus prune` frees what ended jobs have left there"
+        )
 
     async def _end_slowly(
         self, lease: LeaseRecord, event: JobExited, metrics: MetricsReader | None

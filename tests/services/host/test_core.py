@@ -120,8 +120,24 @@ def test_spent_numbers_are_a_set(numbers):
 
 def test_a_host_whose_disk_is_full_asks_for_no_job(host):
     for full in (True, False):
-        (beacon,) = bodies(host.step(records.DiskSampled(full), after_s=2), frames.Beacon)
+        (beacon,) = bodies(
+            host.step(records.SelfChecked(is_disk_full=full), after_s=2), frames.Beacon
+        )
         assert beacon.closing is full
+
+
+def test_a_host_with_a_problem_says_so_before_it_hands_back_a_grant(host):
+    effects = host.step(records.SelfChecked(problem="it cannot write"), grant(1))
+    beacon, done = (send.body for send in effects.send)
+    assert (beacon.health.problem, done.outcome.cause) == ("it cannot write", "returned")
+    assert not effects.act
+    assert host.step(records.SelfChecked(), grant(2)).act
+
+
+def test_a_host_that_can_record_nothing_leaves_a_grant_for_the_scheduler_to_repeat(host):
+    effects = host.step(records.SelfChecked(is_disk_full=True, can_record=False), grant(1))
+    assert not (effects.persist or effects.act or bodies(effects, frames.JobDone))
+    assert host.step(records.SelfChecked(), grant(1)).act
 
 
 def test_a_job_with_failover_starts_only_with_a_term_that_runs_from_its_asking(host):

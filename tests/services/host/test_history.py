@@ -1,15 +1,19 @@
 """What a host remembers for its head: the mark, the roster and the history of its leases."""
 
+from contextlib import contextmanager
+
 import pytest
 
 from gpubus.messages import frames
 from gpubus.messages.codec import encode
 from gpubus.messages.files import Prune
-from gpubus.messages.frames import Frame
+from gpubus.messages.frames import DoneAck, Frame, JobDone
 from gpubus.messages.limits import MAX_FRAME_BYTES
 from gpubus.messages.outcomes import Outcome, Start
 from gpubus.messages.recovery import AskHistory, History, KeepMark, Sealed
 from gpubus.messages.specs import JobSpec
+from gpubus.runtime.database import CannotWrite
+from gpubus.runtime.reserve import RESERVE_BYTES
 from gpubus.services.host import records
 from gpubus.services.host.history import HistoryLimits
 from gpubus.services.host.leases.deferred_writes import MARK_WITHIN_S
@@ -190,11 +194,59 @@ def test_a_disk_that_refuses_a_roster_stops_nothing_and_gets_it_later(host, tmp_
     assert host.ledger.sealed("roster") == roster
 
 
+def refuse_writes(monkeypatch, while_true):
+    """Have each commit fail as on a full disk, after all its changes have been tried."""
+
+    @contextmanager
+    def transaction(db):
+        with db:
+            yield
+            if while_true():
+                raise CannotWrite("the disk is full.")
+
+    monkeypatch.setattr("gpubus.services.host.ledger.transaction", transaction)
+
+
+def test_a_full_disk_holds_up_no_report_of_an_end_and_records_it_later(host, tmp_path, monkeypatch):
+    host.step(granted(1))
+    refuse_writes(monkeypatch, while_true=lambda: True)
+    failure = Outcome(cause="exited", exit_code=1)
+    effects = host.step(records.JobExited(number=1, outcome=failure))
+    assert [send.body.outcome for send in effects.send if type(send.body) is JobDone] == [failure]
+    host.step(after_s=1)
+    host.step(from_scheduler(DoneAck(number=1)))
+    host.step(after_s=1)
+    assert [lease.outcome for lease in host.ledger.leases()] == [None]
+
+    monkeypatch.undo()
+    host.ledger.tidy(host.now_s)
+    reopen(host, tmp_path)
+    (past,) = ask(host).leases
+    assert (host.ledger.leases(), past.outcome.exit_code) == ([], 1) and past.spec
+
+
+def test_a_grant_that_meets_a_full_disk_is_recorded_with_the_reserve_or_not_at_all(
+    host, tmp_path, monkeypatch
+):
+    reserve = host.ledger.reserve
+    reserve.refill()
+    refuse_writes(monkeypatch, lambda: reserve.size_bytes() == RESERVE_BYTES)
+    host.step(granted(1))
+    assert 0 < reserve.size_bytes() < RESERVE_BYTES
+
+    refuse_writes(monkeypatch, while_true=lambda: True)
+    with pytest.raises(CannotWrite):
+        host.step(granted(2, gpu=1))
+    monkeypatch.undo()
+    reopen(host, tmp_path)
+    assert (host.ledger.spent().ranges, reserve.size_bytes()) == (((1, 1),), 0)
+
+
 def test_a_beacon_gives_the_free_disk_and_memory_and_says_when_the_disk_is_full(host):
     host.step(records.RoomSampled(disk_free_bytes=10, memory_free_bytes=20))
     health = beacon_of(host).health
     assert (health.disk_free_bytes, health.memory_free_bytes, health.problem) == (10, 20, None)
-    host.step(records.DiskSampled(full=True))
+    host.step(records.SelfChecked(is_disk_full=True))
     beacon = beacon_of(host)
     assert (beacon.closing, beacon.health.problem) == (True, "its disk is full")
 

@@ -19,7 +19,7 @@ from gpubus.messages.files import CHUNK_BYTES, Chunks, Entry, GetChunks, Snapsho
 from gpubus.messages.members import STORE
 from gpubus.messages.records import Malformed
 from gpubus.model.errors import GpubusError
-from gpubus.services.host.workshop.files.disk_work import is_disk_full
+from gpubus.services.host.workshop.start_faults import is_disk_full
 
 IN_USE_S = 60.0  # A chunk that was used this lately may be about to be unpacked.
 

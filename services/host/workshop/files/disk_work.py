@@ -18,6 +18,7 @@ from gpubus.home import folders
 from gpubus.messages.files import Entry
 from gpubus.model.errors import GpubusError
 from gpubus.model.text import path_text, printable
+from gpubus.services.host.workshop.start_faults import is_disk_full
 
 T = TypeVar("T")
 COPY_STEP_BYTES = 16 * 2**20
@@ -38,10 +39,6 @@ class Changed(GpubusError):
 def shown(path: bytes) -> str:
     """Return a job's path as it may appear in a message."""
     return printable(path_text(path))[-200:]
-
-
-def is_disk_full(error: OSError) -> bool:
-    return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def in_words(error: GpubusError | OSError, host: str) -> str:

@@ -10,7 +10,6 @@ from weakref import WeakValueDictionary
 
 from gpubus.messages.copies import Copy
 from gpubus.messages.files import SnapshotId, Tree
-from gpubus.model.errors import GpubusError
 from gpubus.model.units import format_size
 from gpubus.services.host.workshop.files import disk_work
 from gpubus.services.host.workshop.files.chunks import IN_USE_S, ChunkCache, download, evict
@@ -19,6 +18,7 @@ from gpubus.services.host.workshop.files.copies.transfer import receive_copy
 from gpubus.services.host.workshop.files.data.sets import DataSets
 from gpubus.services.host.workshop.files.layers import Layer
 from gpubus.services.host.workshop.files.layout import Layout
+from gpubus.services.host.workshop.start_faults import NoRoom
 
 
 class Downloads:
@@ -78,7 +78,7 @@ class Downloads:
         if shutil.disk_usage(cache).free < needed_bytes:
             await self.data_sets.make_room_for_other_files(needed_bytes)
         if (free_bytes := shutil.disk_usage(cache).free) < needed_bytes:
-            raise GpubusError(
+            raise NoRoom(
                 f"the host's disk has {format_size(free_bytes)} free, and the files need "
                 f"{format_size(needed_bytes)} to be downloaded and unpacked.\n"
                 "Free some space there with `gpubus prune`, or use another host."

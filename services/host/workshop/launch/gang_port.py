@@ -11,6 +11,7 @@ from gpubus.home.addresses import Address
 from gpubus.messages.frames import LeaseGrant, Rank
 from gpubus.model.elastic import ADDRESS_VARIABLE
 from gpubus.model.errors import GpubusError
+from gpubus.services.host.workshop.start_faults import HostFault
 
 REACH_WITHIN_S = 10.0
 
@@ -39,7 +40,7 @@ class GangPort:
                 self._listener.listen(1024)  # The kernel completes connections, with no `accept`.
                 return
             self.close()
-        raise GpubusError(f"no port from {first} to {last} is free for its gang to meet on")
+        raise HostFault(f"no port from {first} to {last} is free for its gang to meet on")
 
     def stop_listening(self) -> None:
         self._listener.close()

@@ -15,6 +15,7 @@ from gpubus.services.host.workshop.files.downloads import Downloads
 from gpubus.services.host.workshop.files.layers import Hopeless, Layer, plan_of
 from gpubus.services.host.workshop.files.layout import Layout, Pruned
 from gpubus.services.host.workshop.files.workspace import Evicted, Rules, Workspace
+from gpubus.services.host.workshop.start_faults import HostFault, kind_of
 
 BUILD_TRIES = 3
 _WORDS_FOR_KIND = {
@@ -49,7 +50,7 @@ class FolderBuilder:
                     await disk_work.in_thread(lambda _: note_set_at_start(self._layout, lease))
                 return workspace.working_directory(grant.spec.subfolder)
         except OSError as error:
-            raise GpubusError(disk_work.in_words(error, self._host)) from None
+            raise kind_of(error)(disk_work.in_words(error, self._host)) from None
 
     async def _make(self, workspace: Workspace, grant: LeaseGrant, snapshot: SnapshotId) -> None:
         sources = grant.sources
@@ -70,7 +71,7 @@ class FolderBuilder:
             with suppress(Evicted):
                 await self._build(workspace, grant, sources, snapshot, replace=exists)
                 return
-        raise GpubusError("its snapshot does not stay in its host's cache")
+        raise HostFault("its snapshot does not stay in its host's cache")
 
     async def _build(
         self,
@@ -117,4 +118,4 @@ class FolderBuilder:
         except Pruned as error:
             raise Hopeless(f"it needs {files}, but {error}") from None
         except GpubusError as error:
-            raise GpubusError(f"it cannot get {files}: {error}") from None
+            raise kind_of(error)(f"it cannot get {files}: {error}") from None

@@ -9,6 +9,7 @@ job's log, and a cancel, a time limit or a restart of the daemon treats them as 
 """
 
 import contextlib
+import errno
 import hashlib
 import os
 import re
@@ -123,6 +124,8 @@ def with_packages(
     Path(launch.folder, PACKAGES_FILE).write_bytes(bytes(shared))
     script = ""
     if not _take_if_ready(shared):
+        if not os.access(shared.parent, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(shared.parent))
         path = launch.env.get(b"PATH", os.fsencode(os.defpath))
         script += fill_script(
             _INSTALL, launch, venv=shared, path=path, python=host_python(), file=requirements
@@ -141,7 +144,8 @@ def own_copy_in(lease_folder: str) -> str:
 def _take_if_ready(shared: Path) -> bool:
     """Mark a finished environment as used, or have it rebuilt if packages have come or gone.
 
-    Only a job that runs as root, or that lifts the write protection, can cause that.
+    Only a job that runs as root, or that lifts the write protection, can cause that. An environment
+    whose Python has been removed is rebuilt too.
     """
     if shared.is_symlink():  # A job has put it there, and it may lead to another user's.
         shared.unlink()
@@ -151,7 +155,8 @@ def _take_if_ready(shared: Path) -> bool:
     except FileNotFoundError:
         return False
     folders = shared.glob("lib/python*/site-packages")
-    if any(folder.stat().st_mtime_ns > last_used_ns for folder in folders):
+    has_changed = any(folder.stat().st_mtime_ns > last_used_ns for folder in folders)
+    if has_changed or not (shared / "bin/python").exists():
         ready.unlink()
         return False
     os.utime(ready, follow_symlinks=False)

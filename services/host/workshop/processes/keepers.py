@@ -17,13 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from gpubus.home.paths import make_private
-from gpubus.services.host import keeper
 from gpubus.services.host.child_processes import ChildProcesses
 from gpubus.services.host.keeper.protocol import TOKEN_LENGTH, TOKEN_VARIABLE, LaunchSpec
 from gpubus.services.host.keeper.registry import live_keepers
 from gpubus.services.host.workshop.processes.warm import Recipe
+from gpubus.services.host.workshop.self_check import BOOT_SCRIPT
 
-BOOT_SCRIPT = os.path.join(os.path.dirname(keeper.__file__), "boot.py")
 MAX_TEMPLATES = 4
 IDLE_KEEPER_S = 60.0  # The last idle keeper of each kind stays, so that a job need not wait.
 IDLE_TEMPLATE_S = 30 * 60.0
@@ -96,6 +95,7 @@ class KeeperPool:
             if not link.reader.at_eof():
                 return link
             link.close()
+        make_private(self.folder / "keepers")  # Someone may have deleted it.
         ours, theirs = socket.socketpair()
         with theirs:
             forker = template.requests if template else self._fork_server

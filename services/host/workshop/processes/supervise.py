@@ -34,6 +34,7 @@ from gpubus.services.host.records import (
     LeaseRecord,
     StartJob,
 )
+from gpubus.services.host.workshop import start_faults
 from gpubus.services.host.workshop.files.layers import Hopeless
 from gpubus.services.host.workshop.files.layout import Layout
 from gpubus.services.host.workshop.launch import packages
@@ -47,6 +48,10 @@ TEMPLATE_PATIENCE_S = 180.0  # Importing torch from a slow NFS server can take m
 LOST_CLAIM = {"is_lost": True}  # It stands in for a claim that may have been lost with the ledger.
 _RECORDS_LOST = Outcome(
     cause="fault", detail="its host lost its records, so nobody knows whether or how it ran"
+)
+_UNREADABLE = Outcome(
+    cause="fault",
+    detail="its keeper died, and its host cannot read the folder that says whether it ran",
 )
 
 
@@ -130,7 +135,10 @@ class JobSupervisor:
 
     def keeper_of(self, lease: LeaseRecord) -> int | None:
         """Return the pid of the keeper that has claimed the lease, if that keeper is alive."""
-        claim = self._claim_of(lease)
+        try:
+            claim = self._claim_of(lease)
+        except PermissionError:
+            return None
         alive = "pid" in claim and processes.is_alive(claim["pid"], claim["born"])
         return claim["pid"] if alive else None
 
@@ -171,12 +179,20 @@ class JobSupervisor:
         self._tasks[lease.number].add_done_callback(on_done)
 
     async def _run(self, lease: LeaseRecord, grant: LeaseGrant) -> _Ending:
-        """Prepare the job and run it: warm if it asks for that and can be, and otherwise cold."""
         try:
             launch = await self._prepare(lease, grant)
         except (GpubusError, OSError) as error:
-            one_line = str(error).replace("\n", " ").removesuffix(".")
-            return self._fail_to_start(lease, one_line[:1000], isinstance(error, Hopeless))
+            return self._fail_to_start(lease, grant, error)
+        try:
+            return await self._launch(lease, grant, launch)
+        except start_faults.HostFault as error:
+            return self._fail_to_start(lease, grant, error)
+
+    async def _launch(self, lease: LeaseRecord, grant: LeaseGrant, launch: LaunchSpec) -> _Ending:
+        """Run the job: warm if it asks for that and can be, and otherwise cold.
+
+        This raises HostFault only if no keeper has run the job's command, and none will.
+        """
         if grant.spec.warm and not launch.why_cold:
             try:
                 return await self._run_warm(lease, launch)
@@ -187,7 +203,7 @@ class JobSupervisor:
         try:
             return await self._run_in_keeper(lease, launch, recipe=None)
         except Declined as why:
-            return self._fail_to_start(lease, str(why))
+            raise start_faults.HostFault(str(why)) from None
 
     async def _run_warm(self, lease: LeaseRecord, launch: LaunchSpec) -> _Ending:
         launch = warm.warm_launch(launch)
@@ -210,7 +226,8 @@ class JobSupervisor:
             if has_started:
                 self._on_claimed(lease, message["started"], age_s=0)
                 message = await link.receive()
-            keeper_is_idle = bool(message)  # The message is empty if the keeper has died.
+            # The message is empty if the keeper has died.
+            keeper_is_idle = bool(message) and not message.get("is_leaving")
         finally:
             if keeper_is_idle:
                 self._pool.give_back(link, recipe)
@@ -220,8 +237,18 @@ class JobSupervisor:
         if recipe and (message.get("for_good") or never_answered):
             self._pool.retire(recipe)
         if "ended" in message:
-            return _Ending(_outcome_from(message["ended"]))
-        if not has_started and self._layout.folder(lease).read_claim() is None:
+            outcome = _outcome_from(message["ended"])
+            if outcome.is_hosts_fault:
+                raise start_faults.HostFault(outcome.detail)
+            return _Ending(outcome)
+        try:
+            is_claimed = has_started or self._layout.folder(lease).read_claim() is not None
+        except OSError:
+            if "declined" not in message:
+                await kill_orphans(self._pool.children, None, 0.0, self._token_of(lease))
+                return _Ending(_UNREADABLE)
+            is_claimed = False
+        if not is_claimed:
             raise Declined(message.get("declined", "its keeper died before it began"))
         return await self._follow_by_folder(lease, seen_s=uptime_s())
 
@@ -288,9 +315,11 @@ class JobSupervisor:
         )
         return self._end_without_keeper(lease, outcome)
 
-    def _fail_to_start(self, lease: LeaseRecord, why: str, is_hopeless: bool = False) -> _Ending:
-        detail = f"it could not start: {why}"
-        outcome = Outcome(cause="fault", detail=detail, is_hopeless=is_hopeless)
+    def _fail_to_start(
+        self, lease: LeaseRecord, grant: LeaseGrant, error: GpubusError | OSError
+    ) -> _Ending:
+        outcome = start_faults.outcome_of(error, grant)
+        outcome = outcome._replace(is_hopeless=isinstance(error, Hopeless))
         return self._end_without_keeper(lease, outcome)
 
     def _end_without_keeper(self, lease: LeaseRecord, outcome: Outcome) -> _Ending:

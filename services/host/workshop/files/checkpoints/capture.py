@@ -20,6 +20,7 @@ from gpubus.services.host.workshop.files import disk_work
 from gpubus.services.host.workshop.files.checkpoints.sets import Listing
 from gpubus.services.host.workshop.files.copies import transfer
 from gpubus.services.host.workshop.files.copies.from_disk import StoreLink, hashed, upload_files
+from gpubus.services.host.workshop.start_faults import is_disk_full
 
 SPARE_DISK_BYTES = 2**28  # A spool leaves this much, besides the room for the job's next save.
 
@@ -89,7 +90,7 @@ def _fill_spool(capture: Capture, files: list[Entry], abandoned: threading.Event
                 disk_work.copy_into(file.fileno(), capture.top, entry, abandoned, may_grow=is_log)
                 os.utime(file.fileno(), ns=(entry.mtime_ns, entry.mtime_ns))
     except OSError as error:
-        if not disk_work.is_disk_full(error):
+        if not is_disk_full(error):
             raise
         return False
     return True

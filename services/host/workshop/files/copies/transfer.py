@@ -31,6 +31,7 @@ from gpubus.model.errors import GpubusError, Unreachable
 from gpubus.model.units import format_size
 from gpubus.services.host.workshop.files.chunks import Cache, download, read_chunks
 from gpubus.services.host.workshop.files.layers import Layer
+from gpubus.services.host.workshop.start_faults import HostFault
 
 FORMAT = 1
 FILES = b"files"
@@ -154,7 +155,7 @@ def _receive(caller: Caller, user: str, copy: Copy, cache: Cache) -> Operation[L
     except Malformed as error:
         raise GpubusError(f"the copy cannot be used: {error}") from None
     if about.format > FORMAT:
-        raise GpubusError("a later release of gpubus made the copy.\nUpgrade this host.")
+        raise HostFault("a later release of gpubus made the copy.\nUpgrade this host.")
     prefix = FILES + b"/"
     entries = [
         entry._replace(path=entry.path.removeprefix(prefix))

@@ -27,7 +27,7 @@ from gpubus.model.units import format_size
 from gpubus.runtime.driver import Driver
 from gpubus.services.host.workshop.files.data import versions
 from gpubus.services.host.workshop.files.data.versions import Version
-from gpubus.services.host.workshop.files.disk_work import is_disk_full
+from gpubus.services.host.workshop.start_faults import NoRoom, is_disk_full, kind_of
 
 if TYPE_CHECKING:
     from gpubus.services.host.workshop.files.data.download import Download
@@ -168,9 +168,9 @@ class DataSets:
             await download.run(older, make_room, tell)
         except OSError as error:
             if not is_disk_full(error):
-                raise GpubusError(f"cannot write {what} on the host: {error}.") from None
+                raise kind_of(error)(f"cannot write {what} on the host: {error}.") from None
             await self._delete_draft(version)
-            raise GpubusError(
+            raise NoRoom(
                 f"the host's disk has no room for {what}: {error.strerror}.\n"
                 f"Free some space under {self._folder.parent} there, or use another host."
             ) from None
