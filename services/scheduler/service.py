@@ -13,7 +13,7 @@ from gpubus.messages.frames import Frame, JobDone
 from gpubus.model.effects import Core, Effects, LinkUp, warning
 from gpubus.runtime.database import CannotWrite, has_room
 from gpubus.runtime.process import Process
-from gpubus.runtime.reserve import Reserve
+from gpubus.runtime.reserve import RESERVE_BYTES, Reserve
 from gpubus.runtime.shell import Shell
 from gpubus.services.scheduler.core import SchedulerCore
 from gpubus.services.scheduler.disk_full import FullDiskCore
@@ -21,7 +21,6 @@ from gpubus.services.scheduler.journal.sqlite import Journal
 from gpubus.services.scheduler.recovery.evidence_files import EvidenceFiles
 
 RETRY_EVERY_S = 1.0
-_MAKES_ROOM = (JobDone, CancelJobs, Prune)
 
 
 class _Journalled:
@@ -82,9 +81,11 @@ class _Journalled:
         return effects
 
     def _uses_reserve_for(self, events: Sequence[object]) -> bool:
-        bodies = (event.body for event in events if isinstance(event, Frame))
-        is_worth_it = any(isinstance(body, _MAKES_ROOM) for body in bodies)
-        return is_worth_it and self._reserve.give_up_a_piece()
+        """Give up a piece if the events deserve it. Half is kept for commands that make room."""
+        kinds = {type(event.body) for event in events if isinstance(event, Frame)}
+        has_plenty = self._reserve.size_bytes() > RESERVE_BYTES / 2
+        is_deserved = CancelJobs in kinds or Prune in kinds or (JobDone in kinds and has_plenty)
+        return is_deserved and self._reserve.give_up_a_piece()
 
 
 async def serve(process: Process, settings: SchedulerSettings) -> None:

@@ -6,12 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 RESERVE_BYTES = 2 * 2**20
-PIECE_BYTES = 256 * 2**10
+PIECE_BYTES = 128 * 2**10
 REFILL_ABOVE_BYTES = 4 * RESERVE_BYTES
 
 
 class Reserve:
-    """A file with nothing in it, beside a database.
+    """A file that only takes up space, beside a database.
 
     It is given up a piece at a time, just before a write. Whatever filled the disk may still be
     running, and would take all the space that was freed at once.
