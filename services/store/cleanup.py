@@ -18,6 +18,7 @@ from gpubus.bus.calls import RESEND_S
 from gpubus.messages.files import Prune, Pruned, Release, Released, SnapshotId
 from gpubus.messages.frames import Frame
 from gpubus.messages.members import SCHEDULER
+from gpubus.model.ages import Ages
 from gpubus.model.effects import Effects, Send, answer, first_ref
 from gpubus.services.store.changes import LogsDropped, Quotas, Shelf, SnapshotsDropped, Swept
 
@@ -42,8 +43,9 @@ class _Round:
 
 
 class Cleaner:
-    def __init__(self, quotas: Quotas, shelf: Shelf, now_s: float) -> None:
+    def __init__(self, quotas: Quotas, shelf: Shelf, now_s: float, ages: Ages) -> None:
         self._quotas = quotas
+        self._ages = ages
         self._shelf = shelf
         self._refs = count(first_ref(now_s))
         self._rounds: dict[int, _Round] = {}
@@ -76,8 +78,9 @@ class Cleaner:
         under_way = (each.request for each in self._rounds.values() if each.request)
         if any(each.src == frame.src and each.body == prune for each in under_way):
             return Effects()
-        before = now_s - prune.older_than_s
-        self._begin(frame, prune.user, before, min(before, now_s - UPLOADING_S), now_s)
+        before = self._ages.prune_cutoff(prune.older_than_s, now_s)
+        unsealed_before = min(before, self._ages.prune_cutoff(UPLOADING_S, now_s))
+        self._begin(frame, prune.user, before, unsealed_before, now_s)
         if not prune.history:
             return Effects()
         dropped = LogsDropped(
@@ -136,10 +139,12 @@ class Cleaner:
         self._clean_at_s = now_s + self._every_s
         others = (each for ref, each in self._rounds.items() if ref != self._unwanted_round)
         if all(each.request for each in others):
-            self._begin(None, None, now_s - quotas.keep_snapshots_s, now_s - RESUME_WITHIN_S, now_s)
+            unused_before = self._ages.expiry_cutoff(quotas.keep_snapshots_s, now_s)
+            unsealed_before = self._ages.expiry_cutoff(RESUME_WITHIN_S, now_s)
+            self._begin(None, None, unused_before, unsealed_before, now_s)
         old = LogsDropped(
             user=None,
-            written_before=now_s - quotas.keep_logs_s,
+            written_before=self._ages.expiry_cutoff(quotas.keep_logs_s, now_s),
             quota_bytes=quotas.log_quota_bytes,
             only_closed=False,
         )

@@ -7,6 +7,7 @@ from gpubus.messages.files import Prune, PutLog
 from gpubus.messages.frames import Frame, ReadLog
 from gpubus.messages.job_keys import RequestChecked
 from gpubus.model import job_requests
+from gpubus.model.ages import STEADY_CLOCK, Ages
 from gpubus.model.effects import Effects, answer
 from gpubus.model.ownership import refusal_for
 from gpubus.services.store.changes import Quotas, Shelf
@@ -17,8 +18,10 @@ from gpubus.services.store.snapshots import Snapshots
 
 
 class StoreCore:
-    def __init__(self, quotas: Quotas, shelf: Shelf, now_s: float) -> None:
-        self._cleaner = Cleaner(quotas, shelf, now_s)
+    def __init__(
+        self, quotas: Quotas, shelf: Shelf, now_s: float, ages: Ages = STEADY_CLOCK
+    ) -> None:
+        self._cleaner = Cleaner(quotas, shelf, now_s, ages)
         self._snapshots = Snapshots(quotas, shelf, self._cleaner)
         self._data_sets = DataSets(shelf, self._cleaner)
         self._logs = LogCopies(quotas.log_bytes, shelf)

@@ -7,16 +7,19 @@ from functools import partial
 from pathlib import Path
 
 from gpubus.bus.port import Port
+from gpubus.home.clock_log import ClockLog
 from gpubus.home.machine import now_s
 from gpubus.home.network import credentials
 from gpubus.home.settings import StoreSettings
 from gpubus.messages.files import GetChunks, PutLog
 from gpubus.messages.frames import Frame, Refused
+from gpubus.model.ages import Ages
 from gpubus.model.effects import Effects, answer, warning
 from gpubus.runtime.database import FOR_BLOBS, CannotWrite, open_database
 from gpubus.runtime.head_copy.layout import lacks_packs_marker, packs_folder
 from gpubus.runtime.process import Process
 from gpubus.runtime.shell import Shell
+from gpubus.runtime.wall_clock import OnWallClock, has_jumped
 from gpubus.services.store.changes import Quotas
 from gpubus.services.store.core import StoreCore
 from gpubus.services.store.missing_packs import forget_missing_packs
@@ -34,17 +37,20 @@ class _CommittingCore:
     refused. A host's logs and downloads get no answer, so the host sends those again.
     """
 
-    def __init__(self, quotas: Quotas, shelf: SqliteShelf) -> None:
+    def __init__(self, quotas: Quotas, shelf: SqliteShelf, ages: Ages) -> None:
         self._quotas = quotas
         self._shelf = shelf
-        self._core = StoreCore(quotas, shelf, now_s())
+        self._ages = ages
+        self._core = StoreCore(quotas, shelf, now_s(), ages)
 
     def step(self, events: Sequence[object], now_s: float) -> Effects:
+        if has_jumped(events):
+            self._core = StoreCore(self._quotas, self._shelf, now_s, self._ages)
         effects = self._core.step(events, now_s)
         try:
             self._shelf.commit(effects.persist)
         except CannotWrite as error:
-            self._core = StoreCore(self._quotas, self._shelf, now_s)
+            self._core = StoreCore(self._quotas, self._shelf, now_s, self._ages)
             effects = Effects(notes=[warning("disk_full", detail=str(error))])
             message = f"the Store cannot write to its disk: {error}\nFree some space there."
             for frame in events:
@@ -76,9 +82,9 @@ async def serve(process: Process, settings: StoreSettings) -> None:
             notice.unlink()
         shelf = SqliteShelf(db, partial(_room_bytes, path), packs)
         port = Port(credentials(process.home, process.name))
-        core = StandbyServer(
-            _CommittingCore(quotas, shelf), process.home, port.vlan, wake=lambda: shell.wake()
-        )
+        clock_log = ClockLog(process.home.clock_log("store"))
+        store = OnWallClock(_CommittingCore(quotas, shelf, clock_log), clock_log)
+        core = StandbyServer(store, process.home, port.vlan, wake=lambda: shell.wake())
         shell: Shell = Shell(
             core, [port], note=process.note, after_step=lambda: process.announce(port)
         )

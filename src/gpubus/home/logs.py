@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from gpubus.home.lean_imports import import_without
-from gpubus.home.machine import now_s
+from gpubus.home.machine import clock_steps_s, now_s
 from gpubus.home.paths import Home, make_private
+from gpubus.model.ages import JUMP_S
 
 if TYPE_CHECKING:
     from gpubus.home.log_lines import LineRenderer
@@ -92,7 +93,12 @@ class Log:
     def write_all(self, events: Iterable[tuple[Level, str, float, Mapping[str, object]]]) -> None:
         """Log events, each given as its level, name, time and fields, in one write."""
         render = self._renderer.render
-        lines = [render(level, name, {"t": at_s, **fields}) for level, name, at_s, fields in events]
+        steps_s = clock_steps_s()
+        shift_s = steps_s if abs(steps_s) > JUMP_S else 0.0  # The log follows a corrected clock.
+        lines = [
+            render(level, name, {"t": at_s + shift_s, **fields})
+            for level, name, at_s, fields in events
+        ]
         self._file.append(("\n".join(lines) + "\n").encode())
 
     def debug(self, event: str, **fields: object) -> None:

@@ -31,6 +31,19 @@ def now_s() -> float:
     return _UNIX_OFFSET_S + time.clock_gettime(_STEADY)
 
 
+def clock_steps_s() -> float:
+    """Return how far the wall clock has been set forward since this process started."""
+    steps_s = time.time() - now_s()
+    # A pause between the two readings looks like a step back, and seldom comes twice running.
+    return steps_s if steps_s > -1 else max(steps_s, time.time() - now_s())
+
+
+def seconds_since_boot() -> float | None:
+    """Return the kernel's own count, or None on a system that does not show it."""
+    line = _first_line("/proc/uptime")
+    return float(line.split()[0]) if line else None
+
+
 def as_uptime(instant_s: float) -> float:
     """Convert an instant of `now_s` to the clock that all processes of this boot share."""
     return instant_s - _UNIX_OFFSET_S

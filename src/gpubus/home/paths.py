@@ -134,6 +134,10 @@ class Home(NamedTuple):
     def hosts(self) -> Path:
         return self.state / "hosts"
 
+    def clock_log(self, part: str) -> Path:
+        """Return the file in which a part of the head remembers how the clock has run."""
+        return self.state / "clocks" / f"{part}.json"
+
     def node_key(self, name: str) -> Path:
         return self.state / "keys" / f"{name}.key"
 

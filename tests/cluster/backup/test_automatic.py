@@ -9,6 +9,7 @@ from gpubus.cluster.doctor import head
 from gpubus.cluster.local.backup_timer import EVERY_S, FIRST_AFTER_S, BackupTimer
 from gpubus.home.backups import Backup, backup_path, own_backups
 from gpubus.model.errors import GpubusError
+from support.clocks import YEAR_S, has_run_for
 from support.head_files import add_jobs, new_head, root_page, zero_page
 
 
@@ -31,14 +32,16 @@ def finding(home, check):
 def test_a_month_of_hourly_backups_thins_to_the_newest_and_one_a_day():
     kept = []
     for hour in range(30 * 24 + 11):
-        kept = worth_keeping([Backup(hour * 3600, Path(str(hour))), *kept], hour * 3600)
+        now = hour * 3600
+        kept = worth_keeping([Backup(now, Path(str(hour))), *kept], now - 7 * DAY_S, now)
     ages_h = [hour - int(each.path.name) for each in kept]
     assert ages_h == [0, 1, 2, 3, *range(10, 7 * 24, 24)]
-    assert worth_keeping(kept, 400 * DAY_S) == kept[:1]
+    assert worth_keeping(kept, 393 * DAY_S, 400 * DAY_S) == kept[:1]
 
 
 def test_a_backup_is_made_only_after_a_change_and_old_ones_go(home, monkeypatch):
     too_old = old_backup(home, 8 * DAY_S)
+    has_run_for(home.clock_log("backups"), 8 * DAY_S)
     later = time.time() + 5  # Names have whole seconds, and the head was written in this one.
     monkeypatch.setattr(time, "time", lambda: later)
     made = back_up_if_changed(home)
@@ -48,6 +51,18 @@ def test_a_backup_is_made_only_after_a_change_and_old_ones_go(home, monkeypatch)
     monkeypatch.undo()
     add_jobs(home, 1)
     assert back_up_if_changed(home)
+
+
+@pytest.mark.parametrize("jump_s", [YEAR_S, -YEAR_S])
+def test_a_jump_of_the_clock_deletes_no_backup(home, monkeypatch, jump_s):
+    young = [old_backup(home, days * DAY_S) for days in (1, 2, 6)]
+    has_run_for(home.clock_log("backups"), 30 * DAY_S)
+    wrong = time.time() + jump_s
+    monkeypatch.setattr(time, "time", lambda: wrong)
+    made = back_up_if_changed(home)
+    monkeypatch.undo()
+    back_up_if_changed(home)
+    assert all(path.exists() for path in young) and (made is None or made.path.exists())
 
 
 def test_a_damaged_journal_replaces_no_backup_and_the_doctor_says_so(home):

@@ -5,6 +5,7 @@
     work/USER/JOB.ATTEMPT/    a snapshot job's files and outputs: see workspace.py
     cache/USER/               the chunks of snapshots and copies
     checkpoints/USER/         checkpoints on their way to the Store: see checkpoints/copier.py
+    clock.json                how the clock that dates all these has run: see home/clock_log.py
     data/                     data sets: see data/sets.py
     envs/USER/                the virtual environments for `--requirements`
     homes/USER/, tmp/USER/    the HOME and the TMPDIR of the user's confined jobs
@@ -16,9 +17,11 @@ import asyncio
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from gpubus.home.clock_log import ClockLog
 from gpubus.messages.copies import Folder
 from gpubus.model.errors import GpubusError
 from gpubus.services.host.keeper.folder import LeaseFolder
@@ -58,6 +61,10 @@ class Layout:
     def __init__(self, top: Path) -> None:
         self.top = top
         self._locks = WeakValueDictionary[Path, asyncio.Lock]()
+
+    @cached_property
+    def clock_log(self) -> ClockLog:
+        return ClockLog(self.top / "clock.json")
 
     def folder(self, lease: LeaseRecord) -> LeaseFolder:
         return lease_folder(self.top, lease.user, lease.job_id, lease.number)

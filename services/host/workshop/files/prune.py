@@ -57,7 +57,7 @@ class Pruner:
 
     async def prune(self, request: Prune) -> Pruned:
         user = request.user or ALL_USERS
-        before = time.time() - request.older_than_s
+        before = self._layout.clock_log.prune_cutoff(request.older_than_s, time.time())
         workspaces, unfetched = await self._old_workspaces(
             user,
             before,
@@ -71,21 +71,27 @@ class Pruner:
             doomed += await self._old_logs(user, before, request.needed)
         data_bytes = await self._data_sets.prune(request.user, before)
         if any(lease.has_snapshot for lease in self._running):
-            before = min(before, time.time() - IN_USE_S)
+            before = min(before, self._in_use_since())
         freed_bytes = await self._remove(doomed, user, cache_limit_bytes=0, used_before=before)
         return Pruned(freed_bytes=freed_bytes + data_bytes, jobs=0, unfetched=unfetched)
 
     async def expire(self) -> None:
         """Apply the host's settings `keep_fetched`, `keep_logs` and `cache_limit`."""
         facts = self._facts
-        now = time.time()
-        fetched_before = -inf if facts.keep_fetched_s is None else now - facts.keep_fetched_s
+        fetched_before = self._cutoff(facts.keep_fetched_s)
         doomed, _ = await self._old_workspaces(ALL_USERS, fetched_before, is_expiry=True)
         doomed += await self._old_temporary_files(ALL_USERS, fetched_before)
         if facts.keep_logs_s is not None:
-            doomed += await self._old_logs(ALL_USERS, now - facts.keep_logs_s)
-        await self._remove(doomed, ALL_USERS, facts.cache_limit_bytes, used_before=now - IN_USE_S)
+            doomed += await self._old_logs(ALL_USERS, self._cutoff(facts.keep_logs_s))
+        await self._remove(doomed, ALL_USERS, facts.cache_limit_bytes, self._in_use_since())
         await self._data_sets.make_room()
+
+    def _cutoff(self, keep_s: float | None) -> float:
+        """Return the time before which a file has been kept for long enough. None is for ever."""
+        return -inf if keep_s is None else self._layout.clock_log.expiry_cutoff(keep_s, time.time())
+
+    def _in_use_since(self) -> float:
+        return self._layout.clock_log.prune_cutoff(IN_USE_S, time.time())
 
     async def _remove(
         self, doomed: list[Path], user: str, cache_limit_bytes: int, used_before: float
@@ -117,11 +123,12 @@ class Pruner:
         busy = {self._layout.workspace(lease).path for lease in self._running}
         busy |= self._busy_workspaces()
         needed = merged([*needed, *self.needed])
+        stale_before = self._layout.clock_log.prune_cutoff(STALE_DRAFT_S, time.time())
         doomed = []
         kept_ids = set()
         for path, changed_at in found:
             if path.name.startswith(DRAFT):
-                if changed_at < time.time() - STALE_DRAFT_S:
+                if changed_at < stale_before:
                     doomed.append(path)
                 continue
             if path in busy or changed_at > before:

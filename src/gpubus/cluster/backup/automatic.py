@@ -21,6 +21,7 @@ from gpubus.cluster.backup.make import (
 )
 from gpubus.cluster.local.journal_repair import HOW_TO_SALVAGE, find_damage
 from gpubus.home.backups import Backup, backup_path, own_backups
+from gpubus.home.clock_log import ClockLog
 from gpubus.home.files import read_record, write_record
 from gpubus.home.paths import Home, make_private
 from gpubus.messages.records import Finite, Record
@@ -75,9 +76,12 @@ def has_changed_since(home: Home, backup: Backup) -> bool:
     return True
 
 
-def worth_keeping(backups: list[Backup], now: float) -> list[Backup]:
-    """Return those of the backups, given newest first, that are to stay."""
-    young = [each for each in backups if abs(now - each.made_at) < KEEP_S]
+def worth_keeping(backups: list[Backup], since_at: float, until_at: float) -> list[Backup]:
+    """Return those of the backups, given newest first, that are to stay.
+
+    The two dates are the lowest and the highest that the clock has shown in the last week.
+    """
+    young = [each for each in backups if since_at < each.made_at <= until_at]
     first_of_each_day = {each.made_at // DAY_S: each for each in young}
     kept = {*backups[:1], *young[:RECENT_KEPT], *first_of_each_day.values()}
     return [each for each in backups if each in kept]
@@ -108,7 +112,9 @@ def _back_up(home: Home, folder: Path) -> Backup | None:
 
 def _thin(home: Home) -> None:
     backups = own_backups(home)
-    kept = worth_keeping(backups, time.time())
+    clock_log = ClockLog(home.clock_log("backups"))
+    since_at = clock_log.expiry_cutoff(KEEP_S, time.time())
+    kept = worth_keeping(backups, since_at, clock_log.latest(KEEP_S))
     most_bytes = MOST_OF_THE_DISK * shutil.disk_usage(home.backups).total
     while len(kept) > 1 and sum(each.path.stat().st_size for each in kept) > most_bytes:
         kept.pop()
