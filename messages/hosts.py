@@ -81,6 +81,7 @@ class Inventory(Record, frozen=True, kw_only=True):
     # Set if `ledger` has taken the place of a lost one: the id of the first ledger of that line.
     # The beacon's leases are then those that the host has adopted, and no other job of its runs.
     first_ledger: str = ""
+    has_cgroups: bool | None = None  # Each job's memory is counted by a cgroup. None is unknown.
 
     def known_level(self) -> int:
         return max(self.level, self.full_level)
@@ -154,6 +155,7 @@ class HostView(Record, frozen=True, kw_only=True):
     address: str = ""
     disk_free_bytes: Natural | None = None  # This field and the next are as in Health.
     memory_free_bytes: Natural | None = None
+    has_cgroups: bool | None = None  # As in Inventory.
 
     def condition(self) -> str:
         """Return the state as people are shown it."""

@@ -31,18 +31,25 @@ class Outputs(Record, frozen=True, kw_only=True):
 
 
 class Usage(Record, frozen=True, kw_only=True):
-    """What a job has been seen to do on its GPUs. None is unknown."""
+    """What a job has been seen to do with its GPUs and its host's memory. None is unknown."""
 
     peak_gpu_memory_bytes: Natural | None = None  # On any one of them.
     mean_utilization: Finite | None = None  # From 0 to 1.
     warning: str | None = None  # It took what is not its own, or left its GPU idle.
+    peak_memory_bytes: Natural | None = None  # Of all one rank's processes together.
 
     def merged(self, other: "Usage | None") -> "Usage":
         """Combine two ranks' usage. A gang is described by the rank that used the most memory."""
         if other is None:
             return self
-        fuller = max(self, other, key=lambda usage: usage.peak_gpu_memory_bytes or 0)
-        return fuller._replace(warning=self.warning or other.warning)
+        fuller = max(self, other, key=Usage._gpu_weight)
+        peaks = [each.peak_memory_bytes for each in (self, other) if each.peak_memory_bytes]
+        return fuller._replace(
+            warning=self.warning or other.warning, peak_memory_bytes=max(peaks, default=None)
+        )
+
+    def _gpu_weight(self) -> tuple[int, bool]:
+        return self.peak_gpu_memory_bytes or 0, self.mean_utilization is not None
 
 
 class Metrics(Record, frozen=True, kw_only=True):
@@ -80,6 +87,10 @@ class Outcome(Record, frozen=True, kw_only=True):
     checkpoint_problem: str | None = None  # Why what it last saved has not been copied.
     # With the cause `returned`: the job could not start, and its host is to blame.
     is_hosts_fault: bool = False
+    # From a keeper to its host: as the job failed, the kernel killed a process for want of memory.
+    # That process was the job's own, or may have been anybody's.
+    oom_kill: Literal["own", "nearby"] | None = None
+    took_too_much_memory: bool = False  # That is why it failed, so its host is not to blame.
 
     def is_success(self) -> bool:
         return self.cause == "exited" and self.exit_code == 0

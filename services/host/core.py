@@ -9,6 +9,7 @@ to the part that deals with it, and sends the beacon:
     Gates          holds a lease back until its gang is ready and it has a term
     GpuSlots       whether a lease fits on the GPUs
     UsageMonitor   warns or stops a job that misuses a GPU
+    MemoryMonitor  warns a job that passes its --memory, and stops it when memory runs short
     Reporter       tells the scheduler of starts and ends
     HeadMemory     keeps the scheduler's mark and roster, and tells it the history of the leases
 
@@ -36,6 +37,7 @@ from gpubus.services.host.leases.deferred_writes import DeferredWrites
 from gpubus.services.host.leases.gates import Gates
 from gpubus.services.host.leases.head_memory import HeadMemory, LedgerArchive
 from gpubus.services.host.leases.intake import Intake
+from gpubus.services.host.leases.memory import MemoryMonitor
 from gpubus.services.host.leases.reporting import Reporter
 from gpubus.services.host.records import OWN_PLACE, AdoptJob, LeaseRecord, Spent, StopJob
 
@@ -71,7 +73,11 @@ class HostCore:
         self._to_adopt = list(self.leases.running.values())
         self._gates = Gates(self.leases.running)
         self._slots = GpuSlots(inventory.gpus, self.leases.running)
-        self._monitor = UsageMonitor(self.leases, self._slots, tolerance or Tolerance())
+        tolerance = tolerance or Tolerance()
+        self._monitor = UsageMonitor(self.leases, self._slots, tolerance)
+        self._memory_monitor = MemoryMonitor(
+            self.leases, offered_bytes=inventory.memory_bytes, longest_grace_s=tolerance.overuse_s
+        )
         self._deferred_writes = DeferredWrites()
         ended = (lease for lease in stored_leases if lease.outcome)
         self._reporter = Reporter(ended, self._deferred_writes)
@@ -121,6 +127,7 @@ class HostCore:
             else:
                 effects += self._on_local_event(event, now_s)
         effects += self._on_time(now_s)
+        effects.act = self._memory_monitor.with_scores(effects.act)
         if memory.has_requests():
             effects.wake_at_s = now_s
         if effects.persist or memory.has_requests() or now_s >= self._deferred_writes.due_s():
@@ -192,6 +199,10 @@ class HostCore:
             case records.StraysSampled(pids=pids) if pids != self._intake.stray_pids:
                 self._intake.on_strays_sampled(pids)
                 self._beacon_now = True
+            case records.MemoryRoom():
+                self._memory_monitor.on_room(event)
+            case records.MemorySampled():
+                return self._on_memory_sampled(event, now_s)
             case records.RoomSampled():
                 self._room = event
             case records.Located(address=address):
@@ -241,9 +252,8 @@ class HostCore:
 
     def _on_exit(self, event: records.JobExited, now_s: float) -> Effects:
         lease = self.leases.on_job_exited(event.number, now_s)
-        outcome = event.outcome
-        if usage := self._monitor.usage_of(lease):
-            outcome = outcome._replace(usage=usage)
+        gpu_usage = self._monitor.usage_of(lease)
+        outcome = self._memory_monitor.on_exit(lease, event.outcome, gpu_usage)
         self._gates.forget(lease.number)
         self._monitor.forget(lease.number)
         outcome = verdicts.final_outcome(lease, outcome, self._inventory.boot, self._intake.closing)
@@ -255,6 +265,13 @@ class HostCore:
         effects = self._monitor.on_sample(event.footprints, now_s, may_save=may_save)
         effects += self._monitor.warn_of_faults(event.use)
         if has_changed_much or effects.notes:  # Each note is of a job that was warned or stopped.
+            self._beacon_now = True
+        return effects
+
+    def _on_memory_sampled(self, event: records.MemorySampled, now_s: float) -> Effects:
+        may_save = not self._intake.check.is_disk_full
+        effects = self._memory_monitor.on_sample(event, now_s, may_save=may_save)
+        if effects.notes:  # Each note is of a job that was warned or stopped.
             self._beacon_now = True
         return effects
 
@@ -348,7 +365,7 @@ class HostCore:
             cpus=lease.cpus,
             memory_bytes=lease.memory_bytes,
             time_s=lease.time_s,
-            usage=self._monitor.usage_of(lease),
+            usage=self._memory_monitor.usage_with_memory(lease, self._monitor.usage_of(lease)),
             metrics=progress.metrics if progress else None,
             checkpoint_problem=progress.checkpoint_problem if progress else None,
         )

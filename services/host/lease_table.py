@@ -71,14 +71,19 @@ class LeaseTable:
         """Record that the host is stopping the job, because its keeper has missed a new limit."""
         return self._change(number, verdict=Outcome(cause="time_limit"))
 
-    def on_overuse(self, number: int, detail: str, longest_grace_s: float) -> LeaseRecord:
-        """Record that the host is stopping the job for using too much GPU memory."""
+    def on_overuse(
+        self, number: int, detail: str, longest_grace_s: float, *, of_ram: bool = False
+    ) -> LeaseRecord:
+        """Record that the host is stopping the job for using too much of a GPU's memory or RAM."""
         return self._change(
             number,
-            verdict=Outcome(cause="fault", detail=detail),
+            verdict=Outcome(cause="fault", detail=detail, took_too_much_memory=of_ram),
             grace_s=min(self._running[number].grace_s, longest_grace_s),
             amended=True,
         )
+
+    def on_peak_memory(self, number: int, peak_bytes: int) -> LeaseRecord:
+        return self._change(number, peak_memory_bytes=peak_bytes)
 
     def on_job_exited(self, number: int, now_s: float) -> LeaseRecord:
         """Remove the lease, which frees its GPUs, and return its last record."""

@@ -5,8 +5,25 @@ Each is the least of what the machine has, what its cgroups allow, and what a Sl
 
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
+
+from gpubus.services.host.keeper.cgroups import read_counters
+from gpubus.services.host.records import MemoryRoom
+
+_LIMIT_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")  # The last is version 1's.
+# In memory.stat, what the kernel can take back. Version 1 has its own names.
+_RECLAIMABLE = ("active_file", "inactive_file", "slab_reclaimable")
+_RECLAIMABLE_V1 = ("total_active_file", "total_inactive_file")
+
+
+class Charge(NamedTuple):
+    """The memory that is charged to a cgroup."""
+
+    total_bytes: int
+    held_bytes: int  # The part that the kernel cannot take back.
 
 
 def usable_cpus(root: Path = Path("/"), env: Mapping[str, str] = os.environ) -> int:
@@ -33,11 +50,33 @@ def usable_memory_bytes(root: Path = Path("/"), env: Mapping[str, str] = os.envi
     return min(limit for limit in limits if limit)
 
 
-def available_memory_bytes(root: Path = Path("/")) -> int | None:
-    """Return how much memory new jobs could take without swapping, if the kernel says."""
-    for line in _text(root / "proc/meminfo").splitlines():
-        if line.startswith("MemAvailable:"):
-            return int(line.split()[1]) * 1024
+def memory_room(root: Path = Path("/")) -> MemoryRoom:
+    """Return how much memory the kernel lets our jobs have, and how much more they could take.
+
+    That is the tightest of the machine and of each cgroup above this process, such as a container's
+    or a Slurm job's.
+    """
+    total_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    found = re.search(r"^MemAvailable:\s+(\d+)", _text(root / "proc/meminfo"), re.MULTILINE)
+    available_bytes = int(found[1]) * 1024 if found else total_bytes
+    physical_bytes = total_bytes
+    for group in _cgroups(root, "memory"):
+        limits = [_parse_limit(word) for name in _LIMIT_FILES for word in _words(group / name)]
+        limit_bytes = min(filter(None, limits), default=physical_bytes)
+        if limit_bytes < physical_bytes and (charge := charge_of(group)):
+            total_bytes = min(total_bytes, limit_bytes)
+            available_bytes = min(available_bytes, max(limit_bytes - charge.held_bytes, 0))
+    return MemoryRoom(total_bytes=total_bytes, available_bytes=available_bytes)
+
+
+def charge_of(group: Path | str) -> Charge | None:
+    """Return what is charged to the cgroup in that folder, or None if it counts no memory."""
+    for name, reclaimable in (("current", _RECLAIMABLE), ("usage_in_bytes", _RECLAIMABLE_V1)):
+        if words := _words(Path(group, f"memory.{name}")):
+            total_bytes = int(words[0])
+            counters = read_counters(f"{group}/memory.stat")
+            reclaimable_bytes = sum(counters.get(key, 0) for key in reclaimable)
+            return Charge(total_bytes, held_bytes=max(total_bytes - reclaimable_bytes, 0))
     return None
 
 

@@ -78,6 +78,7 @@ class LeaseRecord(Record, frozen=True, kw_only=True):
     has_sources: bool = False  # Its folder has more in it than its snapshot.
     data: tuple[DataSet, ...] = ()
     checkpoint: CheckpointPlan | None = None
+    peak_memory_bytes: Natural = 0  # As last saved for the next daemon, or 0 if none has been.
 
     @classmethod
     def of(cls, grant: LeaseGrant, boot: str, place: str) -> "LeaseRecord":
@@ -242,6 +243,34 @@ class JobExited(Record, frozen=True, kw_only=True):
     age_s: Finite = 0.0  # How long ago the job ended.
 
 
+class JobMemory(Record, frozen=True, kw_only=True):
+    """How much memory one job holds."""
+
+    number: Natural
+    used_bytes: Natural
+    largest_process_bytes: Natural
+
+
+class MemorySampled(Record, frozen=True, kw_only=True):
+    """One workshop has measured these jobs."""
+
+    jobs: tuple[JobMemory, ...]
+
+
+class MemoryRoom(NamedTuple):
+    """This is how much memory there is for jobs, and how much of it they could still take."""
+
+    total_bytes: int
+    available_bytes: int
+
+    def reserve_bytes(self) -> int:
+        """Return the least that may be available before memory counts as short."""
+        return min(self.total_bytes // 20, 2 * 2**30)
+
+    def is_short(self) -> bool:
+        return self.available_bytes < self.reserve_bytes()
+
+
 class Footprint(NamedTuple):
     """What one lease is doing on one GPU, which may not be its own. None means unknown."""
 
@@ -303,6 +332,12 @@ class Located(NamedTuple):
 class StartJob(Record, frozen=True, kw_only=True):
     lease: LeaseRecord
     grant: LeaseGrant
+    oom_score: Natural = 0  # See leases/memory.py. With 0, the job is as the workshop is.
+
+
+class SetOomScore(Record, frozen=True, kw_only=True):
+    lease: LeaseRecord
+    oom_score: Natural
 
 
 class StopJob(Record, frozen=True, kw_only=True):
@@ -350,5 +385,5 @@ class DeliverToJob(NamedTuple):
     frame: Frame
 
 
-Work = StartJob | StopJob | AdoptJob | AmendJob | UpdateGate | RenewTerm | ServeFrame
+Work = StartJob | StopJob | AdoptJob | AmendJob | UpdateGate | RenewTerm | SetOomScore | ServeFrame
 Action = Work | CheckPaths

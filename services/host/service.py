@@ -37,7 +37,7 @@ from gpubus.services.host.gpus.devices import Devices
 from gpubus.services.host.gpus.monitor import Tolerance
 from gpubus.services.host.gpus.nvml_process import NvmlProcess
 from gpubus.services.host.job_gateway import JobGateway
-from gpubus.services.host.keeper import processes
+from gpubus.services.host.keeper import cgroups, processes
 from gpubus.services.host.keeper.registry import live_keepers
 from gpubus.services.host.ledger_loss.guard import GuardedLedger
 from gpubus.services.host.ledger_loss.strays import StrayJobs
@@ -240,6 +240,7 @@ class HostDaemon:
             memory_bytes=settings.memory or self._usable_memory_bytes,
             lines_up=True,  # It takes leases that are granted ahead.
             version=gpubus.__version__,
+            has_cgroups=cgroups.delegated_tree() is not None,
         )
         return HostCore(
             settings.name,
@@ -305,9 +306,10 @@ class HostDaemon:
 
     def _check_room(self) -> None:
         """Tell the core how much disk and memory are free, and whether jobs can start."""
-        memory_bytes = machine_limits.available_memory_bytes()
-        if memory_bytes is not None:  # A container or a Slurm job has less than the machine has.
-            memory_bytes = min(memory_bytes, self._usable_memory_bytes)
+        memory_room = machine_limits.memory_room()
+        self._shell.post(memory_room)
+        # A Slurm job may have been given less than any cgroup enforces.
+        memory_bytes = min(memory_room.available_bytes, self._usable_memory_bytes)
         others = filter(os.path.isdir, self._job_folders[1:])
         disk_bytes = min(shutil.disk_usage(each).free for each in (self._pool.folder, *others))
         self._shell.post(records.RoomSampled(disk_bytes, memory_bytes))
@@ -400,6 +402,8 @@ class HostDaemon:
         """
         if isinstance(event, records.JobExited) and not event.outcome.is_success():
             self._check_itself()
+        if isinstance(event, records.MemorySampled):  # The core weighs the two together.
+            self._shell.post(machine_limits.memory_room())
         if isinstance(event, records.JobExited) and self._may_be_a_gpus_fault(event):
             self._failures.append(_Failure(event, now_s()))
             self._has_failures.set()

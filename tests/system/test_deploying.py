@@ -191,7 +191,8 @@ def test_systemd_accepts_the_units(way, tmp_path):
         return result.stdout + result.stderr
 
     for name in ("shipped.service", "written.service"):
-        assert name not in verify(name)
+        complaints = [line for line in verify(name).splitlines() if name in line]
+        assert all("DelegateSubgroup" in line for line in complaints)  # It is new in systemd 254.
     as_read = verify("written.service", SYSTEMD_LOG_LEVEL="debug")
     assert f"ConditionPathExists: {entry.script} " in as_read
 

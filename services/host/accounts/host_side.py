@@ -231,6 +231,9 @@ class RemoteWorkshop:
                 self._host_link.post(message)
             case JobProgressed(number=number) if number in self.running and _fits_a_beacon(message):
                 self._host_link.post(message)
+            case records.MemorySampled(jobs=jobs):
+                own_jobs = tuple(job for job in jobs if job.number in self.running)
+                self._host_link.post(records.MemorySampled(jobs=own_jobs))
             case JobStarted(number=number) | RankReady(number=number) if number in self.running:
                 if isinstance(message, JobStarted):
                     self._keeper_pids[number] = message.keeper

@@ -45,11 +45,13 @@ RECORD_OF_KIND: dict[str, type[Record]] = {
     "Amend": records.AmendJob,
     "Steer": records.UpdateGate,
     "Renew": records.RenewTerm,
+    "SetOomScore": records.SetOomScore,
     "KeepFolders": KeepFolders,
     # From the runner to the host.
     "JobStarted": records.JobStarted,
     "JobExited": records.JobExited,
     "JobProgressed": records.JobProgressed,
+    "MemorySampled": records.MemorySampled,
     "RankReady": records.RankReady,
     "RunnerState": RunnerState,
     # In both directions.

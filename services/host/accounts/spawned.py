@@ -24,6 +24,7 @@ from gpubus.home.files import locked
 from gpubus.home.paths import make_private
 from gpubus.services.host.accounts.runner_side import REPORT_EVERY_S, ServedHost
 from gpubus.services.host.child_processes import ChildProcesses
+from gpubus.services.host.keeper import cgroups
 from gpubus.services.host.keeper.cold import Spawner
 from gpubus.services.host.keeper.template import fork_keepers
 from gpubus.services.host.workshop.files.data import download  # noqa: F401  # And so would this.
@@ -34,7 +35,9 @@ def main() -> None:
     name, folder, boot_script = sys.argv[1:]
     host_socket = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    _become(pwd.getpwnam(name), Path(folder))
+    account = pwd.getpwnam(name)
+    cgroups.delegate_to_account(name, account.pw_uid)
+    _become(account, Path(folder))
     make_private(Path(folder, "keepers"))
     ours, theirs = socket.socketpair()
     if (fork_server_pid := os.fork()) == 0:

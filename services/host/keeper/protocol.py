@@ -45,6 +45,8 @@ class LaunchSpec(NamedTuple):
     threads: int = 0  # Set when every thread variable is gpubus's own default.
     ulimits: dict[str, int] | None = None  # Soft limits. The rest are the keeper's own.
     rules: Rules | None = None  # For a confined job.
+    oom_score: int = 0  # How far its `oom_score_adj` is above the keeper's.
+    memory_ceiling_bytes: int | None = None  # For the keeper's cgroup, if it has one.
 
     def encode(self) -> bytes:
         # Latin-1 maps every byte to a character and back, whatever the two locales are.

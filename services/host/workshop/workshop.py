@@ -13,6 +13,8 @@ A job goes through the workshop's three packages in turn:
 3. `files/` follows the job's metrics, serves its logs and outputs, copies its logs, checkpoints and
    folder to the Store, and at last prunes them all.
 
+While the job runs, `memory/` measures it.
+
 A workshop can be closed or killed at any moment. Keepers outlive it, and each lease's folder holds
 all that the next workshop needs in order to adopt the job.
 """
@@ -28,6 +30,7 @@ from typing import NamedTuple
 from gpubus.bus.calls import Caller
 from gpubus.home.folders import remove_tree
 from gpubus.messages.copies import KeepFolders
+from gpubus.messages.frames import LeaseGrant
 from gpubus.messages.outcomes import Outcome, Start
 from gpubus.model.effects import Send
 from gpubus.runtime.driver import Driver
@@ -37,7 +40,7 @@ from gpubus.services.host.account_names import account_name
 from gpubus.services.host.keeper import processes
 from gpubus.services.host.keeper.folder import uptime_s
 from gpubus.services.host.keeper.logfiles import size_of
-from gpubus.services.host.keeper.protocol import CANCEL_SIGNAL
+from gpubus.services.host.keeper.protocol import CANCEL_SIGNAL, LaunchSpec
 from gpubus.services.host.keeper.supervise import TERM_OVER
 from gpubus.services.host.records import JobExited, JobProgressed, JobStarted, LeaseRecord
 from gpubus.services.host.workshop import self_check
@@ -60,6 +63,7 @@ from gpubus.services.host.workshop.launch import environments
 from gpubus.services.host.workshop.launch.job_folder import FolderBuilder
 from gpubus.services.host.workshop.launch.launch_specs import LaunchSpecBuilder
 from gpubus.services.host.workshop.launch.prepare import Preparer
+from gpubus.services.host.workshop.memory.sampler import MemorySampler
 from gpubus.services.host.workshop.processes.finishers import read_finishers
 from gpubus.services.host.workshop.processes.keepers import KeeperPool
 from gpubus.services.host.workshop.processes.supervise import JobSupervisor
@@ -107,10 +111,11 @@ class Workshop:
             folders=FolderBuilder(self._layout, downloads, facts.name),
             post=host_link.post,
         )
+        self._memory = MemorySampler(host_link.post)
         self._supervisor = JobSupervisor(
             pool=pool,
             layout=self._layout,
-            prepare=self._preparer.prepare,
+            prepare=self._prepare,
             token_of=self._builder.token,
             post=self._on_job_event,
         )
@@ -148,6 +153,7 @@ class Workshop:
         self._ending: set[int] = set()  # The ended leases whose outputs are being counted.
         self._tasks = Tasks()
         self._tasks.start("metrics", self._metrics.run())
+        self._tasks.start("memory", self._memory.run())
         self._tasks.start("tidy", self._keep_tidy())
         self._tasks.start("expire", self._keep_expiring())
         strays = (pid for pid, born in facts.stray_keepers if processes.is_alive(pid, born))
@@ -160,6 +166,7 @@ class Workshop:
     def close(self) -> None:
         """Stop working. The jobs go on, and the next workshop in this folder adopts them."""
         self._supervisor.close()
+        self._memory.close()
         self._uploader.close()
         self._copiers.close()
         self._copy_server.close()
@@ -174,6 +181,7 @@ class Workshop:
             case records.StartJob(lease=lease) | records.AdoptJob(lease=lease):
                 self.running[lease.number] = lease
                 self._preparer.expect(lease)
+                self._memory.expect(action)
                 if isinstance(action, records.AdoptJob):  # After a reboot, no start is posted.
                     self._metrics.follow(lease.number, self._layout.folder(lease).path)
                 if lease.folder:
@@ -186,6 +194,8 @@ class Workshop:
             case records.AmendJob(lease=lease, notice=notice) if lease.number in self.running:
                 self.running[lease.number] = lease
                 self._supervisor.amend(lease, notice)
+            case records.SetOomScore(lease=lease, oom_score=oom_score):
+                self._memory.set_score(lease.number, oom_score)
             case records.UpdateGate():
                 self._preparer.steer(action)
             case records.RenewTerm(lease=lease, until_s=until_s):
@@ -200,17 +210,22 @@ class Workshop:
     def keep_folders(self, keep: KeepFolders) -> None:
         self._pruner.needed = keep.job_ids
 
+    async def _prepare(self, lease: LeaseRecord, grant: LeaseGrant) -> LaunchSpec:
+        launch = await self._preparer.prepare(lease, grant)
+        return self._memory.complete_launch(lease.number, launch)
+
     def _on_job_event(self, event: JobStarted | JobExited) -> None:
         lease = self.running[event.number]
         log = Log(lease.user, lease.job_id, lease.number)
         if isinstance(event, JobStarted):
+            self._memory.on_started(event)
             if not lease.synthetic:
                 self._uploader.follow(log)
                 self._metrics.follow(lease.number, self._layout.folder(lease).path)
                 self._copiers.on_started(lease)
             self._host_link.post(event._replace(start=self._complete_start(lease, event.start)))
             return
-        outcome = self._complete_outcome(lease, event.outcome)
+        outcome = self._complete_outcome(lease, self._memory.finish(lease, event.outcome))
         event = event._replace(outcome=outcome)
         self._fenced.discard(lease.number)
         self._preparer.release(lease)
@@ -359,6 +374,7 @@ class Workshop:
         while True:
             await asyncio.sleep(TIDY_EVERY_S)
             self._pool.tidy()
+            self._memory.tidy()
             self._copy_server.tidy()
 
     async def _keep_expiring(self) -> None:

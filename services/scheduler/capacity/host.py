@@ -457,6 +457,7 @@ class Host:
             address=inventory.address,
             disk_free_bytes=health.disk_free_bytes,
             memory_free_bytes=health.memory_free_bytes,
+            has_cgroups=inventory.has_cgroups,
         )
 
 

@@ -147,10 +147,11 @@ class HostHealth:
         if run_s is None:
             run_s = 0.0 if job.started_at is None else now_s - job.started_at
         has_failed = outcome.cause in ("exited", "fault") and not outcome.is_success()
+        is_no_evidence = outcome.is_hopeless or outcome.unseen or outcome.took_too_much_memory
         if outcome.is_success() or (run_s > AT_ONCE_S and not outcome.unseen):
             self._on_good_run(job, lease, now_s)
             self._worked_for.setdefault(lease.host, {})[job.user] = now_s
-        elif has_failed and not (job.must_stop() or outcome.is_hopeless or outcome.unseen):
+        elif has_failed and not (job.must_stop() or is_no_evidence):
             self._on_failure(job, lease, max(run_s, 0.0), _brief(why), now_s)
         if self._seen_well:
             self._seen_well.discard((job.id, job.attempts))

@@ -115,6 +115,7 @@ class JobResult(SimpleNamespace):
     gpu_model: str | None
     time_s: float | None
     expected_start_at: float | None
+    peak_memory_bytes: int | None
     peak_gpu_memory_bytes: int | None
     mean_utilization: float | None
     suggested_gpu_memory_bytes: int | None
@@ -191,6 +192,7 @@ def _other_fields(job: Job) -> dict[str, Any]:
         "rerun_of": job.rerun_of,
         "parent": job.parent(),
         "expected_start_at": job.expected_start_at,
+        "peak_memory_bytes": usage.peak_memory_bytes,
         "peak_gpu_memory_bytes": usage.peak_gpu_memory_bytes,
         "mean_utilization": usage.mean_utilization,
         "suggested_gpu_memory_bytes": suggested_bytes(usage.peak_gpu_memory_bytes or 0) or None,

@@ -33,7 +33,7 @@ def is_allowed(model: str | None, memory_bytes: int | None, wanted: str, least_b
 
 
 def suggested_bytes(peak_bytes: int) -> int:
-    """Return the --gpu-memory to suggest for a job with this peak.
+    """Return the --gpu-memory or --memory to suggest for a job with this peak.
 
     It has a tenth to spare, since samples may miss the true peak. It is rounded up to a quarter of
     a GiB, or to a whole one above 4 GiB.
@@ -43,5 +43,5 @@ def suggested_bytes(peak_bytes: int) -> int:
     return ceil(wanted / step) * step
 
 
-def as_option(size_bytes: int) -> str:
-    return f"--gpu-memory {size_bytes / _GIB:g}G"
+def as_option(size_bytes: int, flag: str = "--gpu-memory") -> str:
+    return f"{flag} {size_bytes / _GIB:g}G"

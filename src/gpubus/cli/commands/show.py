@@ -89,6 +89,7 @@ def fields_in_words(record: Job, hosts: tuple[HostView, ...]) -> dict[str, objec
         "wait": wait,
         "run": run,
         "JCT": None if job.jct_s is None else format_duration(job.jct_s),
+        "peak memory": _peak_memory(job),
         "peak GPU memory": _peak(job, hosts),
         "GPU utilization": _utilization(job),
         "output": f"gpubus logs {job.id} [--stderr]" if job.started_at else None,
@@ -243,6 +244,13 @@ def _attempts(job: JobResult) -> str | None:
     if job.preemptions:
         return f"{job.attempts} ({counted(job.preemptions, 'preemption')})"
     return str(job.attempts)
+
+
+def _peak_memory(job: JobResult) -> str | None:
+    if not job.peak_memory_bytes:
+        return None
+    whose = ", in its largest rank" if len(job.placement) > 1 else ""
+    return format_size(job.peak_memory_bytes) + whose
 
 
 def _peak(job: JobResult, hosts: tuple[HostView, ...]) -> str | None:

@@ -14,6 +14,10 @@ StartLimitIntervalSec=0
 KillMode=process
 # A job that runs out of memory must not take the services with it.
 OOMPolicy=continue
+# Let hosts give each job a cgroup. Before version 254, systemd ignores the second line, and hosts
+# do without.
+Delegate=memory
+DelegateSubgroup=gpubus-services
 TasksMax=infinity
 # NCCL locks memory for its transfers. A user's unit gets as much as that user's manager has.
 LimitMEMLOCK=infinity

@@ -23,6 +23,7 @@ def check_hosts(listing: HostList, *, on_the_head: bool) -> Iterator[Finding]:
             if on_the_head or finding.verdict != "ok":
                 yield finding
             yield from _check_for_faulty_gpus(host)
+    yield from _check_memory_watch(listing)
 
 
 def check_recovery(listing: HostList) -> Iterator[Finding]:
@@ -75,6 +76,17 @@ def _check_host(host: HostView) -> Finding:
     if host.reason and host.state == "up":
         return Finding("hosts", "warn", detail, f"Run `gpubus doctor` on {host.name}.")
     return Finding("hosts", "ok", detail)
+
+
+def _check_memory_watch(listing: HostList) -> Iterator[Finding]:
+    """Say how the hosts measure their jobs' memory. A host of release 0.3 does not measure it."""
+    ways = {True: "by cgroup v2", False: "from /proc, with no delegated cgroup,"}
+    parts = []
+    for has_cgroups, way in ways.items():
+        if names := [host.name for host in listing.hosts if host.has_cgroups is has_cgroups]:
+            parts.append(f"{way} on {some_of(names)}")
+    if parts:
+        yield Finding("memory", "ok", f"jobs' memory is measured {'; and '.join(parts)}.")
 
 
 def _check_for_faulty_gpus(host: HostView) -> Iterator[Finding]:
