@@ -10,6 +10,7 @@ from itertools import count
 from math import inf
 from typing import TypeVar
 
+from gpubus.messages.asking import UnderWay
 from gpubus.messages.frames import Body, Frame, JobRequest, Refused, RollCall
 from gpubus.messages.members import BUS, STORE
 from gpubus.model.effects import Effects, LinkUp, Send, note, warning
@@ -33,6 +34,7 @@ class Call:
         self.patience_s = patience_s
         self.answer: Body | None = None
         self.first_sent_s = self.answered_s = inf
+        self.progress_s = -inf  # When its addressee last said that it was under way.
         self.resend_at_s = -inf
         # The pause between resends doubles up to the longest, so bulk cannot choke a slow link.
         self.pause_s = self.longest_pause_s = RESEND_S
@@ -45,6 +47,7 @@ class Caller:
     """A core that sends requests, sends them again, and matches the answers to them.
 
     A request that has had no answer after `patience_s` is given a Refused of the caller's own.
+    That time starts afresh whenever the addressee says that the request is under way.
     """
 
     def __init__(self, patience_s: float, first_ref: int = 1) -> None:
@@ -111,6 +114,9 @@ class Caller:
     def _on_frame(self, frame: Frame) -> Effects:
         if isinstance(frame.body, RollCall):
             self._start_over()
+        elif isinstance(frame.body, UnderWay):
+            if call := self._in_flight.get(frame.src, {}).get(frame.body.ref):
+                call.progress_s = self.now_s
         elif not frame.ref:
             self.on_notice(frame)
         # Only its addressee can answer a request, or a bus or a router, to refuse it.
@@ -129,7 +135,7 @@ class Caller:
         effects = Effects()
         if self.now_s >= call.resend_at_s:
             dst = call.send.dst
-            waited_s = self.now_s - call.first_sent_s
+            waited_s = self.now_s - max(call.first_sent_s, call.progress_s)
             if waited_s >= call.patience_s:
                 self.give_up(call, f"{_spoken(dst)} did not answer in {call.patience_s:g} s.")
                 return effects
@@ -138,7 +144,7 @@ class Caller:
                 effects.notes.append(warning("contact_lost", peer=_spoken(dst)))
             call.resend_at_s = self.now_s + min(call.pause_s, call.patience_s - waited_s)
             call.pause_s = min(call.pause_s * 2, call.longest_pause_s)
-            effects.send.append(_aged(call.send, waited_s))
+            effects.send.append(_aged(call.send, self.now_s - call.first_sent_s))
         self._resend_at_s = min(self._resend_at_s, call.resend_at_s)
         return effects
 

@@ -136,6 +136,7 @@ _SCHEDULER = (
     asking.JobList,
     asking.Cancelled,
     asking.Updated,
+    asking.UnderWay,
     asking.HostList,
     asking.HostJobs,
     joining.Welcome,

@@ -79,6 +79,7 @@ class CancelJobs(Record, frozen=True, kw_only=True):
     """Client to scheduler: cancel the selected jobs. The answer is Cancelled."""
 
     selection: Selection
+    hears_progress: bool = False  # The sender knows UnderWay, as clients of release 0.3 do not.
 
 
 class Cancelled(Record, frozen=True, kw_only=True):
@@ -99,6 +100,7 @@ class UpdateJobs(Record, frozen=True, kw_only=True):
     priority: Signed | None = None
     time_s: Finite | None = None
     max_parallel: Natural | None = None  # Of the whole of each sweep that the selection touches.
+    hears_progress: bool = False  # As in CancelJobs.
 
 
 class Updated(Record, frozen=True, kw_only=True):
@@ -109,6 +111,12 @@ class Updated(Record, frozen=True, kw_only=True):
 
     def total(self) -> int:
         return self.queued + self.running
+
+
+class UnderWay(Record, frozen=True, kw_only=True):
+    """Scheduler to client, on a resend: the request is being carried out, so go on waiting."""
+
+    ref: Natural  # The request's. The frame itself has none, since it is not the answer.
 
 
 class ListHosts(Record, frozen=True, kw_only=True):
@@ -156,6 +164,7 @@ Asking = (
     | Cancelled
     | UpdateJobs
     | Updated
+    | UnderWay
     | ListHosts
     | HostList
     | DrainHost

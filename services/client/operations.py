@@ -217,14 +217,13 @@ def the_job(listed: Sequence[Job], job_id: int) -> Job:
 def cancel(
     core: ClientCore, selection: Selection, patience_s: float | None = None
 ) -> Operation[Cancelled]:
-    return (
-        yield from call(core, SCHEDULER, CancelJobs(selection=selection), Cancelled, patience_s)
-    )
+    request = CancelJobs(selection=selection, hears_progress=True)
+    return (yield from call(core, SCHEDULER, request, Cancelled, patience_s))
 
 
 def update(core: ClientCore, change: UpdateJobs) -> Operation[Updated]:
     yield from require(core, levels.JOB_UPDATES)
-    return (yield from call(core, SCHEDULER, change, Updated))
+    return (yield from call(core, SCHEDULER, change._replace(hears_progress=True), Updated))
 
 
 def list_hosts(core: ClientCore) -> Operation[tuple[HostView, ...]]:

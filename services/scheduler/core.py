@@ -22,8 +22,9 @@ from gpubus.services.scheduler.granting.cycle import GrantingCycle
 from gpubus.services.scheduler.granting.grant_ahead import grant_ahead
 from gpubus.services.scheduler.journal.changes import Archive, Recovered
 from gpubus.services.scheduler.journal.seals import Seals
-from gpubus.services.scheduler.lifecycle import host_commands, job_commands
+from gpubus.services.scheduler.lifecycle import host_commands
 from gpubus.services.scheduler.lifecycle.beacons import HostReports
+from gpubus.services.scheduler.lifecycle.command_queue import CommandQueue
 from gpubus.services.scheduler.lifecycle.gang_start import GangStart
 from gpubus.services.scheduler.lifecycle.liveness import Liveness
 from gpubus.services.scheduler.lifecycle.outcomes import end_despite_silence
@@ -82,9 +83,10 @@ class SchedulerCore:
         self._logistics = Logistics(state, store_refs)
         self._admission = Admission(state, self._paths, self._pins)
         self._notices = Notices(state)
+        self.job_commands = CommandQueue(state, recovered.commands)
         self._answers = Answers(state, self._cycle, self._logistics)
         self._roster_sync = RosterSync(state)
-        self._membership = Membership(state, self._roster_sync)
+        self._membership = Membership(state, self._roster_sync, self.job_commands)
         self._run_keys = RunKeys(state, self._roster_sync)
         self._standbys = Standbys(state, self._roster_sync)
         self._job_keys = JobKeys(state)
@@ -129,6 +131,8 @@ class SchedulerCore:
         else:
             if self._admission_has_news or self._admission.is_busy():
                 effects += self._admission.end_batch(now_s, has_news=self._admission_has_news)
+            if self.job_commands.is_busy():
+                effects += self.job_commands.work_a_little(now_s)
             effects += self._run_timers(now_s)
             effects += self._schedule(now_s)
             effects += self._follow_up(now_s)
@@ -137,6 +141,7 @@ class SchedulerCore:
             effects += self.if_allowed(frame, self._answer_or_defer, now_s)
         if self._answers.is_forecasting():
             effects += self._answers.advance_forecast(now_s)
+        effects.persist += self.state.backlog.take_doom_changes()
         self.recovery.end_batch(effects)
         return effects
 
@@ -195,13 +200,8 @@ class SchedulerCore:
         match frame.body:
             case frames.JobRequest() as request:
                 return self._admission.submit(frame, request, now_s)
-            case asking.CancelJobs() as cancel:
-                return job_commands.cancel(self.state, frame, cancel, now_s)
-            case asking.UpdateJobs() as update:
-                # Amending a job whose dependency has just failed would let it off.
-                effects = self.state.settle_backlog(now_s)
-                effects += job_commands.update(self.state, frame, update)
-                return effects
+            case asking.CancelJobs() | asking.UpdateJobs() as command:
+                return self.job_commands.on_command(frame, command, now_s)
         self._chores_at_s = -inf  # The commands below are rare, and may leave work for a timer.
         match frame.body:
             case asking.DrainHost() as drain:
@@ -252,7 +252,8 @@ class SchedulerCore:
         effects += state.health.review(now_s)
         if self._logistics.is_busy():
             effects += self._logistics.before_granting(now_s)
-        state.on_granting_stopped(self._standbys.why_not_granting())
+        why_not = self._standbys.why_not_granting() or self.job_commands.why_not_granting()
+        state.on_granting_stopped(why_not)
         if now_s < self._host_reports.settling_until_s:
             effects.wake_at_s = min(effects.wake_at_s, self._host_reports.settling_until_s)
         elif not state.why_not_granting:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpubus.messages.asking import Accepted
+from gpubus.messages.asking import Accepted, CancelJobs, UpdateJobs
 from gpubus.messages.frames import Ack, Beacon, Frame, JobRequest, Refused, Renewal
 from gpubus.messages.members import member_of
 from gpubus.model.effects import Effects, Send, answer
@@ -33,6 +33,9 @@ class FullDiskCore:
             return self._on_beacon(frame, frame.body)
         if isinstance(frame.body, JobRequest):
             return self._on_request(frame, frame.body)
+        if isinstance(frame.body, CancelJobs | UpdateJobs):
+            resends_answer = self._core.job_commands.answer_on_a_full_disk(frame, frame.body)
+            return answer(frame, resends_answer or self._refusal)
         if frame.ref and frame.role not in ("host", "store"):
             return answer(frame, self._refusal)
         return Effects()

@@ -17,6 +17,7 @@ SUCCESS = Outcome(cause="exited", exit_code=0, start=Start(), run_s=0.0)
 FAILURE = SUCCESS._replace(exit_code=1)
 STOPPED = SUCCESS._replace(cause="cancelled")
 GIB = 2**30
+_REFS = count(1)  # The scheduler takes a command with an earlier one's ref for a resend.
 
 
 def inventory(gpus, **fields):
@@ -38,7 +39,8 @@ def from_host(name, body):
 
 
 def from_user(body, user="ann", role="user", vlan=10):
-    return Frame(src=f"{user}/1", role=role, dst="scheduler", body=body, path=(vlan,), ref=1)
+    ref = next(_REFS) if isinstance(body, asking.CancelJobs | asking.UpdateJobs) else 1
+    return Frame(src=f"{user}/1", role=role, dst="scheduler", body=body, path=(vlan,), ref=ref)
 
 
 def bodies(effects, kind):

@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple, Protocol
 from gpubus.messages.hosts import Inventory
 from gpubus.messages.jobs import Job, Selection
 from gpubus.messages.members import Roster
+from gpubus.messages.records import Natural, Record
+from gpubus.services.scheduler.journal.command_records import JobCommand
 from gpubus.services.scheduler.journal.recovery_records import Lineage, Mark, RecoveryRecord
 
 
@@ -17,6 +19,17 @@ class JobAdded(NamedTuple):
 
 class JobChanged(NamedTuple):
     job: Job
+
+
+class JobsDoomed(Record, frozen=True, kw_only=True):
+    """Waiting jobs that must fail, because one that they waited for did."""
+
+    why: str
+    job_ids: list[Natural]
+
+
+class DoomsServed(NamedTuple):
+    """Every doomed job has ended."""
 
 
 class HostChanged(NamedTuple):
@@ -66,6 +79,9 @@ Change = (
     JobAdded
     | JobChanged
     | JobsPruned
+    | JobCommand
+    | JobsDoomed
+    | DoomsServed
     | EnvironmentsExpired
     | Roster
     | HostChanged
@@ -99,6 +115,8 @@ class Recovered(NamedTuple):
     mark: Mark = Mark()
     lineage: Lineage = Lineage()
     recovery: RecoveryRecord | None = None  # None if no rollback has ever been noticed.
+    commands: Iterable[JobCommand] = ()  # In the order of their numbers.
+    dooms: Iterable[JobsDoomed] = ()
 
 
 class Archive(Protocol):

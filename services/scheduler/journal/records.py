@@ -1,7 +1,7 @@
 """Packs jobs for the journal, and unpacks them.
 
-Each stored record is whole. But a sweep's jobs are nearly the same, so most of the work is done
-only for the first of them.
+Each record here is whole, and `models.py` shortens the large ones. But a sweep's jobs are nearly
+the same, so most of the work is done only for the first of them.
 """
 
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,12 @@ import msgpack
 
 from gpubus.messages.jobs import Job
 from gpubus.messages.records import from_plain, pack, unpack_plain
-from gpubus.services.scheduler.journal.siblings import is_sibling, sibling_of
+from gpubus.services.scheduler.journal.siblings import (
+    LARGE_BYTES,
+    LargeSpecs,
+    is_sibling,
+    sibling_of,
+)
 
 
 def pack_jobs(jobs: Iterable[Job]) -> Iterator[bytes]:
@@ -42,6 +47,7 @@ def unpack_jobs(records: Iterable[bytes]) -> Iterator[Job]:
     """Yield the jobs. Siblings share the objects that they have in common, which saves memory."""
     first = None
     common = None  # The first's record, less the fields in which siblings differ.
+    large_specs = LargeSpecs()
     for record in records:
         plain = unpack_plain(record)
         spec = plain["spec"]
@@ -51,4 +57,5 @@ def unpack_jobs(records: Iterable[bytes]) -> Iterator[Job]:
         if first is None or plain != common:
             first = from_plain(Job, plain | {"id": job_id, "spec": spec | {"argv": []}})
             common = plain
-        yield sibling_of(first, job_id, tuple(argv), name, index, parameters)
+        job = sibling_of(first, job_id, tuple(argv), name, index, parameters)
+        yield large_specs.shared(job) if len(record) >= LARGE_BYTES else job

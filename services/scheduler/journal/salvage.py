@@ -21,12 +21,16 @@ from gpubus.messages.jobs import Job
 from gpubus.messages.members import Roster
 from gpubus.messages.records import unpack, unpack_plain
 from gpubus.runtime.database import Damaged, check_pages, open_database, reading, transaction
+from gpubus.services.scheduler.journal.changes import JobsDoomed
+from gpubus.services.scheduler.journal.command_records import JobCommand
+from gpubus.services.scheduler.journal.models import Models, digest_of
 from gpubus.services.scheduler.journal.records import unpack_jobs
 from gpubus.services.scheduler.journal.sqlite import MIGRATIONS
 from gpubus.services.scheduler.journal.stray_pages import rows_on_stray_pages
 
-# No job runs twice, and no id is given out again, for want of a row of these tables.
-_DISPENSABLE = frozenset({"environments", "pruned", "usage"})
+# No job runs twice, and no id is given out again, for want of a row of these tables. A job
+# that needs a lost environment or model is counted as lost itself.
+_DISPENSABLE = frozenset({"commands", "environments", "models", "pruned", "usage"})
 _MOST_IDS_SKIPPED = 2**24  # After so many unreadable ids in a row, the table has no more.
 _BAD_RECORD = (ValueError, TypeError, KeyError, AttributeError)
 
@@ -61,12 +65,14 @@ def check_journal(path: Path, *, records: bool = True) -> None:
         if not records:
             return
         try:
-            for _ in unpack_jobs(record for (record,) in db.execute("SELECT record FROM jobs")):
+            models = Models(db)
+            rows = db.execute("SELECT record FROM jobs")
+            for _ in unpack_jobs(models.whole(record) for (record,) in rows):
                 pass
         except _BAD_RECORD:
             raise Damaged(f"{path} is damaged: a job's record cannot be read.") from None
         db.row_factory = sqlite3.Row
-        for table in _CHECKS.keys() & _tables_of(db) - {"jobs"}:
+        for table in _CHECKS.keys() & _tables_of(db):
             if not all(_is_sound(table, row) for row in db.execute(f"SELECT * FROM {table}")):
                 raise Damaged(f"{path} is damaged: a record of its {table} cannot be read.")
 
@@ -89,13 +95,16 @@ def salvage_journal(damaged: Path, target: Path) -> Salvaged:
             raise Damaged("the list of its tables cannot be read.")
         new = stack.enter_context(closing(open_database(target, MIGRATIONS[:found_format])))
         stack.enter_context(transaction(new))
-        damaged_tables = [table for table in sorted(_tables_of(new)) if not _copy(old, new, table)]
+        models = Models(new)
+        # The jobs come last, because a job's record is sound only if its model has been copied.
+        tables = [*sorted(_tables_of(new) - {"jobs"}), "jobs"]
+        damaged_tables = [table for table in tables if not _copy(old, new, table, models)]
         index = _read_index(old)
         last_id = _last_job_id(old)
         old.close()
         if "jobs" in damaged_tables:
             for row in rows_on_stray_pages(damaged, "jobs", known_ids=_job_ids(new)):
-                _insert(new, "jobs", row)
+                _insert(new, "jobs", row, models)
         return _settle(new, damaged_tables, index, last_id)
 
 
@@ -142,18 +151,18 @@ def _job_ids(db: sqlite3.Connection) -> set[int]:
     return {job_id for (job_id,) in db.execute("SELECT id FROM jobs")}
 
 
-def _copy(old: sqlite3.Connection, new: sqlite3.Connection, table: str) -> bool:
+def _copy(old: sqlite3.Connection, new: sqlite3.Connection, table: str, models: Models) -> bool:
     """Copy a table's readable rows, and return whether those were all."""
     is_whole = True
     for row in _rows(old, table):
-        if row is None or not _insert(new, table, row):
+        if row is None or not _insert(new, table, row, models):
             is_whole = False
     return is_whole
 
 
-def _insert(new: sqlite3.Connection, table: str, row: sqlite3.Row) -> bool:
+def _insert(new: sqlite3.Connection, table: str, row: sqlite3.Row, models: Models) -> bool:
     """Add a row that has its row id in front, unless it is unsound. Return whether it was added."""
-    if not _is_sound(table, row):
+    if not (_is_a_sound_job(row, models) if table == "jobs" else _is_sound(table, row)):
         return False
     _, *values = row
     try:
@@ -215,12 +224,21 @@ def _read_index(db: sqlite3.Connection) -> _Index:
 
 
 _CHECKS: dict[str, Callable[[sqlite3.Row], Any]] = {
-    "jobs": lambda row: unpack(Job, row["record"]).id == row["id"],
+    "models": lambda row: digest_of(row["record"]) == row["digest"],
     "environments": lambda row: hashlib.sha256(row["env"]).digest() == row["digest"],
     "hosts": lambda row: unpack(Inventory, row["inventory"]) is not None,
     "facts": lambda row: isinstance(unpack_plain(row["record"]), dict),
+    "commands": lambda row: unpack(JobCommand, row["record"]).number == row["number"],
+    "dooms": lambda row: unpack(JobsDoomed, row["record"]) is not None,
     "roster": lambda row: unpack(Roster, row["record"]) is not None,
 }
+
+
+def _is_a_sound_job(row: sqlite3.Row, models: Models) -> bool:
+    try:
+        return bool(unpack(Job, models.whole(row["record"])).id == row["id"])
+    except _BAD_RECORD:
+        return False
 
 
 def _is_sound(table: str, row: sqlite3.Row) -> bool:

@@ -12,18 +12,22 @@ from gpubus.messages.records import R, pack, unpack
 from gpubus.runtime.database import give_back_space, open_database, transaction
 from gpubus.services.scheduler.journal.changes import (
     Change,
+    DoomsServed,
     EnvironmentsExpired,
     HostChanged,
     HostMarked,
     HostRemoved,
     JobAdded,
     JobChanged,
+    JobsDoomed,
     JobsPruned,
     KnownHost,
     LeaseCounted,
     Recovered,
     UsageChanged,
 )
+from gpubus.services.scheduler.journal.command_records import KEPT_COMMANDS, JobCommand
+from gpubus.services.scheduler.journal.models import IS_A_DELTA, Models
 from gpubus.services.scheduler.journal.records import pack_jobs, unpack_jobs
 from gpubus.services.scheduler.journal.recovery_records import Lineage, Mark, RecoveryRecord
 
@@ -52,7 +56,13 @@ MIGRATIONS = (
     "CREATE TABLE usage (user TEXT PRIMARY KEY, gpu_s REAL NOT NULL, at REAL NOT NULL)",
     # No table changes, but a scheduler of format 3 would run jobs without their inputs and data.
     "SELECT 1",
-    "CREATE TABLE facts (name TEXT PRIMARY KEY, record BLOB NOT NULL)",
+    """
+    CREATE TABLE facts (name TEXT PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE models (digest BLOB PRIMARY KEY, sweep INTEGER NOT NULL, record BLOB NOT NULL);
+    CREATE INDEX models_by_sweep ON models (sweep);
+    CREATE TABLE dooms (record BLOB NOT NULL);
+    CREATE TABLE commands (number INTEGER PRIMARY KEY, is_over INTEGER, record BLOB NOT NULL)
+    """,
 )
 _FACT_NAMES: dict[type, str] = {Mark: "mark", Lineage: "lineage", RecoveryRecord: "recovery"}
 _OF_ONE_JOB = (JobAdded, JobChanged)
@@ -68,6 +78,7 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self._db = open_database(path, MIGRATIONS)
+        self._models = Models(self._db)
 
     def close(self) -> None:
         self._db.close()
@@ -93,7 +104,13 @@ class Journal:
             mark=self._fact(Mark) or Mark(),
             lineage=self._fact(Lineage) or Lineage(),
             recovery=self._fact(RecoveryRecord),
+            commands=self._records(JobCommand, "commands"),
+            dooms=self._records(JobsDoomed, "dooms"),
         )
+
+    def _records(self, kind: type[R], table: str) -> Iterator[R]:
+        for (record,) in self._db.execute(f"SELECT record FROM {table} ORDER BY rowid"):
+            yield unpack(kind, record)
 
     def _fact(self, kind: type[R]) -> R | None:
         rows = self._db.execute("SELECT record FROM facts WHERE name = ?", (_FACT_NAMES[kind],))
@@ -114,9 +131,10 @@ class Journal:
         digests = {env: hashlib.sha256(env).digest() for env in {env for _, _, env in jobs}}
         for env, digest in digests.items():  # A sweep stores its environment once.
             self._db.execute("INSERT OR IGNORE INTO environments VALUES (?, ?)", (digest, env))
+        records = self._stored([job for job, _, _ in jobs])
         rows = [
             (job.id, job.user, key, job.spec.name, bytearray(digests[env]), *_progress(job, record))
-            for (job, key, env), record in zip(jobs, pack_jobs(j for j, _, _ in jobs), strict=True)
+            for (job, key, env), record in zip(jobs, records, strict=True)
         ]
         self._db.executemany("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, nullif(?, ''), ?, ?)", rows)
 
@@ -125,9 +143,12 @@ class Journal:
             "UPDATE jobs SET finished_at = nullif(?, ''), record = ?, unfetched = ? WHERE id = ?",
             [
                 (*_progress(j, record), j.id)
-                for j, record in zip(jobs, pack_jobs(jobs), strict=True)
+                for j, record in zip(jobs, self._stored(jobs), strict=True)
             ],
         )
+
+    def _stored(self, jobs: Collection[Job]) -> Iterator[bytes]:
+        return map(self._models.shortened, jobs, pack_jobs(jobs))
 
     def _write(self, change: Change) -> bool:
         """Write a change that is not of one job. Return whether it erased anything."""
@@ -139,6 +160,15 @@ class Journal:
                     " ON CONFLICT (name) DO UPDATE SET record = excluded.record",
                     (_FACT_NAMES[type(change)], pack(change)),
                 )
+            case JobCommand(number=number, plan=plan):
+                row = (number, plan is None, pack(change))
+                execute("INSERT OR REPLACE INTO commands VALUES (?, ?, ?)", row)
+                too_old = number - KEPT_COMMANDS
+                execute("DELETE FROM commands WHERE number <= ? AND is_over", (too_old,))
+            case JobsDoomed():
+                execute("INSERT INTO dooms VALUES (?)", (pack(change),))
+            case DoomsServed():
+                execute("DELETE FROM dooms")
             case HostChanged(name, inventory):
                 execute(
                     "INSERT INTO hosts VALUES (?, ?, 0, '')"
@@ -181,6 +211,7 @@ class Journal:
         if not execute(f"DELETE FROM jobs WHERE {_PRUNABLE}", which).rowcount:
             return False
         execute("DELETE FROM environments WHERE digest NOT IN (SELECT env FROM jobs)")
+        self._models.erase_the_unused()
         return True
 
     def count(self, pruning: JobsPruned) -> int:
@@ -219,7 +250,7 @@ class Journal:
             yield from self._jobs(
                 "id BETWEEN ? AND ? AND +finished_at IS NOT NULL"
                 " AND name = coalesce(?, name) AND +user = coalesce(?, user)"
-                " AND coalesce(instr(record, ?), 1) ORDER BY id",
+                f" AND (coalesce(instr(record, ?), 1) OR {IS_A_DELTA}) ORDER BY id",
                 (max(low, after_id + 1), high, selection.name, selection.user, mark),
             )
             after_id = max(after_id, high)
@@ -233,7 +264,7 @@ class Journal:
 
     def _jobs(self, condition: str, values: Iterable[object] = ()) -> Iterator[Job]:
         rows = self._db.execute(f"SELECT record FROM jobs WHERE {condition}", [*values])
-        return unpack_jobs(record for (record,) in rows)
+        return unpack_jobs(self._models.whole(record) for (record,) in rows)
 
 
 def _progress(job: Job, record: bytes) -> tuple[float | str, bytearray, int]:

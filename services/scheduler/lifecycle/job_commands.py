@@ -1,55 +1,75 @@
-"""What users may do to jobs that have not ended: cancel, hold, release and update them."""
+"""What users may do to jobs that have not ended: cancel, hold, release and update them.
+
+These are the rules for one command. `command_queue.py` decides when each job's turn comes.
+"""
+
+from collections.abc import Iterable, Sequence
 
 from gpubus.messages import levels
-from gpubus.messages.asking import CancelJobs, Cancelled, Updated, UpdateJobs
+from gpubus.messages.asking import CancelJobs, UpdateJobs
 from gpubus.messages.frames import Frame, Refused
 from gpubus.messages.jobs import Job
 from gpubus.messages.limits import fault_in
 from gpubus.messages.members import member_of
-from gpubus.model.effects import Effects, answer
+from gpubus.model.effects import Effects
+from gpubus.services.scheduler.journal.command_records import Plan, Tally
 from gpubus.services.scheduler.state.cluster import ClusterState
 from gpubus.services.scheduler.state.selection import unfinished, unknown_ids
 
 
-def cancel(state: ClusterState, frame: Frame, request: CancelJobs, now_s: float) -> Effects:
-    """Cancel all the selected jobs, or none if any is another user's."""
+def selected_jobs(
+    state: ClusterState, frame: Frame, request: CancelJobs | UpdateJobs
+) -> list[Job] | Refused:
+    """Return the jobs that a command selects, or a refusal if it cannot be done to all of them."""
     if refusal := unknown_ids(state, request.selection.ranges):
-        return answer(frame, refusal)
+        return refusal
     jobs = list(unfinished(state, request.selection))
-    if refusal := _not_theirs(frame, jobs, "cancel", "cancelled"):
-        return answer(frame, refusal)
+    if isinstance(request, CancelJobs):
+        return _not_theirs(frame, jobs, "cancel", "cancelled") or jobs
+    refusal = _not_theirs(frame, jobs, "change", "changed")
+    return refusal or _why_not_update(state, jobs, request, "Nothing was changed.") or jobs
+
+
+def cancel(
+    state: ClusterState, jobs: Sequence[Job], by: str, tally: Tally, now_s: float
+) -> tuple[Effects, Tally]:
+    """Cancel the jobs, and add them to the tally."""
     effects = Effects()
-    for job in reversed(jobs):  # A lane gives up its last job more cheaply than its first.
-        effects += state.cancel(job, member_of(frame.src), now_s)
+    for job in reversed(jobs):  # So a job is cancelled before one that it waits for can fail it.
+        effects += state.cancel(job, by, now_s)
     stopping = tuple(job.id for job in jobs if job.id in state.jobs)
-    effects += answer(frame, Cancelled(total=len(jobs), stopping=stopping))
-    return effects
+    return effects, _counted(tally, jobs)._replace(stopping=stopping + tally.stopping)
 
 
-def update(state: ClusterState, frame: Frame, request: UpdateJobs) -> Effects:
-    """Hold, release or change all the selected jobs, or none if any cannot be."""
-    if refusal := unknown_ids(state, request.selection.ranges):
-        return answer(frame, refusal)
-    jobs = list(unfinished(state, request.selection))
-    if refusal := _not_theirs(frame, jobs, "change", "changed"):
-        return answer(frame, refusal)
+def update(
+    state: ClusterState, jobs: Sequence[Job], plan: Plan, tally: Tally
+) -> tuple[Effects, Tally]:
+    """Hold, release or change the jobs, and add the selected ones to the tally.
+
+    The others are in the same sweeps, and get only the new `max_parallel`.
+    """
+    request = plan.update
+    assert request
+    selected = [job for job in jobs if request.selection.matches(job)] if plan.sweeps else jobs
+    # A job may have started or stopped since the command was checked.
+    if refusal := _why_not_update(state, selected, request, "The other jobs were changed."):
+        tally = tally._replace(refusal=refusal)
+        selected = [job for job in selected if not _why_not_update(state, [job], request, "")]
+    selected_ids = {job.id for job in selected}
+    effects = Effects()
     for job in jobs:
-        if refusal := _why_not_update(state, job, request):
-            return answer(frame, refusal)
-    amended = {job.id: _amended(job, request) for job in jobs}
-    if request.max_parallel is not None:  # The limit is the whole sweep's.
-        sweeps = {job.sweep for job in jobs}
-        for job in state.jobs.values():
-            if job.sweep in sweeps:
-                job = amended.get(job.id, job)
-                spec = job.spec._replace(max_parallel=request.max_parallel)
-                amended[job.id] = job._replace(spec=spec)
+        amended = _amended(job, request) if job.id in selected_ids else job
+        if request.max_parallel is not None:
+            spec = amended.spec._replace(max_parallel=request.max_parallel)
+            amended = amended._replace(spec=spec)
+        if amended != job:
+            effects += state.amend(amended)
+    return effects, _counted(tally, selected)
+
+
+def _counted(tally: Tally, jobs: Sequence[Job]) -> Tally:
     queued = sum(job.state == "queued" for job in jobs)
-    effects = answer(frame, Updated(queued=queued, running=len(jobs) - queued))
-    for job in amended.values():
-        if job != state.jobs[job.id]:
-            effects += state.amend(job)
-    return effects
+    return tally._replace(queued=tally.queued + queued, running=tally.running + len(jobs) - queued)
 
 
 def _amended(job: Job, request: UpdateJobs) -> Job:
@@ -65,42 +85,48 @@ def _amended(job: Job, request: UpdateJobs) -> Job:
     return job._replace(spec=spec, held=request.held, doubt=doubt)
 
 
-def _why_not_update(state: ClusterState, job: Job, request: UpdateJobs) -> Refused | None:
-    if request.max_parallel is not None and job.sweep is None:
+def _why_not_update(
+    state: ClusterState, jobs: Sequence[Job], request: UpdateJobs, outcome: str
+) -> Refused | None:
+    """Return a refusal if any of the jobs cannot be changed. `outcome` is a sentence for it."""
+    if request.max_parallel is not None and (job := _first(j for j in jobs if j.sweep is None)):
         return Refused(
             message=f"job {job.id} is in no sweep, so --max-parallel means nothing.", blame="input"
         )
-    if request.held is False and job.state == "queued" and job.lacks_environment:
+    unreleasable = (job for job in jobs if job.lacks_environment and job.state == "queued")
+    if request.held is False and (job := _first(unreleasable)):
         return Refused(
             message=f"job {job.id} cannot be released: its environment was lost in a rollback.\n"
-            "Nothing was changed. Cancel that job, and submit it again."
+            f"{outcome} Cancel that job, and submit it again."
         )
-    if request.priority is None and request.time_s is None:
+    if not jobs or (request.priority is None and request.time_s is None):
         return None
-    if fault := fault_in(_amended(job, request).spec, b""):
+    # The limits on a priority and a time are the same for every job.
+    if fault := fault_in(_amended(jobs[0], request).spec, b""):
         return Refused(message=fault, blame="input")
     if request.time_s is None:
         return None
-    for lease in job.open_leases():
-        if not levels.JOB_UPDATES.is_known_at(state.hosts[lease.host].inventory.level):
-            return Refused(
-                message=f"job {job.id} runs on {lease.host}, whose gpubus cannot change "
-                "a time limit.\n"
-                "Nothing was changed. Upgrade it there."
-            )
+    for job in (job for job in jobs if job.leases):
+        for lease in job.open_leases():
+            if not levels.JOB_UPDATES.is_known_at(state.hosts[lease.host].inventory.level):
+                return Refused(
+                    message=f"job {job.id} runs on {lease.host}, whose gpubus cannot change "
+                    "a time limit.\n"
+                    f"{outcome} Upgrade it there."
+                )
     return None
 
 
 def _not_theirs(frame: Frame, jobs: list[Job], deed: str, done: str) -> Refused | None:
     """Return a refusal if the sender is neither the admin nor the owner of every job."""
-    if frame.role == "admin":
-        return None
     user = member_of(frame.src)
-    for job in jobs:
-        if job.user != user:
-            return Refused(
-                message=f"job {job.id} belongs to {job.user}: only they or the admin "
-                f"may {deed} it.\n"
-                f"Nothing was {done}."
-            )
+    if frame.role != "admin" and (job := _first(job for job in jobs if job.user != user)):
+        return Refused(
+            message=f"job {job.id} belongs to {job.user}: only they or the admin may {deed} it.\n"
+            f"Nothing was {done}."
+        )
     return None
+
+
+def _first(jobs: Iterable[Job]) -> Job | None:
+    return next(iter(jobs), None)

@@ -16,6 +16,7 @@ from gpubus.messages.members import (
 )
 from gpubus.model.effects import Effects, answer, note
 from gpubus.model.errors import no_vlan_message
+from gpubus.services.scheduler.lifecycle.command_queue import CommandQueue
 from gpubus.services.scheduler.lifecycle.host_commands import forget_host
 from gpubus.services.scheduler.members.roster_changes import with_revoked, without_standby
 from gpubus.services.scheduler.members.roster_sync import RosterSync
@@ -29,7 +30,10 @@ _ASK_AGAIN = "Ask the admin for a new one: gpubus invite"
 class Membership:
     """Works out the new roster for each request. `RosterSync` sends it out, and then answers."""
 
-    def __init__(self, state: ClusterState, roster_sync: RosterSync) -> None:
+    def __init__(
+        self, state: ClusterState, roster_sync: RosterSync, commands: CommandQueue
+    ) -> None:
+        self._commands = commands
         self._state = state
         self._roster_sync = roster_sync
 
@@ -138,9 +142,8 @@ class Membership:
             ended = host.job_ids()
             effects += forget_host(state, host, f"its host {name} was revoked", now_s)
         elif not any(each.name == name for each in members):
-            for job in [job for job in state.jobs.values() if job.user == name]:
-                ended.append(job.id)
-                effects += state.cancel(job, member_of(frame.src), now_s)
+            ended = [job.id for job in state.jobs.values() if job.user == name]
+            effects += self._commands.cancel_jobs_of(name, frame, now_s)
         effects += state.erase_retired(name)
         keys = [each.key for each in roster.named(name) if each.joined]
         keys += [each.key for each in roster.invitations if each.member.name == name]

@@ -3,17 +3,24 @@
 A job reaches the queue once the jobs that it waits for have ended, it is not held, and its sweep
 has fewer than `max_parallel` jobs queued or running. Until then it costs a decision nothing. The
 same holds while `key_windows.py` keeps it parked.
+
+One job's end may release or **doom** a whole sweep. Such work is done a slice at each step. The
+dooms that outlast their step are journalled, since the job that caused them has left memory.
 """
 
 import heapq
 from collections import Counter
 from collections.abc import Collection
+from itertools import islice
 
 from gpubus.messages.jobs import Job
 from gpubus.model.units import counted
+from gpubus.services.scheduler.journal.changes import Change, DoomsServed, JobsDoomed
 from gpubus.services.scheduler.queue.dependencies import Dependencies, Gate
 from gpubus.services.scheduler.queue.job_queue import JobQueue
 from gpubus.services.scheduler.queue.key_windows import KeyWindows
+
+SLICE_JOBS = 500  # The most that enter the queue, or are failed, at one go.
 
 
 class _Sweep:
@@ -38,6 +45,9 @@ class Backlog:
         self._count = 0
         self._count_by_user: Counter[str] = Counter()
         self._doomed: dict[int, str] = {}  # Jobs whose dependencies have failed, with the reason.
+        self._unsaved_dooms: dict[str, list[int]] = {}  # This batch's, by the reason.
+        self._has_saved_dooms = False
+        self._released: dict[int, Job] = {}  # Jobs whose gates have opened, and that go on soon.
         self._gate_of: dict[int, Gate] = {}  # By each job that waits for others.
         self._sweeps: dict[int, _Sweep] = {}
         self._unsettled: dict[int, None] = {}  # The sweeps that may need topping up.
@@ -56,7 +66,7 @@ class Backlog:
         waits = (spec.after or spec.after_any) and not job.attempts
         gate = self.dependencies.gate_of(spec) if waits else None
         if gate and gate.doom:
-            self._doomed[job.id] = gate.doom
+            self._doom([job.id], gate.doom)
         elif gate and gate.pending:
             gate.waiting[job.id], self._gate_of[job.id] = job, gate
         else:
@@ -67,11 +77,14 @@ class Backlog:
         self._count_by_user[job.user] -= 1
         self.version += 1
         self._doomed.pop(job.id, None)
-        if gate := self._gate_of.pop(job.id, None):
-            del gate.waiting[job.id]
-        else:
-            self.windows.remove(job)
-        self.leave_sweep(job)
+        self._released.pop(job.id, None)
+        self._leave_its_place(job)
+
+    def replace(self, before: Job, job: Job) -> None:
+        """Put a waiting job's new record in the place of its old one. A doomed job stays so."""
+        if job.id not in self._doomed:
+            self.remove(before)
+            self.add(job)
 
     def join_sweep(self, job: Job) -> None:
         """Count a running job against its sweep's limit."""
@@ -90,16 +103,39 @@ class Backlog:
         for gate in self.dependencies.on_end(job):
             waiting = gate.waiting
             gate.waiting = {}
-            for dependant in waiting.values():
-                del self._gate_of[dependant.id]
-                if gate.doom:
-                    self._doomed[dependant.id] = gate.doom
-                else:
+            for job_id in waiting:
+                del self._gate_of[job_id]
+            if gate.doom:
+                self._doom(waiting, gate.doom)
+            elif len(waiting) > SLICE_JOBS:
+                self._released |= waiting
+            else:
+                for dependant in waiting.values():
                     self._let_through(dependant)
 
     def is_settled(self) -> bool:
-        """Whether there is no doomed job to end, and no sweep or window to top up."""
-        return not self._doomed and not self._unsettled and self.windows.is_settled()
+        """Whether there is no doomed job to end, and none to move on into the queue."""
+        has_work = self._doomed or self._released or self._unsettled
+        return not has_work and self.windows.is_settled()
+
+    def take_doom_changes(self) -> list[Change]:
+        """Return what the journal must learn of the doomed jobs, at the end of a batch."""
+        changes: list[Change] = []
+        if self._doomed:
+            self._has_saved_dooms = True
+            for why, job_ids in self._unsaved_dooms.items():
+                changes.append(JobsDoomed(why=why, job_ids=job_ids))
+        elif self._has_saved_dooms:
+            self._has_saved_dooms = False
+            changes.append(DoomsServed())
+        self._unsaved_dooms.clear()
+        return changes
+
+    def restore_doom(self, job: Job, why: str) -> None:
+        """Doom a job that has just been added, as an earlier run of the scheduler had."""
+        self._leave_its_place(job)
+        self._doomed[job.id] = why
+        self._has_saved_dooms = True
 
     def pop_doomed(self) -> tuple[int, str] | None:
         """Return the id of a job that can never start and the reason, for the caller to end it."""
@@ -110,17 +146,23 @@ class Backlog:
 
         This is done once for a whole batch, so that the jobs of the highest priority get the room.
         """
-        for sweep_id in self._unsettled:
+        for job_id in list(islice(self._released, SLICE_JOBS)):
+            self._let_through(self._released.pop(job_id))
+        turns_left = SLICE_JOBS
+        for sweep_id in list(self._unsettled):
             sweep = self._sweeps[sweep_id]
-            while sweep.held_back and len(sweep.active) < sweep.limit:
+            while turns_left and sweep.held_back and len(sweep.active) < sweep.limit:
+                turns_left -= 1
                 minus_priority, job_id = heapq.heappop(sweep.heap)
                 job = sweep.held_back.get(job_id)
                 if job and job.spec.priority == -minus_priority:
                     sweep.active.add(job_id)
                     self.windows.add(sweep.held_back.pop(job_id))
+            if not turns_left:
+                break
+            del self._unsettled[sweep_id]
             if not sweep.held_back and not sweep.active:
                 del self._sweeps[sweep_id]
-        self._unsettled.clear()
         self.windows.top_up()
 
     def pending(self, job: Job) -> Collection[int]:
@@ -131,6 +173,10 @@ class Backlog:
         """Return why a waiting job is not in the queue, or None if it is."""
         if job.held:
             return f"held, until: gpubus release {job.id}"
+        if job.id in self._doomed:
+            return "about to fail: a job that it waited for did not succeed"
+        if job.id in self._released:
+            return "entering the queue: the jobs that it waited for have ended"
         if pending := self.pending(job):
             others = f" and {len(pending) - 1:,} more" if len(pending) > 1 else ""
             return f"waiting for job {next(iter(pending))}{others} to end"
@@ -140,6 +186,17 @@ class Backlog:
             most = counted(job.spec.max_parallel, "job")
             return f"waiting for its turn: its sweep runs {most} at once"
         return None
+
+    def _doom(self, job_ids: Collection[int], why: str) -> None:
+        self._doomed |= dict.fromkeys(job_ids, why)
+        self._unsaved_dooms.setdefault(why, []).extend(job_ids)
+
+    def _leave_its_place(self, job: Job) -> None:
+        if gate := self._gate_of.pop(job.id, None):
+            del gate.waiting[job.id]
+        else:
+            self.windows.remove(job)
+        self.leave_sweep(job)
 
     def _let_through(self, job: Job) -> None:
         """Move on a job that waits for no other, unless it is held."""

@@ -13,6 +13,7 @@ Jobs that have ended are not kept in memory. They are read from the `Archive`.
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from itertools import islice
 from typing import NamedTuple
 
 from gpubus.messages import levels
@@ -20,6 +21,7 @@ from gpubus.messages.asking import JobEnded
 from gpubus.messages.frames import Beacon
 from gpubus.messages.hosts import Inventory
 from gpubus.messages.jobs import Elastic, Job, Lease, Meeting, Selection, State
+from gpubus.messages.limits import text_bytes
 from gpubus.messages.members import PEOPLE, Roster
 from gpubus.messages.outcomes import Start
 from gpubus.model import job_notes
@@ -34,7 +36,8 @@ from gpubus.services.scheduler.journal import changes
 from gpubus.services.scheduler.journal.changes import Archive, Recovered
 from gpubus.services.scheduler.journal.recovery_records import RecoveryRecord
 from gpubus.services.scheduler.journal.seals import Seals
-from gpubus.services.scheduler.queue.backlog import Backlog
+from gpubus.services.scheduler.journal.siblings import LARGE_BYTES, LargeSpecs
+from gpubus.services.scheduler.queue.backlog import SLICE_JOBS, Backlog
 from gpubus.services.scheduler.queue.job_queue import JobQueue
 from gpubus.services.scheduler.queue.orders.base import OrderInputs
 from gpubus.services.scheduler.queue.orders.prediction import RunTimePredictor
@@ -91,6 +94,7 @@ class ClusterState:
         self.retired: Mapping[str, int] = self._retired
         self._users_away: set[str] = set()  # Those whose runner on some host is not running.
         self._watchers: dict[int, tuple[Watcher, ...]] = {}
+        self._large_specs = LargeSpecs()
 
         self.pool = Pool(config)
         self.quotas = Quotas(config)
@@ -149,6 +153,10 @@ class ClusterState:
             self.predictor.learn(job)
         for job in recovered.unfinished:
             self.add_job(job, now_s)
+        for doom in recovered.dooms:
+            for job in filter(None, map(self._jobs.get, doom.job_ids)):
+                if job.state == "queued":
+                    self.backlog.restore_doom(job, doom.why)
         for host in list(self._hosts.values()):
             self.retire_if_forgotten(host)
         self.backlog.top_up_sweeps()
@@ -168,12 +176,16 @@ class ClusterState:
         self.commits += 1
 
     def settle_backlog(self, now_s: float) -> Effects:
-        """Fail the jobs whose dependencies have failed, and theirs in turn. Top up the sweeps."""
+        """Fail the jobs whose dependencies have failed, and theirs in turn. Top up the sweeps.
+
+        This does one slice of each, and asks for another step if more is left.
+        """
         effects = Effects()
-        while doomed := self.backlog.pop_doomed():
-            job_id, why = doomed
+        for job_id, why in islice(iter(self.backlog.pop_doomed, None), SLICE_JOBS):
             effects += self.finish(self._jobs[job_id], "failed", why, now_s, now_s)
         self.backlog.top_up_sweeps()
+        if not self.backlog.is_settled():
+            effects.wake_at_s = now_s
         return effects
 
     def on_granting_stopped(self, why: str | None) -> None:
@@ -325,10 +337,13 @@ class ClusterState:
 
     # A job arrives.
 
-    def accept(self, jobs: Iterable[tuple[str, Job]], env: bytes, now_s: float) -> Effects:
+    def accept(self, jobs: Sequence[tuple[str, Job]], env: bytes, now_s: float) -> Effects:
         """Queue new jobs, each with its key. Their ids must count on from `last_job_id`."""
         effects = Effects()
+        are_large = bool(jobs) and text_bytes(jobs[0][1].spec) >= LARGE_BYTES
         for key, job in jobs:
+            if are_large:
+                job = self._large_specs.shared(job)
             self.last_job_id = job.id
             self._new_keys[job.user, key] = job.id
             self._keys_of_new[job.id] = key
@@ -540,8 +555,7 @@ class ClusterState:
         """Replace a job with one that has other options, or that is held or released."""
         before = self._jobs[job.id]
         if job.state == "queued":
-            self.backlog.remove(before)
-            self.backlog.add(job)
+            self.backlog.replace(before, job)
             return self.update(job)
         self._unlist_as_running(before)
         self._list_as_running(job)

@@ -1,13 +1,16 @@
 """Finds the jobs that a request names."""
 
 import heapq
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from operator import attrgetter
 
 from gpubus.messages.frames import Refused
 from gpubus.messages.jobs import Job, Selection
 from gpubus.messages.limits import MAX_RANGES
 from gpubus.messages.specs import Ranges
+from gpubus.model.ranges import merged
 from gpubus.model.text import some_of
 from gpubus.services.scheduler.state.cluster import ClusterState
 
@@ -41,15 +44,35 @@ def lost_message(state: ClusterState, job_id: int) -> str:
 
 def unfinished(state: ClusterState, selection: Selection, after_id: int = 0) -> Iterable[Job]:
     """Return the selected jobs that have not ended, in the order of their ids."""
+    # This does as `Selection.matches` does, but a call of that for each job takes ten times longer.
+    jobs = _unfinished_in(state, selection.ranges, after_id)
+    user, sweep, name, under = selection.user, selection.sweep, selection.name, selection.under
+    if user is not None:
+        jobs = (job for job in jobs if job.user == user)
+    if sweep is not None:
+        jobs = (job for job in jobs if job.sweep == sweep)
+    if name is not None:
+        jobs = (job for job in jobs if job.spec.name == name)
+    if under is not None:
+        itself = under if selection.ranges else None
+        jobs = (job for job in jobs if under in job.ancestors or job.id == itself)
+    return jobs
+
+
+def _unfinished_in(state: ClusterState, ranges: Ranges, after_id: int) -> Iterable[Job]:
+    """Return the unfinished jobs in the ranges, or with none in any, whose ids are above one."""
     jobs = state.jobs
-    candidates: Iterable[Job] = jobs.values() if after_id < state.last_job_id else ()
-    if not after_id and selection._replace(unfinished=False) == Selection():
-        return candidates
-    ids_named = sum(max(high - low + 1, 0) for low, high in selection.ranges)
-    if 0 < ids_named < len(jobs):  # Looking those up is quicker than going through every job.
-        ids = {job_id for low, high in selection.ranges for job_id in range(low, high + 1)}
-        candidates = [jobs[job_id] for job_id in sorted(ids) if job_id in jobs]
-    return (job for job in candidates if job.id > after_id and selection.matches(job))
+    if not ranges and not after_id:
+        return jobs.values()
+    spans = [
+        range(max(low, after_id + 1), min(high, state.last_job_id) + 1)
+        for low, high in merged(ranges or [(1, state.last_job_id)])
+    ]
+    if sum(map(len, spans)) <= len(jobs):  # Looking those up is quicker than listing every id.
+        return filter(None, map(jobs.get, chain.from_iterable(spans)))
+    ids = list(jobs)
+    parts = (ids[bisect_left(ids, span.start) : bisect_left(ids, span.stop)] for span in spans)
+    return map(jobs.__getitem__, chain.from_iterable(parts))
 
 
 def finished(state: ClusterState, selection: Selection, after_id: int = 0) -> Iterator[Job]:

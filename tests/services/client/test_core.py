@@ -33,12 +33,13 @@ def core():
     return ClientCore("nonce", patience_s=30)
 
 
-def test_a_request_is_sent_again_unchanged_until_answered(core):
+def test_a_request_is_sent_again_with_its_age_until_answered(core):
     call = core.ask("scheduler", frames.JobRequest(key=core.new_key(), spec=SPEC))
     (first,) = core.step([], 0).send
     assert core.step([], 0.5).send == []
     for now_s, events in ((1, []), (1.1, [LinkUp(10)]), (1.2, [reply(frames.RollCall())])):
-        assert core.step(events, now_s).send == [first]
+        aged = first._replace(body=first.body._replace(age_s=now_s))
+        assert core.step(events, now_s).send == [aged]
     core.step([reply(asking.Accepted(job_id=7), first.ref)], 2)
     assert (core.made[call][0].job_id, core.step([], 9).send) == (7, [])
 

@@ -31,7 +31,9 @@ def test_a_failure_ends_a_long_chain_of_dependants_each_naming_its_own(box):
     slow, failing = box.submit(), box.submit()
     box.step(*(box.request(after=((n, n), (slow, slow))) for n in range(failing, 1500)))
     anyway = box.submit(after_any=((1500, 1500),))
-    box.done(failing, FAILURE)
+    effects = box.done(failing, FAILURE)
+    while effects.wake_at_s <= box.now_s:  # The chain is failed in slices.
+        effects = box.step()
     assert box.running() == [slow, anyway]
     assert box.show(3).reason == "never started: job 2, which it waited for, failed"
     assert (box.show(1500).state, box.show(1500).attempts) == ("failed", 0)
