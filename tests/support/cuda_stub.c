@@ -2,12 +2,23 @@
  *
  * CUDA_STUB_UUIDS lists each card's UUID as 32 hex digits, in the order in which CUDA counts them.
  * A process that makes a context writes its pid to the file that CUDA_STUB_CONTEXT names.
+ * As the real driver does, cuInit names its thread in /proc. It also opens the file that
+ * CUDA_STUB_OPENS names, and fails with error 304 if it is denied either.
  */
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-int cuInit(unsigned flags) { return getenv("CUDA_STUB_UUIDS") ? 0 : 100; }
+static int can_open(const char *path, const char *mode) {
+    FILE *file = fopen(path, mode);
+    return file && fclose(file) == 0;
+}
+
+int cuInit(unsigned flags) {
+    const char *path = getenv("CUDA_STUB_OPENS");
+    if (!can_open("/proc/thread-self/comm", "w") || (path && !can_open(path, "r"))) return 304;
+    return getenv("CUDA_STUB_UUIDS") ? 0 : 100;
+}
 
 int cuDeviceGetCount(int *count) {
     *count = 1;

@@ -7,7 +7,7 @@ import pytest
 
 from gpubus.services.host.keeper import landlock
 from support.confinedbench import needs_landlock
-from support.machines import Site
+from support.machines import RECORDS, Site
 from support.waiting import until
 
 pytestmark = [pytest.mark.system, needs_landlock(landlock.SIGNALS_VERSION)]
@@ -65,6 +65,57 @@ def test_an_invited_users_job_reaches_no_key_journal_log_or_job_of_anothers(lab)
     assert "carol, confined" in bob.ok("show", running)
 
 
+def test_no_backup_is_written_where_an_invited_users_job_could_read_it(lab):
+    for folder in (RECORDS, "/dev/shm", "/var/lib/shared"):
+        refusal = lab.carol.gpubus("backup", f"{folder}/head.tar.gz")
+
+        assert refusal.returncode == 2 and "other users' jobs could read" in refusal.stderr
+        assert not lab.head.path(f"{folder}/head.tar.gz").exists()
+
+    lab.carol.ok("backup", "head.tar.gz")
+    folder = f"{lab.carol.home}/work"
+    result = lab.ann.gpubus("run", "--needs", folder, "--", "wc", f"{folder}/head.tar.gz")
+    assert "Permission denied" in result.stderr and f"cannot read {folder}" in result.stderr
+
+
+def test_a_job_reads_the_public_data_that_it_mentions_and_nothing_in_a_persons_home(lab):
+    lab.head.add_account("dan").sh("chmod 755 ~; echo his >notes")
+    lab.head.sh("mkdir -p /var/lib/sets/a; echo open >/var/lib/sets/a/x.txt")
+    ann = lab.ann
+
+    assert ann.ok("run", "--shell", "--", "cat /var/lib/sets/*/x.txt") == "open\n"
+    assert ann.ok("run", "--env", "D=/var/lib/sets", "--shell", "--", "cat $D/a/*") == "open\n"
+    assert (
+        ann.sh("mkdir ../w; cd ../w; ln -s /var/lib/sets d; gpubus run -- cat d/a/x.txt")
+        == "open\n"
+    )
+    for path in ("/home/dan/work/notes", "/home/carol/work/job.sh"):
+        result = ann.gpubus("run", "--", "cat", path, "/home")
+        assert (result.stdout, f"cannot read {path}" in result.stderr) == ("", True)
+
+
+WITH_AN_OLD_KERNEL = """
+import sys
+from gpubus.services.host.keeper import landlock
+landlock.kernel_version = lambda: {version}
+from gpubus.cli.main import main
+sys.exit(main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("version", "exposed"), [(0, "the admin's key and the journal"), (4, "signal and kill")]
+)
+def test_invite_up_and_doctor_say_what_an_old_kernel_leaves_open(lab, version, exposed):
+    gpubus = ("python", "-c", WITH_AN_OLD_KERNEL.format(version=version))
+    for command in (["invite", "--user", f"user{version}"], ["up"], ["doctor"]):
+        result = lab.carol.run(*gpubus, *command)
+        said = result.stdout + result.stderr
+        print(said)
+
+        assert exposed in said and "gives them a runner" in said
+
+
 def test_the_admins_job_keeps_the_whole_account(lab):
     (job,) = lab.carol.wait(lab.carol.submit("--shell", "--", "test -s ~/.config/gpubus/user.key"))
 
@@ -112,6 +163,32 @@ def test_a_call_is_sent_and_answered(lab):
     lab.ann.write("call.py", code.format("__import__('os').urandom(2**21)"))
 
     assert lab.ann.sh("python call.py") == f"{2**21}\n"
+
+
+def test_a_call_that_is_denied_a_file_is_told_why(lab):
+    code = "import gpubus\nwith gpubus.Executor() as pool: pool.submit(open, {!r}).result()"
+
+    result = lab.ann.run("python", "-c", code.format(f"{lab.carol.home}/.profile"))
+
+    assert "PermissionError" in result.stderr and "this job is confined" in result.stderr
+
+
+MEET = """
+import os, socket, time
+with socket.socket(socket.AF_UNIX) as line:
+    path = os.environ["TMPDIR"] + "/ranks"
+    if os.environ["RANK"] == "0":
+        line.bind(path + ".new"); line.listen(); os.rename(path + ".new", path)
+        print(line.accept()[0].recv(5).decode())
+    else:
+        while not os.path.exists(path):
+            time.sleep(0.02)
+        line.connect(path); line.send(b"hello")
+"""
+
+
+def test_the_ranks_of_a_gang_reach_each_others_sockets(lab):
+    assert lab.ann.ok("run", "--ranks", 2, "--", "python", "-c", MEET) == "[rank 0] hello\n"
 
 
 def test_requirements_are_installed_for_their_user_alone(lab):

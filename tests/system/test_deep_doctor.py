@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from gpubus.services.host.keeper import landlock
 from support.cluster import ROOT
+from support.confinedbench import needs_landlock
 from support.waiting import alive, until
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(600)]
@@ -20,7 +22,7 @@ def deep_findings(output):
     """Return the findings by (check, host, GPU), having checked that each problem has a fix."""
     found = json.loads(output)
     assert all(each["fix"] for each in found if each["verdict"] != "ok")
-    deep = (each for each in found if each["check"] in (*PER_GPU, "all-reduce"))
+    deep = (each for each in found if each["check"] in (*PER_GPU, "all-reduce", "confined job"))
     return {(each["check"], each["host"], each["gpu"]): each for each in deep}
 
 
@@ -154,3 +156,20 @@ def test_a_job_that_gets_another_card_than_it_was_granted_fails(blank, driver, c
     found = examine(blank, exit_code=1, env=cuda(second, first) | on_path(without_torch))
     detail = found["granted GPU", "box", 0]["detail"]
     assert f"granted {first.uuid}, but CUDA shows it {second.uuid[4:]}" in detail
+
+
+@needs_landlock(landlock.RENAMES_VERSION)
+@pytest.mark.parametrize("is_allowed", [True, False])
+def test_cuda_that_works_only_for_the_admin_fails_once_there_are_other_users(
+    blank, driver, cuda, without_torch, is_allowed
+):
+    needed = Path("/etc/passwd") if is_allowed else blank.home.settings
+    env = cuda(driver.card()) | on_path(without_torch) | {"CUDA_STUB_OPENS": str(needed)}
+    blank.up(env=env)
+    blank.ok("invite", "--user", "ann")
+
+    found = examine(blank, exit_code=0 if is_allowed else 1, env=env)
+
+    assert found["granted GPU", "box", 0]["verdict"] == "ok"
+    detail = found["confined job", "box", None]["detail"]
+    assert ("can use CUDA" if is_allowed else "CUDA error 304") in detail

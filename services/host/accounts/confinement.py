@@ -3,7 +3,7 @@
 A job is confined if it runs under an account that is not its owner's alone: the account of a host
 without root, or the one that a root host uses for every user who was invited with none.
 
-The **account's owner** is never confined. On the head that is the admin. On a joined host it is the
+The **account's owner** is not confined. On the head that is the admin. On a joined host it is the
 user who has joined from the host's own home. Where no user has, the admin stands in, since the
 admin set the host up or invited whoever did. The admin stands in for a root host's shared account
 too. Only the scheduler knows the admin's name, and one of release 0.3 does not say it; so behind
@@ -25,6 +25,7 @@ from gpubus.home.settings import HostSettings
 from gpubus.home.witness import witness_folder
 from gpubus.messages.frames import LeaseGrant
 from gpubus.model.errors import GpubusError
+from gpubus.model.job_variables import CONFINE_VARIABLE
 from gpubus.services.host.keeper import landlock
 from gpubus.services.host.workshop.facts import ConfinementPolicy
 
@@ -42,10 +43,14 @@ class Trust:
         self._member: str | None = None
         self._member_read_s = -inf
 
-    def confines(self, grant: LeaseGrant) -> bool:
-        """Return whether to confine this job, given that it is to run under a shared account."""
+    def confines(self, grant: LeaseGrant, *, is_shared: bool) -> bool:
+        """Return whether to confine this job. `is_shared` says that others use its account too."""
         settings = self._settings
-        if not settings.confine or grant.user in settings.trusted_users:
+        if not settings.confine:
+            return False
+        if CONFINE_VARIABLE in grant.spec.env_names:  # So an admin can try what other users get.
+            return True
+        if not is_shared or grant.user in settings.trusted_users:
             return False
         if not self._network.cluster:  # This is the head.
             return grant.user != self._network.user

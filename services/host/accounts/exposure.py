@@ -12,8 +12,10 @@ from gpubus.home.settings import HostSettings, read_settings
 from gpubus.messages.members import Roster
 from gpubus.model.errors import GpubusError
 from gpubus.services.host.account_names import account_name
+from gpubus.services.host.accounts.confinement import policy_of
 from gpubus.services.host.keeper import landlock
 
+_NO_LANDLOCK = "there is no Landlock here (it needs Linux 5.13, with landlock in its `lsm=` list)"
 _DESKTOP_SOCKET = re.compile(rb" @/tmp/(\.X11-unix/X|dbus-)")
 
 
@@ -23,27 +25,53 @@ def exposures(home: Home, *, expects_users: bool = False) -> list[str]:
     There are none if the kernel can confine those jobs fully, if the home has no host, or if the
     home is a head that has no other user and does not `expects_users`.
     """
-    try:
-        settings = read_settings(home.settings)
-    except (GpubusError, OSError):  # Whoever needs the settings says what is wrong with them.
-        return []
-    hosts = [host for host in settings.host if host.enabled]
-    if sys.platform != "linux" or not hosts:
-        return []
-    if not (settings.joined or expects_users or _has_invited_users(home)):
+    hosts = hosts_for_other_users(home, expects_users=expects_users)
+    if not hosts:
         return []
     least_safe = next((host for host in hosts if not host.confine), hosts[0])
     return sentences_for(
         least_safe,
         landlock.kernel_version(),
         is_root=os.getuid() == 0,
-        is_head=not settings.joined,
+        is_head=not read_settings(home.settings).joined,
+        is_standby=home.standby.exists(),
         has_desktop=_has_desktop(),
     )
 
 
+def hosts_for_other_users(home: Home, *, expects_users: bool = False) -> list[HostSettings]:
+    """Return this home's hosts, unless it is a head that neither has nor expects other users."""
+    try:
+        settings = read_settings(home.settings)
+    except (GpubusError, OSError):  # Whoever needs the settings says what is wrong with them.
+        return []
+    if sys.platform == "linux" and (settings.joined or expects_users or _has_invited_users(home)):
+        return [host for host in settings.host if host.enabled]
+    return []
+
+
+def is_open_to_confined_jobs(home: Home, path: Path, *, expects_users: bool = False) -> bool:
+    """Return whether jobs on this home's hosts could read even a private file of the account's."""
+    # Not at the top: `up`, `invite` and `join` would take longer to start.
+    from gpubus.services.host.workshop.launch.confinement.allow_list import AllowList
+
+    hosts = hosts_for_other_users(home, expects_users=expects_users)
+    # A root host's jobs have other accounts, and with no Landlock, no place is safer than another.
+    if not hosts or os.getuid() == 0 or not landlock.kernel_version():
+        return False
+    shared_paths = tuple(map(os.fsencode, read_settings(home.settings).scheduler.shared_paths))
+    policies = [policy_of(home, host, is_root=False) for host in hosts if host.confine]
+    return any(AllowList(each, ()).opens_to_all(str(path), shared_paths) for each in policies)
+
+
 def sentences_for(
-    host: HostSettings, version: int, *, is_root: bool, is_head: bool, has_desktop: bool = False
+    host: HostSettings,
+    version: int,
+    *,
+    is_root: bool,
+    is_head: bool,
+    is_standby: bool = False,
+    has_desktop: bool = False,
 ) -> list[str]:
     """Return what is exposed on a host whose kernel has this version of Landlock."""
     account = host.account if is_root else account_name()
@@ -55,13 +83,17 @@ def sentences_for(
         )
     else:
         keys = "the admin's key and the journal" if is_head else "the host's key"
+        if is_standby and not is_head:
+            keys = "the standby's copy of the admin's key and the journal"
         at_stake = f"all its files, {keys} included, and each other's work"
         remedy = (
             "to avoid that, have each user join from their own account on this machine, which "
             "gives them a runner, or run the host from an account that is used for nothing else"
         )
+        if is_head:
+            remedy += ", and the head with: gpubus up --no-host"
     if not (host.confine and version):
-        why = "this kernel has no Landlock (Linux 5.13)" if host.confine else "`confine` is false"
+        why = _NO_LANDLOCK if host.confine else "`confine` is false"
         return [
             f"{why}, so {jobs} are not confined: as the account {account}, they can read and "
             f"change {at_stake}.",

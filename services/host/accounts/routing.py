@@ -145,7 +145,8 @@ class Workshops:
             return
         lease = action.lease
         if isinstance(action, records.StartJob):
-            is_confined = self._is_shared(lease) and self._trust.confines(action.grant)
+            is_confined = self._trust.confines(action.grant, is_shared=self._is_shared(lease))
+            is_confined = is_confined and not lease.synthetic
             if is_confined != action.grant.is_confined:
                 action = action._replace(grant=action.grant._replace(is_confined=is_confined))
         if lease.place == OWN_PLACE:
@@ -171,9 +172,9 @@ class Workshops:
                 self._try_to_attach(place)
 
     def _is_shared(self, lease: records.LeaseRecord) -> bool:
-        """Return whether the lease runs a user's code under an account that others use too."""
+        """Return whether the lease runs under an account that others use too."""
         shared_place = ACCOUNT_PREFIX + self._settings.account if self._is_root else OWN_PLACE
-        return lease.place == shared_place and not lease.synthetic
+        return lease.place == shared_place
 
     def _own_runner_of(self, user: str) -> str | None:
         """Return the place of the user's own runner, if that is where their jobs go."""

@@ -94,6 +94,19 @@ def enter(ruleset: int) -> None:
     _, hard = resource.getrlimit(_RLIMIT_LOCKS)
     if hard == resource.RLIM_INFINITY or hard > _MARK:
         resource.setrlimit(_RLIMIT_LOCKS, (_MARK, _MARK))
+    _restrict_thread(ruleset)
+
+
+def confine_thread(rules: Rules) -> None:
+    """Confine the calling thread until it ends. The other threads of its process stay free."""
+    ruleset = make_ruleset(rules)
+    try:
+        _restrict_thread(ruleset)
+    finally:
+        os.close(ruleset)
+
+
+def _restrict_thread(ruleset: int) -> None:
     if _libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))):
         raise OSError(ctypes.get_errno(), "cannot give up new privileges")
     # A host may have been given capabilities, and some of those see through a domain.

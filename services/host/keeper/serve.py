@@ -142,8 +142,10 @@ class Keeper:
             outcome = supervision.run(on_lasting=self._tell)
             self._serving = self._serving and not supervision.told_to_quit
             has_failed = outcome["cause"] == "exited" and outcome["exit_code"]
-            if spec.rules and has_failed and denials.ends_with_a_denial(spec.folder):
-                logs[err].write_lines(f"gpubus: {denials.HINT}.\n".encode())
+            if spec.rules and has_failed:
+                hint = denials.hint_for(spec.folder, spec.rules, spec.env.get(b"HOME"))
+                if hint:
+                    logs[err].write_lines(f"gpubus: {hint}.\n".encode())
         for fd, log in logs.items():
             os.close(fd)
             log.close()

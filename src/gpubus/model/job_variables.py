@@ -6,6 +6,8 @@ reaches exactly the jobs that keep their submitter's environment.
 `GPUBUS_ADDED` goes from the host to the job. It lists what gpubus added to the job's environment
 under names that are not its own, so that a job submitted from this job can be spared them.
 
+`GPUBUS_CONFINE`, given with `--env`, asks a host to confine a job that it would otherwise trust.
+
 In a snapshot job's search paths, an entry that starts with "./" is a part of the snapshot, from
 the folder in which the job starts.
 """
@@ -17,6 +19,7 @@ Environment = dict[bytes, bytes]
 
 ULIMITS_VARIABLE = b"GPUBUS_ULIMITS"
 ADDED_VARIABLE = b"GPUBUS_ADDED"
+CONFINE_VARIABLE = b"GPUBUS_CONFINE"
 SEARCH_PATHS = (b"PATH", b"PYTHONPATH")
 # The variables that tell some program where to find code.
 CODE_PATHS = (

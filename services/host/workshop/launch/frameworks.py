@@ -1,10 +1,10 @@
 """The variables that torchrun and Lightning need in order to work as they are usually run."""
 
-import asyncio
 import os
 import re
 import socket
 import zlib
+from functools import partial
 from pathlib import Path
 
 from gpubus.home.paths import make_private
@@ -12,6 +12,7 @@ from gpubus.messages.specs import JobSpec
 from gpubus.model.job_variables import Environment
 from gpubus.services.host.keeper.protocol import LaunchSpec
 from gpubus.services.host.workshop.job_scripts import LIGHTNING_HOOK
+from gpubus.services.host.workshop.launch.confinement.jobs_rights import read_with
 from gpubus.services.host.workshop.launch.script_texts import script_text
 
 # These are below the ports of buses and gangs, and those that Linux gives to outgoing connections.
@@ -48,7 +49,8 @@ async def torchrun_port(spec: JobSpec, launch: LaunchSpec, ledger: str) -> Envir
     if not (scripts or _TORCHRUN.search(text) or _RUNS_OTHER_PROGRAMS.search(text)):
         return {}
     for script in scripts:
-        text += b"\n" + await asyncio.to_thread(script_text, os.path.join(launch.cwd, script))
+        read = partial(script_text, os.path.join(launch.cwd, script))
+        text += b"\n" + await read_with(launch.rules, read)
     runs_several_at_once = _TORCHRUN.search(text) and _IN_THE_BACKGROUND.search(text)
     if runs_several_at_once or _JOINS_OTHER_NODES.search(text):
         return {}

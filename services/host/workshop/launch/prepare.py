@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Callable
+from functools import partial
 
 from gpubus.home.addresses import Address
 from gpubus.home.job_key import JobKey
@@ -23,6 +24,7 @@ from gpubus.services.host.workshop.launch import (
 )
 from gpubus.services.host.workshop.launch.confinement import private_folders
 from gpubus.services.host.workshop.launch.confinement.confiner import Confiner
+from gpubus.services.host.workshop.launch.confinement.jobs_rights import read_with
 from gpubus.services.host.workshop.launch.job_folder import FolderBuilder
 from gpubus.services.host.workshop.launch.launch_specs import LaunchSpecBuilder
 from gpubus.services.host.workshop.launch.stale_code import StaleCodeCheck
@@ -125,7 +127,9 @@ class Preparer:
         launch = await self._with_scripts(launch, grant)
         code_warning = None
         if not spec.snapshot:
-            code_warning = await self._stale_code.warning(cwd, spec.argv, grant.waited_s)
+            code_warning = await self._stale_code.warning(
+                cwd, spec.argv, grant.waited_s, launch.rules
+            )
         if warning := "; ".join(filter(None, [code_warning, folder_warning])):
             self._warnings[lease.number] = warning
         return launch
@@ -157,8 +161,10 @@ class Preparer:
         spec = grant.spec
         script = ""
         if spec.requirements:
-            name = await asyncio.to_thread(packages.environment_name, spec.requirements, launch)
-            own_copy = await asyncio.to_thread(packages.may_install, spec, launch)
+            name = await read_with(
+                launch.rules, partial(packages.environment_name, spec.requirements, launch)
+            )
+            own_copy = await read_with(launch.rules, partial(packages.may_install, spec, launch))
             venv = self._layout.environment(grant.user, name)
             launch, script = packages.with_packages(
                 launch, spec.requirements, venv, own_copy=own_copy

@@ -9,12 +9,13 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
 from gpubus.model.text import path_text, some_of
+from gpubus.services.host.keeper.landlock import Rules
+from gpubus.services.host.workshop.launch.confinement.jobs_rights import start_reading
 
 LEAST_WAIT_S = 0.05
 MOST_ENTRIES = 5000
@@ -30,6 +31,7 @@ _SETTINGS = (b".yaml", b".yml", b".toml")  # Jobs write these too, so only named
 class _Scan(NamedTuple):
     cwd: bytes
     named: frozenset[bytes]  # The files that the command names.
+    rules: Rules | None  # Those of the confined job that the scan was made for.
     good_until_s: float
     changed_at: dict[bytes, float]  # The Unix time of each file, by its path from `cwd`.
 
@@ -41,7 +43,9 @@ class StaleCodeCheck:
         self._last_scan: _Scan | None = None  # The jobs of a sweep share one scan.
         self._stuck_thread: threading.Thread | None = None
 
-    async def warning(self, cwd: bytes, argv: tuple[bytes, ...], waited_s: float) -> str | None:
+    async def warning(
+        self, cwd: bytes, argv: tuple[bytes, ...], waited_s: float, rules: Rules | None = None
+    ) -> str | None:
         """Return a warning that names the files that changed in the last `waited_s`, if any did."""
         if waited_s < LEAST_WAIT_S:
             return None
@@ -49,7 +53,7 @@ class StaleCodeCheck:
         named = _files_named_in(argv)
         if not named and not any(b"python" in argument for argument in argv[:MOST_WORDS]):
             return None
-        changed_at = (await self._recent_scan(cwd, named)).changed_at
+        changed_at = (await self._recent_scan(cwd, named, rules)).changed_at
         now_at = time.time()  # A time in the future comes from another machine's clock.
         edited = sorted(path for path, at in changed_at.items() if submitted_at < at <= now_at)
         if not edited:
@@ -57,19 +61,22 @@ class StaleCodeCheck:
         names = some_of([path_text(path)[-100:] for path in edited], 3)
         return f"{names} changed while it waited; --snapshot keeps the code as it was at submit"
 
-    async def _recent_scan(self, cwd: bytes, named: frozenset[bytes]) -> _Scan:
+    async def _recent_scan(self, cwd: bytes, named: frozenset[bytes], rules: Rules | None) -> _Scan:
         began_s = time.monotonic()
         last = self._last_scan
-        if last and last.cwd == cwd and last.named == named and began_s <= last.good_until_s:
+        is_fresh = last is not None and began_s <= last.good_until_s
+        if last and is_fresh and (last.cwd, last.named, last.rules) == (cwd, named, rules):
             return last
-        changed_at = await self._scan_in_thread(cwd, named)
+        changed_at = await self._scan_in_thread(cwd, named, rules)
         reuse_s = min(REUSE_FACTOR * (time.monotonic() - began_s), LONGEST_REUSE_S)
         self._last_scan = _Scan(
-            cwd=cwd, named=named, good_until_s=began_s + reuse_s, changed_at=changed_at
+            cwd=cwd, named=named, rules=rules, good_until_s=began_s + reuse_s, changed_at=changed_at
         )
         return self._last_scan
 
-    async def _scan_in_thread(self, cwd: bytes, named: frozenset[bytes]) -> dict[bytes, float]:
+    async def _scan_in_thread(
+        self, cwd: bytes, named: frozenset[bytes], rules: Rules | None
+    ) -> dict[bytes, float]:
         """Return the files' times, or an empty dict if reading them takes too long.
 
         A hung file server may keep the thread for good. So it is not one of asyncio's own threads,
@@ -77,12 +84,7 @@ class StaleCodeCheck:
         """
         if self._stuck_thread and self._stuck_thread.is_alive():
             return {}
-        found = Future[dict[bytes, float]]()
-        found.set_running_or_notify_cancel()  # From now on, a timeout cannot cancel it.
-        thread = threading.Thread(
-            target=lambda: found.set_result(_change_times(cwd, named)), daemon=True
-        )
-        thread.start()
+        thread, found = start_reading(rules, lambda: _change_times(cwd, named))
         try:
             return await asyncio.wait_for(asyncio.wrap_future(found), PATIENCE_S)
         except TimeoutError:

@@ -19,12 +19,13 @@ from queue import SimpleQueue
 from typing import Any, Literal, ParamSpec, TypeVar, Unpack
 
 from gpubus.api.executor import call_jobs
-from gpubus.api.executor.tracker import Ending, Tracker
+from gpubus.api.executor.tracker import Ending, Result, Tracker
 from gpubus.api.observer import PythonObserver
 from gpubus.api.submit.options import JobOptions
 from gpubus.home.paths import Home
 from gpubus.model.errors import InputError
 from gpubus.services.client.core import Watch
+from gpubus.services.host.keeper.denials import HINT
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -167,13 +168,15 @@ def _resolve(future: JobFuture[Any], ending: Ending) -> None:
     if ending is None:
         future.cancel()
         return
-    if not isinstance(ending, bytes):
+    if not isinstance(ending, Result):
         future.set_exception(ending)
         return
     try:
-        value, error = call_jobs.unpack_result(ending, future.job_id)
+        value, error = call_jobs.unpack_result(ending.pickled, future.job_id)
     except Exception as fault:  # The job's host lost a part of the result.
         value, error = None, fault
+    if isinstance(error, PermissionError) and ending.was_confined:
+        error.add_note(f"gpubus: {HINT}.")
     if error is None:
         future.set_result(value)
     else:

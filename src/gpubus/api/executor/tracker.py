@@ -8,7 +8,7 @@ import heapq
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpubus.api.connection.asynchronous import AsyncSession
 from gpubus.api.executor.call_jobs import CallJob
@@ -26,8 +26,17 @@ from gpubus.services.client.logs import read
 RENEW_EVERY_S = 2.0
 LOOK_EVERY_S = 5.0  # For a grant whose notice was lost.
 LAST_LINES = 20
-# How a call's job ended: with a pickled result, with an error in its place, or cancelled (None).
-Ending = bytes | GpubusError | None
+
+
+class Result(NamedTuple):
+    """What a call's job sent back: the function's value, or its exception."""
+
+    pickled: bytes
+    was_confined: bool
+
+
+# How a call's job ended: with a result, with an error in its place, or cancelled (None).
+Ending = Result | GpubusError | None
 
 
 class Tracker:
@@ -136,14 +145,14 @@ class Tracker:
         except GpubusError as error:
             self._on_end(job.id, error)
 
-    async def _result_of(self, job: Job) -> bytes:
+    async def _result_of(self, job: Job) -> Result:
         """Return an ended job's result. If it left none, raise with the end of its stderr."""
         run = self._session.run
         stderr_parts: list[bytes] = []
         if (outcome := job.outcome) and job.leases:
             may_have_one = outcome.cause == "exited" and outcome.exit_code in (0, 1)
             if may_have_one and (result := await run(relay.read_result(self._core, job))):
-                return result
+                return Result(pickled=result, was_confined=bool(job.start and job.start.confined))
             reader = read.Reader(
                 job.id,
                 job.user,

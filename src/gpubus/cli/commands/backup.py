@@ -13,6 +13,7 @@ from gpubus.cluster.backup.make import write_backup
 from gpubus.home.paths import Home
 from gpubus.model.errors import InputError
 from gpubus.model.units import format_size
+from gpubus.services.host.accounts.exposure import is_open_to_confined_jobs
 
 
 def define_backup(parser: argparse.ArgumentParser) -> Action:
@@ -48,6 +49,12 @@ def _backup(arguments: argparse.Namespace) -> int:
     if arguments.file.endswith("/"):
         raise InputError(f"{arguments.file} names a folder.\nAdd a file's name, as in head.tar.gz")
     path = Path(os.path.abspath(os.path.expanduser(arguments.file)))
+    if is_open_to_confined_jobs(home, path):
+        raise InputError(
+            f"other users' jobs could read a backup in {path.parent}, and it holds every key.\n"
+            "Write it in a private folder, such as your home directory, or add its folder to the "
+            "host's setting confine_hide and run: gpubus restart"
+        )
     with if_interrupted("no backup was written."):
         contents = write_backup(
             home,
@@ -64,4 +71,6 @@ def _backup(arguments: argparse.Namespace) -> int:
     say("whoever reads it can run jobs as anyone: keep it elsewhere, as secret as the keys.")
     if status.st_mode & 0o077:
         say("warning: this file system lets other users read the file.")
+    if is_open_to_confined_jobs(home, path, expects_users=True):
+        say("warning: once you invite other users, their jobs can read it there.")
     return 0

@@ -80,6 +80,7 @@ def _up(arguments: argparse.Namespace) -> int:
             with at_boot(home, arguments.at_boot):
                 lifecycle.bring_up(home, say, early)
     if arguments.foreground:  # The home's lock is free again, so that `down` can work.
+        _warn_of_exposures(home)
         supervisor.run()
     else:
         describe_services(home)

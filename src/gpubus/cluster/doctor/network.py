@@ -26,7 +26,7 @@ from gpubus.model.errors import GpubusError
 from gpubus.model.text import some_of
 from gpubus.model.units import format_duration, format_size
 from gpubus.runtime.open_files import HOW_TO_RAISE
-from gpubus.services.host.accounts.exposure import exposures
+from gpubus.services.host.accounts.exposure import exposures, hosts_for_other_users
 
 PATIENCE_S = 3.0
 SKEW_S = 5.0
@@ -37,8 +37,7 @@ ON_THE_HEAD = "On the head, `gpubus status` shows what is running, and `gpubus u
 def examine(home: Home) -> Iterator[Finding]:
     try:
         yield from _check_services(home)
-        if sentences := exposures(home):
-            yield Finding("confinement", "warn", sentences[0], "\n".join(sentences[1:]))
+        yield from _check_confinement(home)
         if has_joined(home) or all_running(home):
             yield from _check_connection(home)
     except GpubusError as error:
@@ -46,6 +45,15 @@ def examine(home: Home) -> Iterator[Finding]:
     except OSError as error:
         detail = f"cannot read {error.filename}: {error.strerror}."
         yield Finding("home", "fail", detail, "Set GPUBUS_HOME to a folder of yours.")
+
+
+def _check_confinement(home: Home) -> Iterator[Finding]:
+    if sentences := exposures(home):
+        yield Finding("confinement", "warn", sentences[0], "\n".join(sentences[1:]))
+    elif hosts := hosts_for_other_users(home):
+        names = some_of([host.name for host in hosts])
+        detail = f"other users' jobs on {names} are confined. /tmp and /dev/shm are common to all."
+        yield Finding("confinement", "ok", detail)
 
 
 def _check_services(home: Home) -> Iterator[Finding]:

@@ -26,18 +26,22 @@ def network(user="", cluster=""):
     return Network(user=user, buses=(), members=(), cluster=cluster)
 
 
-def confined_users(trust, full_level=LEVEL):
+def confined_users(trust, full_level=LEVEL, env_names=(), is_shared=True):
     def grant_of(user):
         return LeaseGrant(
             job_id=1,
             user=user,
             lease=Lease(host="box", vlan=10, number=1, gpus=()),
-            spec=JobSpec(argv=()),
+            spec=JobSpec(argv=(), env_names=env_names),
             is_admins=user == "admin" and bool(full_level),
             full_level=full_level,
         )
 
-    return [user for user in ("admin", "ann", "bob") if trust.confines(grant_of(user))]
+    return [
+        user
+        for user in ("admin", "ann", "bob")
+        if trust.confines(grant_of(user), is_shared=is_shared)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -49,6 +53,16 @@ def test_the_head_confines_all_but_the_admin_and_the_trusted(home, settings, con
     trust = confinement.Trust(home, HostSettings(name="box", **settings), is_root=False)
 
     assert confined_users(trust) == confined
+
+
+def test_a_trusted_job_may_ask_to_be_confined(home):
+    write_record(home.network, network("admin"))
+    trust = confinement.Trust(home, HostSettings(name="box", trusted_users=("ann",)), is_root=False)
+
+    assert confined_users(trust, is_shared=False) == []
+    for is_shared in (True, False):
+        confined = confined_users(trust, env_names=(b"GPUBUS_CONFINE",), is_shared=is_shared)
+        assert confined == ["admin", "ann", "bob"]
 
 
 def test_a_joined_host_is_the_admins_until_a_user_joins_from_its_home(home, monkeypatch):
@@ -81,6 +95,12 @@ def test_each_kernel_is_told_exactly_what_it_leaves_open(version, said):
     phrases = {"not confined", "admin's key", "empty any", "signal", "systemd", "rename", "runner"}
 
     assert {phrase for phrase in phrases if phrase in text} == said
+
+
+def test_a_standby_with_no_landlock_is_told_that_the_admins_key_is_at_stake():
+    first, _ = exposure.sentences_for(BOX, 0, is_root=False, is_head=False, is_standby=True)
+
+    assert "the standby's copy of the admin's key" in first
 
 
 def test_a_root_host_is_advised_to_give_each_user_an_account():

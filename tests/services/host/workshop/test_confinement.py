@@ -138,6 +138,57 @@ async def test_the_accounts_conda_and_user_packages_are_found_from_a_private_hom
     assert await box.said(line, setup=b"conda activate") == "1\nlent\n"
 
 
+async def test_a_closed_home_lends_a_guest_only_its_python_environments(box):
+    notes = write(box.account_home / "papers/notes")
+    venv = box.account_home / "venv"
+    write(venv / "pyvenv.cfg")
+    write(venv / "bin/activate", "export ACTIVE=yes")
+    needs = (os.fsencode(notes.parent),)
+    box.account_home.chmod(0o755)
+    assert await box.reached([notes], needs=needs) == {"read notes"}
+
+    box.account_home.chmod(0o750)
+    setup = f". {venv}/bin/activate".encode()
+    ran = await box.finish(f"echo $ACTIVE; cat {notes}", needs=needs, setup=setup)
+
+    assert (ran.stdout, ran.outcome.exit_code) == ("yes\n", 1)
+    assert "cannot read" in ran.outcome.start.warning and "papers" in ran.outcome.start.warning
+
+
+async def test_naming_the_accounts_home_lists_no_other_users_files(box):
+    box.account_home.chmod(0o755)
+
+    ran = await box.finish(f"ls {box.folder}/jobs/bob", needs=(bytes(box.account_home),))
+
+    assert ran.stdout == "" and "Permission denied" in ran.stderr
+
+
+async def test_a_start_up_file_is_not_written_through_a_shared_path_or_a_changed_mode(
+    new_box, tmp_path
+):
+    profile = write(tmp_path / "shared/dotfiles/profile")
+    program = write(tmp_path / "account/scripts/nightly")
+    (tmp_path / "account/.profile").symlink_to(profile)
+    program.parent.chmod(0o777)
+
+    reached = await new_box().reached(
+        [profile, program], cwd=program.parent, shared=[tmp_path / "shared"]
+    )
+
+    assert reached == {"read profile", "read nightly"}
+
+
+async def test_the_host_reads_a_jobs_requirements_with_the_jobs_own_rights(box, tmp_path):
+    secret = write(box.account_home / ".token", "-r what-the-file-says")
+    project = write(tmp_path / "common/project/requirements.txt", "-r link").parent
+    (project / "link").symlink_to(secret)
+
+    ran = await box.finish("true", cwd=project, requirements=b"requirements.txt")
+
+    assert "link: Permission denied (this job is confined" in ran.outcome.detail
+    assert await box.said(f"cat {secret}", is_confined=False) == "-r what-the-file-says"
+
+
 async def test_the_admin_allows_more_and_hides_more(new_box, tmp_path):
     files = [write(tmp_path / name) for name in ("sets/a", "out/b", "out/private/c", "other/d")]
     box = new_box(
@@ -158,7 +209,7 @@ with open(f"/proc/self/task/{threading.get_native_id()}/comm", "w") as name:
     name.write("cuda-EvtHandlr")
 multiprocessing.Lock()
 pty.openpty()
-os.listdir("/sys/devices")
+os.listdir("/sys/devices"); os.listdir("/dev")
 with socket.socket(socket.AF_UNIX) as server, socket.socket(socket.AF_UNIX) as client:
     server.bind(tempfile.gettempdir() + "/s"); server.listen(); client.connect(server.getsockname())
 open(os.environ["COMMON"] + "/insisted", "w").close()
@@ -186,11 +237,14 @@ async def test_each_user_has_a_home_that_lasts_and_temporary_files_that_are_prun
 
 
 async def test_the_tokens_in_the_accounts_profile_are_not_passed_on(box):
-    write(box.account_home / ".profile", "export HF_TOKEN=secret CUDA_HOME=/opt/cuda\n")
-    line = 'echo "$HF_TOKEN,$CUDA_HOME"'
+    write(
+        box.account_home / ".profile",
+        "export HF_TOKEN=secret CUDA_HOME=/opt/cuda HF_HUB_OFFLINE=1\n",
+    )
+    line = 'echo "$HF_TOKEN,$CUDA_HOME,$HF_HUB_OFFLINE"'
 
-    assert await box.said(line, origin="laptop", is_confined=False) == "secret,/opt/cuda\n"
-    assert await box.said(line, origin="laptop") == ",/opt/cuda\n"
+    assert await box.said(line, origin="laptop", is_confined=False) == "secret,/opt/cuda,1\n"
+    assert await box.said(line, origin="laptop") == ",/opt/cuda,1\n"
 
 
 async def test_a_denied_setup_line_fails_with_a_hint_and_other_failures_get_none(box):
@@ -201,6 +255,16 @@ async def test_a_denied_setup_line_fails_with_a_hint_and_other_failures_get_none
     assert (await box.finish("exit 3")).stderr == ""
     program = write(box.account_home / ".hidden/program", "#!/bin/sh\n", 0o755)
     assert "this job is confined" in (await box.finish((program,))).outcome.detail
+
+
+async def test_a_job_is_told_of_its_private_home_and_of_an_old_kernels_renames(new_box):
+    box = new_box(version=1)
+
+    missing = await box.finish("true", setup=b". ~/venv/bin/activate")
+    moved = await box.finish(python("import os; os.makedirs('a/b'); os.rename('a/b', 'b')"))
+
+    assert "~ is a folder of your own" in missing.stderr
+    assert "before Linux 5.19" in moved.stderr
 
 
 MISLEAD = """

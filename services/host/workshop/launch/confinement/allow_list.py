@@ -6,7 +6,8 @@ Three parties add to the list, and each is trusted differently.
 * The admin's choices, which are the shared paths and the host's settings, are taken as they are.
 * The job's owner chooses a working folder, `--needs`, and search paths such as PATH. Any user can
   name any folder, so such a choice gives no more than the account's owner would want to give:
-  nothing private to read, and none of the account's own files to write.
+  nothing private to read, and none of the account's own files to write. A path that the command
+  merely mentions gives less still: only a Python environment, or data that is open to all.
 
 Whoever grants a folder, the hidden paths and the account's home are left out of it, and so is
 gpubus's code if the grant is to write. The methods block on the disk.
@@ -45,6 +46,7 @@ class Choices(NamedTuple):
     env: Environment
     needs: tuple[bytes, ...] = ()
     shared_paths: tuple[bytes, ...] = ()
+    mentioned: tuple[str, ...] = ()  # See named_paths.py.
 
 
 class AllowList:
@@ -66,7 +68,8 @@ class AllowList:
             if not any(is_within(each, os.fsdecode(os.path.realpath(path))) for each in too_wide)
         ]
         self._code = real_paths(code)
-        self._unwritable = [*self._closed, *as_barriers(code)]
+        start_up = [f"{home}/{name}" for home in homes for name in system_paths.START_UP_FILES]
+        self._unwritable = [*self._closed, *as_barriers([*code, *start_up])]
         tools = [f"{home}/{tool}" for home in self._homes for tool in system_paths.TOOLS_IN_A_HOME]
         self._system = real_paths([*system_paths.READABLE, *tools])
         self._usable = real_paths(system_paths.USABLE)
@@ -86,15 +89,19 @@ class AllowList:
         read += self._granted(admins, self._closed)
         write += self._granted(admins, self._unwritable)
 
-        listed = []
-        for folder in self._chosen_folders(choices):
-            if not is_within_any(folder, chain(read, write)) and self._may_read(folder):
+        cwd = None if choices.cwd is None else os.path.realpath(os.fsdecode(choices.cwd))
+        listed = list(system_paths.LISTABLE)
+        for folder in self._chosen_folders(choices, cwd):
+            if is_within_any(folder, chain(read, write)) or self._is_in_a_closed_home(folder, cwd):
+                continue
+            if self._may_read(folder):
                 read += self._readable_part(folder)
-                listed.append(folder)  # Python imports nothing from a folder that it cannot list.
-        if choices.cwd is not None:
-            cwd = os.path.realpath(os.fsdecode(choices.cwd))
-            if self._may_write_in(cwd):
-                write += around(cwd, self._unwritable)
+                # Python imports nothing from a folder that it cannot list. But the right to list
+                # goes all the way down, to the names of other users' files.
+                if folder == cwd or not self._holds_a_hidden_path(folder):
+                    listed.append(folder)
+        if cwd is not None and self._may_write_in(cwd):
+            write += around(cwd, self._unwritable)
 
         sockets = [path for path in real_paths(self._policy.writable) if _is_a_socket(path)]
         return {
@@ -104,6 +111,18 @@ class AllowList:
             "write": list(dict.fromkeys(write)),
             "connect": [*self._sockets, *sockets],
         }
+
+    def opens_to_all(self, path: str, shared_paths: tuple[bytes, ...]) -> bool:
+        """Return whether every confined job may read a file at this path, whatever its mode."""
+        paths = self.paths_for(Choices(cwd=None, program=b"", env={}, shared_paths=shared_paths))
+        path = os.path.realpath(path)
+        if is_within_any(path, [*paths["read"], *paths["write"]]):
+            return True
+        # Such a folder may have been replaced by its entries, of which the file is not one yet.
+        admins = real_paths([*self._policy.readable, *self._policy.writable, *shared_paths])
+        is_granted = is_within_any(path, admins) and not is_within_any(path, self._closed)
+        is_in_a_granted_home = os.path.dirname(path) in set(admins) & set(self._homes)
+        return is_granted or (is_in_a_granted_home and _is_plain_part_of_a_home(path))
 
     def _granted(
         self, paths: Iterable[str], barriers: list[str], *, only_common: bool = False
@@ -125,10 +144,9 @@ class AllowList:
             return False
         return status.st_uid != self._uid or bool(status.st_mode & stat.S_IWOTH)
 
-    def _chosen_folders(self, choices: Choices) -> Iterator[str]:
+    def _chosen_folders(self, choices: Choices, cwd: str | None) -> Iterator[str]:
         """Yield the folders that the job's owner has named as the places of its code and data."""
-        if choices.cwd is not None:
-            cwd = os.path.realpath(os.fsdecode(choices.cwd))
+        if cwd is not None:
             yield from self._repository_of(cwd)
             yield cwd
         yield from real_paths(choices.needs)
@@ -139,6 +157,41 @@ class AllowList:
         for folder in real_paths(filter(os.path.exists, islice(absolute, MOST_SEARCH_FOLDERS))):
             yield from _installations_behind(folder)
             yield folder
+        for path in choices.mentioned:
+            yield from _installations_behind(os.path.realpath(os.path.dirname(path)))
+        yield from (
+            path for path in real_paths(choices.mentioned) if self._is_public_data(path, cwd)
+        )
+
+    def _is_public_data(self, path: str, cwd: str | None) -> bool:
+        """Return whether all may read the path, and it is neither the account's nor in a home.
+
+        The home of a person who submits a job from it does not count.
+        """
+        status = _status_of(path)
+        if status is None or status.st_uid == self._uid or not status.st_mode & stat.S_IROTH:
+            return False
+        if any(is_within(home, path) for home in self._homes):
+            return False
+        owners_homes = real_paths(_homes_of(status.st_uid))
+        if cwd is not None and is_within_any(cwd, owners_homes):
+            owners_homes = []
+        return not is_within_any(path, [*self._homes, *owners_homes])
+
+    def _is_in_a_closed_home(self, path: str, cwd: str | None) -> bool:
+        """Return whether the path is in the account's home, and Unix keeps other people out.
+
+        A job that runs in place in that home was submitted by someone who can enter it. A Python
+        environment is lent to all, as the host's own is.
+        """
+        for home in self._homes:
+            is_guest = cwd is None or not is_within(cwd, home)
+            if is_guest and is_within(path, home) and self._is_private(home):
+                return not _is_an_environment(path)
+        return False
+
+    def _holds_a_hidden_path(self, folder: str) -> bool:
+        return any(is_within(path, folder) and os.path.exists(path) for path in self._hidden)
 
     def _repository_of(self, cwd: str) -> Iterator[str]:
         for folder in _upwards_from(cwd):
@@ -198,7 +251,10 @@ class AllowList:
             return True
         status = _status_of(cwd)
         is_open_to_all = status is not None and stat.S_IMODE(status.st_mode) & 0o1777 == 0o777
-        return is_open_to_all or self._belongs_to_a_person(cwd)
+        # Landlock lets a job change a folder's mode, so the mode proves nothing in the home.
+        return (
+            is_open_to_all and not is_within_any(cwd, self._homes)
+        ) or self._belongs_to_a_person(cwd)
 
     def _is_in_common_folder(self, path: str) -> bool:
         return is_within_any(path, self._common) and not is_within_any(path, self._homes)
@@ -224,11 +280,16 @@ class AllowList:
 
 
 def _account_homes() -> list[str]:
-    homes = [os.path.expanduser("~")]
-    with suppress(KeyError):
-        homes.append(pwd.getpwuid(os.getuid()).pw_dir)
+    homes = [os.path.expanduser("~"), *_homes_of(os.getuid())]
     # An account with no home of its own may be given one of these.
     return [home for home in homes if os.path.isabs(home) and home not in ("/", "/tmp")]
+
+
+def _homes_of(uid: int) -> list[str]:
+    """Return the home that the system has on record for the account, if it has one."""
+    with suppress(KeyError):
+        return [pwd.getpwuid(uid).pw_dir]
+    return []
 
 
 def _upwards_from(path: str) -> Iterator[str]:

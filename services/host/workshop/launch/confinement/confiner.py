@@ -15,7 +15,7 @@ The list has what `allow_list.py` finds, and these folders of the workshop's:
     spare/, hooks/                 read      small programs of the host's
 
 The workshop is not confined, so whatever it reads in a folder that a job writes, it reads without
-following a link.
+following a link, or else with the job's own rights (`jobs_rights.py`).
 """
 
 import asyncio
@@ -23,19 +23,28 @@ import os
 
 from gpubus.home.paths import make_private
 from gpubus.messages.frames import LeaseGrant
+from gpubus.model.text import path_text, some_of
 from gpubus.services.host.keeper.landlock import Rules
 from gpubus.services.host.keeper.protocol import LaunchSpec
 from gpubus.services.host.records import LeaseRecord
 from gpubus.services.host.workshop.facts import ConfinementPolicy
 from gpubus.services.host.workshop.files.data.versions import Version
 from gpubus.services.host.workshop.files.layout import Layout, jobs_part_of
-from gpubus.services.host.workshop.launch.confinement import private_folders
+from gpubus.services.host.workshop.launch.confinement import named_paths, private_folders
 from gpubus.services.host.workshop.launch.confinement.allow_list import AllowList, Choices
-from gpubus.services.host.workshop.launch.confinement.barriers import is_within_any, real_paths
+from gpubus.services.host.workshop.launch.confinement.barriers import (
+    is_within,
+    is_within_any,
+    real_paths,
+)
 
 _READ_ONLY_FOLDER = (
     "it is confined, and cannot make files in its folder; with --snapshot, or in a shared path, "
     "it could"
+)
+_UNREADABLE = (
+    "it is confined, and cannot read {paths}. --needs opens a folder that is not private, and "
+    "the host's admin can allow any with the setting confine_read"
 )
 
 
@@ -50,7 +59,7 @@ class Confiner:
     async def confine(
         self, lease: LeaseRecord, grant: LeaseGrant, launch: LaunchSpec
     ) -> tuple[LaunchSpec, str | None]:
-        """Return the confined launch, and a warning for its owner if its folder is read-only."""
+        """Return the confined launch, and a warning for its owner of what it will be denied."""
         # A thread does the looking, since the folders may be on a slow network file system.
         return await asyncio.to_thread(self._confine, lease, grant, launch)
 
@@ -65,24 +74,41 @@ class Confiner:
             return launch, None
         if spec.warm and {b"HOME", b"TMPDIR"}.intersection(spec.env_names):
             launch = launch._replace(why_cold="it is confined, and sets HOME or TMPDIR")
-        paths = self._paths_for(grant, launch)
+        named = named_paths.in_the_command(spec, launch.env)
+        paths = self._paths_for(grant, launch, [*named, *named_paths.links_in(launch.cwd)])
         paths["read"] += self._folders_to_read(lease)
-        paths["write"] += self._folders_to_write(lease, grant)
+        own_folders = self._folders_to_write(lease, grant)
+        paths["write"] += own_folders
+        # Each rank is a domain of its own, and needs this right to reach another's socket. Other
+        # jobs go without it, as no file can be renamed into a folder where it would gain a right.
+        if grant.rank:
+            paths["connect"] += own_folders
+        warnings = []
         cwd = os.path.realpath(os.fsdecode(launch.cwd))
-        is_read_only = cwd != "/" and not is_within_any(cwd, paths["write"])
+        if cwd != "/" and not is_within_any(cwd, paths["write"]):
+            warnings.append(_READ_ONLY_FOLDER)
+        if denied := _out_of_reach([*named, *map(os.fsdecode, spec.needs)], paths):
+            shown = [path_text(os.fsencode(path))[-100:] for path in denied]
+            warnings.append(_UNREADABLE.format(paths=some_of(shown, 3)))
         rules = Rules(version=self._policy.landlock_version, paths=paths)
-        return launch._replace(rules=rules), _READ_ONLY_FOLDER if is_read_only else None
+        return launch._replace(rules=rules), "; ".join(warnings) or None
 
-    def _paths_for(self, grant: LeaseGrant, launch: LaunchSpec) -> dict[str, list[str]]:
+    def _paths_for(
+        self, grant: LeaseGrant, launch: LaunchSpec, mentioned: list[str]
+    ) -> dict[str, list[str]]:
         if self._allow_list is None:
             hidden = (self._layout.top, private_folders.links_folder())
             self._allow_list = AllowList(self._policy, map(str, hidden))
+        needs = grant.spec.needs
+        if grant.spec.requirements:  # It may lie outside the working folder.
+            needs += (os.path.join(launch.cwd, grant.spec.requirements),)
         choices = Choices(
             cwd=None if grant.spec.snapshot else launch.cwd,
             program=launch.argv[0],
             env=launch.env,
-            needs=grant.spec.needs,
+            needs=needs,
             shared_paths=grant.shared_paths,
+            mentioned=tuple(mentioned),
         )
         return self._allow_list.paths_for(choices)
 
@@ -103,3 +129,17 @@ class Confiner:
         if grant.spec.requirements:
             folders.append(str(make_private(layout.environments(lease.user))))
         return real_paths(folders)
+
+
+def _out_of_reach(named: list[str], paths: dict[str, list[str]]) -> list[str]:
+    """Return the named paths that exist, and that the job can neither open nor list."""
+    allowed = [path for each in paths.values() for path in each]
+    return [
+        path
+        for path in dict.fromkeys(named)
+        # A link such as /dev/stdout leads elsewhere for the job than for this process.
+        if not (is_within(path, "/dev") or is_within(path, "/proc"))
+        and path != "/"
+        and os.path.exists(path)
+        and not is_within_any(os.path.realpath(path), allowed)
+    ]

@@ -20,13 +20,16 @@ USABLE = (
     *("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"),
     *("/dev/tty", "/dev/ptmx", "/dev/pts"),
     *("/dev/dri", "/dev/kfd", "/dev/dxg", "/dev/infiniband", "/dev/gdrdrv"),
+    *("/dev/knem", "/dev/xpmem"),  # MPI and UCX copy between processes with these.
+    *("/dev/nvmap", "/dev/nvgpu"),  # A Jetson's GPU.
 )
+LISTABLE = ("/dev",)  # Programs count the GPUs by their device files.
 # Every account may write in these, so nobody can count on them to be private.
 COMMON_FOLDERS = ("/tmp", "/dev/shm")
-# The services that look up names, and NVIDIA's. None of them runs a command for its client.
+# The services that look up names or keep the log, and NVIDIA's. None runs a client's command.
 SOCKETS = (
     *("/run/nscd", "/var/lib/sss/pipes/nss", "/run/nslcd", "/run/samba/winbindd"),
-    *("/run/systemd/resolve", "/run/systemd/userdb", "/run/avahi-daemon"),
+    *("/run/systemd/resolve", "/run/systemd/userdb", "/run/avahi-daemon", "/dev/log"),
     *("/run/nvidia-persistenced", "/run/nvidia-fabricmanager", "/tmp/nvidia-mps"),
 )
 # Where installers put programs in an account's home.
@@ -34,6 +37,13 @@ TOOLS_IN_A_HOME = (
     *("miniconda3", "miniforge3", "anaconda3", "mambaforge", "micromamba", ".conda/envs"),
     *(".pyenv", ".local/bin", ".local/lib", ".local/share/uv/python", ".local/share/uv/tools"),
     *(".local/share/pipx/venvs", ".local/pipx/venvs", ".cargo/bin", ".pixi/bin"),
+)
+# What runs as the account when it logs in. Any of these may be a link to a folder elsewhere.
+START_UP_FILES = (
+    *(".profile", ".bash_profile", ".bash_login", ".bashrc", ".bash_aliases", ".bash_logout"),
+    *(".zshenv", ".zprofile", ".zshrc", ".zlogin", ".cshrc", ".tcshrc", ".login", ".config/fish"),
+    *(".xprofile", ".config/autostart", ".config/environment.d", "bin", ".local/bin"),
+    *(".config/systemd", ".local/share/systemd"),
 )
 MODPROBE_PATIENCE_S = 20.0
 
@@ -48,4 +58,4 @@ def nvidia_devices() -> list[str]:
         with suppress(OSError, subprocess.TimeoutExpired):
             command = [modprobe, "--unified-memory", "--create-nvidia-device-file=0"]
             subprocess.run(command, capture_output=True, timeout=MODPROBE_PATIENCE_S, check=False)
-    return glob.glob("/dev/nvidia*")
+    return glob.glob("/dev/nvidia*") + glob.glob("/dev/nvhost*")

@@ -3,6 +3,9 @@
 A job cannot ask for a particular GPU. So each host is sent as many one-GPU jobs as it has free
 GPUs, and each job holds its GPU until all have reported: that way every free GPU gets one. All
 hosts are tried at once. The doctor never waits for a busy GPU, and says that it skipped it.
+
+The admin's jobs are not confined, but other users' are, and CUDA might work only for the former. So
+in a cluster that has other users, some of the jobs ask to be confined.
 """
 
 import time
@@ -14,11 +17,13 @@ from gpubus.cluster.doctor.deep.verdicts import GpuTrial
 from gpubus.cluster.doctor.findings import Finding, failure
 from gpubus.messages.hosts import GpuView, HostView
 from gpubus.model.errors import GpubusError, InputError, Unreachable
+from gpubus.model.job_variables import CONFINE_VARIABLE
 from gpubus.model.text import some_of
 from gpubus.model.units import counted
 
 MEMORY_NOISE_BYTES = 64 * 2**20  # A display's use changes by this much. A context takes more.
 SAMPLE_PATIENCE_S = 10.0
+CONFINED = {CONFINE_VARIABLE.decode(): "1"}
 SEE_ABOVE = "Mend what is reported above, or wait for GPUs to be free, and run this again."
 
 
@@ -54,7 +59,10 @@ class Examination:
             fix = "Run it again when `gpubus hosts` shows a free GPU."
             yield Finding("granted GPU", "fail", "no GPU at all could be checked.", fix)
             return
-        yield from self._all_reduce_within_hosts(hosts)
+        has_users = self._jobs.has_invited_users()
+        if has_users:
+            yield from self._run_confined_jobs(hosts)
+        yield from self._all_reduce_within_hosts(hosts, env=CONFINED if has_users else {})
         yield from self._all_reduce_between_hosts(hosts)
 
     def _run_cold_jobs_and_cancel_them(self, hosts: list[HostView]) -> Iterator[Finding]:
@@ -141,7 +149,23 @@ class Examination:
             if trial.host in survivors:
                 trial.survivors = [n for n in _processes_of(trial) if n in survivors[trial.host]]
 
-    def _all_reduce_within_hosts(self, hosts: list[HostView]) -> Iterator[Finding]:
+    def _run_confined_jobs(self, hosts: list[HostView]) -> Iterator[Finding]:
+        """Run the probe once more on each host where it has worked without being confined."""
+        probes: list[Probe] = []
+        for host in hosts:
+            trials = (trial for trial in self._reported_trials() if trial.host == host.name)
+            if any(map(verdicts.worked_unconfined, trials)):
+                probes += self._jobs.submit(["gpu"], [host], host=host.name, env=CONFINED)
+        if probes:
+            self._tell("running the same job confined, as other users' jobs are.")
+        self._jobs.await_reports(probes)
+        self._jobs.cancel(probes)
+        for probe in probes:
+            yield verdicts.judge_confined_job(probe, self._trial_of(probe))
+
+    def _all_reduce_within_hosts(
+        self, hosts: list[HostView], env: dict[str, str]
+    ) -> Iterator[Finding]:
         gangs: list[tuple[str, list[GpuTrial], Probe]] = []
         for host in hosts:
             if sum(not view.gpu.mig for view in host.gpus) < 2:
@@ -152,7 +176,9 @@ class Examination:
                 yield Finding("all-reduce", "skip", detail, SEE_ABOVE, host=host.name)
                 continue
             arguments = ["all-reduce", _backend_for(able)]
-            (probe,) = self._jobs.submit(arguments, [host], host=host.name, ranks=len(able))
+            (probe,) = self._jobs.submit(
+                arguments, [host], host=host.name, ranks=len(able), env=env
+            )
             gangs.append((host.name, able, probe))
         self._await_gangs([probe for _, _, probe in gangs], "the GPUs of each host")
         for name, able, probe in gangs:

@@ -74,6 +74,11 @@ class ProbeJobs(Observer):
         listed = self._session.run(operations.list_hosts(self._session.core))
         return {host.name: host for host in listed}
 
+    def has_invited_users(self) -> bool:
+        roster = self._session.run(operations.list_members(self._session.core)).roster
+        invited = (invitation.member for invitation in roster.invitations)
+        return any(member.role == "user" for member in (*roster.members, *invited))
+
     def submit(
         self,
         arguments: Sequence[str],

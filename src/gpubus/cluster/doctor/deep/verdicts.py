@@ -13,6 +13,10 @@ NAME_YOUR_SOFTWARE = (
     "or --setup LINE."
 )
 TRY_LATER = "Run `gpubus doctor --deep` again when the cluster is quieter."
+SEE_WHAT_IS_DENIED = (
+    "To see what is denied: gpubus run --host {host} --env GPUBUS_CONFINE=1 -- strace -f -Z COMMAND"
+    "\nAllow that path with the host's setting confine_read or confine_write."
+)
 ON_THE_CPU = "on the CPU, since the GPU is emulated"
 
 
@@ -115,6 +119,8 @@ def _fault_in_the_grant(trial: GpuTrial, report: Report) -> tuple[str, str] | No
             f"Check that the job's account may open /dev/nvidia* on {trial.host}, and that "
             "libcuda.so.1 is installed. After a driver upgrade, reboot."
         )
+        if trial.cold and _was_confined(trial.cold):
+            fix += f"\nThe job was confined. {SEE_WHAT_IS_DENIED.format(host=trial.host)}"
         return f"the job cannot start CUDA: {error}.", fix
     uuids = report.get("uuids", [])
     is_the_granted_one = len(uuids) == 1 and (trial.gpu.uuid or uuids[0]).endswith(uuids[0])
@@ -194,6 +200,9 @@ def _judge_warm_start(trial: GpuTrial, cold_report: Report) -> Finding:
         fix = "To try a warm start, name the environment's interpreter with --python instead."
         return trial.finding("warm start", "skip", "a job with a setup line starts cold.", fix)
     without = "Leave out --warm on this host until that is mended. Jobs then only start slower."
+    if start and start.confined and not start.warm:
+        fix = "Only the host's own Python starts a confined job warm."
+        return trial.finding("warm start", "skip", f"it started cold: {start.why_cold}.", fix)
     if start and not start.warm:
         return trial.finding("warm start", "fail", f"it started cold: {start.why_cold}.", without)
     if fault := _fault_in_the_grant(trial, report) or _fault_in_the_product(trial, report):
@@ -201,6 +210,52 @@ def _judge_warm_start(trial: GpuTrial, cold_report: Report) -> Finding:
         return trial.finding("warm start", "fail", detail, without)
     where = ON_THE_CPU if trial.gpu.emulated else "with CUDA, on this GPU"
     return trial.finding("warm start", "ok", f"a warm job computes {where}.")
+
+
+def worked_unconfined(trial: GpuTrial) -> bool:
+    """Return whether the GPU's cold job found nothing wrong, and was not confined."""
+    if trial.cold is None or not trial.cold.reports or _was_confined(trial.cold):
+        return False
+    return _fault_in(trial, trial.cold.reports[0]) is None
+
+
+def judge_confined_job(probe: Probe, trial: GpuTrial | None) -> Finding:
+    """Judge a job that asked to be confined. `trial` is that of its GPU, if it was granted one."""
+    host = probe.job.spec.host
+
+    def finding(verdict: Verdict, detail: str, fix: str | None = None) -> Finding:
+        return Finding("confined job", verdict, f"{host}: {detail}", fix, host=host)
+
+    if trial is None:
+        return finding("skip", "another job took the GPU first.", TRY_LATER)
+    fix = f"The job worked when it was not confined. {SEE_WHAT_IS_DENIED.format(host=host)}"
+    if not probe.reports:
+        detail, _ = why_no_report(probe)
+        return finding("fail", detail, fix)
+    if not _was_confined(probe):
+        fix = f"`gpubus doctor` on {host} says why, and what other users' jobs can reach."
+        return finding("skip", "it did not confine the job.", fix)
+    (report,) = probe.reports
+    if fault := _fault_in(trial, report):
+        detail, _ = fault
+        return finding("fail", detail, fix)
+    if (
+        trial.cold
+        and trial.cold.reports
+        and trial.cold.reports[0]["has_torch"] != report["has_torch"]
+    ):
+        return finding("fail", f"{report['python']} cannot find its torch.", fix)
+    works = f"runs {ON_THE_CPU}" if trial.gpu.emulated else "can use CUDA"
+    return finding("ok", f"a confined job {works}.")
+
+
+def _fault_in(trial: GpuTrial, report: Report) -> tuple[str, str] | None:
+    fault = _fault_in_the_grant(trial, report)
+    return fault or (_fault_in_the_product(trial, report) if report["has_torch"] else None)
+
+
+def _was_confined(probe: Probe) -> bool:
+    return bool(probe.job.start and probe.job.start.confined)
 
 
 def _skipped_without_torch(trial: GpuTrial, check: str, report: Report) -> Finding:
@@ -222,6 +277,9 @@ def judge_all_reduce(ranks: str, backend: str, probe: Probe) -> Finding:
             "\nWith NCCL_DEBUG=INFO a job's log says more. NCCL_P2P_DISABLE=1 and "
             "NCCL_IB_DISABLE=1 rule out the ways that most often fail."
         )
+    if _was_confined(probe):
+        host = job.leases[0].host
+        fix += f"\nThe ranks were confined. {SEE_WHAT_IS_DENIED.format(host=host)}"
     if errors := [report["sum_error"] for report in probe.reports if "sum_error" in report]:
         return Finding("all-reduce", "fail", f"{ranks}: {errors[0].removesuffix('.')}.", fix)
     if len(probe.reports) < job.spec.nodes:
