@@ -262,12 +262,23 @@ class Explainer:
             host = next((host for host in able if host.is_set_aside()), able[0])
             if host.is_set_aside():
                 return f"waiting for {host.name}, which is set aside: {host.reason()}"
-            return f"waiting for {host.name}, which is {'draining' if host.is_live() else 'silent'}"
+            condition = "draining" if host.is_live() else "silent"
+            reason = f"waiting for {host.name}, which is {condition}"
+            if self._is_tied_to_its_folder(shape):
+                reason += ": it runs in place, and no host that is serving has its folder"
+            return reason
         if constraints and (away := [host for host in serving if constraints.away in host.away]):
             return f"waiting for its owner's runner on {away[0].name}: `gpubus up` there starts it"
         if blockages := _blockages(serving) or _outside_memory(serving, shape):
             return f"waiting for {describe_shape(shape)}: {blockages}"
         return f"waiting for {serving[0].name} to say whether it has the job's paths"
+
+    def _is_tied_to_its_folder(self, shape: Shape) -> bool:
+        """Whether the job runs in place, and a host that is serving lacks only its folder."""
+        if shape.constraints is None or shape.constraints.machine is None:
+            return False
+        elsewhere = shape.anywhere()
+        return any(h.is_open() and h.ranks_ever(elsewhere) for h in self._state.hosts.values())
 
     def _has_lost_its_machine(self, shape: Shape) -> bool:
         """Whether the job runs in place, and hosts could run it if only they saw its folder."""

@@ -10,7 +10,8 @@ A case's strikes may be the fault of the jobs, as when some of a sweep's paramet
 strikes are **excused** when the spot goes on to run a like job well. The share of excused strikes
 says how often the kind fails by itself, and so how long a case must be before chance is ruled out.
 
-This file only keeps the evidence and weighs it. monitor.py acts on it.
+This file only keeps the evidence and weighs it. monitor.py gathers it, and
+verdicts.py acts on it.
 """
 
 from collections import deque

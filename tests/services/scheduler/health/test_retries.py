@@ -120,3 +120,16 @@ def test_the_in_place_jobs_of_a_home_that_was_moved_give_the_true_reason(bench):
     reason = bench.show(waiting_id).reason
     assert "it runs in place, and no host is on that machine" in reason
     assert "submit it again" in reason
+
+
+def test_an_in_place_job_says_why_the_new_heads_free_gpus_are_no_use_to_it(bench):
+    bench.beacon("old", 1, machine="old")
+    bench.submit(machine="old")
+    waiting_id = bench.submit(machine="old")
+    bench.restart()
+    bench.now_s += 600
+    bench.beacon("new", 1, machine="new")
+    assert bench.show(waiting_id).reason == (
+        "waiting for old, which is silent: it runs in place, and no host that is serving has its "
+        "folder"
+    )
