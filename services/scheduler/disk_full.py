@@ -30,7 +30,7 @@ class FullDiskCore:
         if isinstance(frame.body, QUESTIONS):
             return self._core.on_question(frame, now_s)
         if isinstance(frame.body, Beacon):
-            return self._on_beacon(frame, frame.body)
+            return self._on_beacon(frame, frame.body, now_s)
         if isinstance(frame.body, JobRequest):
             return self._on_request(frame, frame.body)
         if isinstance(frame.body, CancelJobs | UpdateJobs):
@@ -45,11 +45,12 @@ class FullDiskCore:
         job_id = self._core.state.job_id_of(member_of(frame.src), request.key)
         return answer(frame, self._refusal if job_id is None else Accepted(job_id=job_id))
 
-    def _on_beacon(self, frame: Frame, beacon: Beacon) -> Effects:
+    def _on_beacon(self, frame: Frame, beacon: Beacon, now_s: float) -> Effects:
         """Renew a known host's leases. That needs no record, as the next core waits a full term."""
         host = self._core.state.hosts.get(frame.src)
         if not host or is_another_host(host.inventory, beacon.inventory):
             return answer(frame, self._refusal) if frame.ref else Effects()
+        self._core.state.on_beacon(host, beacon, now_s)  # So that `hosts` shows whose disk is full.
         effects = answer(frame, Ack()) if frame.ref else Effects()
         if beacon.renewal:
             held = tuple(each.number for each in beacon.leases if each.number in host.leases)

@@ -56,7 +56,8 @@ def test_a_full_disk_refuses_new_jobs_and_loses_no_old_one(ada):
         until(lambda: box.record("ends.ends"))
         lines = len(box.record("lasts.said"))
         until(lambda: len(box.record("lasts.said")) > lines + 15)  # Longer than its term.
-        assert [job["id"] for job in ada.json("jobs")] == [ends, lasts, queued]
+        assert [job["id"] for job in ada.json("jobs")] == [lasts, queued]
+        ada.run("sh", "-c", f"cat /dev/zero >>{ada.state}/filler")  # That end has freed some room.
         assert "disk" in ada.refused("submit", "--", "touch", "refused")
 
     fresh = accepted(ada, "--", "true")

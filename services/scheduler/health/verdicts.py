@@ -69,7 +69,7 @@ class Judge:
             is_still_suspect = case.standing == "suspect" and case.spot in kind.suspects
             if not (is_still_suspect and kind.has_enough_strikes(case)):
                 continue
-            if kind.has_a_witness(case) and not self._has_a_young_job(kind, case):
+            if kind.has_a_witness(case) and not self._may_soon_be_excused(kind, case):
                 for guilty in self._narrowed(kind, case):
                     self._convict(kind, guilty, now_s)
 
@@ -83,6 +83,19 @@ class Judge:
             return False
         # One bad card can make a suspect of its host, until the jobs beside it have run well.
         return not any(self._has_a_young_job(kind, case) for case in kind.suspects.values())
+
+    def _may_soon_be_excused(self, kind: Kind, case: Case) -> bool:
+        """Whether a running job may yet speak for the spot.
+
+        One on another host with strikes would, by showing that the kind also fails by itself.
+        """
+        others = (each for each in kind.cases.values() if each.spot.host != case.spot.host)
+        return self._has_a_young_job(kind, case) or any(
+            not self._witnesses.is_seen_well(job) and kind_key(job) == kind.key
+            for other in others
+            if not other.is_settled()
+            for job in self._witnesses.running_on(other.spot)
+        )
 
     def _has_a_young_job(self, kind: Kind, case: Case) -> bool:
         """Whether the spot has a like job, other than its trial, that may yet run well."""
