@@ -54,6 +54,7 @@ class RollbackBench:
         self.sent = []  # By the scheduler.
         self.drops = lambda send: False
         self.boot = "boot"
+        self.epoch = 0
         self.witnessed = self.witnessed_roster = None
         self._config = SchedulerSettings(queue="fifo", silent_after=SILENT_AFTER_S).config()
         self._numbers = count(1)
@@ -69,6 +70,7 @@ class RollbackBench:
             notice=notice,
             witnessed=self.witnessed,
             witnessed_roster=self.witnessed_roster,
+            epoch=self.epoch,
         )
         recovered = self.journal.recover()
         self.core = SchedulerCore(self._config, recovered, self.journal, self.now_s, surroundings)

@@ -73,6 +73,7 @@ class RecoveryRecord(Record, frozen=True, kw_only=True):
     submitted: Natural = 0
     # The lost history's last commit, if the witness has seen it. `highest_id` is then exact.
     witnessed_commits: Natural | None = None
+    epoch: Natural = 0  # The number of the head's epoch when the rollback was noticed.
     found: Natural = 0  # How many jobs the histories have added to the journal.
     # The hosts that have run jobs which the journal lacks, and have no origins for them. Nobody
     # knows those jobs' idempotency keys, so any resent request may be one of them.

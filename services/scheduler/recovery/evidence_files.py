@@ -6,6 +6,7 @@ This is the shell's side of the package. The core gets what the files say as `Su
 import secrets
 from contextlib import suppress
 
+from gpubus.home.epoch_file import read_head_epoch
 from gpubus.home.files import read_record
 from gpubus.home.keys import KeyPair
 from gpubus.home.machine import boot_id, machine_id
@@ -21,6 +22,7 @@ class EvidenceFiles:
     """Reads the files for a new core, and keeps them up to date with its commits."""
 
     def __init__(self, home: Home, keys: KeyPair) -> None:
+        self._home = home
         self._notice_path = home.rollback_notice
         self._secret = keys.secret.encode()
         self._marks = Witness(home.journal, keys.public, Witnessed)
@@ -39,6 +41,7 @@ class EvidenceFiles:
             notice=self._read_notice() if self._has_notice else None,
             witnessed=self._marks.read(),
             witnessed_roster=self._rosters.read(),
+            epoch=self._read_epoch(),
         )
 
     def on_committed(self, witnessed: Witnessed | None, roster: Roster) -> None:
@@ -57,6 +60,12 @@ class EvidenceFiles:
     def close(self) -> None:
         self._marks.close()
         self._rosters.close()
+
+    def _read_epoch(self) -> int:
+        try:
+            return read_head_epoch(self._home).epoch.number
+        except GpubusError:  # The bus reports a damaged file.
+            return 0
 
     def _read_notice(self) -> Rollback:
         try:

@@ -15,7 +15,8 @@ def last_id_after(record: RecoveryRecord) -> int:
     if record.witnessed_commits is not None:
         return record.highest_id
     rounds, rest = divmod(record.highest_id + MARGIN_IDS, ROUND_IDS)
-    return (rounds + 1 if rest else rounds) * ROUND_IDS - 1
+    # The lost history may have jumped too, in an earlier epoch, and no host may have said so yet.
+    return max(rounds + 1 if rest else rounds, record.epoch) * ROUND_IDS - 1
 
 
 def with_mark(record: RecoveryRecord, mark: Mark) -> RecoveryRecord:

@@ -173,7 +173,7 @@ class Reconciliation:
             if job and not is_another_job:
                 why = f"it has run on {host}, which cannot tell how that went"
                 effects += self._state.amend(with_doubt(job, Doubt(why=why)))
-            if claim.past.outcome is None and claim.past.start:
+            if claim.past.outcome is None and claim.past.start and not _may_never_end(claim):
                 self.spared.append((host, number))
                 effects.notes.append(warning("lease_spared", job=claim.job_id(), host=host))
         return effects
@@ -229,6 +229,12 @@ def _ranks_added(job: Job, later: Job) -> list[Lease]:
     if job.elastic and later.leases[: len(job.leases)] == job.leases:
         return list(later.leases[len(job.leases) :])
     return []
+
+
+def _may_never_end(claim: Claim) -> bool:
+    """Whether the lease may be a rendezvous, which runs until it is stopped. Its ranks go on."""
+    lease = claim.past.lease
+    return lease.is_rendezvous or (claim.origin is None and not lease.gpus)
 
 
 def _own_key(job_id: int) -> str:

@@ -211,6 +211,10 @@ class Recovery:
                     effects += self._account_for(seen)
                 if around.witnessed_roster:
                     effects += self._take_roster(around.witnessed_roster)
+            elif self._is_asking() and not around.last_mark(journal):
+                # The journal may be a copy from while it asked, after which more ids were used.
+                assert state.recovery
+                effects += state.set_recovery(state.recovery._replace(witnessed_commits=None))
             elif any(state.hosts[h].inventory.machine != around.machine for h in self._unjudged):
                 self._pause(now_s)
         if not self.is_paused():
@@ -221,18 +225,26 @@ class Recovery:
         state, name = self._state, frame.src
         effects = Effects()
         lost_mark = self._marks.lost_mark_of(name, beacon)
-        if name not in state.unreached:
-            is_ahead = lost_mark or self._signs.show_a_rollback(name, beacon)
-            if is_ahead and not self._is_asking():
-                effects += self._begin(COPIED_BACK, now_s)
-            if self._is_asking():
-                effects += self._suspect([name])
+        if name in state.unreached:
+            is_ahead = lost_mark is not None and self._follows_our_recovery(lost_mark)
+        else:
+            is_ahead = lost_mark is not None or self._signs.show_a_rollback(name, beacon)
+        if is_ahead and not self._is_asking():
+            effects += self._begin(COPIED_BACK, now_s)
+        if self._is_asking():
+            effects += self._suspect([name])
         if lost_mark:
             effects += self._account_for(lost_mark)
         self._unjudged.discard(name)
         if name in state.unreached and not self._reports.must_refuse(name, beacon):
             self._inquire(name, beacon, now_s)
         return effects
+
+    def _follows_our_recovery(self, lost: Mark) -> bool:
+        """Whether a lost mark was made after the last rollback, and so shows yet another."""
+        record = self._state.recovery
+        assert record
+        return lost.rolled_back_at is not None and lost.rolled_back_at >= record.report.noticed_at
 
     def _on_roster_held(self, frame: Frame, held: RosterHeld, now_s: float) -> Effects:
         ours = self._state.roster
@@ -260,6 +272,8 @@ class Recovery:
         else:
             skipped = before.report.skipped if before else ()
             unreached = before.unreached().values() if before else ()
+            if before and unreached:  # They may have a roster that the last rollback lost.
+                journal = journal._replace(roster_version=before.journal.roster_version)
             record = RecoveryRecord(
                 report=RecoveryReport(
                     rollback=rollback, noticed_at=now_s, is_asking=True, skipped=skipped
@@ -272,7 +286,10 @@ class Recovery:
             )
         if last_mark:
             record = with_mark(record, last_mark)
-        record = record._replace(witnessed_commits=last_mark.commits if last_mark else None)
+        record = record._replace(
+            witnessed_commits=last_mark.commits if last_mark else None,
+            epoch=self._surroundings.epoch if self._surroundings else 0,
+        )
         effects = state.set_recovery(record)
         members = (member.name for member in state.roster.members if member.role == "host")
         names = [name for name in (*state.hosts, *members) if not self._is_gone(name)]

@@ -25,6 +25,7 @@ class Surroundings(NamedTuple):
     notice: Rollback | None = None  # From whoever put an older journal in place.
     witnessed: Witnessed | None = None
     witnessed_roster: Roster | None = None
+    epoch: int = 0  # The number of the head's own.
 
     def last_mark(self, journal: Mark) -> Mark | None:
         """Return the last mark that was committed on this machine, if the witness is sure of it.

@@ -4,7 +4,7 @@ import pytest
 
 from gpubus.messages import asking, frames
 from gpubus.messages.members import SCHEDULER
-from gpubus.messages.recovery import AskHistory
+from gpubus.messages.recovery import AskHistory, KeepMark
 from gpubus.services.scheduler.journal.sqlite import Journal
 from gpubus.sim.ledger import MemoryLedger
 from support.bench import FAILURE
@@ -280,3 +280,18 @@ def test_a_real_journal_keeps_the_recovery_and_the_adopted_jobs(head, tmp_path):
     head.restart()
     assert (head.states(1), head.report().adopted) == (["running"], 1)
     assert head.submit() == 1_000_000
+
+
+def test_the_rendezvous_of_a_gang_that_cannot_be_adopted_is_not_left_to_run_for_ever(head):
+    away = head.add_host("away")
+    backup = head.journal.copy()
+    head.drops = lambda send: isinstance(send.body, KeepMark)
+    head.submit(host="away", gang="ranks", max_nodes=2)
+    head.run(2)
+    assert sorted(lease.gpus for lease in away.core.leases.running.values()) == [(), (0,)]
+    away.is_cut_off = True
+    head.roll_back(backup, notice=None, keeps_witness=False)
+    head.run(SILENT_AFTER_S + 1)
+    head.submit(host="box")  # It gets the gang's id.
+    bring_back(head, away)
+    assert [lease.gpus for lease in away.core.leases.running.values()] == [(0,)]
