@@ -17,13 +17,12 @@ from gpubus.services.scheduler.queue.job_queue import JobQueue
 from gpubus.services.scheduler.state import file_uses, sources
 from gpubus.services.scheduler.state.cluster import ClusterState, after_an_attempt, unstarted
 from gpubus.sim.disks import MemoryJournal
-from gpubus.sim.faults.trial import try_seed
+from gpubus.sim.faults.seeds import try_seed
 from gpubus.sim.faults.violations import Violation
 
 
-@pytest.mark.parametrize("first", range(0, 90, 45))
-def test_no_fault_breaks_a_promise(first):
-    runs = [try_seed(seed) for seed in range(first, first + 45)]
+def test_no_fault_breaks_a_promise():
+    runs = [try_seed(seed, "ordinary") for seed in range(45)]
     seen = {kind for counts in runs for kind in +counts}
     assert seen >= {"succeeded", "failed", "cancelled", "lost", "crashes", "cuts", "reboots"}
     assert seen >= {"ranks started", "failed over", "requeued", "granted ahead"}
@@ -165,6 +164,6 @@ def test_a_planted_bug_is_found_and_its_seed_named(plant, monkeypatch):
     plant(monkeypatch.setattr)
     with pytest.raises(Violation, match=r"seed \d+") as found:
         for seed in range(FIRST_SEEDS[plant], FIRST_SEEDS[plant] + 400):
-            try_seed(seed)
+            try_seed(seed, "ordinary")
     assert isinstance(found.value.__cause__, Violation), "a check must find it, not a crash"
     print(found.value)

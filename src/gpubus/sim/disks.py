@@ -23,6 +23,8 @@ class MemoryJournal:
         self._last_leases: dict[str, int] = {}
         self._marks: dict[str, str] = {}
         self._usage: dict[str, changes.UsageChanged] = {}
+        self._commands: dict[int, changes.JobCommand] = {}
+        self._dooms: list[changes.JobsDoomed] = []
         self._roster = Roster()
         self._mark = Mark()
         self._lineage = Lineage()
@@ -53,6 +55,8 @@ class MemoryJournal:
             forgotten={name for name, mark in self._marks.items() if mark == "forgotten"},
             recent=[job for job in self.jobs.values() if job.state in FINAL_STATES],
             usage=list(self._usage.values()),
+            commands=list(self._commands.values()),
+            dooms=list(self._dooms),
             roster=self._roster,
             mark=self._mark,
             lineage=self._lineage,
@@ -81,6 +85,12 @@ class MemoryJournal:
                 case changes.HostRemoved(name):
                     for table in (self._inventories, self._last_leases, self._marks):
                         table.pop(name, None)
+                case changes.JobCommand(number=number):
+                    self._commands[number] = change
+                case changes.JobsDoomed():
+                    self._dooms.append(change)
+                case changes.DoomsServed():
+                    self._dooms = []
                 case Roster():
                     self._roster = change
                 case Mark():

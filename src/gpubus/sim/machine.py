@@ -5,7 +5,7 @@ same events. Its running jobs outlive the simulated daemon, as real keepers do, 
 The package `files/` has all that it does with a snapshot job's files.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -31,6 +31,7 @@ from gpubus.sim.network import Node
 
 WARM = Start(warm=True)
 FENCED = Outcome(cause="fenced", detail="its lease was not renewed in time")
+RECORDS_LOST = Outcome(cause="fault", detail="its host lost its records")
 GANG_PORT = 29500
 FLAKY = (b"flaky",)  # A command that fails until its third attempt.
 SAVE_EVERY_S = 2.0
@@ -121,6 +122,7 @@ class Machine:
         self._devices = devices
         self._costs = costs
         self._true_time = true_time
+        self._lost_claims: set[int] = set()
         # These die with the daemon.
         self._preparing: dict[int, _Preparation] = {}
         self._steers: dict[int, records.UpdateGate] = {}
@@ -138,7 +140,7 @@ class Machine:
                 else:
                     self._start(run)
             case records.StopJob(lease=lease) if lease.number in self.runs:
-                self._stop(self.runs[lease.number])
+                self.stop(self.runs[lease.number])
             case records.StopJob(lease=lease) if self._errands and lease.number in self._preparing:
                 self._errands.abandon(self._preparing.pop(lease.number).operation)
                 self._report_exit(lease, Outcome(cause="cancelled"), daemon.post)
@@ -177,6 +179,10 @@ class Machine:
             run.outcome = Outcome(cause="fault")
             del self.runs[run.lease.number]
 
+    def lose_claims(self, numbers: Iterable[int]) -> None:
+        """Lose the proof that these leases never started, as a host that lost its ledger does."""
+        self._lost_claims.update(numbers)
+
     def end(self, run: Run, outcome: Outcome) -> None:
         if run.outcome is None:
             run.ended_s = self._clock.now_s
@@ -212,7 +218,7 @@ class Machine:
             outcome = self._workshop.on_exit(lease, outcome)
         tell(records.JobExited(number=lease.number, outcome=outcome, age_s=age_s))
 
-    def _stop(self, run: Run) -> None:
+    def stop(self, run: Run) -> None:
         """Cancel the job. A preemptible job takes half its grace to save its work."""
         run.is_stopping = True
         spec = run.grant.spec
@@ -322,8 +328,8 @@ class Machine:
         run = self.runs.get(lease.number)
         now_s = self._clock.now_s
         if run is None:
-            outcome = records.REBOOTED if rebooted else records.UNCLAIMED
-            self._report_exit(lease, outcome, daemon)
+            unclaimed = RECORDS_LOST if lease.number in self._lost_claims else records.UNCLAIMED
+            self._report_exit(lease, records.REBOOTED if rebooted else unclaimed, daemon)
         elif run.outcome:
             self._report_exit(lease, run.outcome, daemon, age_s=now_s - run.ended_s)
         else:

@@ -6,13 +6,15 @@ which is how the fault simulation loses frames and crashes nodes.
 """
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from itertools import count
 from math import inf
 from typing import Any
 
+from gpubus.bus.headship import Headship
 from gpubus.bus.link import Link
 from gpubus.bus.switch import Delivery, Switch
-from gpubus.messages.codec import encode
+from gpubus.messages.codec import decode, encode
 from gpubus.messages.frames import Frame, Hello
 from gpubus.messages.members import BUS, Member, Roster
 from gpubus.model.effects import Core, Effects, LinkUp, Note, Send, note
@@ -22,6 +24,8 @@ from gpubus.sim.clock import Clock
 
 class Weather:
     """Decides what goes wrong in a run. In this base class nothing does."""
+
+    tests_the_codec = False  # Whether each frame that arrives is one that was decoded.
 
     def copies(self, node: str, vlan: int, delivery: Delivery) -> Sequence[tuple[float, Frame]]:
         """Return the copies of a frame that cross between a node and its bus, with their delays."""
@@ -49,6 +53,12 @@ class World:
         self.buses: dict[int, Bus] = {}  # By VLAN.
         self._sink = sink
 
+    def under(self, weather: Weather) -> "World":
+        """Return a part of this world that has a weather of its own."""
+        part = copy(self)
+        part.weather = weather
+        return part
+
     def record(self, node: str, notes: Sequence[Note]) -> None:
         for each in notes:
             # Only a period's counts are dated back; a node's own clock may be wrong.
@@ -59,18 +69,27 @@ class World:
 class Bus:
     """One VLAN: the real Switch, and a wire to each node. It has no Switch while it is stopped."""
 
-    def __init__(self, world: World, name: str, vlan: int, roster: Roster, link: Link) -> None:
+    def __init__(
+        self,
+        world: World,
+        name: str,
+        vlan: int,
+        roster: Roster,
+        link: Link | None = None,
+        headship: Headship | None = None,
+    ) -> None:
         self.name = name
+        self.vlan = vlan
+        self.roster = roster  # As it is on the bus's disk.
         self.nodes: dict[bytes, Node] = {}  # By connection.
         self._world = world
-        self._vlan = vlan
-        self._roster = roster
         self._link = link
+        self._headship = headship
         self._switch: Switch | None = None
 
     def start(self) -> None:
         if self._switch is None:
-            self._switch = Switch(self._vlan, self._roster, 0.0, self._link)
+            self._switch = Switch(self.vlan, self.roster, 0.0, self._link, self._headship)
             for node in self.nodes.values():
                 self.connect(node)
 
@@ -85,9 +104,18 @@ class Bus:
 
     def connect(self, node: "Node") -> None:
         if self._switch and node.core:
-            hello = Frame(src=node.name, role=node.role, dst=BUS, body=Hello(), path=(self._vlan,))
+            hello = Frame(src=node.name, role=node.role, dst=BUS, body=Hello(), path=(self.vlan,))
             self._switch.on_frame(Delivery(node.connection, hello, b""), node.name, 0)
-            node.post(LinkUp(self._vlan))
+            node.post(LinkUp(self.vlan))
+
+    def ask(self, member: Member, hello: Hello) -> Hello | None:
+        """Return the Switch's answer to a scout's hello, or None if it gives none."""
+        if self._switch is None:
+            return None
+        frame = Frame(src=member.name, role=member.role, dst=BUS, body=hello, path=(self.vlan,))
+        verdict = self._switch.on_frame(Delivery(b"scout", frame, b""), member.key, 0)
+        answers = (delivery.frame.body for delivery in verdict.deliveries)
+        return next((answer for answer in answers if isinstance(answer, Hello)), None)
 
     def disconnect(self, node: "Node") -> None:
         if self._switch:
@@ -95,30 +123,35 @@ class Bus:
 
     def carry(self, node: "Node", frame: Frame) -> None:
         """Take a frame along the wire from a node to the Switch."""
-        sent = Delivery(node.connection, frame, encode(frame))
-        for delay_s, copy in self._world.weather.copies(node.name, self._vlan, sent):
+        data = encode(frame)
+        if self._world.weather.tests_the_codec:
+            frame = decode(data)
+        sent = Delivery(node.connection, frame, data)
+        for delay_s, each in self._world.weather.copies(node.name, self.vlan, sent):
             if delay_s:
-                self._world.clock.after(delay_s, self._switch_frame, node, copy, sent.data)
+                self._world.clock.after(delay_s, self._switch_frame, node, each, sent.data)
             else:
-                self._switch_frame(node, copy, sent.data)
+                self._switch_frame(node, each, sent.data)
 
     def _switch_frame(self, source: "Node", frame: Frame, data: bytes) -> None:
         """Switch a frame, and start it along the wire to each node that it is for."""
-        if (switch := self._switch) is None:
+        if (switch := self._switch) is None or source.connection not in self.nodes:
             return
         clock, weather = self._world.clock, self._world.weather
         sent = Delivery(source.connection, frame, data)
         verdict = switch.on_frame(sent, source.name, clock.now_s)
         self._world.record(self.name, verdict.notes)
+        self.roster = verdict.roster or self.roster
         leaves_s = max(verdict.at_s, clock.now_s)
         for delivery in verdict.deliveries:
             node = self.nodes[delivery.connection]
             if delivery.frame.is_for(node.name, node.role):
-                for delay_s, copy in weather.copies(node.name, self._vlan, delivery):
-                    clock.at(leaves_s + delay_s, self._deliver, switch, node, copy)
+                for delay_s, each in weather.copies(node.name, self.vlan, delivery):
+                    clock.at(leaves_s + delay_s, self._deliver, switch, node, each)
 
     def _deliver(self, switch: Switch, node: "Node", frame: Frame) -> None:
-        if switch is self._switch:  # A bus that stops takes the frames on its wire with it.
+        # A bus that stops takes the frames on its wire with it, and so does a node that leaves.
+        if switch is self._switch and node.connection in self.nodes:
             node.post(frame)
 
 
@@ -152,8 +185,21 @@ class Node:
         self._serials = count(2**31)  # So that they take as many bytes as a real port's.
         self._is_step_planned = False
         self._timer_at_s = inf
+        self._buses: dict[int, Bus] = {}  # By VLAN.
         for vlan in member.vlans:
-            world.buses[vlan].nodes[self.connection] = self
+            if vlan in world.buses:
+                self.plug_into(world.buses[vlan])
+
+    def plug_into(self, bus: Bus) -> None:
+        self._buses[bus.vlan] = bus
+        bus.nodes[self.connection] = self
+        bus.connect(self)
+
+    def unplug(self) -> None:
+        for bus in self._buses.values():
+            bus.disconnect(self)
+            del bus.nodes[self.connection]
+        self._buses = {}
 
     def start(self) -> None:
         if self.core is None:
@@ -161,8 +207,8 @@ class Node:
                 self._world.weather.clock_of(self.name, self._world.clock.now_s)
             )
             self._wake()
-            for vlan in self._vlans:
-                self._world.buses[vlan].connect(self)
+            for bus in self._buses.values():
+                bus.connect(self)
 
     def stop(self) -> None:
         if self.core:
@@ -170,8 +216,8 @@ class Node:
             self.core = None
             self._inbox = []
             self._timer_at_s = inf
-            for vlan in self._vlans:
-                self._world.buses[vlan].disconnect(self)
+            for bus in self._buses.values():
+                bus.disconnect(self)
             self._world.record(self.name, [note("stopped")])
 
     def post(self, event: object) -> None:
@@ -181,8 +227,8 @@ class Node:
             self._wake()
 
     def send(self, send: Send) -> None:
-        if self.core:
-            vlan = self._vlans[0]
+        vlan = self._vlans[0]
+        if self.core and vlan in self._buses:
             frame = Frame(
                 src=self.name,
                 role=self.role,
@@ -192,7 +238,7 @@ class Node:
                 ref=send.ref,
                 serial=next(self._serials),
             )
-            self._world.buses[vlan].carry(self, frame)
+            self._buses[vlan].carry(self, frame)
 
     def _wake(self) -> None:
         if not self._is_step_planned:
@@ -229,6 +275,8 @@ class Node:
             if crashes(self):
                 return False
             self._persist(effects.persist)
+            if self.core is None:
+                return False
         for action in effects.act:
             if crashes(self):
                 return False

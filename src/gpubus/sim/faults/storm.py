@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from random import Random
 
 from gpubus.bus.switch import Delivery
-from gpubus.messages.codec import decode
 from gpubus.messages.frames import Frame
 from gpubus.sim.network import Node, Weather
 
@@ -15,7 +14,11 @@ _FRAME_RISKS = (0, 0.02, 0.2)
 class Storm(Weather):
     """Loses, repeats, delays and reorders frames, cuts wires, skews clocks and crashes nodes."""
 
-    def __init__(self, dice: Random, names: Sequence[str]) -> None:
+    tests_the_codec = True
+
+    def __init__(self, dice: Random, names: Sequence[str], punctual: Sequence[str] = ()) -> None:
+        """`names` are the nodes whose clocks it skews. It delays no frame of the `punctual`."""
+        self._punctual = punctual
         self.raging = True  # Once this is cleared nothing more goes wrong, but clocks stay skewed.
         self.cut: set[tuple[str, int]] = set()  # The cut wires, each as a node and a VLAN.
         self.on_crash: Callable[[str], None] = lambda name: None
@@ -29,12 +32,14 @@ class Storm(Weather):
         self._rates = {name: dice.uniform(0.98, 1.02) for name in names}
 
     def copies(self, node: str, vlan: int, delivery: Delivery) -> Sequence[tuple[float, Frame]]:
-        frame = decode(delivery.data)  # So the codec is tested too.
+        frame = delivery.frame
         chance = self._dice.random
         if not self.raging:
             return ((0.0, frame),)
         if (node, vlan) in self.cut or chance() < self._loss:
             return ()
+        if node in self._punctual:
+            return ((0.0, frame),)
         count = 2 if chance() < self._repeat else 1
         copies = []
         for number in range(count):

@@ -1,4 +1,4 @@
-"""One seed of the fault simulation: a random cluster, its work and its faults."""
+"""One seed's ordinary trial: a random cluster, its work and its faults."""
 
 from collections import Counter
 from functools import partial
@@ -19,7 +19,7 @@ from gpubus.sim.faults.guests import LAPTOP, Laptop, Store
 from gpubus.sim.faults.judge import Judge, WatchedJournal
 from gpubus.sim.faults.researcher import Researcher
 from gpubus.sim.faults.storm import Storm
-from gpubus.sim.faults.violations import Violation, check
+from gpubus.sim.faults.violations import check
 from gpubus.sim.faults.work import FUTURE_HOST, GPU_BYTES
 from gpubus.sim.network import Node
 from gpubus.sim.simulation import Simulation
@@ -282,11 +282,3 @@ def _some_scenario(dice: Random, seed: int, is_a_burst: bool, fewest_hosts: int)
         ],
     }
     return scenario_of(document, Path(f"seed {seed}"))
-
-
-def try_seed(seed: int) -> Counter[str]:
-    """Run one seed and return its counts. Any failure is raised as a `Violation` that names it."""
-    try:
-        return Trial(seed).run()
-    except Exception as error:
-        raise Violation(f"seed {seed}: {error or type(error).__name__}") from error

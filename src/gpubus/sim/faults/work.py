@@ -38,7 +38,7 @@ def some_spec(dice: Random, slots: list[int], earlier_ids: list[int]) -> JobSpec
     return dice.choice((spec, spec, spec, spec, by_nodes, by_ranks, elastic))
 
 
-def short_specs(dice: Random, snapshot: bytes) -> list[JobSpec]:
+def short_specs(dice: Random, snapshot: bytes | None) -> list[JobSpec]:
     """Return a burst of jobs short enough to be granted ahead. A few are slow, and some fail."""
     spec = JobSpec(
         argv=(b"train",),
