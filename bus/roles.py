@@ -2,6 +2,7 @@
 
 from gpubus.messages import (
     asking,
+    audit,
     calls,
     copies,
     data,
@@ -27,6 +28,7 @@ _USER = (
     asking.CancelJobs,
     asking.UpdateJobs,
     asking.ListHosts,
+    audit.ListAudit,
     joining.ListMembers,
     runs.OpenRun,
     standby.AskStandby,
@@ -139,6 +141,7 @@ _SCHEDULER = (
     asking.UnderWay,
     asking.HostList,
     asking.HostJobs,
+    audit.AuditPage,
     joining.Welcome,
     joining.MemberList,
     files.Pruned,

@@ -8,6 +8,7 @@ is any port of a user's or the admin's, and any request may be answered with Ref
 from typing import Literal, get_args
 
 from gpubus.messages.asking import Asking
+from gpubus.messages.audit import Audit
 from gpubus.messages.calls import Calls
 from gpubus.messages.copies import Copies, Folder, Source
 from gpubus.messages.data import Data
@@ -292,6 +293,7 @@ Body = (
     | Files
     | Joining
     | Runs
+    | Audit
     | Calls
     | Copies
     | Data

@@ -42,6 +42,7 @@ RERUN_VARIABLES = Feature(level=2, release="0.4")  # A JobRequest's `env` beside
 JOB_KEYS = Feature(level=2, release="0.4")  # Frames with the role "job".
 RECOVERY = Feature(level=2, release="0.4")  # Marks and histories; see recovery.py.
 STANDBY = Feature(level=2, release="0.4")  # Being one, and following a head that has moved.
+AUDIT = Feature(level=2, release="0.4")
 EXCLUDED_HOSTS = Feature(level=2, release="0.4")
 HOST_FAULTS = Feature(level=2, release="0.4")  # An Outcome's `is_hosts_fault`.
 

@@ -55,6 +55,7 @@ class Invitation(Record, frozen=True, kw_only=True):
     key: str  # The public half of the key in its token.
     member: Member  # Its key is empty until the token is used.
     expires_at: Finite
+    made_at: Finite = 0.0
 
     def invitee(self) -> Member:
         """Return the member that a bus takes the token's holder for. It may only ask to join."""

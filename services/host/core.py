@@ -26,6 +26,7 @@ from gpubus.messages.hosts import Health, HeldLease, Inventory
 from gpubus.messages.job_keys import RequestChecked, port_address
 from gpubus.messages.members import SCHEDULER, member_of
 from gpubus.model import job_requests
+from gpubus.model.ages import STEADY_CLOCK, Ages
 from gpubus.model.effects import Effects, LinkUp, Send, answer, note, warning
 from gpubus.model.ownership import refusal_for
 from gpubus.services.host import records
@@ -64,6 +65,7 @@ class HostCore:
         tolerance: Tolerance | None = None,
         keep_version: int = 0,
         archive: LedgerArchive | None = None,
+        ages: Ages = STEADY_CLOCK,
     ) -> None:
         # Why the host is not registered with the scheduler, or None once it is.
         self.unregistered: str | None = "the scheduler has not answered."
@@ -96,6 +98,7 @@ class HostCore:
             deferred_writes=self._deferred_writes,
         )
         self._keep_version = keep_version
+        self._ages = ages
         self._room = records.RoomSampled(disk_free_bytes=None, memory_free_bytes=None)
         self._beacon_now = False
         self._beacon_at_s = -inf
@@ -156,7 +159,7 @@ class HostCore:
                 self._head_memory.on_ask_history(frame, body)
                 return self._intake.refuse_through(body.refuse_through)
             case files.Prune():
-                return _on_prune(frame, body, now_s)
+                return _on_prune(frame, body, self._ages.prune_cutoff(body.older_than_s, now_s))
             case frames.CheckPaths():
                 return Effects(act=[body])
             case RequestChecked():
@@ -376,12 +379,12 @@ def _answers_a_beacon(frame: Frame) -> bool:
     return frame.role in ("scheduler", "bus") and frame.ref <= REGISTRATION_REF
 
 
-def _on_prune(frame: Frame, prune: files.Prune, now_s: float) -> Effects:
+def _on_prune(frame: Frame, prune: files.Prune, ended_before_s: float) -> Effects:
     if refusal := refusal_for(frame, prune.user, "that history", "prune it"):
         return answer(frame, refusal)
     effects = Effects(act=[records.ServeFrame(frame)])
     if prune.history:
-        effects.persist.append(records.CommandsErased(prune.user, now_s - prune.older_than_s))
+        effects.persist.append(records.CommandsErased(prune.user, ended_before_s))
     return effects
 
 

@@ -10,6 +10,7 @@ from gpubus.home.files import sync_folder
 from gpubus.home.machine import now_s
 from gpubus.messages.records import Malformed, Natural, Record, Signed, pack, unpack
 from gpubus.messages.recovery import PastLease, Sealed
+from gpubus.model.ages import STEADY_CLOCK, Ages
 from gpubus.runtime.database import (
     CannotWrite,
     Damaged,
@@ -141,16 +142,18 @@ class Ledger:
         for erasure in erasures:
             self._erase(erasure)
 
-    def tidy(self, now_s: float) -> None:
+    def tidy(self, now_s: float, ages: Ages = STEADY_CLOCK) -> None:
         """Keep the history within its limits, and retry what a full disk refused."""
         if self._postponed:
             self.commit([])
+        # Rows are as old as they certainly are, whatever the clock says.
+        aged_to_s = ages.expiry_cutoff(self._limits.age_s, now_s) + self._limits.age_s
         with suppress(CannotWrite):
             for _ in range(TRIMS_IN_A_TIDY):
-                if not self.history.is_over_its_limits(now_s):
+                if not self.history.is_over_its_limits(aged_to_s):
                     return
                 with transaction(self._db):
-                    self._forget_through(self.history.drop_oldest(now_s))
+                    self._forget_through(self.history.drop_oldest(aged_to_s))
 
     def essentials(self) -> Essentials:
         return Essentials(

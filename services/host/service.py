@@ -13,6 +13,7 @@ from typing import NamedTuple
 import gpubus
 from gpubus.bus.port import Port
 from gpubus.home import addresses
+from gpubus.home.clock_log import ClockLog
 from gpubus.home.epoch_file import read_head_epoch
 from gpubus.home.machine import as_uptime, boot_id, machine_id, now_s
 from gpubus.home.network import credentials, has_joined
@@ -87,6 +88,8 @@ class HostDaemon:
             accounts_dir=Path(settings.accounts_dir),
         )
         self._ledger = self._guard.ledger
+        self._clock_log = ClockLog(folder / "ledger-clock.json")
+        self._clock_log.observe(now_s())
         self._strays = StrayJobs(self._guard.strays, now_s())
         children = ChildProcesses()
         self._pool = KeeperPool(folder, children)
@@ -255,6 +258,7 @@ class HostDaemon:
             ),
             keep_version=self._needed.latest.version,
             archive=self._guard,
+            ages=self._clock_log,
         )
 
     def _place_of(self, grant: LeaseGrant) -> str:
@@ -381,7 +385,7 @@ class HostDaemon:
             await asyncio.sleep(SAMPLE_EVERY_S)
             self._workshops.tidy()
             self._gateway.tidy()
-            self._guard.tidy(now_s())
+            self._guard.tidy(now_s(), self._clock_log)
             self._report_lost_ledger(process)
             self._check_room()
 
@@ -391,7 +395,8 @@ class HostDaemon:
         while True:
             await asyncio.sleep(min(max(keep_s, SAMPLE_EVERY_S), ERASE_EVERY_S))
             if keep_s < inf:
-                self._guard.commit([records.CommandsErased(None, now_s() - keep_s)])
+                ended_before_s = self._clock_log.expiry_cutoff(keep_s, now_s())
+                self._guard.commit([records.CommandsErased(None, ended_before_s)])
 
     def _on_workshop_event(self, event: object) -> None:
         """Pass an event to the core. A job's failure first waits for a sample of its GPUs.

@@ -8,8 +8,10 @@ from itertools import count
 from math import inf
 
 from gpubus.messages import asking, copies, files, frames, job_keys, joining, runs
+from gpubus.messages.audit import ListAudit
 from gpubus.messages.frames import Frame
 from gpubus.messages.members import EVERYONE
+from gpubus.model.ages import STEADY_CLOCK, Ages
 from gpubus.model.choices import SchedulerConfig
 from gpubus.model.effects import Effects, LinkUp, Send, answer, first_ref
 from gpubus.services.scheduler.admission.admit import Admission
@@ -37,6 +39,7 @@ from gpubus.services.scheduler.members.standbys import Standbys
 from gpubus.services.scheduler.queries.answers import Answers
 from gpubus.services.scheduler.recovery.recovery import Recovery
 from gpubus.services.scheduler.recovery.surroundings import Surroundings
+from gpubus.services.scheduler.state import audit
 from gpubus.services.scheduler.state.cluster import ClusterState
 
 # The requests that change nothing in the journal, and so can be answered even on a full disk.
@@ -46,6 +49,7 @@ QUESTIONS = (
     asking.ListEnded,
     asking.ListHosts,
     joining.ListMembers,
+    ListAudit,
     job_keys.CheckRequest,
 )
 # A Release or a Prune must spare the files of the jobs that its own batch has accepted.
@@ -68,13 +72,14 @@ class SchedulerCore:
         archive: Archive,
         now_s: float,
         surroundings: Surroundings | None = None,
+        ages: Ages = STEADY_CLOCK,
     ) -> None:
         seals = Seals(surroundings.secret) if surroundings else None
         state = self.state = ClusterState(config, recovered, archive, now_s, seals)
         self._gang_start = GangStart(state)
         self._host_reports = HostReports(state, self._gang_start)
         self._liveness = Liveness(state)
-        self._retention = Retention(state, now_s)
+        self._retention = Retention(state, now_s, ages)
         self._cycle = GrantingCycle(state)
         self._autoscaler = Autoscaler(state)
         self._paths = PathChecks(state)
@@ -86,10 +91,11 @@ class SchedulerCore:
         self.job_commands = CommandQueue(state, recovered.commands)
         self._answers = Answers(state, self._cycle, self._logistics)
         self._roster_sync = RosterSync(state)
-        self._membership = Membership(state, self._roster_sync, self.job_commands)
+        self._membership = Membership(state, self._roster_sync, self.job_commands, ages)
         self._run_keys = RunKeys(state, self._roster_sync)
         self._standbys = Standbys(state, self._roster_sync)
         self._job_keys = JobKeys(state)
+        self._audit = audit.OtherCommands()
         self.recovery = Recovery(
             state, recovered, surroundings, self._host_reports, self._roster_sync, now_s
         )
@@ -117,7 +123,9 @@ class SchedulerCore:
             elif isinstance(event.body, _ANSWERED_LAST):
                 questions.append(event)
             elif Standbys.takes(event):
-                effects += self._standbys.on_frame(event, now_s)
+                effects += self._audit.with_entry(
+                    event, self._standbys.on_frame(event, now_s), now_s
+                )
                 self._chores_at_s = -inf
             elif event.role in ("host", "store"):
                 effects += self._on_report(event, now_s)
@@ -164,7 +172,10 @@ class SchedulerCore:
             case files.Release() as release:
                 return answer(frame, self._pins.release(release, self._logistics.being_pinned()))
             case files.Prune() as prune:
-                return self._retention.prune(frame, prune, now_s)
+                pruned = self._retention.prune(frame, prune, now_s)
+                return self._audit.with_entry(frame, pruned, now_s)
+            case ListAudit() as query:
+                return answer(frame, audit.page_for(self.state, frame, query))
             case job_keys.CheckRequest() as check:
                 return self._job_keys.check(frame, check)
             case joining.ListMembers():
@@ -203,6 +214,9 @@ class SchedulerCore:
             case asking.CancelJobs() | asking.UpdateJobs() as command:
                 return self.job_commands.on_command(frame, command, now_s)
         self._chores_at_s = -inf  # The commands below are rare, and may leave work for a timer.
+        return self._audit.with_entry(frame, self._on_rare_command(frame, now_s), now_s)
+
+    def _on_rare_command(self, frame: Frame, now_s: float) -> Effects:
         match frame.body:
             case asking.DrainHost() as drain:
                 return host_commands.drain(self.state, frame, drain)

@@ -44,7 +44,7 @@ def test_a_prune_of_every_age_reaches_what_was_dated_in_the_future():
     history = steady_for(DAY_S)
     history.add(NOW + YEAR_S, 0)
     history.add(NOW, 0)
-    assert history.prune_cutoff(0, NOW) == NOW + YEAR_S
+    assert history.prune_cutoff(0, NOW) > NOW + YEAR_S
 
 
 STEPS = st.tuples(

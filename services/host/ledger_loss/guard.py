@@ -25,6 +25,7 @@ from gpubus.home.files import read_record, write_record
 from gpubus.home.machine import boot_id, machine_id
 from gpubus.messages.records import Malformed, Record
 from gpubus.messages.recovery import PastLease, Sealed
+from gpubus.model.ages import STEADY_CLOCK, Ages
 from gpubus.model.effects import Note, warning
 from gpubus.model.errors import GpubusError
 from gpubus.runtime.database import Damaged, Unreadable, check_pages, reading, writers_lock
@@ -79,11 +80,11 @@ class GuardedLedger:
         self.ledger.commit(changes)
         self._note_own_write()
 
-    def tidy(self, now_s: float) -> None:
+    def tidy(self, now_s: float, ages: Ages = STEADY_CLOCK) -> None:
         """Write the file again if someone has touched it, and keep the history within limits."""
         self._mend_if_overwritten()
         self._mend_if_deleted()
-        self.ledger.tidy(now_s)
+        self.ledger.tidy(now_s, ages)
         if self._stamps != self._stamps_of_own_files():
             self._note_own_write()
 

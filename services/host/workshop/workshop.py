@@ -22,6 +22,7 @@ all that the next workshop needs in order to adopt the job.
 import asyncio
 import contextlib
 import signal
+import time
 from collections.abc import Callable
 from math import inf
 from pathlib import Path
@@ -372,6 +373,7 @@ class Workshop:
 
     async def _keep_tidy(self) -> None:
         while True:
+            self._layout.clock_log.observe(time.time())
             await asyncio.sleep(TIDY_EVERY_S)
             self._pool.tidy()
             self._memory.tidy()

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 from typing import Literal, NamedTuple, Protocol
 
+from gpubus.messages.audit import AuditEntry
 from gpubus.messages.hosts import Inventory
 from gpubus.messages.jobs import Job, Selection
 from gpubus.messages.members import Roster
@@ -75,6 +76,12 @@ class JobsPruned(NamedTuple):
     spare: tuple[int, ...] = ()  # The ids of jobs to keep all the same.
 
 
+class SettingsSeen(Record, frozen=True, kw_only=True):
+    """The head's settings when the scheduler last started, each as its key and its value."""
+
+    values: tuple[tuple[str, str], ...] = ()
+
+
 Change = (
     JobAdded
     | JobChanged
@@ -91,6 +98,8 @@ Change = (
     | UsageChanged
     | Mark
     | Lineage
+    | AuditEntry
+    | SettingsSeen
     | RecoveryRecord
 )
 
@@ -139,6 +148,11 @@ class Archive(Protocol):
 
     def finished(self, selection: Selection, after_id: int) -> Iterator[Job]:
         """Yield the selected jobs that have ended, and perhaps others, in the order of ids."""
+
+    def audit_entries(
+        self, after: int, since_at: float, most: int
+    ) -> Iterator[tuple[int, AuditEntry]]:
+        """Yield the audit entries whose ids are above `after`, each with its id, in that order."""
 
     def ended_between(self, since_at: float, before: tuple[float, int]) -> Iterator[Job]:
         """Yield the jobs that ended from `since_at` until `before`, the latest first.

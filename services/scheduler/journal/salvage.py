@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpubus.home.files import check_format
+from gpubus.messages.audit import AuditEntry
 from gpubus.messages.hosts import Inventory
 from gpubus.messages.jobs import Job
 from gpubus.messages.members import Roster
@@ -30,7 +31,7 @@ from gpubus.services.scheduler.journal.stray_pages import rows_on_stray_pages
 
 # No job runs twice, and no id is given out again, for want of a row of these tables. A job
 # that needs a lost environment or model is counted as lost itself.
-_DISPENSABLE = frozenset({"commands", "environments", "models", "pruned", "usage"})
+_DISPENSABLE = frozenset({"audit", "commands", "environments", "models", "pruned", "usage"})
 _MOST_IDS_SKIPPED = 2**24  # After so many unreadable ids in a row, the table has no more.
 _BAD_RECORD = (ValueError, TypeError, KeyError, AttributeError)
 
@@ -230,6 +231,7 @@ _CHECKS: dict[str, Callable[[sqlite3.Row], Any]] = {
     "facts": lambda row: isinstance(unpack_plain(row["record"]), dict),
     "commands": lambda row: unpack(JobCommand, row["record"]).number == row["number"],
     "dooms": lambda row: unpack(JobsDoomed, row["record"]) is not None,
+    "audit": lambda row: unpack(AuditEntry, row["record"]) is not None,
     "roster": lambda row: unpack(Roster, row["record"]) is not None,
 }
 

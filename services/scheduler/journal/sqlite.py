@@ -5,11 +5,13 @@ import json
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from gpubus.messages.audit import AuditEntry
 from gpubus.messages.hosts import Inventory
 from gpubus.messages.jobs import Job, Selection
 from gpubus.messages.members import Roster
 from gpubus.messages.records import R, pack, unpack
 from gpubus.runtime.database import give_back_space, open_database, transaction
+from gpubus.services.scheduler.journal.audit_table import add_entry, entries_after
 from gpubus.services.scheduler.journal.changes import (
     Change,
     DoomsServed,
@@ -24,6 +26,7 @@ from gpubus.services.scheduler.journal.changes import (
     KnownHost,
     LeaseCounted,
     Recovered,
+    SettingsSeen,
     UsageChanged,
 )
 from gpubus.services.scheduler.journal.command_records import KEPT_COMMANDS, JobCommand
@@ -61,10 +64,23 @@ MIGRATIONS = (
     CREATE TABLE models (digest BLOB PRIMARY KEY, sweep INTEGER NOT NULL, record BLOB NOT NULL);
     CREATE INDEX models_by_sweep ON models (sweep);
     CREATE TABLE dooms (record BLOB NOT NULL);
+    CREATE TABLE audit (
+        id INTEGER PRIMARY KEY,
+        series TEXT NOT NULL,
+        number INTEGER NOT NULL,
+        at REAL NOT NULL,
+        record BLOB NOT NULL,
+        UNIQUE (series, number)
+    );
     CREATE TABLE commands (number INTEGER PRIMARY KEY, is_over INTEGER, record BLOB NOT NULL)
     """,
 )
-_FACT_NAMES: dict[type, str] = {Mark: "mark", Lineage: "lineage", RecoveryRecord: "recovery"}
+_FACT_NAMES: dict[type, str] = {
+    Mark: "mark",
+    Lineage: "lineage",
+    RecoveryRecord: "recovery",
+    SettingsSeen: "settings",
+}
 _OF_ONE_JOB = (JobAdded, JobChanged)
 _ALL_IDS = ((0, 2**62),)
 _PRUNABLE = "user = coalesce(?, user) AND finished_at <= ? AND (? OR NOT unfetched)"
@@ -112,6 +128,9 @@ class Journal:
         for (record,) in self._db.execute(f"SELECT record FROM {table} ORDER BY rowid"):
             yield unpack(kind, record)
 
+    def settings_seen(self) -> SettingsSeen | None:
+        return self._fact(SettingsSeen)
+
     def _fact(self, kind: type[R]) -> R | None:
         rows = self._db.execute("SELECT record FROM facts WHERE name = ?", (_FACT_NAMES[kind],))
         return next((unpack(kind, record) for (record,) in rows), None)
@@ -154,7 +173,9 @@ class Journal:
         """Write a change that is not of one job. Return whether it erased anything."""
         execute = self._db.execute
         match change:
-            case Mark() | Lineage() | RecoveryRecord():
+            case AuditEntry():
+                add_entry(self._db, change)
+            case Mark() | Lineage() | RecoveryRecord() | SettingsSeen():
                 execute(
                     "INSERT INTO facts VALUES (?, ?)"
                     " ON CONFLICT (name) DO UPDATE SET record = excluded.record",
@@ -254,6 +275,11 @@ class Journal:
                 (max(low, after_id + 1), high, selection.name, selection.user, mark),
             )
             after_id = max(after_id, high)
+
+    def audit_entries(
+        self, after: int, since_at: float, most: int
+    ) -> Iterator[tuple[int, AuditEntry]]:
+        return entries_after(self._db, after, since_at, most)
 
     def ended_between(self, since_at: float, before: tuple[float, int]) -> Iterator[Job]:
         return self._jobs(

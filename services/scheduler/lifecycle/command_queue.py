@@ -26,6 +26,7 @@ from gpubus.model.effects import Effects, Send, answer
 from gpubus.model.units import counted
 from gpubus.services.scheduler.journal.command_records import KEPT_COMMANDS, JobCommand, Plan, Tally
 from gpubus.services.scheduler.lifecycle import job_commands
+from gpubus.services.scheduler.state import audit
 from gpubus.services.scheduler.state.cluster import ClusterState
 from gpubus.services.scheduler.state.selection import unfinished
 
@@ -75,7 +76,9 @@ class CommandQueue:
         if isinstance(jobs, Refused):
             self._remember(self._new_command(frame)._replace(tally=Tally(refusal=jobs)))
             return answer(frame, jobs)
-        return self._begin(frame, request, jobs, now_s)
+        effects = audit.of_job_command(self._state, frame, request, jobs, now_s)
+        effects += self._begin(frame, request, jobs, now_s)
+        return effects
 
     def cancel_jobs_of(self, user: str, revocation: Frame, now_s: float) -> Effects:
         """Cancel the jobs of a user who is being revoked. Those that run are stopped at once."""

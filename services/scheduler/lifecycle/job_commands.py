@@ -13,6 +13,7 @@ from gpubus.messages.limits import fault_in
 from gpubus.messages.members import member_of
 from gpubus.model.effects import Effects
 from gpubus.services.scheduler.journal.command_records import Plan, Tally
+from gpubus.services.scheduler.state import user_limits
 from gpubus.services.scheduler.state.cluster import ClusterState
 from gpubus.services.scheduler.state.selection import unfinished, unknown_ids
 
@@ -27,6 +28,7 @@ def selected_jobs(
     if isinstance(request, CancelJobs):
         return _not_theirs(frame, jobs, "cancel", "cancelled") or jobs
     refusal = _not_theirs(frame, jobs, "change", "changed")
+    refusal = refusal or user_limits.refusal_of_an_update(state, frame, request.priority)
     return refusal or _why_not_update(state, jobs, request, "Nothing was changed.") or jobs
 
 

@@ -4,6 +4,7 @@ from math import inf
 
 from gpubus.messages.files import Fetched, Prune, Pruned
 from gpubus.messages.frames import Ack, Frame
+from gpubus.model.ages import Ages
 from gpubus.model.effects import Effects, answer
 from gpubus.model.ownership import refusal_for
 from gpubus.services.scheduler.journal.changes import EnvironmentsExpired, JobsPruned
@@ -18,8 +19,9 @@ class Retention:
     A job stays for as long as an unfinished one needs its files.
     """
 
-    def __init__(self, state: ClusterState, now_s: float) -> None:
+    def __init__(self, state: ClusterState, now_s: float, ages: Ages) -> None:
         self._state = state
+        self._ages = ages
         self._expire_at_s = now_s
 
     def expire(self, now_s: float) -> Effects:
@@ -29,11 +31,12 @@ class Retention:
         if now_s >= self._expire_at_s:
             keep_s = min(config.keep_env_s, config.keep_jobs_s)
             self._expire_at_s = now_s + min(EXPIRE_EVERY_S, max(keep_s, 1))
-            effects.persist.append(EnvironmentsExpired(now_s - config.keep_env_s))
+            ended_before = self._ages.expiry_cutoff(config.keep_env_s, now_s)
+            effects.persist.append(EnvironmentsExpired(ended_before))
             if config.keep_jobs_s < inf:
                 pruning = JobsPruned(
                     user=None,
-                    ended_before=now_s - config.keep_jobs_s,
+                    ended_before=self._ages.expiry_cutoff(config.keep_jobs_s, now_s),
                     unfetched=False,
                     now=now_s,
                     spare=tuple(self._state.files.needed),
@@ -47,7 +50,7 @@ class Retention:
             return answer(frame, refusal)
         pruning = JobsPruned(
             user=request.user,
-            ended_before=now_s - request.older_than_s,
+            ended_before=self._ages.prune_cutoff(request.older_than_s, now_s),
             unfetched=request.unfetched,
             now=now_s,
             spare=(*request.spare, *self._state.files.needed),

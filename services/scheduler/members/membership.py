@@ -14,6 +14,7 @@ from gpubus.messages.members import (
     is_reserved,
     member_of,
 )
+from gpubus.model.ages import JUMP_S, Ages
 from gpubus.model.effects import Effects, answer, note
 from gpubus.model.errors import no_vlan_message
 from gpubus.services.scheduler.lifecycle.command_queue import CommandQueue
@@ -31,8 +32,9 @@ class Membership:
     """Works out the new roster for each request. `RosterSync` sends it out, and then answers."""
 
     def __init__(
-        self, state: ClusterState, roster_sync: RosterSync, commands: CommandQueue
+        self, state: ClusterState, roster_sync: RosterSync, commands: CommandQueue, ages: Ages
     ) -> None:
+        self._ages = ages
         self._commands = commands
         self._state = state
         self._roster_sync = roster_sync
@@ -63,11 +65,13 @@ class Membership:
             key=invite.key,
             member=member._replace(role=role, joined=True),
             expires_at=now_s + invite.for_s,
+            made_at=now_s,
         )
+        long_ago = self._ages.expiry_cutoff(REMEMBER_EXPIRED_S, now_s)
         others = [
             each
             for each in roster.invitations
-            if each.key != invite.key and now_s < each.expires_at + REMEMBER_EXPIRED_S
+            if each.key != invite.key and each.expires_at > long_ago
         ]
         roster = roster._replace(invitations=(*others, invitation))
         return self._roster_sync.change(
@@ -111,6 +115,8 @@ class Membership:
             return f"the token has been used already, and works only once.\n{_ASK_AGAIN}"
         if now_s >= invitation.expires_at:
             return f"the token has expired.\n{_ASK_AGAIN}"
+        if now_s < invitation.made_at - JUMP_S:  # Its true age is unknown.
+            return f"the head's clock has been set back since the token was made.\n{_ASK_AGAIN}"
         keys = {each.key for each in roster.members} | {each.key for each in roster.invitations}
         if len(join.key) != 40 or join.key in keys or join.key in roster.revoked:
             return "the key offered is not a new one."

@@ -37,6 +37,7 @@ from gpubus.services.scheduler.recovery.job_ids import with_mark
 from gpubus.services.scheduler.recovery.marks import Marks
 from gpubus.services.scheduler.recovery.settlement import settle
 from gpubus.services.scheduler.recovery.surroundings import Surroundings, Witnessed
+from gpubus.services.scheduler.state import audit
 from gpubus.services.scheduler.state.cluster import ClusterState
 
 COPIED_BACK = Rollback(cause="copied back")
@@ -291,6 +292,7 @@ class Recovery:
             epoch=self._surroundings.epoch if self._surroundings else 0,
         )
         effects = state.set_recovery(record)
+        effects.persist.append(audit.of_rollback(state.roster, record.report))
         members = (member.name for member in state.roster.members if member.role == "host")
         names = [name for name in (*state.hosts, *members) if not self._is_gone(name)]
         effects += self._suspect([*names, *self._dropped])

@@ -56,6 +56,7 @@ GROUPS = {
         "top": Command("watch the GPUs and the queue, live"),
         "dashboard": Command("serve the same to a browser, and metrics", "--port 8470"),
         "usage": Command("give GPU-hours and waits by user", "--since 7d"),
+        "audit": Command("tell who changed what", "--since 7d"),
         "tap": Command("print a VLAN's frames as they pass", "--kind job_done --json"),
     },
     "look after this machine": {

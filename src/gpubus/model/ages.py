@@ -68,7 +68,8 @@ class ClockHistory(Ages):
     def prune_cutoff(self, older_than_s: float, now_s: float) -> float:
         """Trust the dates from before the history. With no age, take in future dates too."""
         if not older_than_s:
-            return max(now_s, *(last_at for _, last_at in self.spans))
+            has_been_ahead = any(last_at > now_s + JUMP_S for _, last_at in self.spans)
+            return inf if has_been_ahead else now_s
         before_history = self.spans[0][0] - (older_than_s - self._length_s())
         is_longer = older_than_s > self._length_s()
         return min(self.earliest(older_than_s), before_history if is_longer else inf)

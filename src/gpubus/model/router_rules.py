@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from gpubus.messages import asking, calls, data, files, frames, joining, runs, standby
+from gpubus.messages import asking, audit, calls, data, files, frames, joining, runs, standby
 from gpubus.model.errors import InputError
 
 # The classes of traffic that a rule can name. Each frame that a user may send is in one of them, or
@@ -41,6 +41,7 @@ NEVER_DENIED: tuple[type, ...] = (
     asking.ListEnded,
     asking.WatchJobs,
     asking.ListHosts,
+    audit.ListAudit,
     joining.ListMembers,
     data.ListDataSets,
     standby.AskStandby,

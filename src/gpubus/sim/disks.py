@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from copy import copy
 
+from gpubus.messages.audit import AuditEntry
 from gpubus.messages.hosts import Inventory
 from gpubus.messages.jobs import FINAL_STATES, Job, Selection
 from gpubus.messages.members import Roster
 from gpubus.services.scheduler.journal import changes
+from gpubus.services.scheduler.journal.command_records import JobCommand
 from gpubus.services.scheduler.journal.recovery_records import Lineage, Mark, RecoveryRecord
 from gpubus.services.scheduler.queue.dependencies import ids_among
 
@@ -23,7 +25,7 @@ class MemoryJournal:
         self._last_leases: dict[str, int] = {}
         self._marks: dict[str, str] = {}
         self._usage: dict[str, changes.UsageChanged] = {}
-        self._commands: dict[int, changes.JobCommand] = {}
+        self._commands: dict[int, JobCommand] = {}
         self._dooms: list[changes.JobsDoomed] = []
         self._roster = Roster()
         self._mark = Mark()
@@ -85,7 +87,7 @@ class MemoryJournal:
                 case changes.HostRemoved(name):
                     for table in (self._inventories, self._last_leases, self._marks):
                         table.pop(name, None)
-                case changes.JobCommand(number=number):
+                case JobCommand(number=number):
                     self._commands[number] = change
                 case changes.JobsDoomed():
                     self._dooms.append(change)
@@ -121,6 +123,11 @@ class MemoryJournal:
             job = self.jobs[job_id]
             if job_id > after_id and job.state in FINAL_STATES and selection.matches(job):
                 yield job
+
+    def audit_entries(
+        self, after: int, since_at: float, most: int
+    ) -> Iterator[tuple[int, AuditEntry]]:
+        return iter(())  # A simulated journal keeps no audit trail.
 
     def ended_between(self, since_at: float, before: tuple[float, int]) -> Iterator[Job]:
         ends = ((job.finished_at, job.id) for job in self.jobs.values() if job.finished_at)

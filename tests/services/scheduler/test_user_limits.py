@@ -4,9 +4,10 @@ import pytest
 
 from gpubus.home.settings import UserSettings
 from gpubus.messages import asking, frames
+from gpubus.messages.jobs import Selection
 from gpubus.messages.members import Member, Roster
 from gpubus.model.choices import QUEUE_ORDERS
-from support.bench import FAILURE
+from support.bench import FAILURE, bodies, from_user
 
 
 def with_users(bench, *names, cpu_jobs=4):
@@ -121,3 +122,14 @@ def test_a_user_at_their_limit_on_slots_holds_up_nobody(new_bench, queue):
     bench.done(sweep[0])
     assert bench.running() == [*sweep[1:3], *others]
     assert "this one counts as 3" in refusal(bench, gpus=0, nodes=3, gang="ranks")
+
+
+def test_only_the_admin_may_update_a_job_to_a_priority_above_the_limit(new_bench):
+    bench = new_bench(max_priority_per_user=2)
+    job = bench.submit(wait_for_host=True)
+    assert "priority of 2 at most, and not 3" in bench.update(job, priority=3).message
+    assert bench.update(job, priority=2).queued == 1
+    boost = asking.UpdateJobs(selection=Selection(user="ann"), priority=9)
+    assert not bodies(bench.step(from_user(boost, "root", "admin")), frames.Refused)
+    assert bench.update(job, held=True).queued == 1
+    assert bench.show(job).spec.priority == 9

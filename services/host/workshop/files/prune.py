@@ -84,7 +84,7 @@ class Pruner:
         if facts.keep_logs_s is not None:
             doomed += await self._old_logs(ALL_USERS, self._cutoff(facts.keep_logs_s))
         await self._remove(doomed, ALL_USERS, facts.cache_limit_bytes, self._in_use_since())
-        await self._data_sets.make_room()
+        await self._data_sets.make_room(drafts_used_before=self._cutoff(STALE_DRAFT_S))
 
     def _cutoff(self, keep_s: float | None) -> float:
         """Return the time before which a file has been kept for long enough. None is for ever."""

@@ -155,7 +155,7 @@ def _check_clock(ahead_s: float, round_trip_s: float) -> Finding:
     detail = f"this machine's is {format_duration(abs(ahead_s))} {way} the scheduler's."
     fix = (
         "Jobs are not affected, but the waits shown are. Turn on NTP: timedatectl set-ntp true\n"
-        "If it was the head's that was put right, run `gpubus restart` there."
+        "If the head's was put right by under 30 seconds, run `gpubus restart` there."
     )
     return Finding("clocks", "warn", detail, fix)
 

@@ -12,7 +12,8 @@ from gpubus.cluster.local.provision import listen_address, provision
 from gpubus.home.epoch_file import may_be_fenced
 from gpubus.home.files import locked, write_durably
 from gpubus.home.paths import Home
-from gpubus.home.settings import NodeSettings, Settings, parse_settings, read_settings
+from gpubus.home.settings import NodeSettings, Settings, parse_settings
+from gpubus.home.texts import read_text
 from gpubus.model.errors import InputError
 from gpubus.runtime.process import Process, Serve, run_service
 
@@ -32,7 +33,7 @@ def serve_home(home: Home, role: str, name: str | None, *, console: bool, applie
     if role == "client":
         raise InputError("a client's jobs come from a scenario.\nName one with --scenario.")
     if applied:
-        settings = parse_settings(home.applied_settings.read_text("utf-8"), home.settings)
+        text = home.applied_settings.read_text("utf-8")
     else:
         finish_interrupted_install(home)
         if may_be_fenced(home):
@@ -41,14 +42,14 @@ def serve_home(home: Home, role: str, name: str | None, *, console: bool, applie
             step_down_if_fenced(home)
         check_nothing_is_lost(home, ("network", "key", *_DATABASES.get(role, ())))
         _ensure_settings_file(home)
-        settings = read_settings(home.settings)
+        text = read_text(home.settings)
+    settings = parse_settings(text, home.settings)
     nodes = nodes_of(settings, home.settings)
     node = pick(nodes, role, name, home.settings)
     provision(home, settings, nodes)
     vlan = next(iter(node.vlans), None)
-    run = partial(
-        run_service, service_of(node, settings), home, node.name, role, vlan, console=console
-    )
+    service = service_of(node, settings, settings_text=text)
+    run = partial(run_service, service, home, node.name, role, vlan, console=console)
     if role == "scheduler":
         from gpubus.cluster.local.journal_repair import run_on_a_sound_journal
 
@@ -78,8 +79,13 @@ def pick(nodes: Sequence[Node], role: str, name: str | None, path: Path) -> Node
     raise InputError(f"{path} {fact}.\nGive --name one of: {', '.join(n.name for n in of_role)}.")
 
 
-def service_of(node: Node, settings: NodeSettings, link: Link | None = None) -> Serve:
-    """Return the coroutine function that runs `node`. A scenario gives its buses a `link`."""
+def service_of(
+    node: Node, settings: NodeSettings, link: Link | None = None, settings_text: str = ""
+) -> Serve:
+    """Return the coroutine function that runs `node`. A scenario gives its buses a `link`.
+
+    `settings_text` is the settings file as it was read, for the scheduler's audit trail.
+    """
     if node.role == "bus":
         from gpubus.cluster.local import bus_service
 
@@ -89,7 +95,7 @@ def service_of(node: Node, settings: NodeSettings, link: Link | None = None) -> 
     if node.role == "scheduler":
         from gpubus.services.scheduler import service as scheduler
 
-        return partial(scheduler.serve, settings=settings.scheduler)
+        return partial(scheduler.serve, settings=settings.scheduler, settings_text=settings_text)
     if node.role == "store" and isinstance(settings, Settings):
         from gpubus.services.store import service as store
 

@@ -9,10 +9,10 @@ import contextlib
 import errno
 import os
 import shutil
-import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -36,7 +36,6 @@ Progress = Callable[[int, int], None]  # It takes the bytes done, and the bytes 
 
 SHORT_BELOW_BYTES = 10 * 2**30  # The disk is short below this, or a twentieth of it if less.
 LEAVE_FREE_BYTES = 256 * 2**20  # No download takes the last of the disk, which the ledger needs.
-KEEP_DRAFTS_S = 86400.0
 AWAIT_CHECK_S = 0.25  # How long a job's start waits to hear whether the last job changed the set.
 OLDER_VERSIONS_USED = 2
 LIKELY_CHANGE = 0.1  # A guess at the share of a set that differs from its older version.
@@ -125,7 +124,7 @@ class DataSets:
             self._check_again.discard(version)
             del self._checks[version]
             over.set()
-        await self._delete(_is_waste)
+        await self._delete(_is_spoiled)
 
     def note_user(self, data: DataSet, user: str) -> None:
         if _is_valid(data):
@@ -143,9 +142,13 @@ class DataSets:
 
         return await self._delete(should_go)
 
-    async def make_room(self) -> None:
-        """Delete unused versions, the least recently used first, while the disk is short."""
-        await self._delete(_is_waste)
+    async def make_room(self, drafts_used_before: float = -inf) -> None:
+        """Delete unused versions, the least recently used first, while the disk is short.
+
+        Spoiled versions and old drafts go in any case.
+        """
+        await self._delete(_is_spoiled)
+        await self._delete(lambda each: each.is_draft and each.used_at() < drafts_used_before)
         await self._delete(lambda _: self._spare_bytes(SHORT_BELOW_BYTES) < 0)
 
     async def _download(self, version: Version, data: DataSet, wanted: _Wanted) -> None:
@@ -260,10 +263,8 @@ def _is_valid(data: DataSet) -> bool:
     return is_name(data.owner) and len(data.root) == DIGEST_BYTES
 
 
-def _is_waste(version: Version) -> bool:
-    if version.is_draft:
-        return version.used_at() < time.time() - KEEP_DRAFTS_S
-    return not version.is_usable()
+def _is_spoiled(version: Version) -> bool:
+    return not version.is_draft and not version.is_usable()
 
 
 def _size_of(version: Version) -> int:
