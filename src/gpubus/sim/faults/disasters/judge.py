@@ -39,6 +39,7 @@ class Judge:
         self._in_the_journal: set[str] = set()  # Accepted, and in every copy that was put back.
         self._in_a_history: dict[str, set[str]] = defaultdict(set)  # By host: the jobs that it ran.
         self._forgotten: set[str] = set()  # The jobs of which a host has kept no whole account.
+        self._succeeded: set[str] = set()  # In any history.
         self._stopped: set[str] = set()  # The jobs that some history had a reason to stop.
         self._forgetful = {name for name, host in hosts.items() if host.is_old}  # Hosts.
         self._revoked: set[str] = set()  # The users whose revocation is on some disk.
@@ -197,6 +198,8 @@ class Judge:
             is_given_up = any(word in str(job.reason) for word in ("silent", "forgotten"))
             is_excused = is_unrecorded or is_given_up or name in self._taken_up_blindly
             check(is_excused, f"{name} was lost for no reason: {job.reason}")
+        if job.state == "succeeded" and not job.spec.max_nodes:  # A spare rank may start late.
+            self._succeeded.add(name)
         has_a_failed_rank = job.spec.gang and job.outcome and not job.outcome.is_success()
         is_cancelled = job.cancelled_by not in (None, CANCELLER)
         if is_cancelled or job.state == "lost" or (has_a_failed_rank and not job.cancelled_by):
@@ -238,6 +241,8 @@ class Judge:
     def _why_not_again(self, name: str, run: Run) -> str | None:
         """Return how this start breaks the promise that nothing runs twice, or None."""
         spec = run.grant.spec
+        if name in self._succeeded:
+            return "ran again after a journal had it as succeeded"
         failed = set()
         for other in self._ran[name]:
             if self._attempt_of(other) == self._attempt_of(run):

@@ -13,6 +13,7 @@ from gpubus.messages.jobs import Job, Selection
 from gpubus.messages.joining import Revoke
 from gpubus.messages.members import SCHEDULER, Member, Role, Roster, Standby
 from gpubus.messages.outcomes import Outcome
+from gpubus.messages.specs import JobSpec
 from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS, SchedulerConfig
 from gpubus.services.scheduler.recovery.claims import UNKNOWN_SPEC
 from gpubus.sim.faults.disasters.head import SCHEDULER_MEMBER, VLAN, Head, HomeCopy, Witness
@@ -29,8 +30,8 @@ STORMS_S = (15.0, 15.0, 15.0, 30.0, 30.0, 70.0)
 SETTLE_WITHIN_S = 300.0
 LOOK_EVERY_S = 0.5
 OLDEST_STANDBY_COPY_S = 60.0
-COPIES = 5
-SUBMITS = 10
+COPIES = 4
+SUBMITS = 14
 BURST_JOBS = 25
 USERS = ("ann", "bob", "eve")  # All but the first may be revoked.
 
@@ -60,7 +61,7 @@ class DisasterTrial:
         self._members += [_member(name, "user", name != USERS[0]) for name in USERS]
         self._hosts = {
             each.name: Host(
-                world, each, dice.randint(1, 3), is_old=has_old_hosts and dice.random() < 0.5
+                world, each, dice.choice((1, 1, 2, 3)), is_old=has_old_hosts and dice.random() < 0.5
             )
             for each in self._members
             if each.role == "host"
@@ -128,18 +129,20 @@ class DisasterTrial:
             self._drain,
             self._stop_a_runner,
             self._revoke,
-            self._revoke,
         ]
         plan = dice.choices(ordinary, k=dice.randrange(12))
-        plan += [self._copy_the_head, self._copy_a_ledger] * COPIES
+        plan += [self._revoke] * dice.randrange(2)
         plan += [self._lose_a_ledger] * dice.choice((0, 0, 1, 2))
         plan += [self._roll_back] * dice.choice((0, 0, 1, 2) if self._has_a_standby else (1, 2, 3))
         if self._has_a_standby:
             plan.append(self._take_over)
         for happening in plan:
             self._clock.at(dice.uniform(0, self._storm_s), happening)
-        for _ in range(SUBMITS):  # Most come early, so that the copies have a queue.
-            self._clock.at(self._storm_s * dice.random() ** 3, self._submit)
+        # Most jobs and copies come early, so that a copy has a queue which then goes on.
+        for _ in range(SUBMITS):
+            self._clock.at(self._storm_s * dice.random() ** 4, self._submit)
+        for happening in [self._copy_the_head, self._copy_a_ledger] * COPIES:
+            self._clock.at(self._storm_s * dice.random() ** 2, happening)
         if dice.random() < 0.2:
             self._clock.at(dice.uniform(0, self._storm_s), self._submit_a_burst)
 
@@ -165,10 +168,12 @@ class DisasterTrial:
         user = self._dice.choice((self._users[0], *self._users))
         spec = some_spec(self._dice, [host.gpus for host in self._hosts.values()], user.job_ids)
         host = self._dice.choice([*self._hosts]) if self._dice.random() < 0.2 else None
+        if self._dice.random() < 0.4:  # Such a job has no excuse for running twice.
+            spec = JobSpec(argv=(b"train",), wait_for_host=True)
         spec = spec._replace(
             notify=False,
             host=None if spec.gang else host,
-            estimate_s=self._dice.uniform(0, self._storm_s / 4),
+            estimate_s=self._dice.uniform(0, self._storm_s / 3),
         )
         user.submit([spec])
 
@@ -187,7 +192,7 @@ class DisasterTrial:
     def _roll_back(self) -> None:
         """Put an earlier copy back, perhaps while a host is down or cut off."""
         dice, head = self._dice, self._head
-        copy = dice.choice(self._copies[-3:])
+        copy = dice.choice(self._copies[-2:] + self._copies)
         has_old_hosts = any(host.is_old for host in self._hosts.values())
         ways = ["restores", "homes copied back"]
         if not has_old_hosts:  # Release 0.3 cannot refuse a grant that is still on its way.
@@ -243,10 +248,13 @@ class DisasterTrial:
         self._perhaps_lose_touch()
 
     def _perhaps_lose_touch(self) -> None:
-        if self._dice.random() < 0.3:
+        """Keep some host from telling the head at once, or at all, what it has run."""
+        if self._dice.random() < 0.5:
             self._cut_for(self._head, self._some_host().name, self._dice.uniform(0, 20))
         if self._dice.random() < 0.2:
             self._crash_host(self._some_host().name, self._dice.uniform(0, 20))
+        if self._dice.random() < 0.2:
+            self._lose_a_ledger()
 
     def _lose_a_ledger(self) -> None:
         host = self._some_host()
