@@ -5,6 +5,7 @@ the pipe from this process. So nothing is left behind, even by a test run that i
 """
 
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -20,6 +21,7 @@ RECORDS = "/tmp/records"  # Where any job, even a confined one, notes what it di
 _SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 _SOURCES = ("src", "bus", "messages", "services")
 _OWN_FOLDERS = {"/tmp": 1777, "/var/tmp": 1777, "/var/lib": 755, "/home": 755, "/root": 755}
+_DISK = ("/etc", "/home", "/var/tmp", RECORDS)  # What a machine still has after a power cut.
 _INIT = "echo up; exec env --ignore-signal=CHLD cat"  # Ignoring it reaps the orphans.
 
 _BOOT = """
@@ -33,6 +35,8 @@ echo '127.0.0.1 localhost' >/etc/hosts
 printf '%s: files\\n' passwd group shadow hosts >/etc/nsswitch.conf
 echo export PATH={path} >/etc/profile
 mkdir -m 1777 {records}
+cat /proc/sys/kernel/random/uuid >/run/boot_id
+mount --bind /run/boot_id /proc/sys/kernel/random/boot_id
 """
 
 # `sh job.sh NAME CODE` counts aloud until it is released, and then exits with that code.
@@ -105,17 +109,41 @@ class Machine:
             path=shlex.quote(self.env["PATH"]),
             records=RECORDS,
         )
-        self._namespaces = _Namespaces(
-            *("--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"),
-            script=_mounts(places, covers) + boot,
-        )
-        self.pid, self._commands = self._namespaces.pid, []
+        self._boot_script = _mounts(places, covers) + boot
+        self._commands = []
+        self._disk = {}  # While the machine is off: an open descriptor for each folder.
+        self._boot()
         self.root = Account(self, "root", "/root")
 
+    def _boot(self):
+        self._namespaces = _Namespaces(
+            *("--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"),
+            script=self._boot_script,
+        )
+        self.pid = self._namespaces.pid
+
     def close(self):
-        self._namespaces.close()
+        if not self._disk:
+            self._namespaces.close()
+        while self._disk:
+            os.close(self._disk.popitem()[1])
         for command in self._commands:
             command.__exit__(None, None, None)
+
+    def power_off(self):
+        """End the namespaces, and so every process at once. `Site.power_off` unplugs it too."""
+        self._disk = {folder: os.open(self.path(folder), os.O_RDONLY) for folder in _DISK}
+        self._namespaces.close()
+
+    def power_on(self):
+        """Boot with a new boot id, the files that the machine had, and no gpubus running."""
+        self._boot()
+        self.path("/root/work").mkdir()
+        while self._disk:
+            folder, fd = self._disk.popitem()
+            source = f"/proc/{os.getpid()}/fd/{fd}/."
+            _run("cp", "--archive", "--remove-destination", source, f"{self.path(folder)}/")
+            os.close(fd)
 
     def path(self, inside):
         """The machine's file of that name, as this process can reach it."""
@@ -165,6 +193,8 @@ class Machine:
             self.sh(f"nft delete table {table}")
 
     def service_logs(self):
+        if self._disk:
+            return {}
         homes = [self.path("/root"), *self.path("/home").iterdir()]
         logs = [log for home in homes for log in home.glob(".local/state/gpubus/logs/*")]
         logs += [log for home in homes for log in home.glob(".local/state/gpubus/hosts/*/*.log")]
@@ -176,12 +206,16 @@ class Account:
 
     def __init__(self, machine, name, home):
         self.machine, self.name, self.home = machine, name, home
-        self.state, self.work = f"{home}/.local/state/gpubus", machine.path(f"{home}/work")
+        self.state = f"{home}/.local/state/gpubus"
         self.env = dict(machine.env)
         self._folder = home
         self.sh("mkdir work")
         self._folder = f"{home}/work"
         self.write("job.sh", RECORDING_JOB)
+
+    @property
+    def work(self):
+        return self.machine.path(f"{self.home}/work")
 
     def spawn(self, *command):
         env = {**self.env, "HOME": self.home, "USER": self.name, "LOGNAME": self.name}
@@ -291,14 +325,28 @@ class Site(ExitStack):
             if subnet not in self._subnets:
                 self._subnets.add(subnet)
                 self._at_the_switches(f"ip link add name net{subnet} up type bridge")
-            port, own = f"{name}-{subnet}", f"eth{subnet}"
-            address = machine.addresses[subnet] = f"10.{subnet}.0.{len(self._machines)}"
+            machine.addresses[subnet] = f"10.{subnet}.0.{len(self._machines)}"
+        self._plug_in(machine)
+        return machine
+
+    def power_off(self, machine):
+        """Its cables go first, so that no other machine sees a connection close."""
+        for subnet in machine.addresses:
+            self._at_the_switches(f"ip link delete {machine.name}-{subnet}")
+        machine.power_off()
+
+    def power_on(self, machine):
+        machine.power_on()
+        self._plug_in(machine)
+
+    def _plug_in(self, machine):
+        for subnet, address in machine.addresses.items():
+            port, own = f"{machine.name}-{subnet}", f"eth{subnet}"
             self._at_the_switches(
                 f"ip link add name {port} up master net{subnet} type veth "
                 f"peer name {own} netns {machine.pid}"
             )
             machine.sh(f"ip address add {address}/24 dev {own}; ip link set {own} up")
-        return machine
 
     @contextmanager
     def cut(self, one, other):

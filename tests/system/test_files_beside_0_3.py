@@ -1,17 +1,13 @@
 """Files that follow jobs, in a lab where a host, a runner or the whole home is of release 0.3."""
 
-import shlex
-
 import pytest
 
-from support.cluster import ROOT
-from support.installations import RELEASE_0_3, copy_commit
 from support.machines import Site
+from support.release_0_3 import install_this_release, with_0_3
 from support.waiting import until
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(300)]
 
-OLD_SOURCE = "/var/lib/gpubus-0.3"
 SECOND_TRY = "cat made || { echo kept >made; exit 1; }"
 NEW_OPTIONS = (("--data", "set"), ("--checkpoint", "made"), ("--outputs", "made"))
 
@@ -19,21 +15,11 @@ NEW_OPTIONS = (("--data", "set"), ("--checkpoint", "made"), ("--outputs", "made"
 @pytest.fixture
 def server():
     with Site() as site:
-        machine = site.add_machine("server")
-        copy_commit(RELEASE_0_3, machine.path(OLD_SOURCE))
-        machine.sh(f"chmod -R a+rX {OLD_SOURCE}")
-        yield machine
-
-
-def with_0_3(account):
-    account.env["PYTHONPATH"] = f"{OLD_SOURCE}/src"
-    assert account.ok("--version") == "gpubus 0.3.0\n"
-    return account
+        yield site.add_machine("server")
 
 
 def upgrade(account):
-    """Put this release where 0.3 was installed, and restart the account's services."""
-    account.machine.sh(f"rm -r {OLD_SOURCE}; ln -s {shlex.quote(str(ROOT))} {OLD_SOURCE}")
+    install_this_release(account.machine)
     account.ok("restart")
 
 

@@ -1,7 +1,4 @@
-"""A head dies, its standby takes over, and the old head returns: real homes, on loopback."""
-
-import json
-import shutil
+"""The rarer turns of a takeover, with real homes on loopback. See also test_dead_head.py."""
 
 import pytest
 
@@ -35,48 +32,22 @@ def host_states(machine):
 
 
 @pytest.mark.timeout(300)
-def test_running_jobs_report_to_the_standby_and_the_old_head_returns_as_a_member(lab):
+def test_a_member_that_missed_the_standby_is_told_and_a_revoked_head_hears_that_it_is_none(lab):
     lab.start(HEAD)
     head, box, ann = lab.head, lab.host("box"), lab.user("ann")
-    on_the_head = in_a_job_of(head, "old", lab.held("on-the-head"))
-    behind_it = in_a_job_of(head, "old", lab.held("behind-it"))
-    on_the_standby = in_a_job_of(ann, "box", lab.held("on-the-standby"))
-    lab.starts("on-the-head")
-    lab.starts("on-the-standby")
-    uninformed = shutil.copytree(ann.home.state, ann.home.state.with_name("uninformed"))
     head.ok("standby", "box")
-    after_the_copy = in_a_job_of(ann, "box", lab.held("after-the-copy"))
-    lab.starts("after-the-copy")
-
-    refusal = box.gpubus("takeover")
-    assert (refusal.returncode, has_joined(box.home)) == (1, True)
-    assert "the head still answers" in refusal.stderr
-
     head.stop_services()
-    said = box.ok("takeover").stderr
-
-    assert "this machine is the head" in said
+    box.ok("takeover")
     assert not StandbyFolder.of(box.home).copy.exists()
-    lab.release("on-the-standby")
-    assert ann.wait(on_the_standby)["state"] == "succeeded"
-    lab.release("after-the-copy")
-    assert ann.wait(after_the_copy)["state"] == "succeeded"
+
+    ann.ok("join", "--head", address_of_head(box))
     assert ann.wait(in_a_job_of(ann, "box"))["state"] == "succeeded"
-    assert "may have" in ann.show(behind_it)["reason"]
-    elsewhere = {"GPUBUS_HOME": str(uninformed)}
-    ann.ok("join", "--head", address_of_head(box), env=elsewhere)
-    assert json.loads(ann.ok("show", on_the_standby, "--json", env=elsewhere).stdout)
 
-    lab.release("on-the-head")
-    assert "no longer the head" in head.up().stderr
-
-    assert address_of_head(head) == address_of_head(box)
-    assert head.wait(on_the_head)["state"] == "succeeded"
-    lab.release("behind-it")
-    assert head.wait(behind_it)["state"] == "succeeded"
-    for name in ("on-the-head", "behind-it", "on-the-standby", "after-the-copy"):
-        assert len(lab.starts(name)) == 1
-    head.ok("invite", "--user", "bob")
+    box.ok("revoke", "old")
+    said = head.gpubus("up").stderr
+    assert "no longer the head" in said and "ask the admin for a new invitation" in said
+    head.ok("join", head.ok("invite", "--host", "old").stdout.decode().strip())
+    assert head.wait(in_a_job_of(head, "old"))["state"] == "succeeded"
 
 
 @pytest.mark.timeout(300)

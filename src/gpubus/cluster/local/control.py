@@ -131,8 +131,9 @@ def _await_ready(
             connect_by_s = time.monotonic() + CONNECT_WITHIN_S
         stuck = [each for each in services if each.stage == "connecting"]
         if stuck and connect_by_s is not None and time.monotonic() > connect_by_s:
+            news = f"{supervisor.notice}\n" if supervisor and supervisor.notice else ""
             raise NotConnected(
-                f"{stuck[0].name} has started, but is not serving: {stuck[0].notice}\n"
+                f"{news}{stuck[0].name} has started, but is not serving: {stuck[0].notice}\n"
                 "It keeps trying. `gpubus status` shows how it goes, and `gpubus down` stops it."
             )
         if not supervisor_is_alive():
