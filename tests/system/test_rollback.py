@@ -19,7 +19,7 @@ def put_back(head, copy):
     head.stop_services()
     shutil.rmtree(head.home.state)
     copy.rename(head.home.state)
-    head.up()
+    assert "its journal had been replaced by an older copy" in head.up().stderr
 
 
 @pytest.mark.timeout(300)
@@ -48,11 +48,13 @@ def test_a_head_with_a_joined_host_learns_what_ran_and_keeps_a_revocation(lab):
     assert head.ok("logs", second).stdout == b"second\n"
     head.ok("fetch", second)
     assert (head.work / "result").read_text() == "second\n"
-    new = head.shell("true", "--snapshot")
+    new = head.shell("echo new >new", "--snapshot")
     assert new > never_started
     lab.release("later")
     assert [head.wait(job_id)["state"] for job_id in (later, new)] == ["succeeded"] * 2
     assert [len(lab.starts(name)) for name in ("first", "second", "later")] == [1, 1, 1]
+    head.ok("fetch", new, "fetched")
+    assert [path.name for path in (head.work / "fetched").iterdir()] == ["new"]
 
 
 @pytest.mark.timeout(300)

@@ -2,9 +2,12 @@
 
 import json
 import os
+import time
 
+from gpubus.cluster.doctor import head as doctor
+from gpubus.home.files import write_record
 from gpubus.home.paths import Home
-from gpubus.home.standby import StandbyFolder
+from gpubus.home.standby import Freshness, StandbyFolder
 from gpubus.runtime.database import reading
 from gpubus.runtime.head_copy.layout import check_copy, packs_folder
 from support.waiting import until
@@ -13,6 +16,11 @@ from support.waiting import until
 def jobs_in_the_copy(folder):
     with folder.held_still(), reading(Home(folder.copy, folder.copy).journal) as journal:
         return journal.execute("SELECT count(*) FROM jobs").fetchone()[0]
+
+
+def doctors_word_on_the_standby(machine):
+    findings = json.loads(machine.gpubus("doctor", "--json").stdout)
+    return [each for each in findings if each["check"] == "standby"][-1]
 
 
 def test_a_standby_from_its_naming_to_its_dismissal(lab):
@@ -52,6 +60,10 @@ def test_a_standby_from_its_naming_to_its_dismissal(lab):
     head.ok("restart")
     job_id = head.submit("true")
     until(lambda: "its standby box" in (head.show(job_id)["reason"] or ""))
+    stale = doctors_word_on_the_standby(head)
+    assert stale["verdict"] == "warn" and "box has not reported" in stale["detail"]
+    write_record(folder.freshness, Freshness(journal_at=time.time() - 600))
+    assert [each.fix.count("gpubus takeover") for each in doctor.examine(box.home)] == [1]
     box.up()
     assert head.wait(job_id)["state"] == "succeeded"
     until(lambda: jobs_in_the_copy(folder) == 2)

@@ -66,9 +66,7 @@ class Answers:
         return record.report._replace(
             held=len(state.held_in_doubt),
             lost=record.lost(),
-            unreached=tuple(
-                sorted(n for n, each in record.unreached().items() if not each.is_gone)
-            ),
+            unreached=state.awaited_hosts(),
             too_old=tuple(each.name for each in record.suspects if each.gap == "too old"),
             forgetful=tuple(each.name for each in record.suspects if each.gap == "forgetful"),
         )
@@ -125,7 +123,7 @@ class Answers:
         """Return the job as a user is shown it. The head's own troubles come before all else."""
         state = self._state
         if job.id in state.held_in_doubt:
-            return job._replace(reason=why_held(job), blocked=True)
+            return job._replace(reason=why_held(job, state.is_gone), blocked=True)
         if job.term_s and any(lease.host in state.unreached for lease in job.open_leases()):
             job = job._replace(
                 term_s=None

@@ -269,6 +269,17 @@ class ClusterState:
         """Whether the roster lacks that name. A trace's replay has no roster, and no outsiders."""
         return bool(self._member_names) and name not in self._member_names
 
+    def is_gone(self, name: str) -> bool:
+        """Whether the admin has given up on that host, with `forget` or `revoke`."""
+        host = self._hosts.get(name)
+        if host and host.is_forgotten():
+            return True
+        return self.is_retired(name) or self.is_an_outsider(name)
+
+    def awaited_hosts(self) -> tuple[str, ...]:
+        """Return the hosts that have yet to tell their histories, and may still do so."""
+        return tuple(sorted(name for name in self.unreached if not self.is_gone(name)))
+
     def register_host(self, name: str, inventory: Inventory, now_s: float) -> None:
         """Add a host. If one of its name was retired, its lease numbers go on from that one's."""
         self._add_host(Host(name, inventory, self._retired.pop(name, 0), self.pool, now_s))

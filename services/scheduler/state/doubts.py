@@ -4,7 +4,7 @@ A job is **in doubt** if a suspect host could have run it. While it waits, it is
 an unreached host ends when that host tells its history. Any other lasts until `gpubus release`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from gpubus.messages import levels
 from gpubus.messages.hosts import Inventory
@@ -71,7 +71,7 @@ def without_doubt_of(job: Job, reached: Iterable[str]) -> Job:
     return job._replace(doubt=None, held=job.doubt.was_held and job.state == "queued")
 
 
-def why_held(job: Job) -> str:
+def why_held(job: Job, is_gone: Callable[[str], bool]) -> str:
     """Return the reason that a job in doubt is shown with, and what its owner can do."""
     assert job.doubt
     hosts = some_of(job.doubt.unreached)
@@ -80,6 +80,11 @@ def why_held(job: Job) -> str:
     release = f"gpubus release {job.id}"
     if job.doubt.why:
         return f"held after a rollback: {job.doubt.why}; to run it all the same: {release}"
+    if gone := [name for name in job.doubt.unreached if is_gone(name)]:
+        return (
+            f"held after a rollback: it may have run on {some_of(gone)}, which the admin has given "
+            f"up on; to run it all the same: {release}"
+        )
     return (
         f"held after a rollback: it may have run on {hosts}, not heard from since; "
         f"wait for that host, or run it all the same: {release}"

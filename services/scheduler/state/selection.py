@@ -36,9 +36,9 @@ def unknown_ids(state: ClusterState, ranges: Ranges) -> Refused | None:
 def lost_message(state: ClusterState, job_id: int) -> str:
     """Say what became of a job whose id a rollback has skipped."""
     fact = f"job {job_id}, if there was one, was lost when the head was rolled back."
-    if not state.unreached:
+    if not (awaited := state.awaited_hosts()):
         return f"{fact}\nSubmit it again."
-    hosts = some_of(sorted(state.unreached))
+    hosts = some_of(awaited)
     return f"{fact}\nSubmit it again, unless it ran on {hosts}: it comes back with that host."
 
 

@@ -1,11 +1,12 @@
 """Says what a home's services are doing, once a command such as `up` or `join` has started them."""
 
+import time
 from collections import Counter
 from contextlib import closing
 
 from gpubus.api.connection.blocking import Session
 from gpubus.bus.calls import call
-from gpubus.cli.terminal import say
+from gpubus.cli.terminal import if_interrupted, say
 from gpubus.cluster.doctor.logout import logout_warning
 from gpubus.home.addresses import parse_address
 from gpubus.home.network import credentials, own_network
@@ -14,15 +15,19 @@ from gpubus.home.presence import Service, all_running
 from gpubus.home.salvage_report import untold_lines
 from gpubus.messages.asking import HostList, ListHosts
 from gpubus.messages.members import SCHEDULER
+from gpubus.model.recovery_text import needs_attention, recovery_lines
 from gpubus.model.units import counted
 
 MOST_FAULTS_SHOWN = 8
+AWAIT_HOSTS_S = 20.0
+ROLLBACK_IS_NEWS_S = 120.0
 
 
 def describe_services(home: Home) -> None:
     services = all_running(home)
     network = own_network(home)
-    lines = list(untold_lines(home))
+    listing = _listing_once_recovered(home) if _runs(services, "scheduler") else None
+    lines = [*untold_lines(home), *(_rollback_lines(listing) if listing else ())]
     lines += [service.notice for service in services if service.notice]
     lines += [f"{s.name} is up, {s.offers}." for s in services if s.role == "host" and s.offers]
     if any(service.role == "runner" for service in services):
@@ -34,8 +39,8 @@ def describe_services(home: Home) -> None:
         if network.cluster:
             routers = [member for member in network.members if member.role == "router"]
             lines += [_router_line(router.name, router.vlans) for router in routers]
-    if _runs(services, "scheduler"):
-        lines += _cluster_lines(home)
+    if listing:
+        lines += _cluster_lines(home, listing)
     say("\n".join(filter(None, [*lines, logout_warning()])))
 
 
@@ -59,10 +64,31 @@ def _router_line(name: str, vlans: tuple[int, ...]) -> str:
     )
 
 
-def _cluster_lines(home: Home) -> list[str]:
+def _listing_once_recovered(home: Home) -> HostList:
+    """Return the hosts. After a rollback, first wait a little for them to say what they ran."""
+    deadline_s = time.monotonic() + AWAIT_HOSTS_S
+    with (
+        if_interrupted("the head goes on by itself. `gpubus doctor` shows how far it is."),
+        closing(Session(credentials(home))) as session,
+    ):
+        while True:
+            listing = session.run(call(session.core, SCHEDULER, ListHosts(), HostList))
+            is_asking = listing.recovery and listing.recovery.is_asking
+            if not is_asking or time.monotonic() > deadline_s:
+                return listing
+            time.sleep(0.05)
+
+
+def _rollback_lines(listing: HostList) -> list[str]:
+    report = listing.recovery
+    if report is None:
+        return []
+    is_news = listing.now_at - report.noticed_at < ROLLBACK_IS_NEWS_S
+    return recovery_lines(report) if is_news or needs_attention(report) else []
+
+
+def _cluster_lines(home: Home, listing: HostList) -> list[str]:
     """Return what the scheduler knows of other machines' hosts, and of the queue."""
-    with closing(Session(credentials(home))) as session:
-        listing = session.run(call(session.core, SCHEDULER, ListHosts(), HostList))
     local_names = {service.name for service in all_running(home)}
     others = [host for host in listing.hosts if host.name not in local_names]
     lines = []

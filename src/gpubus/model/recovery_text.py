@@ -23,14 +23,16 @@ def recovery_lines(report: RecoveryReport) -> list[str]:
     if report.is_asking:
         return [*lines, "It starts no job until its hosts have told it what they ran."]
     lines.append(
-        f"Its hosts told it of {counted(report.adopted, 'job')} still running, "
+        f"Its hosts told it of {counted(report.adopted, 'job')} that had started, "
         f"and {report.ended:,} that had ended."
     )
     if report.lost:
-        lines.append(
-            f"No host knows of {counted(report.lost, 'job')} submitted since the copy was made. "
-            "Their owners must submit them again."
-        )
+        fact = f"Lost: at least {counted(report.lost, 'job')} submitted since the copy was made."
+        if report.unreached:
+            hosts = some_of(report.unreached)
+            lines.append(f"{fact} One that ran on {hosts} comes back with its host.")
+        else:
+            lines.append(f"{fact} Their owners must submit them again.")
     if report.unreached:
         lines.append(f"Not heard from yet: {some_of(report.unreached)}.")
     if report.too_old:

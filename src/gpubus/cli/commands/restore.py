@@ -3,17 +3,14 @@
 import argparse
 import os
 import time
-from contextlib import closing
 from pathlib import Path
 
-from gpubus.api.connection.blocking import Session
-from gpubus.bus.calls import call
 from gpubus.cli.arguments import checked
 from gpubus.cli.backup_contents import describe_contents
 from gpubus.cli.main import Action
 from gpubus.cli.service_summary import describe_services
 from gpubus.cli.signals import treat_termination_as_ctrl_c
-from gpubus.cli.terminal import Narrator, if_interrupted, say
+from gpubus.cli.terminal import Narrator, say
 from gpubus.cluster.backup.restore import restore, restore_lost_files
 from gpubus.cluster.boot import lifecycle
 from gpubus.cluster.local import control
@@ -22,15 +19,10 @@ from gpubus.cluster.local.head_epoch import main_bus
 from gpubus.cluster.local.settings_file import Draft
 from gpubus.home.addresses import parse_address
 from gpubus.home.files import read_record
-from gpubus.home.network import Network, credentials
+from gpubus.home.network import Network
 from gpubus.home.paths import Home
-from gpubus.messages.asking import HostList, ListHosts
-from gpubus.messages.members import SCHEDULER
 from gpubus.model.errors import GpubusError, InputError
-from gpubus.model.recovery_text import recovery_lines
 from gpubus.model.units import format_duration
-
-AWAIT_HOSTS_S = 20.0
 
 
 def define_restore(parser: argparse.ArgumentParser) -> Action:
@@ -69,8 +61,6 @@ def _restore(arguments: argparse.Namespace) -> int:
             age = format_duration(max(time.time() - contents.info.made_at, 1) // 1)
             say(f"restored a backup that is {age} old, with {describe_contents(contents)}.")
         _start(home)
-    if not arguments.only_lost:
-        _describe_recovery(home)
     describe_services(home)
     address = parse_address(main_bus(read_record(home.network, Network)).endpoint)
     if arguments.listen:
@@ -87,19 +77,3 @@ def _start(home: Home) -> None:
             f"the backup is in place, but the head did not start: {error}\n"
             "Once that is mended, run `gpubus up`. There is no need to restore again."
         ) from None
-
-
-def _describe_recovery(home: Home) -> None:
-    """Wait a little for the hosts to say what they ran, and print what the scheduler knows."""
-    deadline_s = time.monotonic() + AWAIT_HOSTS_S
-    with (
-        if_interrupted("the head goes on by itself. `gpubus doctor` shows how far it is."),
-        closing(Session(credentials(home))) as session,
-    ):
-        while True:
-            report = session.run(call(session.core, SCHEDULER, ListHosts(), HostList)).recovery
-            if report is None or not report.is_asking or time.monotonic() > deadline_s:
-                break
-            time.sleep(0.05)
-    if report:
-        say("\n".join(recovery_lines(report)))

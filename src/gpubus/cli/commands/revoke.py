@@ -26,7 +26,10 @@ def _revoke(arguments: argparse.Namespace) -> int:
         standby = session.run(operations.list_members(session.core)).roster.standby
         listing = invite.revoke(session, arguments.name)
     ended = f" That ends {listed(listing.ended)}." if listing.ended else ""
-    say(f"{arguments.name} is revoked.{ended}")
+    if listing.roster.named(arguments.name):
+        say(f"{arguments.name} is revoked, but for the head's own key of that name.")
+    else:
+        say(f"{arguments.name} is revoked.{ended}")
     if listing.behind:
         say(f"not yet told, and told as soon as they are back: {', '.join(listing.behind)}.")
     if standby and standby.host == arguments.name:

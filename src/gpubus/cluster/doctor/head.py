@@ -1,4 +1,7 @@
-"""Checks a head's own files: that none is lost or damaged, and that it has a recent backup."""
+"""Checks a head's own files: that none is lost or damaged, and that it has a recent backup.
+
+On a standby, it checks the age of the copy instead.
+"""
 
 import time
 from collections.abc import Iterator
@@ -14,9 +17,12 @@ from gpubus.home.network import own_network
 from gpubus.home.paths import Home
 from gpubus.home.presence import SUPERVISOR, all_running, running
 from gpubus.home.salvage_report import read_report
+from gpubus.home.standby import StandbyFolder
+from gpubus.messages.standby import STALE_AFTER_S
 from gpubus.model.errors import GpubusError
 from gpubus.model.units import format_duration
 from gpubus.runtime.database import Unreadable, is_sound
+from gpubus.runtime.head_copy.layout import INFO_FILE, read_info
 
 SALVAGE_SHOWN_S = 7 * 86400
 LARGEST_SHELF_READ_BYTES = 2**30  # `gpubus backup` reads one of any size.
@@ -32,10 +38,25 @@ def examine(home: Home) -> Iterator[Finding]:
         elif (network := own_network(home)) and not network.cluster and home.journal.exists():
             yield from _check_databases(home)
             yield _check_backups(home)
+        elif (StandbyFolder.of(home).copy / INFO_FILE).exists():
+            yield _check_the_standbys_copy(StandbyFolder.of(home))
     except GpubusError as error:
         yield failure("head's files", error, "Mend that file, and run `gpubus restart`.")
     except OSError:  # The check of the home's services says which file cannot be read.
         return
+
+
+def _check_the_standbys_copy(folder: StandbyFolder) -> Finding:
+    made_at = folder.read_freshness().journal_at or read_info(folder.copy).made_at
+    age_s = max(time.time() - made_at, 1) // 1
+    detail = f"this home is the standby, and its copy of the head is {format_duration(age_s)} old."
+    if age_s <= STALE_AFTER_S:
+        return Finding("standby", "ok", detail)
+    fix = (
+        "If the head's machine is dead, make this one the head: gpubus takeover\n"
+        "If it is not, `gpubus standby` there says what keeps the copy back."
+    )
+    return Finding("standby", "warn", detail, fix)
 
 
 def _check_databases(home: Home) -> Iterator[Finding]:
