@@ -12,8 +12,9 @@ from gpubus.cluster.boot import lifecycle
 from gpubus.cluster.local import control
 from gpubus.cluster.local.control_lock import control_lock
 from gpubus.cluster.local.settings_file import Draft
+from gpubus.cluster.local.step_down import step_down_if_fenced
 from gpubus.cluster.membership import join
-from gpubus.cluster.membership.moved_head import follow_head
+from gpubus.cluster.membership.moved_head import fence_if_replaced, follow_head
 from gpubus.cluster.membership.tokens import MAX_CHARS, parse_token
 from gpubus.home.addresses import parse_address
 from gpubus.home.paths import Home
@@ -78,9 +79,13 @@ def _follow_the_head(arguments: argparse.Namespace) -> int:
         raise InputError("with no token, --head takes no other option.\nGive those to `gpubus up`.")
     home = Home.locate()
     with control_lock(home):
+        if was_the_head := fence_if_replaced(home, arguments.head):
+            lifecycle.stop(home)
+            say(step_down_if_fenced(home) or "this home is no longer the head.")
         epoch = follow_head(home, arguments.head).epoch
         say(f"this home now follows the head at {arguments.head}, in epoch {epoch.number}.")
-        if running(home, SUPERVISOR):  # Its services may be of a release that does not follow.
+        # Running services may be of a release that does not follow.
+        if running(home, SUPERVISOR) or (was_the_head and control.configure(home, Draft(home))):
             lifecycle.restart(home, say)
             describe_services(home)
     return 0

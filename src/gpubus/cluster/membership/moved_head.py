@@ -6,19 +6,23 @@ bus knows the home's key in turn.
 
 from gpubus.bus.follower import Follower
 from gpubus.bus.scout import Scout
-from gpubus.cluster.local.head_epoch import ask_at
+from gpubus.cluster.local.head_epoch import ask_at, keep_newer_epoch, main_bus, read_headship
 from gpubus.home.addresses import Address, parse_address
-from gpubus.home.network import Credentials, credentials, has_joined, own_network
+from gpubus.home.files import read_record
+from gpubus.home.keys import read_key
+from gpubus.home.network import Credentials, Network, credentials, has_joined, own_network
 from gpubus.home.paths import Home
 from gpubus.messages.epochs import Whereabouts
-from gpubus.messages.members import BusAddress
+from gpubus.messages.members import SCHEDULER, BusAddress
 from gpubus.model.errors import GpubusError, InputError, Unreachable
 
 
 def follow_head(home: Home, head: Address) -> Whereabouts:
     """Check that the home's cluster has its head at this address, and save the address."""
     if not has_joined(home):
-        fact = "is a head itself" if home.network.exists() else "has not joined a cluster"
+        fact = "has not joined a cluster"
+        if home.network.exists():
+            fact = f"is a head itself, no newer head of its cluster answers at {head}"
         raise InputError(
             f"this home {fact}, and --head alone is for a member whose head has moved.\n"
             "To join a cluster, give a token: gpubus join TOKEN"
@@ -49,6 +53,36 @@ def follow_head(home: Home, head: Address) -> Whereabouts:
     raise failures[0]
 
 
+def fence_if_replaced(home: Home, head: Address) -> bool:
+    """Fence a head's home if a newer head answers at this address, and return whether one does.
+
+    After a plain `up` it would serve until the new head called, and might start a job again.
+    """
+    headship = read_headship(home)
+    if headship is None:
+        return False
+    network = read_record(home.network, Network)
+    ours = main_bus(network)
+    port = head.port or parse_address(ours.endpoint).port
+    assert port
+    keys = read_key(home.node_key(SCHEDULER))
+    scout = ask_at(_moved(ours, head.host, port), network.member(SCHEDULER), keys, None)
+    if scout and scout.answer and scout.answer.epoch:
+        headship.hear(scout.answer.epoch)
+    if headship.successor is None:
+        return False
+    if not keep_newer_epoch(home, headship.successor):
+        raise GpubusError(f"cannot write to {home.state}.\nMend that, and try again.")
+    return True
+
+
+def _moved(bus: BusAddress, host: str, port: int) -> BusAddress:
+    return bus._replace(
+        endpoint=Address(host, port).endpoint(),
+        publish_endpoint=Address(host, port + 1).endpoint(),
+    )
+
+
 def _heads_buses(mine: Credentials) -> list[BusAddress]:
     """Return the head's buses that the member is on, at the addresses that it joined at."""
     buses = (mine.joined or mine.network).buses
@@ -61,10 +95,7 @@ def _ask(mine: Credentials, head: Address) -> Whereabouts:
         follower = Follower(bus, mine.whereabouts)
         known_ports = [parse_address(each.endpoint).port for each in follower.addresses()]
         for port in [head.port] if head.port else dict.fromkeys(filter(None, known_ports)):
-            address = bus._replace(
-                endpoint=Address(head.host, port).endpoint(),
-                publish_endpoint=Address(head.host, port + 1).endpoint(),
-            )
+            address = _moved(bus, head.host, port)
             # The epoch is not shown: a person who names an older head does not mean to fence it.
             if scout := ask_at(address, mine.member, mine.keys, None):
                 former = follower.epoch_to_show()
