@@ -162,7 +162,10 @@ class Explainer:
         most = counted(int(quotas.allowance(job.user).max_gpus), "GPU")
         if quotas.may_have(job.user, self._pool.gpu_count(shape)):
             return f"behind job {self._limited[key]}, within its owner's limit of {most}"
-        return f"waiting within its owner's limit of {most}: {quotas.in_use(job.user):.3g} in use"
+        return (
+            f"waiting within its owner's limit of {most}: {quotas.in_use(job.user):.3g} in use; "
+            f"the admin can raise {quotas.setting_of(job.user, 'max_gpus')}"
+        )
 
     def _why_no_slot(self, job: Job, shape: Shape) -> str | None:
         """Return why a job without a GPU may not have a slot, if its owner's others are why."""

@@ -133,7 +133,7 @@ def _flattened(table: Mapping[str, object], prefix: str) -> Iterator[tuple[str, 
             for each in value:  # A bus has no name, and is known by its VLAN.
                 name = each.get("name", each.get("vlan"))
                 yield from _flattened(each, f"{prefix}{key}.{name}.")
-        else:
+        elif key != "name":  # A name is in the keys of its table already.
             yield prefix + key, str(value).lower() if isinstance(value, bool) else str(value)
 
 

@@ -6,8 +6,8 @@ Two of them need no setting, and cost the only user of a cluster nothing:
 - Where there are several users, a host's last free **slot** for a job without a GPU is kept for
   a user who has no such job on that host.
 
-A notice is never refused, and waits for neither limit on slots. A job that goes back in the queue,
-as a retry does, was accepted before and is not judged again.
+A notice is never refused, and neither limit on slots applies to it. A job that goes back in the
+queue, as a retry does, was accepted before and is not judged again.
 """
 
 from collections.abc import Sequence

@@ -153,5 +153,4 @@ def test_a_changed_setting_is_named_with_both_its_values():
         "scheduler.keep_env": "not set, was 1d",
         "scheduler.queue": "fair, was fifo",
         "scheduler.user.ann.max_gpus": "2, was not set",
-        "scheduler.user.ann.name": "ann, was not set",
     }

@@ -44,7 +44,9 @@ def test_a_user_at_their_limit_waits_and_holds_up_nobody(new_bench, queue):
     bench.restart()
     bench.beacon("box")
     assert bench.running() == anns[:2] + bobs[:3]
-    assert bench.show(anns[2]).reason == "waiting within its owner's limit of 2 GPUs: 2 in use"
+    assert bench.show(anns[2]).reason.startswith(
+        "waiting within its owner's limit of 2 GPUs: 2 in use; the admin can raise "
+    )
     assert "ann may hold 2 GPUs at once" in bench.answer(bench.request(gpus=3)).message
     bench.done(anns[0])
     assert anns[2] in bench.running() and anns[3] not in bench.running()
