@@ -147,6 +147,8 @@ class SchedulerCore:
 
         for frame in questions:
             effects += self.if_allowed(frame, self._answer_or_defer, now_s)
+        if self._retention.is_pruning() and not self.recovery.is_paused():
+            effects += self._retention.prune_a_slice(now_s)
         if self._answers.is_forecasting():
             effects += self._answers.advance_forecast(now_s)
         effects.persist += self.state.backlog.take_doom_changes()

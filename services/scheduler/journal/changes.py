@@ -74,6 +74,8 @@ class JobsPruned(NamedTuple):
     unfetched: bool  # Even those whose outputs nobody has fetched.
     now: float
     spare: tuple[int, ...] = ()  # The ids of jobs to keep all the same.
+    ids: tuple[int, int] | None = None  # In a slice of a prune: the lowest and the highest.
+    is_last: bool = True  # The last slice also erases what only the pruned jobs used.
 
 
 class SettingsSeen(Record, frozen=True, kw_only=True):

@@ -219,24 +219,27 @@ class Journal:
         return False
 
     def _prune(self, pruning: JobsPruned) -> bool:
-        """Erase the jobs, and keep the keys of the recent ones. Return whether there were any."""
+        """Erase the jobs, and keep the keys of the recent ones. Return whether to give back space."""
         execute = self._db.execute
-        which = _which(pruning)
+        prunable, which = _which(pruning)
         since = pruning.now - KEEP_KEYS_S
-        execute("DELETE FROM pruned WHERE at < ?", (since,))
+        if pruning.is_last:
+            execute("DELETE FROM pruned WHERE at < ?", (since,))
         execute(
             "INSERT OR REPLACE INTO pruned SELECT user, key, id, finished_at FROM jobs"
-            f" WHERE {_PRUNABLE} AND finished_at >= ?",
+            f" WHERE {prunable} AND finished_at >= ?",
             (*which, since),
         )
-        if not execute(f"DELETE FROM jobs WHERE {_PRUNABLE}", which).rowcount:
+        erased = execute(f"DELETE FROM jobs WHERE {prunable}", which).rowcount
+        if not pruning.is_last or not (erased or pruning.ids):
             return False
         execute("DELETE FROM environments WHERE digest NOT IN (SELECT env FROM jobs)")
         self._models.erase_the_unused()
         return True
 
     def count(self, pruning: JobsPruned) -> int:
-        rows = self._db.execute(f"SELECT count(*) FROM jobs WHERE {_PRUNABLE}", _which(pruning))
+        prunable, which = _which(pruning)
+        rows = self._db.execute(f"SELECT count(*) FROM jobs WHERE {prunable}", which)
         return int(rows.fetchone()[0])
 
     def job_id_of(self, user: str, key: str) -> int | None:
@@ -303,6 +306,9 @@ def _progress(job: Job, record: bytes) -> tuple[float | str, bytearray, int]:
     return finished_at, bytearray(record), int(job.has_unfetched_outputs())
 
 
-def _which(pruning: JobsPruned) -> tuple[object, ...]:
-    """Return the parameters of `_PRUNABLE`."""
-    return pruning.user, pruning.ended_before, pruning.unfetched, json.dumps(pruning.spare)
+def _which(pruning: JobsPruned) -> tuple[str, tuple[object, ...]]:
+    """Return the condition that the jobs to prune meet, and its parameters."""
+    values = (pruning.user, pruning.ended_before, pruning.unfetched, json.dumps(pruning.spare))
+    if pruning.ids is None:
+        return _PRUNABLE, values
+    return f"{_PRUNABLE} AND id BETWEEN ? AND ?", (*values, *pruning.ids)

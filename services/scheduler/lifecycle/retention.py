@@ -1,5 +1,6 @@
 """How long the journal keeps jobs that have ended, and their environments."""
 
+from dataclasses import dataclass
 from math import inf
 
 from gpubus.messages.files import Fetched, Prune, Pruned
@@ -11,6 +12,18 @@ from gpubus.services.scheduler.journal.changes import EnvironmentsExpired, JobsP
 from gpubus.services.scheduler.state.cluster import ClusterState
 
 EXPIRE_EVERY_S = 3600.0
+SLICE_IDS = 4000  # How many jobs one step of `gpubus prune` looks at.
+
+
+@dataclass
+class _Prune:
+    """A `gpubus prune` that is under way."""
+
+    frame: Frame
+    request: Prune
+    ended_before: float
+    next_id: int = 0
+    jobs: int = 0  # How many it has erased.
 
 
 class Retention:
@@ -21,6 +34,7 @@ class Retention:
 
     def __init__(self, state: ClusterState, now_s: float, ages: Ages) -> None:
         self._state = state
+        self._prunes: dict[tuple[str, int], _Prune] = {}  # By sender and reference.
         self._ages = ages
         self._expire_at_s = now_s
 
@@ -48,17 +62,39 @@ class Retention:
     def prune(self, frame: Frame, request: Prune, now_s: float) -> Effects:
         if refusal := refusal_for(frame, request.user, "that history", "prune it"):
             return answer(frame, refusal)
+        if not request.history:
+            return answer(frame, Pruned())
+        ended_before = self._ages.prune_cutoff(request.older_than_s, now_s)
+        self._prunes.setdefault((frame.src, frame.ref), _Prune(frame, request, ended_before))
+        return Effects()
+
+    def is_pruning(self) -> bool:
+        return bool(self._prunes)
+
+    def prune_a_slice(self, now_s: float) -> Effects:
+        """Go on with the first prune. One that a restart cuts short is resent by its client."""
+        key, task = next(iter(self._prunes.items()))
+        request = task.request
+        low_id = task.next_id
+        task.next_id += SLICE_IDS
+        is_last = task.next_id > self._state.last_job_id
         pruning = JobsPruned(
             user=request.user,
-            ended_before=self._ages.prune_cutoff(request.older_than_s, now_s),
+            ended_before=task.ended_before,
             unfetched=request.unfetched,
             now=now_s,
             spare=(*request.spare, *self._state.files.needed),
+            ids=(low_id, task.next_id - 1),
+            is_last=is_last,
         )
-        if not request.history or not (count := self._state.archive.count(pruning)):
-            return answer(frame, Pruned())
-        effects = answer(frame, Pruned(jobs=count))
-        effects.persist.append(pruning)
+        count = self._state.archive.count(pruning)
+        task.jobs += count
+        effects = Effects(persist=[pruning] if count or (is_last and task.jobs) else [])
+        if is_last:
+            del self._prunes[key]
+            effects += answer(task.frame, Pruned(jobs=task.jobs))
+        if self._prunes:
+            effects.wake_at_s = now_s
         return effects
 
     def on_fetched(self, frame: Frame, fetched: Fetched) -> Effects:

@@ -16,6 +16,7 @@ from gpubus.model.ranges import merged
 
 PAGE_JOBS = 1000
 PAGE_ENDED_JOBS = 4000  # Folded or not, each is read from the journal while all else waits.
+PAGE_FOLDED_JOBS = 40_000  # Those in memory cost less, but all else waits for them too.
 _LIKENESS = attrgetter("sweep", "state", "held", "doubt", "rerun_of", "usage")
 _ID = attrgetter("id")
 _NAME = attrgetter("spec.name")
@@ -32,6 +33,7 @@ class Page:
         self._folds: dict[object, _Folding] = {}
         self._room_bytes = MAX_JOB_BYTES
         self._ended = 0  # How many finished jobs have been folded.
+        self._folded = 0  # How many jobs have been, finished or not.
 
     def of(self, jobs: Iterable[Job], *, fold: bool) -> JobList:
         """Return as many of the jobs as fit. To be folded, they must be in the order of ids."""
@@ -47,7 +49,8 @@ class Page:
 
     def _is_full(self) -> bool:
         is_long = len(self._jobs) + len(self._folds) >= PAGE_JOBS
-        return is_long or self._room_bytes < 0 or self._ended >= PAGE_ENDED_JOBS
+        is_slow = self._ended >= PAGE_ENDED_JOBS or self._folded >= PAGE_FOLDED_JOBS
+        return is_long or is_slow or self._room_bytes < 0
 
     def _add(self, job: Job) -> bool:
         """Add the job if it fits, and return whether it did. A page's first job always fits."""
@@ -64,6 +67,7 @@ class Page:
             self._folds[key] = _Folding(job._replace(spec=job.spec._replace(argv=())))
             self._room_bytes -= _rough_bytes(job)
         self._room_bytes -= _BYTES_PER_RANGE * self._folds[key].add(run, self._starts_at)
+        self._folded += len(run)
         if first.state in FINAL_STATES:
             self._ended += len(run)
 

@@ -74,9 +74,10 @@ def result_of(operation):
 
 @pytest.mark.parametrize("unfinished", [False, True])
 @pytest.mark.parametrize("page_jobs", [3, 1000])
-def test_a_folded_sweep_counts_as_its_jobs_do(bench, monkeypatch, unfinished, page_jobs):
+@pytest.mark.parametrize("limit", ["PAGE_JOBS", "PAGE_FOLDED_JOBS"])
+def test_a_folded_sweep_counts_as_its_jobs_do(bench, monkeypatch, unfinished, page_jobs, limit):
     every = bench.answer(from_user(asking.ListJobs(selection=Selection(sweep=1)))).jobs
-    monkeypatch.setattr(pages, "PAGE_JOBS", page_jobs)
+    monkeypatch.setattr(pages, limit, page_jobs)
 
     sweep, other = result_of(sweep_listing.list_groups(None, Selection(unfinished=unfinished)))
 

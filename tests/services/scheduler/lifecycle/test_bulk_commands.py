@@ -6,6 +6,7 @@ import pytest
 
 from gpubus.messages import asking
 from gpubus.messages.asking import CancelJobs, Cancelled, UnderWay, Updated, UpdateJobs
+from gpubus.messages.files import Prune, Pruned
 from gpubus.messages.frames import Frame, Refused
 from gpubus.messages.jobs import Selection
 from gpubus.messages.joining import Revoke
@@ -18,7 +19,7 @@ from gpubus.services.scheduler.disk_full import FullDiskCore
 from gpubus.services.scheduler.journal import sqlite
 from gpubus.services.scheduler.journal.changes import JobChanged
 from gpubus.services.scheduler.journal.sqlite import Journal
-from gpubus.services.scheduler.lifecycle import command_queue
+from gpubus.services.scheduler.lifecycle import command_queue, retention
 from gpubus.services.scheduler.queue import backlog
 from gpubus.services.scheduler.state import cluster
 from support.bench import FAILURE, STOPPED, bodies, from_user
@@ -234,6 +235,22 @@ def test_a_revoked_users_jobs_are_cancelled_in_slices_and_none_starts_meanwhile(
     assert bench.running() == []
     finish(bench)
     assert list(bench.core.state.jobs) == bench.running() == [bobs]
+
+
+def test_a_prune_goes_in_slices_and_its_resend_is_not_another(bench, monkeypatch, tmp_path):
+    monkeypatch.setattr(retention, "SLICE_IDS", SLICE)
+    bench.submit(user="bob")
+    bench.sweep(10, env=b"SECRET=1")
+    bench.step(from_user(CANCEL))
+    finish(bench)
+    bench.step(*(bench.request("bob") for _ in range(SLICE)))  # The last slice erases no job.
+    prune = from_user(Prune(user="ann", older_than_s=0, history=True))
+
+    bench.step(prune, prune)
+    assert len(list(bench.journal.finished(ANNS, 0))) == 9
+    assert bodies(finish(bench), Pruned) == [Pruned(jobs=10)]
+    assert not list(bench.journal.finished(ANNS, 0))
+    assert not any(b"SECRET" in path.read_bytes() for path in tmp_path.glob("journal.db*"))
 
 
 def test_a_full_disk_says_how_far_a_command_came(bench):
