@@ -24,6 +24,7 @@ from gpubus.messages.frames import Ack, JobRequest, Refused
 from gpubus.messages.hosts import HostView
 from gpubus.messages.jobs import Job, Selection
 from gpubus.messages.joining import ListMembers, MemberList
+from gpubus.messages.limits import text_bytes
 from gpubus.messages.members import SCHEDULER
 from gpubus.model.errors import GpubusError, InputError, SubmitError, pruned_message
 from gpubus.services.client.batches import WORTH_BATCHING, chained
@@ -33,6 +34,7 @@ WATCH_BATCH = 500
 # The most jobs that a submit has unanswered. More would make one long batch at the scheduler, which
 # holds up everyone else.
 JOBS_AHEAD = 750
+BYTES_AHEAD = 4 * 2**20  # The same, for jobs with long commands.
 LAST_ID = 2**62 - 1
 
 
@@ -78,11 +80,13 @@ def submit(
     if is_many:
         yield from _learn_level(core, levels.WORKFLOWS)
     unsent = chained(requests, 0, batch=is_many and levels.WORKFLOWS.is_known_at(core.level))
+    job_bytes = text_bytes(requests[0].spec) if requests else 0
+    jobs_ahead = min(JOBS_AHEAD, 1 + BYTES_AHEAD // (job_bytes + 1))
     calls = deque[Call]()
     sent = 0  # This counts jobs, and one request may carry many.
     try:
         while len(watches) < len(requests):
-            while sent - len(watches) < JOBS_AHEAD and len(calls) < WINDOW:
+            while sent - len(watches) < jobs_ahead and len(calls) < WINDOW:
                 if sent and unless():
                     break
                 request = next(unsent, None)

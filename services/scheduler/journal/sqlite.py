@@ -219,7 +219,7 @@ class Journal:
         return False
 
     def _prune(self, pruning: JobsPruned) -> bool:
-        """Erase the jobs, and keep the keys of the recent ones. Return whether to give back space."""
+        """Erase the jobs, but not the recent ones' keys. Return whether to give back space."""
         execute = self._db.execute
         prunable, which = _which(pruning)
         since = pruning.now - KEEP_KEYS_S

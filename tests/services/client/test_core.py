@@ -80,6 +80,13 @@ def test_requests_in_flight_are_bounded(core):
     assert len(core.step([reply(asking.HostList(hosts=()), calls[0].send.ref)], 0).send) == 1
 
 
+def test_a_submit_has_few_jobs_on_their_way_if_their_commands_are_long(core):
+    spec = JobSpec(argv=(b"x" * 100_000,))
+    submit = operations.submit(core, [frames.JobRequest(key=str(n), spec=spec) for n in range(99)])
+    next(submit)
+    assert len(core.step([], 0).send) == 42  # The first 4 MiB.
+
+
 def test_arrivals_are_poisson_and_keyed_by_seed_and_name():
     endless = Workload(5.0, 3.0, 1, max_jobs=0, start_s=None)
     jobs = list(islice(poisson_arrivals(endless, 1, "a"), 20_000))
