@@ -33,8 +33,9 @@ def prune(core: ClientCore, request: Prune) -> Operation[Report]:
     request = sparing(request, unfinished)
     answers: list[Pruned] = []
     failed = []
-    # The scheduler goes last, so that it can keep the records of jobs whose outputs were kept.
-    for nodes in ([STORE, *live], [SCHEDULER]):
+    # The hosts go first, since one may have filled the disk on which the Store must write. The
+    # scheduler goes last, so that it can keep the records of jobs whose outputs were kept.
+    for nodes in (live, [STORE], [SCHEDULER]):
         request = request._replace(spare=tuple(n for each in answers for n in each.unfetched))
         for call in [core.ask(node, request, PATIENCE_S) for node in nodes]:
             yield call.is_answered

@@ -73,10 +73,12 @@ class Cleaner:
         """Take note that this batch may make snapshots unwanted. Their round begins in the next."""
         self._has_new_unwanted = True
 
+    def unanswered_prunes(self) -> list[Frame]:
+        return [each.request for each in self._rounds.values() if each.request]
+
     def prune(self, frame: Frame, prune: Prune, now_s: float) -> Effects:
         """Begin a round for a user's Prune, unless the frame repeats one that is under way."""
-        under_way = (each.request for each in self._rounds.values() if each.request)
-        if any(each.src == frame.src and each.body == prune for each in under_way):
+        if any(each.src == frame.src and each.body == prune for each in self.unanswered_prunes()):
             return Effects()
         before = self._ages.prune_cutoff(prune.older_than_s, now_s)
         unsealed_before = min(before, self._ages.prune_cutoff(UPLOADING_S, now_s))

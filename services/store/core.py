@@ -38,6 +38,9 @@ class StoreCore:
         effects += cleaned
         return effects
 
+    def unanswered_prunes(self) -> list[Frame]:
+        return self._cleaner.unanswered_prunes()
+
     def _on_frame(self, frame: Frame, now_s: float) -> Effects:
         match frame.body:
             case PutLog() as put:

@@ -34,7 +34,8 @@ class _CommittingCore:
     """A StoreCore whose every step is committed.
 
     If the disk refuses a commit, the core is replaced by a new one, and the batch's requests are
-    refused. A host's logs and downloads get no answer, so the host sends those again.
+    refused, as is any prune that is under way. A host's logs and downloads get no answer, so the
+    host sends those again.
     """
 
     def __init__(self, quotas: Quotas, shelf: SqliteShelf, ages: Ages) -> None:
@@ -46,6 +47,7 @@ class _CommittingCore:
     def step(self, events: Sequence[object], now_s: float) -> Effects:
         if has_jumped(events):
             self._core = StoreCore(self._quotas, self._shelf, now_s, self._ages)
+        prunes = self._core.unanswered_prunes()
         effects = self._core.step(events, now_s)
         try:
             self._shelf.commit(effects.persist)
@@ -53,7 +55,7 @@ class _CommittingCore:
             self._core = StoreCore(self._quotas, self._shelf, now_s, self._ages)
             effects = Effects(notes=[warning("disk_full", detail=str(error))])
             message = f"the Store cannot write to its disk: {error}\nFree some space there."
-            for frame in events:
+            for frame in (*prunes, *events):
                 if isinstance(frame, Frame) and frame.ref and _takes_a_refusal(frame):
                     effects += answer(frame, Refused(message=message))
         effects.persist = []

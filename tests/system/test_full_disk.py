@@ -106,3 +106,19 @@ def test_a_full_store_refuses_a_snapshot_and_takes_it_when_there_is_room(ada, sp
     job_id = accepted(ada, *command)
     assert ada.wait(job_id)[0]["state"] == "succeeded"
     assert ada.ok("logs", job_id) == ada.sh("sha256sum data")
+
+
+def test_a_prune_that_the_full_disk_refuses_says_so_and_does_not_hang():
+    with Site() as site:
+        ada, box = (site.add_machine(name, 1).add_account("ada") for name in ("head", "box"))
+        ada.sh(f"mkdir -p {ada.state}")
+        ada.machine.sh(f"mount -t tmpfs -o size={DISK_BYTES},mode=700,uid=ada disk {ada.state}")
+        ada.ok("up", "--listen", ada.machine.addresses[1], "--no-host")
+        box.ok("join", ada.invite("--host", "box"), "--emulate-gpus", 1)
+        ada.ok("run", "--", "true")
+
+        with full_disk(ada):
+            refusal = ada.gpubus("prune")
+            assert refusal.returncode == 1 and "Store cannot write to its disk" in refusal.stderr
+
+        until(lambda: ada.gpubus("prune").returncode == 0)
