@@ -279,7 +279,7 @@ class Recovery:
                 report=RecoveryReport(
                     rollback=rollback, noticed_at=now_s, is_asking=True, skipped=skipped
                 ),
-                suspects=tuple(e._replace(is_gone=self._is_gone(e.name)) for e in unreached),
+                suspects=tuple(e._replace(is_gone=state.is_gone(e.name)) for e in unreached),
                 journal=journal,
                 highest_id=journal.last_job_id,
                 submitted=journal.submitted,
@@ -294,20 +294,13 @@ class Recovery:
         effects = state.set_recovery(record)
         effects.persist.append(audit.of_rollback(state.roster, record.report))
         members = (member.name for member in state.roster.members if member.role == "host")
-        names = [name for name in (*state.hosts, *members) if not self._is_gone(name)]
+        names = [name for name in (*state.hosts, *members) if not state.is_gone(name)]
         effects += self._suspect([*names, *self._dropped])
         effects.notes.append(warning("rolled_back", cause=rollback.cause))
         effects.send.append(Send(EVERYONE, frames.RollCall()))
         self._inquiries.clear()
         self._pause(now_s)
         return effects
-
-    def _is_gone(self, name: str) -> bool:
-        """Whether the admin has said that the host is gone for good."""
-        host = self._state.hosts.get(name)
-        if host and host.is_forgotten():
-            return True
-        return self._state.is_retired(name) or self._state.is_an_outsider(name)
 
     def _suspect(self, names: Sequence[str]) -> Effects:
         """Take these hosts as unreached, as the journal has them now, unless they are already."""
