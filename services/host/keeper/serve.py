@@ -17,6 +17,7 @@ from typing import Any, Protocol
 from . import denials, processes
 from .folder import LeaseFolder, uptime_s
 from .logfiles import LogWriter
+from .oom import OomGuard
 from .protocol import AMEND_SIGNAL, CANCEL_SIGNAL, LaunchSpec, line
 from .registry import Registration
 from .supervise import STOP_SIGNALS, TERM_OVER, Supervision
@@ -53,6 +54,7 @@ class Keeper:
         self._unsent_start = b""  # Kept a moment, so that a very short job needs only one write.
         self._signals = _catch_signals()
         processes.adopt_orphans()
+        self._oom_guard = OomGuard()
         self._registration = Registration(host_folder)
 
     def serve(self) -> None:
@@ -129,16 +131,18 @@ class Keeper:
         }
         pid = None
         outcome = {}
+        self._oom_guard.before_launch(spec)
         try:
             pid = self._launcher.launch(spec, job_out, job_err)
         except OSError as error:
             outcome = _failure_to_start(spec, error)
+        self._oom_guard.after_launch(spec, pid)
         for fd in (job_out, job_err):
             os.close(fd)
         if pid is not None:
             for fd in logs:
                 os.set_blocking(fd, False)
-            supervision = Supervision(spec, pid, logs, self._signals, logs[err])
+            supervision = Supervision(spec, pid, logs, self._signals, logs[err], self._oom_guard)
             outcome = supervision.run(on_lasting=self._tell)
             self._serving = self._serving and not supervision.told_to_quit
             has_failed = outcome["cause"] == "exited" and outcome["exit_code"]

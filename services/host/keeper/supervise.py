@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import processes, termination
+from . import oom, processes, termination
 from .folder import LeaseFolder, uptime_s
 from .logfiles import LogWriter
 from .protocol import AMEND_SIGNAL, CANCEL_SIGNAL, LaunchSpec
@@ -36,6 +36,7 @@ class Supervision:
         logs: dict[int, LogWriter],
         signals: int,
         stderr: LogWriter,
+        oom_guard: oom.OomGuard,
     ) -> None:
         """`logs` is keyed by the pipes' read ends. `signals` gives one byte for each signal."""
         self._spec = spec
@@ -46,6 +47,8 @@ class Supervision:
         self._cause: str | None = None
         self._detail: str | None = None
         self._stderr = stderr
+        self._oom_guard = oom_guard
+        self._peak_memory_bytes = 0  # Of the largest process that has ended.
         self._noticed_bytes = 0
         self._started_s = time.monotonic()
         self._grace_s = spec.grace_s
@@ -63,7 +66,8 @@ class Supervision:
         self._read_limits()  # They may have changed while the job was being prepared.
         lasting_at_s = self._started_s + LASTING_S
         while self._reap():
-            longest_s = self._check_lease() if self._spec.has_term else 3600
+            longest_s = self._check_lease() if self._spec.has_term else oom.COUNT_EVERY_S
+            self._oom_guard.keep_counting()
             now_s = time.monotonic()
             if now_s >= lasting_at_s:
                 lasting_at_s = math.inf
@@ -87,6 +91,8 @@ class Supervision:
         if self._cause == "exited" and outcome["exit_code"] == 128 + signal.SIGTERM:
             self._heed_a_late_stop()
             return self._outcome()
+        if self._cause == "exited" and outcome["exit_code"]:
+            outcome["oom_kill"] = self._oom_guard.kill_behind(outcome["exit_code"])
         return outcome
 
     def _heed_a_late_stop(self) -> None:
@@ -103,11 +109,12 @@ class Supervision:
         """Reap children, and return whether any is left. If none is, no descendant is either."""
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, status, used = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 return False
             if pid == 0:
                 return True
+            self._peak_memory_bytes = max(self._peak_memory_bytes, used.ru_maxrss * 1024)
             if pid == self._pid and self._status is None:
                 self._status = status
                 if self._cause is None:
@@ -198,6 +205,7 @@ class Supervision:
             "detail": self._detail,
             "exit_code": code if code >= 0 else 128 - code,
             "signal": _signal_name(-code) if code < 0 else None,
+            "usage": {"peak_memory_bytes": self._peak_memory_bytes},
         }
 
 
