@@ -4,6 +4,7 @@ import pytest
 
 from gpubus.home.settings import UserSettings
 from gpubus.messages import asking, frames
+from gpubus.messages.job_keys import JobAddress
 from gpubus.messages.jobs import Selection
 from gpubus.messages.members import Member, Roster
 from gpubus.model.choices import QUEUE_ORDERS
@@ -133,3 +134,17 @@ def test_only_the_admin_may_update_a_job_to_a_priority_above_the_limit(new_bench
     assert not bodies(bench.step(from_user(boost, "root", "admin")), frames.Refused)
     assert bench.update(job, held=True).queued == 1
     assert bench.show(job).spec.priority == 9
+
+
+def test_a_child_job_is_held_to_its_owners_limits(new_bench):
+    bench = with_users(new_bench(max_queued_per_user=1, max_priority_per_user=0), "ann")
+    parent = bench.submit(machine="machine")
+    key = JobAddress("ann", "box", bench.core.state.jobs[parent].leases[0].number, "port")
+
+    def child(**spec):
+        request = bench.request(machine="machine", **spec)
+        return bench.answer(request._replace(src=key.as_text(), role="job"))
+
+    assert "priority of 0 at most" in child(priority=1).message
+    assert child().job_id == 2
+    assert "1 job waiting at most" in child().message
