@@ -7,7 +7,7 @@ import pytest
 
 from gpubus.services.host.keeper import landlock
 from support.confinedbench import needs_landlock
-from support.machines import RECORDS, Site
+from support.machines import Site
 from support.waiting import until
 
 pytestmark = [pytest.mark.system, needs_landlock(landlock.SIGNALS_VERSION)]
@@ -66,7 +66,7 @@ def test_an_invited_users_job_reaches_no_key_journal_log_or_job_of_anothers(lab)
 
 
 def test_no_backup_is_written_where_an_invited_users_job_could_read_it(lab):
-    for folder in (RECORDS, "/dev/shm", "/var/lib/shared"):
+    for folder in ("/tmp", "/dev/shm", "/var/lib/shared"):
         refusal = lab.carol.gpubus("backup", f"{folder}/head.tar.gz")
 
         assert refusal.returncode == 2 and "other users' jobs could read" in refusal.stderr

@@ -60,8 +60,12 @@ def is_open_to_confined_jobs(home: Home, path: Path, *, expects_users: bool = Fa
     if not hosts or os.getuid() == 0 or not landlock.kernel_version():
         return False
     shared_paths = tuple(map(os.fsencode, read_settings(home.settings).scheduler.shared_paths))
-    policies = [policy_of(home, host, is_root=False) for host in hosts if host.confine]
-    return any(AllowList(each, ()).opens_to_all(str(path), shared_paths) for each in policies)
+    for host in hosts:
+        # This process's search paths are not the host's: they may have its working folder.
+        policy = policy_of(home, host, is_root=False)._replace(code=())
+        if host.confine and AllowList(policy, ()).opens_to_all(str(path), shared_paths):
+            return True
+    return False
 
 
 def sentences_for(
