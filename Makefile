@@ -46,7 +46,7 @@ wheels: ## Download what test-gpu needs with no network: make wheels PYTHON_VERS
 		$(PYTHON_VERSION:%=--python-version %) $(ARCH:%=--arch %)
 
 faults: $(READY) ## Run the fault simulation: make faults SEEDS=10000 FIRST=0
-	$(BIN)/python -m gpubus.sim.faults --seeds $(or $(SEEDS),10000) --first $(or $(FIRST),0)
+	$(BIN)/python -m gpubus.sim.faults --seeds $(or $(SEEDS),10000) --first $(or $(FIRST),0) $(if $(ONLY),--only $(ONLY))
 
 chaos: $(READY) ## Run real jobs under real faults: make chaos JOBS=10000 FAULTS=200 SEED=1
 	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m chaos $(JOBS:%=--jobs %) $(FAULTS:%=--faults %) $(SEED:%=--seed %)

@@ -22,6 +22,7 @@ from gpubus.model.units import format_duration
 from gpubus.services.scheduler.lifecycle import elastic, finishers
 from gpubus.services.scheduler.lifecycle.metrics import with_metrics
 from gpubus.services.scheduler.state.cluster import ClusterState, after_an_attempt, unstarted
+from gpubus.services.scheduler.state.doubts import CANCELLED_OR_NOT, CANCELLER, STOPPED, with_doubt
 
 MAX_ATTEMPTS = 10  # A job that takes its machine down must not go round the lab for ever.
 _GIVEN_BACK = "it was given back for another job while it led the gang"
@@ -105,6 +106,21 @@ def end_despite_silence(state: ClusterState, job: Job, now_s: float) -> Effects:
     return effects
 
 
+def hold_as_stopped(state: ClusterState, job: Job, at_s: float, now_s: float) -> Effects:
+    """Queue a job that a lost history may have preempted, but hold it, in case it was cancelled."""
+    again = after_an_attempt(job, STOPPED, at_s, same_folder=job.spec.preemptible)
+    again = with_doubt(again, CANCELLED_OR_NOT)._replace(held=False)
+    return state.requeue(job, again, STOPPED, now_s)
+
+
+def _was_stopped_by_a_lost_history(state: ClusterState, job: Job, outcome: Outcome) -> bool:
+    """Whether the job obeyed a stop that neither this journal nor a closing host has asked for."""
+    if not state.recovery or outcome.cause != "cancelled" or job.cancelled_by or job.preempted_for:
+        return False
+    hosts = (state.hosts.get(lease.host) for lease in job.leases)
+    return not any(host and host.phase == "closing" for host in hosts)
+
+
 def _never_ran(job: Job, outcome: Outcome, was_gathering: bool) -> bool:
     """Whether the outcome proves that nothing of this attempt ran, and the job is still wanted."""
     if outcome.cause == "fenced":
@@ -121,6 +137,10 @@ def _end_attempt(state: ClusterState, job: Job, at_s: float, now_s: float) -> Ef
     if job.elastic and outcome.is_success() and (fatal := finishers.fatal_departure(job, at_s)):
         outcome = fatal.outcome
         job = job._replace(outcome=outcome, blamed=fatal.rank)
+    if _was_stopped_by_a_lost_history(state, job, outcome):
+        if job.spec.preemptible or job.spec.failover:
+            return hold_as_stopped(state, job, at_s, now_s)
+        job = job._replace(cancelled_by=CANCELLER)
     ending = _ending(job, outcome)
     why = ending.reason
     if why and ending.state == "failed" and outcome.cause != "time_limit":

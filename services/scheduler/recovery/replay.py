@@ -10,23 +10,21 @@ from math import inf
 from typing import NamedTuple
 
 from gpubus.messages import levels
-from gpubus.messages.jobs import Doubt, Job, Lease
+from gpubus.messages.jobs import Job, Lease
 from gpubus.messages.outcomes import Outcome
 from gpubus.messages.recovery import PastLease
 from gpubus.model.effects import Effects
 from gpubus.services.scheduler.lifecycle.beacons import end_as_reported
+from gpubus.services.scheduler.lifecycle.outcomes import hold_as_stopped
 from gpubus.services.scheduler.recovery.claims import may_have_run
 from gpubus.services.scheduler.recovery.histories import HostHistory
-from gpubus.services.scheduler.state.cluster import ClusterState, after_an_attempt, unstarted
-from gpubus.services.scheduler.state.doubts import with_doubt
+from gpubus.services.scheduler.state.cluster import ClusterState, unstarted
+from gpubus.services.scheduler.state.doubts import CANCELLER
 
-CANCELLER = "a request that was lost in a rollback"
 NEVER_S = 1e10  # From now, this is beyond the life of any job.
 _NEVER_STARTED = Outcome(
     cause="returned", detail="it had not started when the head was rolled back"
 )
-_STOPPED = "it was stopped before a rollback"
-_CANCELLED_OR_NOT = Doubt(why="it was stopped, and the head no longer knows if it was cancelled")
 
 
 class _End(NamedTuple):
@@ -124,13 +122,9 @@ class Replay:
         return effects
 
     def _hold_as_stopped(self, job: Job, ends: list[_End]) -> Effects:
-        """Queue a job that may have been preempted, but hold it, in case it was cancelled."""
         for end in ends:
             job = self._state.close_lease(job, end.lease)
-        ended_s = max(end.at_s for end in ends)
-        again = after_an_attempt(job, _STOPPED, ended_s, same_folder=job.spec.preemptible)
-        again = with_doubt(again, _CANCELLED_OR_NOT)._replace(held=False)
-        return self._state.requeue(job, again, _STOPPED, self._now_s)
+        return hold_as_stopped(self._state, job, max(end.at_s for end in ends), self._now_s)
 
     def _confirm(self, job: Job) -> Effects:
         """Decide whether a job that still has leases may have had a later attempt elsewhere."""

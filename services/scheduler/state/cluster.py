@@ -13,7 +13,7 @@ Jobs that have ended are not kept in memory. They are read from the `Archive`.
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from gpubus.messages import levels
@@ -182,7 +182,10 @@ class ClusterState:
         """
         effects = Effects()
         for job_id, why in islice(iter(self.backlog.pop_doomed, None), SLICE_JOBS):
-            effects += self.finish(self._jobs[job_id], "failed", why, now_s, now_s)
+            job = self._jobs[job_id]
+            # One that an unreached host may be running stays held, and is doomed again later.
+            if not (job.doubt and job.doubt.unreached):
+                effects += self.finish(job, "failed", why, now_s, now_s)
         self.backlog.top_up_sweeps()
         if not self.backlog.is_settled():
             effects.wake_at_s = now_s
@@ -370,6 +373,7 @@ class ClusterState:
         if job.spec.snapshot:
             self.files.add(job)
         if job.state == "queued":
+            self._recall_dependencies(job)
             self.backlog.add(job)
             if job.doubt:
                 self._held_in_doubt.add(job.id)
@@ -388,6 +392,13 @@ class ClusterState:
         self.unreached = frozenset(record.unreached())
         self.last_job_id = max([self.last_job_id, *(high for _, high in record.report.skipped)])
         return Effects(persist=[record])
+
+    def _recall_dependencies(self, job: Job) -> None:
+        """Tell the gate of a job in doubt how its jobs ended, as its doom may have been put off."""
+        awaited = Selection(ranges=job.spec.after + job.spec.after_any) if job.doubt else None
+        if awaited and awaited.ranges and not job.attempts:
+            ended = chain(self._just_ended.values(), self.archive.finished(awaited, 0))
+            self.backlog.dependencies.gate_of(job.spec, filter(awaited.matches, ended))
 
     def on_commits_heard(self, commits: int) -> None:
         """Count on from a commit of the lost history."""
@@ -566,6 +577,7 @@ class ClusterState:
         """Replace a job with one that has other options, or that is held or released."""
         before = self._jobs[job.id]
         if job.state == "queued":
+            self._recall_dependencies(before)
             self.backlog.replace(before, job)
             return self.update(job)
         self._unlist_as_running(before)

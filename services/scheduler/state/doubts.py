@@ -18,6 +18,9 @@ from gpubus.services.scheduler.journal.recovery_records import Gap, RecoveryReco
 NO_ENVIRONMENT = (
     "it cannot start again, because its environment was lost in a rollback: submit it again"
 )
+CANCELLER = "a request that was lost in a rollback"
+STOPPED = "it was stopped before a rollback"
+CANCELLED_OR_NOT = Doubt(why="it was stopped, and the head no longer knows if it was cancelled")
 _GAPS: dict[Gap, str] = {
     "too old": "whose gpubus is too old to keep a history",
     "forgetful": "which has lost part of its history",

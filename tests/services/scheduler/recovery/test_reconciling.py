@@ -7,7 +7,7 @@ from gpubus.messages.members import SCHEDULER
 from gpubus.messages.recovery import AskHistory, KeepMark
 from gpubus.services.scheduler.journal.sqlite import Journal
 from gpubus.sim.ledger import MemoryLedger
-from support.bench import FAILURE
+from support.bench import FAILURE, STOPPED
 from support.rollback_bench import SILENT_AFTER_S, RollbackBench, only
 
 
@@ -295,3 +295,29 @@ def test_the_rendezvous_of_a_gang_that_cannot_be_adopted_is_not_left_to_run_for_
     head.submit(host="box")  # It gets the gang's id.
     bring_back(head, away)
     assert [lease.gpus for lease in away.core.leases.running.values()] == [(0,)]
+
+
+@pytest.mark.parametrize(("has_run", "state"), [(True, "running"), (False, "failed")])
+def test_a_job_in_doubt_outlasts_the_loss_of_the_job_that_it_waited_for(head, has_run, state):
+    away = head.add_host("away")
+    first = head.submit(host="box")
+    second = head.submit(host="away", after=((first, first),))
+    backup = head.journal.copy()
+    away.is_cut_off = not has_run
+    head.drops = lambda send: not has_run and isinstance(send.body, frames.LeaseGrant)
+    head.end(first)
+    head.hosts["box"].start_with(MemoryLedger(), ledger="new", first_ledger="ledger")
+    roll_back_without(head, backup, away)
+    head.restart()
+    assert head.states(first, second) == ["lost", "held"]
+    bring_back(head, away)
+    assert (head.show(second).state, head.stops) == (state, [])
+
+
+@pytest.mark.parametrize(("preemptible", "state"), [(True, "held"), (False, "cancelled")])
+def test_a_stop_from_the_lost_history_may_take_effect_after_the_recovery(head, preemptible, state):
+    job_id = head.submit(preemptible=preemptible)
+    head.roll_back(head.journal.copy())
+    head.end(job_id, STOPPED)
+    assert head.states(job_id) == [state]
+    assert "rollback" in head.show(job_id).reason

@@ -15,7 +15,7 @@ from gpubus.services.scheduler.journal.changes import Change, JobAdded, JobChang
 from gpubus.services.scheduler.journal.recovery_records import Mark, RecoveryRecord
 from gpubus.services.scheduler.recovery.claims import UNKNOWN_SPEC
 from gpubus.services.scheduler.recovery.job_ids import ROUND_IDS
-from gpubus.services.scheduler.recovery.replay import CANCELLER
+from gpubus.services.scheduler.state.doubts import CANCELLER
 from gpubus.sim.faults.disasters.head import Head
 from gpubus.sim.faults.disasters.host import Host, Loss
 from gpubus.sim.faults.violations import check
@@ -194,10 +194,7 @@ class Judge:
             first = job.leases[0]
             self._attempts[job.id, lease.host, lease.number] = (job.id, first.host, first.number)
         if job.state == "lost" and name not in self._stopped:
-            is_unrecorded = any(lease.host in self._forgetful for lease in job.open_leases())
-            is_given_up = any(word in str(job.reason) for word in ("silent", "forgotten"))
-            is_excused = is_unrecorded or is_given_up or name in self._taken_up_blindly
-            check(is_excused, f"{name} was lost for no reason: {job.reason}")
+            check(self._may_be_lost(job, name), f"{name} was lost for no reason: {job.reason}")
         if job.state == "succeeded" and not job.spec.max_nodes:  # A spare rank may start late.
             self._succeeded.add(name)
         has_a_failed_rank = job.spec.gang and job.outcome and not job.outcome.is_success()
@@ -206,6 +203,14 @@ class Judge:
             self._stopped.add(name)
         if not is_current and job.spec.failover and job.fenced:
             self._run_by_an_old_head.add(name)
+
+    def _may_be_lost(self, job: Job, name: str) -> bool:
+        is_unrecorded = any(lease.host in self._forgetful for lease in job.open_leases())
+        is_given_up = any(word in str(job.reason) for word in ("silent", "forgotten"))
+        started = {(run.grant.lease.host, run.lease.number) for run in self._ran[name]}
+        ranks = {(lease.host, lease.number) for lease in job.leases}
+        is_half_started = bool(job.spec.gang) and not ranks <= started
+        return is_unrecorded or is_given_up or is_half_started or name in self._taken_up_blindly
 
     def on_released(self, job: Job) -> None:
         """Take note that the admin has asked for a job in doubt to run all the same."""
