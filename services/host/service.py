@@ -131,7 +131,7 @@ class HostDaemon:
         self._job_folders = [folder]
         if os.getuid() == 0:  # Other accounts' jobs may be on another disk.
             self._job_folders.append(Path(settings.accounts_dir))
-        self._usable_memory_bytes = machine_limits.usable_memory_bytes()
+        self._offered_memory_bytes = settings.memory or machine_limits.usable_memory_bytes()
         self._preloaded = False
         self._logged_notice: str | None = None
         self._failures: list[_Failure] = []
@@ -240,7 +240,7 @@ class HostDaemon:
             level=LEVEL_OF_0_3,
             full_level=LEVEL,
             cpus=self._facts.cpus,
-            memory_bytes=settings.memory or self._usable_memory_bytes,
+            memory_bytes=self._offered_memory_bytes,
             lines_up=True,  # It takes leases that are granted ahead.
             version=gpubus.__version__,
             has_cgroups=cgroups.delegated_tree() is not None,
@@ -312,8 +312,8 @@ class HostDaemon:
         """Tell the core how much disk and memory are free, and whether jobs can start."""
         memory_room = machine_limits.memory_room()
         self._shell.post(memory_room)
-        # A Slurm job may have been given less than any cgroup enforces.
-        memory_bytes = min(memory_room.available_bytes, self._usable_memory_bytes)
+        # The host's setting or its Slurm job may give it less than any cgroup enforces.
+        memory_bytes = min(memory_room.available_bytes, self._offered_memory_bytes)
         others = filter(os.path.isdir, self._job_folders[1:])
         disk_bytes = min(shutil.disk_usage(each).free for each in (self._pool.folder, *others))
         self._shell.post(records.RoomSampled(disk_bytes, memory_bytes))

@@ -65,3 +65,8 @@ def test_the_job_past_its_memory_is_stopped_and_the_honest_one_lives(shared):
     assert said[0].startswith(b"gpubus: warning: it used ") and b"stopped because" in said[1]
     shared.release("honest")
     assert shared.wait(honest)["state"] == "succeeded"
+
+
+def test_a_host_shows_no_more_free_memory_than_it_offers(shared):
+    (host,) = shared.json("hosts")
+    assert 0 < host["memory_free_bytes"] <= 400 * MIB

@@ -263,3 +263,15 @@ def test_a_root_host_serves_accounts_that_cannot_read_gpubus():
         assert alice.wait(job_id)[0]["exit_code"] == 7
         alice.ok("prune")
         assert not server.service_logs()["server: runners.log"]
+
+
+def test_a_job_under_its_owners_account_is_measured_warned_and_scored(server):
+    line = "x=$(head -c 60000000 /dev/zero | tr '\\0' x); sleep 1; cat /proc/$$/oom_score_adj"
+    job_id = server.alice.submit("--memory", "40M", "--shell", "--", line)
+    server.alice.wait(job_id)
+    job = server.alice.show(job_id)
+    assert job["peak_memory_bytes"] > 50 * 2**20 and "over the 40 MiB" in job["warning"]
+    assert int(server.alice.ok("logs", job_id)) >= 100
+    job_id = server.alice.submit("--memory", "1M", "--", "true")
+    server.alice.wait(job_id)
+    assert server.alice.show(job_id)["warning"] is None  # Its keeper's size is not held against it.

@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 from gpubus.home.presence import all_running
+from gpubus.services.host.keeper import landlock
 from gpubus.services.host.keeper.cgroups import SERVICES
+from support.confinedbench import ConfinedBench, needs_landlock
 from support.memory_hogs import MIB, growing, holding, python, with_workers
 from support.waiting import until
 
@@ -149,3 +151,16 @@ def test_what_a_job_left_in_shared_memory_does_not_count_against_the_next(limite
         assert peak_bytes < 100 * MIB
     finally:
         left.unlink(missing_ok=True)
+
+
+@needs_landlock(landlock.RENAMES_VERSION)
+async def test_a_confined_job_cannot_move_to_another_cgroup(tmp_path, monkeypatch):
+    box = ConfinedBench(tmp_path, monkeypatch)
+    group = make_limited_cgroup()
+    try:
+        move = f"echo $$ >{group}/cgroup.procs"
+        assert (await box.finish(move, is_confined=False)).outcome.is_success()
+        assert "Permission denied" in (await box.finish(move)).stderr
+    finally:
+        await box.close()
+        until(lambda: try_to_remove(group))
