@@ -14,6 +14,7 @@ from gpubus.messages.frames import Frame, JobDone
 from gpubus.messages.members import Roster
 from gpubus.model.effects import Core, Effects, LinkUp, warning
 from gpubus.runtime.database import CannotWrite, has_room
+from gpubus.runtime.deleted_database import serve_until_stopped
 from gpubus.runtime.process import Process
 from gpubus.runtime.reserve import RESERVE_BYTES, Reserve
 from gpubus.runtime.shell import Shell
@@ -124,7 +125,6 @@ async def serve(process: Process, settings: SchedulerSettings, settings_text: st
         note=process.note,
         after_step=lambda: process.announce(port),
     )
-    await process.stopping.wait()
-    shell.close()
+    await serve_until_stopped(process, shell, core.journal.connection, process.home.journal)
     core.journal.close()
     core.evidence.close()

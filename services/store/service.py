@@ -16,6 +16,7 @@ from gpubus.messages.frames import Frame, Refused
 from gpubus.model.ages import Ages
 from gpubus.model.effects import Effects, answer, warning
 from gpubus.runtime.database import FOR_BLOBS, CannotWrite, open_database
+from gpubus.runtime.deleted_database import serve_until_stopped
 from gpubus.runtime.head_copy.layout import lacks_packs_marker, packs_folder
 from gpubus.runtime.process import Process
 from gpubus.runtime.shell import Shell
@@ -82,7 +83,7 @@ async def serve(process: Process, settings: StoreSettings) -> None:
             if count := forget_missing_packs(db, packs_folder(process.home)):
                 process.log.warning("snapshots_lost", count=count)
             notice.unlink()
-        shelf = SqliteShelf(db, partial(_room_bytes, path), packs)
+        shelf = SqliteShelf(db, partial(_room_bytes, path.parent), packs)
         port = Port(credentials(process.home, process.name))
         clock_log = ClockLog(process.home.clock_log("store"))
         store = OnWallClock(_CommittingCore(quotas, shelf, clock_log), clock_log)
@@ -90,9 +91,8 @@ async def serve(process: Process, settings: StoreSettings) -> None:
         shell: Shell = Shell(
             core, [port], note=process.note, after_step=lambda: process.announce(port)
         )
-        await process.stopping.wait()
-        shell.close()
-        core.close()
+        with closing(core):
+            await serve_until_stopped(process, shell, db, path)
 
 
 def _room_bytes(path: Path) -> int:

@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 
+from gpubus.home.presence import all_running
 from support.head_files import page_with, zero_page
+from support.waiting import alive, until
 
 pytestmark = pytest.mark.system
 
@@ -86,3 +88,47 @@ def test_a_backup_moves_the_head_to_another_machine_and_a_lost_snapshot_says_so(
     again = int(spare.ok("rerun", job).stdout)
     assert spare.wait(again)["state"] == "succeeded"
     assert spare.ok("logs", again).stdout == b"hello\n"
+
+
+def test_a_head_that_has_moved_joins_the_new_one_without_serving_first(lab, tmp_path):
+    old = lab.start('[[host]]\nname = "old"\nemulate_gpus = 1\n').head
+    new = lab.machine("new")
+    assert "no newer head" in old.gpubus("join", "--head", "127.0.0.2").stderr
+    old.ok("down")
+    old.ok("backup", tmp_path / "head.tar.gz")
+    told = new.ok("restore", tmp_path / "head.tar.gz", "--listen", "127.0.0.2").stderr
+    times_it_listened = old.log_text().count('"listening"')
+
+    joined = old.ok("join", "--head", told.partition("gpubus join --head ")[2].split()[0])
+
+    assert "no longer the head" in joined.stderr and "old is up" in joined.stderr
+    assert old.log_text().count('"listening"') == times_it_listened
+    assert new.wait(old.shell("true", "--snapshot"))["state"] == "succeeded"
+
+
+def test_databases_that_are_deleted_under_a_running_head_are_written_back(cluster):
+    cluster.blocker("long", "--gpus", 2)
+    (cluster.work / "hello.sh").write_text("echo hello")
+    queued = cluster.submit("--snapshot", "--gpus", 2, "--", "sh", "hello.sh")
+    pids = {role: cluster.pid_of_role(role) for role in ("scheduler", "store")}
+
+    for database in (cluster.home.journal, cluster.home.shelf):
+        for path in database.parent.glob(f"{database.name}*"):
+            path.unlink()
+
+    until(lambda: not any(map(alive, pids.values())))
+    cluster.release("long")
+    assert cluster.wait(queued)["state"] == "succeeded"
+    cluster.ok("restart")
+    assert cluster.ok("logs", queued).stdout == b"hello\n"
+
+
+def test_a_home_that_is_moved_away_while_it_serves_is_not_replaced_by_a_new_cluster(cluster):
+    services = [each.pid for each in all_running(cluster.home)]
+    moved = cluster.home.state.rename(cluster.home.state.with_name("moved"))
+    until(lambda: not any(map(alive, services)))
+    assert not cluster.home.journal.exists() and not cluster.home.network.exists()
+    shutil.rmtree(cluster.home.state, ignore_errors=True)
+    moved.rename(cluster.home.state)
+    cluster.up()
+    assert cluster.wait(cluster.shell("true"))["state"] == "succeeded"

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sqlite3
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
@@ -95,6 +96,10 @@ class Journal:
     def __init__(self, path: Path) -> None:
         self._db = open_database(path, MIGRATIONS)
         self._models = Models(self._db)
+
+    @property
+    def connection(self) -> sqlite3.Connection:
+        return self._db
 
     def close(self) -> None:
         self._db.close()

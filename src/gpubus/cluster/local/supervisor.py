@@ -68,6 +68,7 @@ class Supervisor:
         self._signals = _signal_pipe()
         self._presence = Presence(home, SUPERVISOR, SUPERVISOR)
         self._log = open_log(home, SUPERVISOR, console=console)
+        self._folder = os.open(home.state, os.O_RDONLY)
         self._notice = None
         finish_interrupted_install(home)
         if may_be_fenced(home):
@@ -101,7 +102,7 @@ class Supervisor:
 
     def _supervise(self) -> int:
         """Keep the services running until a signal asks for a stop or a restart, and return it."""
-        while True:
+        while self._has_its_home():
             for child in self._children:
                 self._keep_running(child)
             if not self._ready and self._all_ready():
@@ -115,6 +116,14 @@ class Supervisor:
                 for number in os.read(self._signals, 256):
                     if number != signal.SIGCHLD:
                         return number
+        return signal.SIGTERM
+
+    def _has_its_home(self) -> bool:
+        """Return False once the home is deleted or moved. A service would start a new one there."""
+        try:
+            return os.path.samestat(os.fstat(self._folder), self._home.state.stat())
+        except FileNotFoundError:
+            return False
 
     def _keep_running(self, child: _Child) -> None:
         """Notice if the child has died, and start it once its backoff is over."""
@@ -157,7 +166,8 @@ class Supervisor:
     def _stop_services(self) -> None:
         children = [child.process for child in self._children if child.process]
         children = [child for child in children if child.returncode is None]
-        left = [each.pid for each in all_running(self._home) if each.role != SUPERVISOR]
+        in_the_home = all_running(self._home) if self._has_its_home() else []
+        left = [each.pid for each in in_the_home if each.role != SUPERVISOR]
         stop_services({*left, *(child.pid for child in children)})
         for child in children:
             child.wait()
