@@ -195,8 +195,9 @@ class Reconciliation:
 
     def _can_adopt(self, claim: Claim, job: Job | None) -> bool:
         """Whether to take a host's bare word. It is taken only for a job that it could have had."""
-        if job is None:
-            return self._state.was_skipped(claim.job_id())
+        if job is None:  # One that has yet to start may be a rank, and wait for its gang for ever.
+            has_begun = bool(claim.past.start or claim.past.outcome)
+            return has_begun and self._state.was_skipped(claim.job_id())
         host = claim.history.suspect._replace(inventory=claim.history.beacon.inventory)
         could_run = Suspects([host]).doubt_about(job.spec) is not None
         return could_run and job.state == "queued" and not job.spec.gang

@@ -131,7 +131,8 @@ class Replay:
         state, now_s = self._state, self._now_s
         leases = job.open_leases()
         waits_to_start = job.is_gathering() or (job.term_s and not job.started_at)
-        if job.doubt and waits_to_start and any(self.told(job, lease) for lease in leases):
+        is_told = any(self.told(job, lease) for lease in leases)
+        if job.doubt and waits_to_start and is_told and not job.cancelled_by:
             # The lost history may have given up on these leases, which must not start now.
             return state.requeue(job, unstarted(job), _NEVER_STARTED.detail, now_s)
         if not any(lease.host in state.unreached for lease in leases):

@@ -17,7 +17,7 @@ class Storm(Weather):
     tests_the_codec = True
 
     def __init__(self, dice: Random, names: Sequence[str], punctual: Sequence[str] = ()) -> None:
-        """`names` are the nodes whose clocks it skews. It delays no frame of the `punctual`."""
+        """`names` are the nodes whose clocks it skews. It delays no frame from the `punctual`."""
         self._punctual = punctual
         self.raging = True  # Once this is cleared nothing more goes wrong, but clocks stay skewed.
         self.cut: set[tuple[str, int]] = set()  # The cut wires, each as a node and a VLAN.
@@ -38,7 +38,7 @@ class Storm(Weather):
             return ((0.0, frame),)
         if (node, vlan) in self.cut or chance() < self._loss:
             return ()
-        if node in self._punctual:
+        if frame.src in self._punctual:
             return ((0.0, frame),)
         count = 2 if chance() < self._repeat else 1
         copies = []

@@ -321,3 +321,28 @@ def test_a_stop_from_the_lost_history_may_take_effect_after_the_recovery(head, p
     head.end(job_id, STOPPED)
     assert head.states(job_id) == [state]
     assert "rollback" in head.show(job_id).reason
+
+
+def test_a_rank_that_waits_for_its_gang_on_an_old_host_is_not_adopted_as_a_job():
+    head = RollbackBench()
+    old = head.add_host("old", is_old=True)
+    head.add_host("away")
+    backup = head.journal.copy()
+    head.drops = lambda send: send.dst == "away"
+    head.submit(gang="nodes", nodes=2)
+    assert old.core.leases.running and not head.starts
+    head.roll_back(backup)
+    head.run(SILENT_AFTER_S + 3)
+    assert not old.core.leases.running and not head.core.state.jobs
+
+
+def test_a_cancelled_job_that_had_yet_to_start_does_not_go_back_in_the_queue(head):
+    away = head.add_host("away")
+    head.submit(host="box")
+    head.drops = lambda send: isinstance(send.body, frames.Renewal)
+    job_id = head.submit(failover=True)
+    head.hosts["box"].is_cut_off = True
+    roll_back_without(head, head.journal.copy(), away)
+    head.ask(asking.CancelJobs(selection=only(job_id)))
+    bring_back(head, away)
+    assert head.states(job_id) == ["cancelled"]

@@ -34,6 +34,7 @@ class Judge:
         self._counts = counts
         self._sent: set[str] = set()
         self._names: dict[int, str] = {}  # By id, in any history.
+        self._shown: dict[int, str] = {}  # The same, as users and machines first heard them.
         self._ran: dict[str, list[Run]] = defaultdict(list)
         self._attempts: dict[_FirstLease, _FirstLease] = {}  # Each lease's attempt, by its first.
         self._in_the_journal: set[str] = set()  # Accepted, and in every copy that was put back.
@@ -68,10 +69,14 @@ class Judge:
             self._taken_up_blindly.add(name)
 
     def on_accepted(self, name: str, job_id: int) -> None:
-        is_its_own = self._names.get(job_id) == name
-        check(is_its_own or name in self._taken_up_blindly, f"{name} was given another's id")
+        self._on_id_shown(job_id, name)
 
-    def on_rolled_back(self, head: Head) -> None:
+    def _on_id_shown(self, job_id: int, name: str) -> None:
+        """Check an id as it reaches a user or a machine. Until then a crash may take it back."""
+        first = self._shown.setdefault(job_id, name)
+        check(first == name or self._taken_up_blindly & {first, name}, f"id {job_id} was reused")
+
+    def on_rolled_back(self, head: Head, *, is_a_copy_back: bool) -> None:
         """Take note of the copy that `head` now has. That head is the one of the newest epoch."""
         if head is not self._head:
             record = self._head.journal.recover().recovery
@@ -79,7 +84,7 @@ class Judge:
                 record and record.report.is_asking
             )
         self._head = head
-        self._was_copied_back |= head.notice is None
+        self._was_copied_back |= is_a_copy_back
         self._in_the_journal &= {job.spec.name for job in head.jobs()}
         self._forget_lost_revocations()
         recovered = head.journal.recover()
@@ -171,8 +176,8 @@ class Judge:
             if self._has_jumped_blindly(job.id):
                 self._counts["ids reused after an unheard jump"] += 1
                 self._taken_up_blindly |= {first, name}
-            check(self._taken_up_blindly & {first, name}, f"id {job.id} was reused")
-            self._taken_up_blindly |= {first, name}
+            if self._taken_up_blindly & {first, name}:
+                self._taken_up_blindly |= {first, name}
             self._names[job.id] = name
         if is_current:
             self._in_the_journal.add(name)
@@ -228,6 +233,7 @@ class Judge:
             return
         name = run.grant.spec.name
         check(name in self._sent, f"a job that nobody submitted runs on {host.name}")
+        self._on_id_shown(run.lease.job_id, name)
         for gpu in run.lease.gpus:
             here = [each.lease for each in host.machine.running() if gpu in each.lease.gpus]
             taken_bytes = sum(each.gpu_memory_bytes or GPU_BYTES for each in (*here, run.lease))

@@ -207,7 +207,7 @@ class DisasterTrial:
             head.copy_journal_back(copy)
         if way != "journals copied back" and dice.random() < 0.4:  # The whole disk went back.
             head.reboot(dice.choice((copy.witness, Witness())))
-        self._judge.on_rolled_back(head)
+        self._judge.on_rolled_back(head, is_a_copy_back=way != "restores")
         self._clock.after(self._some_downtime_s(), head.start)
         self._perhaps_lose_touch()
 
@@ -222,7 +222,7 @@ class DisasterTrial:
         new.take_over(copy, held, next(self._epochs))
         self._head = new
         self._copies = [new.copy()]
-        self._judge.on_rolled_back(new)
+        self._judge.on_rolled_back(new, is_a_copy_back=False)
         self._ports[new.machine].move_to(new.headship.epoch)
         apart_s = dice.uniform(0, 30)
         self._are_heads_apart = True
