@@ -3,6 +3,7 @@
 import sqlite3
 import time
 from contextlib import closing
+from typing import NamedTuple
 
 import pytest
 
@@ -37,8 +38,14 @@ if "serve" in sys.orig_argv:
 """
 
 
-def all_that_is_kept(cluster, job_id):
+class SnapshotJob(NamedTuple):
+    id: int
+    nth: int  # Also the row of its snapshot in the Store.
+
+
+def all_that_is_kept(cluster, job):
     """Return what the journal, the Store and the host still have of a job, by where it is."""
+    job_id = job.id
 
     def rows(path, query):
         with closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True)) as db:
@@ -48,9 +55,14 @@ def all_that_is_kept(cluster, job_id):
     env = f"SELECT count(*) FROM jobs JOIN environments ON digest = jobs.env WHERE id = {job_id}"
     return {
         "record and variables": rows(home.journal, env),
-        "snapshot": rows(home.shelf, "SELECT count(*) FROM snapshots WHERE state = 'sealed'"),
+        "snapshot": rows(
+            home.shelf, f"SELECT count(*) FROM snapshots WHERE state = 'sealed' AND id = {job.nth}"
+        ),
         "copy of the log": rows(home.shelf, f"SELECT count(*) FROM logs WHERE job = {job_id}"),
-        "command": rows(box / "ledger.db", "SELECT count(spec) FROM history"),
+        "command": rows(
+            box / "ledger.db",
+            f"SELECT count(*) FROM history WHERE instr(spec, CAST('said-{job.nth}' AS BLOB))",
+        ),
         "log": len(list(box.glob(f"jobs/*/{job_id}.*"))),
         "fetched outputs": len(list(box.glob(f"work/*/{job_id}.*"))),
     }
@@ -77,35 +89,36 @@ def test_a_jump_erases_nothing_and_times_are_right_once_the_clock_is(blank, jump
     ):
         has_run_for(path, 2 * YEAR_S)
     cluster.up()
-    (cluster.work / "code").write_text("code")
 
-    def run_a_job():
+    def run_a_job(nth):
+        (cluster.work / "code").write_text(f"version {nth}")
         job_id = cluster.shell(
-            "echo said; echo made > made", "--snapshot", "--env", f"A={time.time()}"
+            f"echo said-{nth}; echo made > made", "--snapshot", "--env", f"A={nth}"
         )
         cluster.ok("wait", job_id)
         cluster.ok("fetch", job_id, cluster.work.parent / f"fetched{job_id}")
-        until(lambda: all(all_that_is_kept(cluster, job_id).values()))
-        return job_id
+        job = SnapshotJob(job_id, nth)
+        until(lambda: all(all_that_is_kept(cluster, job).values()))
+        return job
 
     def set_the_clock(shift_s):
         clock.shift(shift_s)
         if with_restarts:
             cluster.ok("restart")
         assert is_dated(cluster, shift_s)
-        time.sleep(2.5)  # Nothing shows that the services have looked, and found nothing old.
+        time.sleep(4)  # Nothing shows that the services have looked, and found nothing old.
         cluster.ok("prune", "--history", "--older-than", "1h")
 
-    before = run_a_job()
-    held = cluster.submit("--wait-for-host", "--host", "future", "--", "true")
+    before = run_a_job(1)
+    held = cluster.submit("--in-place", "--wait-for-host", "--host", "future", "--", "true")
     set_the_clock(jump_s)
     assert all((kept := all_that_is_kept(cluster, before)).values()), kept
-    meanwhile = run_a_job()
-    waiting = cluster.submit("--wait-for-host", "--host", "future", "--", "true")
+    meanwhile = run_a_job(2)
+    waiting = cluster.submit("--in-place", "--wait-for-host", "--host", "future", "--", "true")
     set_the_clock(0)
-    for job_id in (before, meanwhile):
-        assert all((kept := all_that_is_kept(cluster, job_id)).values()), kept
-    cluster.ok("wait", int(cluster.ok("rerun", before).stdout))
+    for job in (before, meanwhile):
+        assert all((kept := all_that_is_kept(cluster, job)).values()), kept
+    cluster.ok("wait", int(cluster.ok("rerun", before.id).stdout))
     cluster.ok("cancel", held, waiting)
     assert abs(cluster.show(waiting)["finished_at"] - time.time()) < 60
 
