@@ -15,7 +15,7 @@ VARYING = {
     TOKEN: "TOKEN",
     r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d": "INSTANT",
     r"\b(?:[\d.]+(?:ms|s|m|h))+\b": "DURATION",
-    r"\b[\d.]+ (?:B|KiB)\b": "SIZE",
+    r"\b[\d.]+ (?:B|[KMGT]iB)\b": "SIZE",
     r"(?<=in place, in )\S+": "FOLDER",
 }
 

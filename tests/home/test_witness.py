@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from gpubus.home.witness import FOLDER_VARIABLE, Witness
+from gpubus.home.paths import WITNESS_VARIABLE
+from gpubus.home.witness import Witness
 from gpubus.messages.asking import ForgetHost as Name
 
 JOURNAL = Path("/srv/head/journal.db")
@@ -10,7 +11,7 @@ JOURNAL = Path("/srv/head/journal.db")
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path / "witnesses"))
+    monkeypatch.setenv(WITNESS_VARIABLE, str(tmp_path / "witnesses"))
     return tmp_path / "witnesses"
 
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from gpubus.home.witness import FOLDER_VARIABLE
+from gpubus.home.paths import WITNESS_VARIABLE
 from support.cluster import held_until_released
 from support.machines import Site
 from support.waiting import alive, until
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.system
 
 @pytest.fixture
 def box(blank, tmp_path):
-    blank.env[FOLDER_VARIABLE] = str(tmp_path / "witnesses")
+    blank.env[WITNESS_VARIABLE] = str(tmp_path / "witnesses")
     blank.configure('[[host]]\nname = "box"\nemulate_gpus = 1\n')
     blank.up()
     return blank
@@ -64,7 +64,7 @@ def test_a_runners_job_is_adopted_or_else_killed(owner):
     with Site() as site:
         machine = site.add_machine("server")
         admin = machine.root if owner == "root" else machine.add_account(owner)
-        witnesses = admin.env[FOLDER_VARIABLE] = f"{admin.home}/witnesses"
+        witnesses = admin.env[WITNESS_VARIABLE] = f"{admin.home}/witnesses"
         admin.ok("up", "--emulate-gpus", 1)
         alice = machine.add_account("alice")
         account = ("--account", "alice") if owner == "root" else ()

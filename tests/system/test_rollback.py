@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+pytestmark = [pytest.mark.system, pytest.mark.timeout(300)]
+
 OWN_HOST = '[[host]]\nname = "own"\nemulate_gpus = 1\nbeacon = "0.2s"\n'
 
 
@@ -22,7 +24,6 @@ def put_back(head, copy):
     assert "its journal had been replaced by an older copy" in head.up().stderr
 
 
-@pytest.mark.timeout(300)
 def test_a_head_with_a_joined_host_learns_what_ran_and_keeps_a_revocation(lab):
     lab.start()
     head, ann = lab.head, lab.user("ann")
@@ -57,7 +58,6 @@ def test_a_head_with_a_joined_host_learns_what_ran_and_keeps_a_revocation(lab):
     assert [path.name for path in (head.work / "fetched").iterdir()] == ["new"]
 
 
-@pytest.mark.timeout(300)
 def test_a_head_whose_only_host_is_its_own_holds_what_may_have_run(lab):
     lab.start(OWN_HOST)
     head = lab.head

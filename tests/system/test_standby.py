@@ -4,6 +4,8 @@ import json
 import os
 import time
 
+import pytest
+
 from gpubus.cluster.doctor import head as doctor
 from gpubus.home.files import write_record
 from gpubus.home.paths import Home
@@ -11,6 +13,8 @@ from gpubus.home.standby import Freshness, StandbyFolder
 from gpubus.runtime.database import reading
 from gpubus.runtime.head_copy.layout import check_copy, packs_folder
 from support.waiting import until
+
+pytestmark = [pytest.mark.system, pytest.mark.timeout(300)]
 
 
 def jobs_in_the_copy(folder):

@@ -8,6 +8,8 @@ from gpubus.home.network import credentials, has_joined
 from gpubus.home.standby import StandbyFolder
 from support.waiting import until
 
+pytestmark = [pytest.mark.system, pytest.mark.timeout(300)]
+
 HEAD = """
 [[host]]
 name = "old"
@@ -31,7 +33,6 @@ def host_states(machine):
     return {host["name"]: host["state"] for host in machine.json("hosts")}
 
 
-@pytest.mark.timeout(300)
 def test_a_member_that_missed_the_standby_is_told_and_a_revoked_head_hears_that_it_is_none(lab):
     lab.start(HEAD)
     head, box, ann = lab.head, lab.host("box"), lab.user("ann")
@@ -50,7 +51,6 @@ def test_a_member_that_missed_the_standby_is_told_and_a_revoked_head_hears_that_
     assert head.wait(in_a_job_of(head, "old"))["state"] == "succeeded"
 
 
-@pytest.mark.timeout(300)
 def test_a_head_that_was_only_cut_off_is_fenced_and_hosts_behind_its_router_follow(lab):
     lab.start(HEAD + '[[router]]\nname = "router0"\nvlans = [10, 20]\n')
     head, box = lab.head, lab.host("box")

@@ -20,9 +20,8 @@ from pathlib import Path
 import gpubus
 from gpubus.home.files import read_record
 from gpubus.home.network import Network
-from gpubus.home.paths import Home
+from gpubus.home.paths import Home, witness_folder
 from gpubus.home.settings import HostSettings
-from gpubus.home.witness import witness_folder
 from gpubus.messages.frames import LeaseGrant
 from gpubus.model.errors import GpubusError
 from gpubus.model.job_variables import CONFINE_VARIABLE

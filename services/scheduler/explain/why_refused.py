@@ -1,7 +1,6 @@
 """Sentences that say why a job is refused: no known host could run it, or its user may not."""
 
 from collections.abc import Collection
-from difflib import get_close_matches
 from typing import NamedTuple
 
 from gpubus.messages import levels
@@ -86,7 +85,9 @@ def _is_a_host(name: str, state: ClusterState) -> bool:
 
 
 def _why_not_excluded(name: str, state: ClusterState) -> str:
-    nearest = get_close_matches(name[:100], state.hosts, n=1)
+    import difflib
+
+    nearest = difflib.get_close_matches(name[:100], state.hosts, n=1)
     hint = f"Did you mean {nearest[0]}?" if nearest else "`gpubus hosts` lists them."
     return (
         f"--exclude: there is no host named {printable(name[:100])}. {hint}\n"

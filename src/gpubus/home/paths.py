@@ -8,6 +8,8 @@ from gpubus.home.machine import network_file_system
 from gpubus.model.errors import GpubusError
 from gpubus.model.job_scripts import FOLDER_VARIABLE
 
+WITNESS_VARIABLE = "GPUBUS_WITNESS_DIR"
+
 JOB_KEY_FILE = "job.key"
 
 
@@ -148,6 +150,11 @@ class Home(NamedTuple):
         """Return the variables under which a child process finds this same home."""
         named = {"GPUBUS_HOME": str(self.state)} if self.state == self.identity else {}
         return {**os.environ, **named}
+
+
+def witness_folder() -> Path:
+    """Return the folder, outside every home, of the files that `witness.py` describes."""
+    return Path(os.environ.get(WITNESS_VARIABLE) or f"/var/tmp/gpubus-witnesses-{os.getuid()}")
 
 
 def make_private(folder: Path) -> Path:

@@ -14,18 +14,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from gpubus.home.paths import owned_folder
+from gpubus.home.paths import owned_folder, witness_folder
 from gpubus.messages.records import Record, pack, unpack
 from gpubus.model.errors import GpubusError
 
 R = TypeVar("R", bound=Record)
-FOLDER_VARIABLE = "GPUBUS_WITNESS_DIR"
 WITNESS_FORMAT = 1
 _HEADER = struct.Struct("!II")  # The record's length, and its CRC-32, which exposes a torn write.
-
-
-def witness_folder() -> Path:
-    return Path(os.environ.get(FOLDER_VARIABLE) or f"/var/tmp/gpubus-witnesses-{os.getuid()}")
 
 
 class Witness(Generic[R]):
@@ -63,9 +58,8 @@ class Witness(Generic[R]):
         if self._fd is not None:
             packed = pack(record)
             data = _HEADER.pack(len(packed), zlib.crc32(packed)) + packed
-            with suppress(
-                OSError
-            ):  # Zeros cover the rest of the last record, which may be private.
+            with suppress(OSError):
+                # Zeros cover the rest of the last record, which may be private.
                 os.pwrite(self._fd, data.ljust(self._used_bytes, b"\0"), 0)
                 self._used_bytes = len(data)
 

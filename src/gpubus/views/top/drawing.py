@@ -19,7 +19,7 @@ from gpubus.views.rows import (
     percent,
     row_of,
 )
-from gpubus.views.top.state import PANES, Log, Pane, State, items_of
+from gpubus.views.top.state import Log, Pane, State, items_of
 
 KEYS = "↑↓ choose   Tab next list   Enter log   c cancel   q quit"
 LOG_KEYS = "↑↓ scroll   e stdout/stderr   c cancel   q back"
@@ -27,6 +27,7 @@ BAR_CELLS = 8
 MIN_WIDTH_FOR_BARS = 110
 MIN_WIDTH_FOR_ALL_TIMES = 100
 MAX_NAME_WIDTH = 24
+_LINES_ABOVE_ROWS = 3  # A pane's gap, title and header.
 _HEADERS: dict[Pane, Sequence[str]] = {
     "hosts": HOST_HEADER,
     "gpus": ("gpu", "model", "memory", "util", "use"),
@@ -87,17 +88,24 @@ def _log(log: Log, height: int) -> list[Text]:
 def _panes(state: State, width: int, height: int) -> list[Text]:
     if not state.board.is_loaded():
         return [Text("Asking the scheduler…", "dim")]
-    heights = _share_out_rows(state, height - 3 * len(PANES))  # Less a gap, a title and a header.
-    return [line for pane in _HEADERS for line in _pane(state, pane, width, heights[pane])]
+    heights = _share_out_rows(state, height)
+    shown = [pane for pane in _HEADERS if pane in heights]
+    return [line for pane in shown for line in _pane(state, pane, width, heights[pane])]
 
 
-def _share_out_rows(state: State, spare: int) -> dict[Pane, int]:
-    """Deal rows to the panes that want more. The GPUs and the focused pane get an extra turn."""
-    wanted = {pane: max(len(items_of(state.board, pane)), 1) for pane in PANES}
-    heights = dict.fromkeys(PANES, 0)
+def _share_out_rows(state: State, height: int) -> dict[Pane, int]:
+    """Deal rows to the panes that want more. The GPUs and the focused pane get an extra turn.
+
+    A short screen has only the panes that can each have a row, and always the focused one.
+    """
     turns: list[Pane] = [state.pane, "queue", "gpus", "ended", "gpus", "hosts"]
-    for pane in turns * max(spare, 0):
-        if spare and heights[pane] < wanted[pane]:
+    most_panes = max(height // (_LINES_ABOVE_ROWS + 1), 1)
+    panes = list(dict.fromkeys(turns))[:most_panes]
+    wanted = {pane: max(len(items_of(state.board, pane)), 1) for pane in panes}
+    heights = dict.fromkeys(panes, 1)
+    spare = max(height - (_LINES_ABOVE_ROWS + 1) * len(panes), 0)
+    for pane in turns * spare:
+        if spare and pane in heights and heights[pane] < wanted[pane]:
             heights[pane] += 1
             spare -= 1
     return heights

@@ -65,7 +65,7 @@ def test_an_unsupported_query_is_unknown_and_its_card_stays_usable(blank, driver
         driver.card().unsupport(*queries)
     blank.up()
     unknown = [[key for key, value in gpu.items() if value is None] for gpu in gpus(blank)]
-    assert unknown == [[*fields, "blocked"] for fields in lacking.values()]
+    assert unknown == [[*fields, "blocked", "reason"] for fields in lacking.values()]
     assert blank.ok("run", "--gpus", 8, *SHOW_DEVICES).stdout.split()[1] == b"0,1,2,3,4,5,6,7"
     assert b"None" not in blank.ok("hosts").stdout
 

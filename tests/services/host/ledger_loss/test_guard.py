@@ -10,8 +10,7 @@ from contextlib import closing
 import pytest
 
 from gpubus.home.machine import boot_id
-from gpubus.home.paths import make_private
-from gpubus.home.witness import FOLDER_VARIABLE
+from gpubus.home.paths import WITNESS_VARIABLE, make_private
 from gpubus.messages import frames
 from gpubus.messages.recovery import AskHistory, History, KeepMark, Sealed
 from gpubus.messages.specs import JobSpec
@@ -145,7 +144,7 @@ class Daemon:
 
 @pytest.fixture
 async def daemon(tmp_path, monkeypatch):
-    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path / "witnesses"))
+    monkeypatch.setenv(WITNESS_VARIABLE, str(tmp_path / "witnesses"))
     daemon = Daemon(tmp_path)
     yield daemon
     (tmp_path / "go").touch()

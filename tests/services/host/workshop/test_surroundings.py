@@ -80,6 +80,7 @@ def test_nothing_that_was_set_for_a_gangs_rank_reaches_the_job_that_it_submits(s
     parent = ("run", "--nodes", 1, "--gpus", 2, "--cpus", 2, "--array", 7, "--env", "MINE=1", "--")
     direct = json.loads(shared.ok(*child, env={"MINE": "1"}).stdout)
     nested = json.loads(shared.ok(*parent, *GPUBUS, *child).stdout.removeprefix(b"[7] "))
+    del direct["GPUBUS_WITNESS_DIR"]  # The tests set it, and a job hands on no variable of ours.
     assert nested.keys() == direct.keys()
     of_each_job = {"JOB_ID", "LEASE", "LEASE_FOLDER", "METRICS"}
     differing = {name.removeprefix("GPUBUS_") for name in direct if nested[name] != direct[name]}
