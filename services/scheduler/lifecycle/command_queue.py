@@ -30,7 +30,7 @@ from gpubus.services.scheduler.state import audit
 from gpubus.services.scheduler.state.cluster import ClusterState
 from gpubus.services.scheduler.state.selection import unfinished
 
-SLICE_JOBS = 500
+SLICE_JOBS = 250
 SLICE_BYTES = 4 * 2**20  # A slice of jobs with long commands has fewer of them.
 
 

@@ -10,7 +10,7 @@ from gpubus.messages.jobs import Selection
 from gpubus.messages.members import BusAddress, Member, Roster
 from gpubus.services.scheduler.journal import audit_table
 from gpubus.services.scheduler.state import audit
-from support.bench import from_user
+from support.bench import bodies, from_user
 
 ALL = Selection(unfinished=True)
 
@@ -91,7 +91,8 @@ def test_a_bulk_command_and_its_resends_are_one_small_entry(bench):
     )
     bench.step(cancel, cancel)
     bench.restart()
-    bench.step(cancel)
+    while not bodies(bench.step(cancel), asking.Cancelled):
+        pass
     (entry,) = entries(bench)
     assert entry.job_count == 600 and entry.subject.endswith(",38,40,...,1200")
 
