@@ -12,7 +12,7 @@ import signal
 import time
 from typing import Literal
 
-from . import cgroups
+from . import cgroups, processes
 from .protocol import LaunchSpec
 
 COUNT_EVERY_S = 5.0
@@ -28,24 +28,25 @@ def own_adjustment() -> int:
     return 0
 
 
-def set_score(pid: int, score: int, own: int) -> bool:
+def set_score(pid: int, score: int, own: int) -> None:
     """Put a process `score` thousandths of the memory ahead of us in the kernel's choice.
 
-    `own` is our own adjustment. Return whether the kernel allowed it.
+    `own` is our own adjustment.
     """
-    return _adjust(pid, min(max(own, 0) + score, _HIGHEST_ADJUSTMENT))
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "wb", 0) as file:
+        file.write(b"%d" % _adjustment_for(score, own))
 
 
-def _adjust(pid: int, adjustment: int) -> bool:
+def _adjustment_for(score: int, own: int) -> int:
+    return min(max(own, 0) + score, _HIGHEST_ADJUSTMENT)
+
+
+def _open_own_adjustment() -> int | None:
     try:
-        fd = os.open(f"/proc/{pid}/oom_score_adj", os.O_WRONLY)
-        try:
-            os.write(fd, b"%d" % adjustment)
-        finally:
-            os.close(fd)
+        with processes.owning_proc_files():
+            return os.open("/proc/self/oom_score_adj", os.O_WRONLY)
     except OSError:
-        return False
-    return True
+        return None
 
 
 class OomGuard:
@@ -53,7 +54,7 @@ class OomGuard:
 
     def __init__(self) -> None:
         self._own_adjustment = own_adjustment()
-        self._has_lent_score = False
+        self._adjustment_fd = _open_own_adjustment()
         self._tree = cgroups.delegated_tree()
         self._cgroup: str | None = None
         self._cgroups_made = 0
@@ -72,14 +73,10 @@ class OomGuard:
             self._count_kills()
         self._earlier_kills = self._kills
         if spec.oom_score:
-            self._has_lent_score = set_score(os.getpid(), spec.oom_score, self._own_adjustment)
+            self._adjust(_adjustment_for(spec.oom_score, self._own_adjustment))
 
-    def after_launch(self, spec: LaunchSpec, pid: int | None) -> None:
-        if self._has_lent_score:
-            self._has_lent_score = False
-            _adjust(os.getpid(), self._own_adjustment)
-        elif spec.oom_score and pid:  # A keeper that was root's may not write its own files.
-            set_score(pid, spec.oom_score, self._own_adjustment)
+    def after_launch(self) -> None:
+        self._adjust(self._own_adjustment)
 
     def keep_counting(self) -> None:
         """Call this every `COUNT_EVERY_S`, so that no old kill is taken to have ended the job."""
@@ -97,6 +94,11 @@ class OomGuard:
         if self._kills <= before:
             return None
         return "own" if self._cgroup or exit_code == 128 + signal.SIGKILL else "nearby"
+
+    def _adjust(self, adjustment: int) -> None:
+        if self._adjustment_fd is not None:
+            with contextlib.suppress(OSError):
+                os.write(self._adjustment_fd, b"%d" % adjustment)
 
     def _count_kills(self) -> None:
         path = f"{self._cgroup}/memory.events" if self._cgroup else "/proc/vmstat"

@@ -6,10 +6,12 @@ import contextlib
 import ctypes
 import os
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 _PR_SET_PDEATHSIG = 1
+_PR_GET_DUMPABLE = 3
+_PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
 _SIGTERM_BIT = 1 << (signal.SIGTERM - 1)
 
@@ -34,6 +36,22 @@ def adopt_orphans() -> None:
 def end_with_parent() -> None:
     """Have the kernel send us SIGTERM when our parent dies, however it dies."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
+
+
+@contextlib.contextmanager
+def owning_proc_files() -> Iterator[None]:
+    """Let this process open its own files in /proc for writing, for the length of the block.
+
+    Those files stay root's in a process that has given up root, such as a root host's runner and
+    the keepers that it forks.
+    """
+    prctl = ctypes.CDLL(None).prctl
+    was_owner = prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) == 1
+    prctl(_PR_SET_DUMPABLE, 1, 0, 0, 0)
+    try:
+        yield
+    finally:
+        prctl(_PR_SET_DUMPABLE, int(was_owner), 0, 0, 0)
 
 
 def find(pid: int) -> Process | None:

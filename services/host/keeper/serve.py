@@ -136,7 +136,7 @@ class Keeper:
             pid = self._launcher.launch(spec, job_out, job_err)
         except OSError as error:
             outcome = _failure_to_start(spec, error)
-        self._oom_guard.after_launch(spec, pid)
+        self._oom_guard.after_launch()
         for fd in (job_out, job_err):
             os.close(fd)
         if pid is not None:

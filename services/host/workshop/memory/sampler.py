@@ -7,7 +7,7 @@ just before the host runs out, and the kernel then looks for a victim in that jo
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from gpubus.messages.outcomes import Outcome, Usage
@@ -32,6 +32,7 @@ REST_PER_WORK = 30  # With very many processes, samples slow down and keep to th
 # A cgroup also counts the keeper and the job's page tables, so a ceiling allows for those.
 CEILING_FACTOR = 1.05
 CEILING_EXTRA_BYTES = 32 * 2**20
+LEAST_GAP_BYTES = 32 * 2**20  # A ceiling leaves this much free, in which a keeper can start.
 
 
 @dataclass(slots=True)
@@ -121,21 +122,19 @@ class MemorySampler:
     async def _sample(self, jobs: dict[int, _Job]) -> float:
         """Measure the jobs, and act on the result. Return the CPU time that the measuring took."""
         cost_s = await asyncio.to_thread(self._measure, list(jobs.values()))
-        # This is read before each cgroup's charge, so growth in between can only raise a ceiling.
-        room = machine_limits.memory_room() if self._tree else None
         sizes = []
         for number, job in jobs.items():
             # The keeper of a job that has ended meanwhile may have begun another.
             if number in self._jobs and job.meter and job.meter.used_bytes:
                 self._apply_score(job)
-                if room and job.meter.cgroup and job.reserved_bytes:
-                    _move_ceiling(job, job.meter.cgroup, room)
                 size = JobMemory(
                     number=number,
                     used_bytes=job.meter.used_bytes,
                     largest_process_bytes=job.meter.largest_process_bytes,
                 )
                 sizes.append(size)
+        if self._tree:
+            _move_ceilings(self._jobs[size.number] for size in sizes)
         if sizes:
             self._post(MemorySampled(jobs=tuple(sizes)))
         return cost_s
@@ -159,13 +158,19 @@ class MemorySampler:
             job.scored_pids = set(job.pids)
 
 
-def _move_ceiling(job: _Job, cgroup: str, room: MemoryRoom) -> None:
-    if charge := machine_limits.charge_of(cgroup):
-        ceiling_bytes = _ceiling_bytes(job, room, charge.held_bytes)
-        if ceiling_bytes > charge.total_bytes:  # A lower one would block us, or kill at once.
-            cgroups.set_ceiling(cgroup, ceiling_bytes)
+def _move_ceilings(jobs: Iterable[_Job]) -> None:
+    cgroup_of = ((job, job.meter.cgroup) for job in jobs if job.meter and job.reserved_bytes)
+    charges = [(job, each, machine_limits.charge_of(each)) for job, each in cgroup_of if each]
+    # The room is read last. Otherwise what a job took in between would raise its ceiling.
+    room = machine_limits.memory_room()
+    for job, cgroup, charge in charges:
+        if charge:
+            ceiling_bytes = _ceiling_bytes(job, room, charge.held_bytes)
+            if ceiling_bytes > charge.total_bytes:  # A lower one would block us, or kill at once.
+                cgroups.set_ceiling(cgroup, ceiling_bytes)
 
 
 def _ceiling_bytes(job: _Job, room: MemoryRoom, held_bytes: int) -> int:
     promised_bytes = int(job.reserved_bytes * CEILING_FACTOR) + CEILING_EXTRA_BYTES
-    return max(promised_bytes, held_bytes + room.available_bytes - room.reserve_bytes() // 2)
+    gap_bytes = max(room.reserve_bytes() // 2, LEAST_GAP_BYTES)
+    return max(promised_bytes, held_bytes + room.available_bytes - gap_bytes)
