@@ -277,9 +277,13 @@ class HostDaemon:
             self._workshops.act(action)
 
     def _start_job(self, start: records.StartJob) -> None:
-        """Give the job to its workshop, unless the host has broken since it last looked."""
+        """Give the job to its workshop, unless the host's installation has just been removed.
+
+        An idle keeper would still take the job, whose missing `python` would seem its own fault.
+        """
         number = start.lease.number
-        if problem := self._check_itself().problem:
+        if problem := self_check.problem_with_installation():
+            self._check_itself()
             outcome = Outcome(cause="returned", detail=problem, is_hosts_fault=True)
             self._shell.post(records.JobExited(number=number, outcome=outcome))
         else:
@@ -320,7 +324,7 @@ class HostDaemon:
         self._ledger.reserve.refill()
         self._check_itself()
 
-    def _check_itself(self) -> records.SelfChecked:
+    def _check_itself(self) -> None:
         """Look for what would keep every job from starting, and tell the core of any change."""
         folder = self._pool.folder
         is_full = any(map(self_check.is_full, self._job_folders))
@@ -333,7 +337,6 @@ class HostDaemon:
         if check != self._last_check:
             self._last_check = check
             self._shell.post(check)
-        return check
 
     def _report_lost_ledger(self, process: Process) -> None:
         """Log what has happened to the ledger, and tell the core of the jobs that it lacks."""

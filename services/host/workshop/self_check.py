@@ -23,11 +23,18 @@ def is_full(folder: Path) -> bool:
     return lacks_files or disk.f_bavail * disk.f_frsize < LEAST_FREE_BYTES
 
 
-def problem_with(folder: Path) -> str | None:
-    """Return why the daemon's workshop in this folder can start no job, a full disk aside."""
+def problem_with_installation() -> str | None:
+    """Return what is missing of the Python and the code that keepers are started from."""
     for path in (sys.executable, BOOT_SCRIPT):
         if not os.access(path, os.F_OK):
             return f"the installation of gpubus that it runs from has lost {_shown(path)}"
+    return None
+
+
+def problem_with(folder: Path) -> str | None:
+    """Return why the daemon's workshop in this folder can start no job, a full disk aside."""
+    if problem := problem_with_installation():
+        return problem
     for path in (str(folder), *(f"{folder}/{name}" for name in _NEEDED_FOLDERS)):
         if not os.access(f"{path}/.", os.W_OK) and os.access(path, os.F_OK):
             return f"it cannot write in its folder {_shown(path)}"
