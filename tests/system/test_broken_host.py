@@ -1,5 +1,6 @@
-"""Real hosts with an unwritable folder, a removed installation, or a disk that a job has filled."""
+"""Real hosts that are broken: an unwritable folder, a lost Python, a full disk, a moved home."""
 
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -109,3 +110,21 @@ def test_a_job_that_fills_the_disk_ends_and_prune_frees_the_space(small):
     assert small.wait(stubborn)[0]["state"] == "cancelled"
     small.ok("prune", "--unfetched")
     runs_on(small, "box")
+
+
+def test_the_in_place_job_of_a_head_that_has_moved_says_why_it_waits(site):
+    old, new = (site.add_machine(name).add_account("lab") for name in ("old", "new"))
+    old.ok("up", "--emulate-gpus", 1)
+    blocker = old.submit("--", "sleep", 600)
+    job_id = old.submit("--", "true")
+    old.ok("hold", job_id)
+    old.ok("cancel", blocker)
+    old.wait(blocker)
+    old.ok("down")
+    folders = [old.machine.path(f"{old.home}/{name}") for name in (".local", ".config")]
+    subprocess.run(["cp", "-a", *folders, new.machine.path(new.home)], check=True)
+
+    new.ok("up")
+    new.ok("release", job_id)
+    new.until_reason(job_id, "it runs in place, and no host")
+    assert new.ok("run", "--", "echo", "fine") == "fine\n"
