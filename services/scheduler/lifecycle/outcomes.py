@@ -138,7 +138,8 @@ def _end_attempt(state: ClusterState, job: Job, at_s: float, now_s: float) -> Ef
         outcome = fatal.outcome
         job = job._replace(outcome=outcome, blamed=fatal.rank)
     if _was_stopped_by_a_lost_history(state, job, outcome):
-        if job.spec.preemptible or job.spec.failover:
+        # An adopted job is no longer preemptible, whatever it was when it was stopped.
+        if job.spec.preemptible or job.spec.failover or job.lacks_environment:
             return hold_as_stopped(state, job, at_s, now_s)
         job = job._replace(cancelled_by=CANCELLER)
     ending = _ending(job, outcome)

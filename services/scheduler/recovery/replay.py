@@ -14,6 +14,7 @@ from gpubus.messages.jobs import Job, Lease
 from gpubus.messages.outcomes import Outcome
 from gpubus.messages.recovery import PastLease
 from gpubus.model.effects import Effects
+from gpubus.services.scheduler.lifecycle import elastic
 from gpubus.services.scheduler.lifecycle.beacons import end_as_reported
 from gpubus.services.scheduler.lifecycle.outcomes import hold_as_stopped
 from gpubus.services.scheduler.recovery.claims import may_have_run
@@ -103,18 +104,23 @@ class Replay:
         if job.is_gathering() or (job.term_s and not job.started_at):
             # Such a lease is also stopped when its job goes back in the queue.
             ends = [_as_never_started(end) for end in ends]
-        outcomes = [end.outcome for end in ends if not end.lease.is_rendezvous]
+        effects = Effects()
+        if given_back := _ranks_given_back(job, ends):
+            effects += elastic.give_back(state, job, given_back, now_s)
+            job = state.jobs[job.id]
+        staying = [end for end in ends if end.lease not in given_back]
+        outcomes = [end.outcome for end in staying if not end.lease.is_rendezvous]
         failures = [outcome for outcome in outcomes if not outcome.is_success()]
         stops = [outcome for outcome in failures if outcome.cause == "cancelled"]
         is_over = not set(job.open_ranks()).difference(end.lease for end in ends)
         gave_ranks_back = bool(job.elastic) and len(failures) < len(outcomes)
-        effects = Effects()
         if stops and is_over and not job.must_stop() and not gave_ranks_back:
             if job.spec.preemptible or job.spec.failover:
-                return self._hold_as_stopped(job, ends)
+                effects += self._hold_as_stopped(job, ends)
+                return effects
             if len(stops) == len(failures):
                 effects += state.update(job._replace(cancelled_by=CANCELLER))
-        for end in sorted(ends, key=_cause_before_effect):
+        for end in sorted(ends, key=lambda end: (end in staying, _cause_before_effect(end))):
             held = state.hosts[end.lease.host].leases.get(end.lease.number)
             if held and held.job_id == job.id:
                 job = state.jobs[job.id]
@@ -143,6 +149,21 @@ class Replay:
         if job.elastic and (job.lacks_environment or lacks_its_port):  # A new rank needs both.
             job = job._replace(elastic=job.elastic._replace(grow_at=now_s + NEVER_S))
         return state.amend(job) if job != state.jobs[job.id] else Effects()
+
+
+def _ranks_given_back(job: Job, ends: list[_End]) -> list[Lease]:
+    """Return the spare ranks of an elastic gang that were stopped while another rank went on."""
+    if not job.elastic or job.must_stop():
+        return []
+    ranks = [end for end in ends if not end.lease.is_rendezvous]
+    own_ends_s = [end.at_s for end in ranks if end.outcome.cause != "cancelled"]
+    went_on_until_s = inf if job.elastic.succeeded else max(own_ends_s, default=-inf)
+    spare = job.leases[job.spec.nodes :]
+    return [
+        end.lease
+        for end in ranks
+        if end.outcome.cause == "cancelled" and end.lease in spare and end.at_s < went_on_until_s
+    ]
 
 
 def _cause_before_effect(end: _End) -> tuple[bool, bool, float]:

@@ -5,6 +5,7 @@ import pytest
 from gpubus.messages import asking, frames
 from gpubus.messages.members import SCHEDULER
 from gpubus.messages.recovery import AskHistory, KeepMark
+from gpubus.services.host.records import JobExited
 from gpubus.services.scheduler.journal.sqlite import Journal
 from gpubus.sim.ledger import MemoryLedger
 from support.bench import FAILURE, STOPPED
@@ -346,3 +347,17 @@ def test_a_cancelled_job_that_had_yet_to_start_does_not_go_back_in_the_queue(hea
     head.ask(asking.CancelJobs(selection=only(job_id)))
     bring_back(head, away)
     assert head.states(job_id) == ["cancelled"]
+
+
+def test_a_rank_that_was_given_back_does_not_cancel_a_gang_that_went_on_to_fail(head):
+    head.add_host("away")
+    backup = head.journal.copy()
+    gang = head.submit(gang="ranks", max_nodes=2)
+    head.run(2)
+    first, spare = (head.hosts[lease.host] for lease in head.show(gang).leases)
+    head.end(head.submit(host=spare.name))
+    head.post(first.name, JobExited(number=head.show(gang).leases[0].number, outcome=FAILURE))
+    head.run(2)
+    assert head.states(gang) == ["failed"]
+    head.roll_back(backup)
+    assert head.states(gang) == ["failed"]
