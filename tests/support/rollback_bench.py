@@ -31,6 +31,7 @@ class BenchHost:
     def __init__(self, name, gpus, *, is_old=False):
         self.name = name
         self.is_cut_off = False
+        self.is_ready = True  # Its ranks reach their gangs' ports.
         self.inventory = inventory(gpus, machine=name)
         if is_old:
             self.inventory = self.inventory._replace(level=LEVEL_OF_0_3)
@@ -133,7 +134,7 @@ class RollbackBench:
 
     def _act(self, host, action):
         match action:
-            case records.StartJob(lease=lease) if lease.gang:
+            case records.StartJob(lease=lease) if lease.gang and host.is_ready:
                 return records.RankReady(number=lease.number, port=7000)
             case records.StartJob(lease=lease) if lease.is_gated():
                 return None

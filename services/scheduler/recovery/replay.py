@@ -17,7 +17,7 @@ from gpubus.model.effects import Effects
 from gpubus.services.scheduler.lifecycle import elastic
 from gpubus.services.scheduler.lifecycle.beacons import end_as_reported
 from gpubus.services.scheduler.lifecycle.outcomes import hold_as_stopped
-from gpubus.services.scheduler.recovery.claims import may_have_run
+from gpubus.services.scheduler.recovery.claims import has_started, may_have_run
 from gpubus.services.scheduler.recovery.histories import HostHistory
 from gpubus.services.scheduler.state.cluster import ClusterState, unstarted
 from gpubus.services.scheduler.state.doubts import CANCELLER
@@ -87,7 +87,8 @@ class Replay:
             held = history.held(lease.number)
             if job.meeting and held and held.port and not job.meeting.port:
                 job = job._replace(meeting=job.meeting._replace(port=held.port))
-            if job.meeting and job.is_gathering() and may_have_run(past):
+            may_have_gone = may_have_run(past) and not self._has_an_unready_founder(job)
+            if job.meeting and job.is_gathering() and (has_started(past) or may_have_gone):
                 effects += state.on_meeting_changed(job, job.meeting._replace(go=True))
                 job = state.jobs[job.id]
             if start := past.start or (past.outcome and past.outcome.start):
@@ -98,6 +99,15 @@ class Replay:
                 job = job._replace(spec=job.spec._replace(time_s=held.time_s))
         effects += state.update(job)
         return effects
+
+    def _has_an_unready_founder(self, job: Job) -> bool:
+        """Whether a rank has yet to reach its gang's port, so that none was ever told to go."""
+        for lease in job.founders():
+            history = self._histories.get(lease.host)
+            held = history.held(lease.number) if history else None
+            if held and not (held.start or held.port):
+                return True
+        return False
 
     def _apply(self, job: Job, ends: list[_End]) -> Effects:
         state, now_s = self._state, self._now_s

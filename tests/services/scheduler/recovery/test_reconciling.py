@@ -5,7 +5,7 @@ import pytest
 from gpubus.messages import asking, frames
 from gpubus.messages.members import SCHEDULER
 from gpubus.messages.recovery import AskHistory, KeepMark
-from gpubus.services.host.records import JobExited
+from gpubus.services.host.records import REBOOTED, JobExited
 from gpubus.services.scheduler.journal.sqlite import Journal
 from gpubus.sim.ledger import MemoryLedger
 from support.bench import FAILURE, STOPPED
@@ -359,5 +359,19 @@ def test_a_rank_that_was_given_back_does_not_cancel_a_gang_that_went_on_to_fail(
     head.post(first.name, JobExited(number=head.show(gang).leases[0].number, outcome=FAILURE))
     head.run(2)
     assert head.states(gang) == ["failed"]
+    reason = head.show(gang).reason
+    head.roll_back(backup)
+    assert (head.states(gang), head.show(gang).reason) == (["failed"], reason)
+
+
+def test_a_rank_that_failed_before_its_gang_was_ready_does_not_let_the_others_start(head):
+    away = head.add_host("away")
+    away.is_ready = False
+    head.drops = lambda send: isinstance(send.body, frames.StopLease)
+    gang = head.submit(gang="nodes", nodes=2)
+    backup = head.journal.copy()
+    box = head.hosts["box"]
+    head.post("box", JobExited(number=min(box.core.leases.running), outcome=REBOOTED))
     head.roll_back(backup)
     assert head.states(gang) == ["failed"]
+    assert not head.show(gang).meeting.go
