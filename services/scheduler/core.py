@@ -86,7 +86,7 @@ class SchedulerCore:
         store_refs = count(first_ref(now_s))
         self._pins = SnapshotPins(state, store_refs)
         self._logistics = Logistics(state, store_refs)
-        self._admission = Admission(state, self._paths, self._pins)
+        self._admission = Admission(state, self._paths, self._pins, ages)
         self._notices = Notices(state)
         self.job_commands = CommandQueue(state, recovered.commands)
         self._answers = Answers(state, self._cycle, self._logistics)

@@ -22,6 +22,7 @@ from gpubus.messages.limits import (
 )
 from gpubus.messages.members import member_of
 from gpubus.messages.specs import JobSpec, pack_env, unpack_env
+from gpubus.model.ages import Ages
 from gpubus.model.effects import Effects, Send, answer
 from gpubus.model.shared_paths import as_shared
 from gpubus.services.scheduler.admission.earlier_jobs import with_earlier_jobs
@@ -51,8 +52,11 @@ class _Pending(NamedTuple):
 class Admission:
     """Judges job requests, and keeps those that are pending."""
 
-    def __init__(self, state: ClusterState, paths: PathChecks, pins: SnapshotPins) -> None:
+    def __init__(
+        self, state: ClusterState, paths: PathChecks, pins: SnapshotPins, ages: Ages
+    ) -> None:
         self._state = state
+        self._ages = ages
         self._paths = paths
         self._pins = pins
         self._pending: dict[tuple[str, str], _Pending] = {}  # By user and key.
@@ -151,7 +155,8 @@ class Admission:
     def _doubt_about_a_resend(self, request: JobRequest, now_s: float) -> Doubt | None:
         """Return a doubt if the history that a rollback lost may have run this request."""
         record = self._state.recovery
-        if record is None or now_s - request.age_s > record.report.noticed_at + IN_FLIGHT_S:
+        age_s = request.age_s + IN_FLIGHT_S
+        if record is None or not self._ages.may_be_recent(record.report.noticed_at, age_s, now_s):
             return None
         return doubt_about_a_resend(record, request.spec)
 

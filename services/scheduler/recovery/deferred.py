@@ -30,9 +30,8 @@ class DeferredFrames:
         key = (frame.src, type(body), frame.ref if frame.role != "host" else number)
         earlier = self._kept.get(key)
         if earlier and earlier.frame.ref and isinstance(body, JobRequest):
-            self._kept[key] = earlier._replace(
-                repeated_s=now_s
-            )  # Its age says more than a resend's.
+            # The first copy stays, since its age says more than a resend's.
+            self._kept[key] = earlier._replace(repeated_s=now_s)
         elif earlier or len(self._kept) < MOST_FRAMES:
             self._kept[key] = _Kept(frame, came_s=now_s, repeated_s=now_s)
 

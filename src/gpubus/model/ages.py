@@ -16,9 +16,8 @@ from math import inf
 JUMP_S = 30.0  # A smaller step of the clock is not taken for a jump.
 MOST_SPANS = 2000
 
-Span = tuple[
-    float, float
-]  # The first and the last reading of a time in which the clock was steady.
+# The first and the last reading of a time in which the clock was steady.
+Span = tuple[float, float]
 
 
 class Ages:
@@ -31,6 +30,10 @@ class Ages:
     def prune_cutoff(self, older_than_s: float, now_s: float) -> float:
         """Return the date up to which to delete, for a user who has asked for that age."""
         return now_s - older_than_s
+
+    def may_be_recent(self, date: float, within_s: float, now_s: float) -> bool:
+        """Whether the clock may have shown this date in the last `within_s` seconds."""
+        return date >= self.prune_cutoff(within_s, now_s)
 
 
 STEADY_CLOCK = Ages()
@@ -70,9 +73,17 @@ class ClockHistory(Ages):
         if not older_than_s:
             has_been_ahead = any(last_at > now_s + JUMP_S for _, last_at in self.spans)
             return inf if has_been_ahead else now_s
-        before_history = self.spans[0][0] - (older_than_s - self._length_s())
-        is_longer = older_than_s > self._length_s()
-        return min(self.earliest(older_than_s), before_history if is_longer else inf)
+        cutoff = self.earliest(older_than_s)
+        before_history_s = older_than_s - self._length_s()
+        if before_history_s > 0:
+            first_reading, _ = self.spans[0]
+            cutoff = min(cutoff, first_reading - before_history_s)
+        return cutoff
+
+    def may_be_recent(self, date: float, within_s: float, now_s: float) -> bool:
+        """Rule out a date in the future too, once the clock that gave it is long put right."""
+        is_late_enough = super().may_be_recent(date, within_s, now_s)
+        return is_late_enough and date <= self.latest(within_s) + JUMP_S
 
     def earliest(self, within_s: float) -> float:
         """Return the lowest reading of the last `within_s` seconds."""

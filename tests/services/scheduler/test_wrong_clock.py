@@ -1,10 +1,14 @@
 """A scheduler that is restarted with its clock a year ahead, and then with the clock put right."""
 
+import pytest
+
 from gpubus.messages import frames, joining
 from gpubus.messages.members import BusAddress, Member, Roster
+from gpubus.messages.recovery import RecoveryReport, Rollback
 from gpubus.model.ages import ClockHistory
 from gpubus.services.scheduler.core import SchedulerCore
 from gpubus.services.scheduler.journal.future_dates import without_future_dates
+from gpubus.services.scheduler.journal.recovery_records import RecoveryRecord
 from support.bench import SchedulerBench, bodies, from_user
 from support.clocks import YEAR_S
 
@@ -87,3 +91,23 @@ def test_a_token_outlasts_a_jump_and_none_is_good_for_a_year(tmp_path):
     bench.reboot(-YEAR_S)
     assert refusals_of(early) == [] and bench.core.state.roster.named("ann")
     assert refusals_of(late) == ["the head's clock has been set back since the token was made"]
+
+
+@pytest.mark.parametrize("jump_s", [0, YEAR_S, -YEAR_S])
+def test_a_resend_is_in_doubt_only_if_it_is_older_than_a_rollback(tmp_path, jump_s):
+    def is_held(age_s):
+        request = bench.request(wait_for_host=True)
+        accepted = bench.answer(request._replace(body=request.body._replace(age_s=age_s)))
+        return bench.show(accepted.job_id).held
+
+    bench = JumpingBench(tmp_path / "journal.db")
+    report = RecoveryReport(
+        rollback=Rollback(cause="restore"), noticed_at=bench.now_s, is_asking=False
+    )
+    bench.journal.commit([RecoveryRecord(report=report, keyless=("old",))])
+    bench.step(after_s=5.0)
+    bench.reboot(jump_s)
+    bench.step(after_s=5.0)
+    assert is_held(age_s=20.0) and not is_held(age_s=2.0)
+    bench.step(after_s=60.0)
+    assert not is_held(age_s=20.0)
