@@ -63,7 +63,8 @@ class Explainer:
         self._starts_at = starts_at
         self._files_waits: dict[Shape, FilesWait | None] = {}
         self._waits: dict[Shape, _Wait] = {}
-        self._kept_slots: dict[tuple[str, Shape], str | None] = {}  # By user and shape.
+        # By the job's user, its shape, and how many ancestors it has.
+        self._kept_slots: dict[tuple[str, Shape, int], str | None] = {}
 
     def describe(self, job: Job) -> Job:
         """Return the job as a user is shown it, with a reason. This record is never stored."""
@@ -178,9 +179,10 @@ class Explainer:
             )
         if not self._has_room(shape):
             return None
-        if (job.user, shape) not in self._kept_slots:
-            self._kept_slots[job.user, shape] = self._why_slot_is_kept(job, shape)
-        return self._kept_slots[job.user, shape]
+        key = (job.user, shape, len(job.ancestors))
+        if key not in self._kept_slots:
+            self._kept_slots[key] = self._why_slot_is_kept(job, shape)
+        return self._kept_slots[key]
 
     def _why_slot_is_kept(self, job: Job, shape: Shape) -> str | None:
         offers = self._pool.best_offers(shape)

@@ -4,7 +4,8 @@ Two of them need no setting, and cost the only user of a cluster nothing:
 
 - A full queue still takes jobs from a user who has few waiting, until it is twice its size.
 - Where there are several users, a host's last free **slot** for a job without a GPU is kept for
-  a user who has no such job on that host.
+  a user who has no such job on that host. A child job may take it, if its parent might otherwise
+  wait for ever.
 
 A notice is never refused, and neither limit on slots applies to it. A job that goes back in the
 queue, as a retry does, was accepted before and is not judged again.
@@ -79,13 +80,18 @@ def without_kept_slots(state: ClusterState, job: Job, offers: Sequence[Offer]) -
 
 
 def _may_take_last_slot(state: ClusterState, job: Job, host: Host) -> bool:
-    """Whether the user has no slot there, or the job could have one by preempting anyway."""
+    """Whether to give the job a host's last free slot, and not keep that for other users."""
     if not state.quotas.has_slot_on(job.user, host.name):
         return True
-    if not state.preemptible:
+    if not job.ancestors and not state.preemptible:  # Neither exception below can apply.
         return False
-    others = (state.jobs[entry.job_id].spec for entry in host.leases.values())
-    return any(s.preemptible and not s.gpus and s.priority < job.spec.priority for s in others)
+    on_the_host = (state.jobs[entry.job_id] for entry in host.leases.values())
+    in_slots = [other for other in on_the_host if not other.spec.gpus]
+    if any(o.spec.preemptible and o.spec.priority < job.spec.priority for o in in_slots):
+        return True  # It could have a slot by preempting anyway.
+    # If the user has only earlier generations there, all of them may be waiting for children.
+    own = (other for other in in_slots if other.user == job.user)
+    return all(len(other.ancestors) < len(job.ancestors) for other in own)
 
 
 def _refusal_of_priority(state: ClusterState, user: str, priority: int) -> Refused | None:

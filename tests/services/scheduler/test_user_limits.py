@@ -104,6 +104,24 @@ def test_no_slot_is_kept_for_nobody_or_on_a_host_that_has_one(new_bench, users, 
     assert bench.running() == sweep[:cpu_jobs]
 
 
+@pytest.mark.parametrize("queue", QUEUE_ORDERS)
+def test_the_kept_slot_does_not_leave_a_parent_waiting_for_its_children(new_bench, queue):
+    def submit_a_child():
+        request = bench.request(gpus=0)
+        return bench.answer(request._replace(body=request.body._replace(parent=parent))).job_id
+
+    bench = with_users(new_bench(queue=queue), "ann", "bob", cpu_jobs=2)
+    parent = bench.submit(gpus=0)
+    first, second = submit_a_child(), submit_a_child()
+    assert bench.running() == [parent, first]
+    bench.done(first)
+    assert bench.running() == [parent, second]
+
+    bench.beacon("box", 1, cpu_jobs=3)
+    submit_a_child()
+    assert bench.running() == [parent, second]  # One running child is enough to make progress.
+
+
 def test_the_kept_slot_does_not_make_a_job_wait_for_one_that_it_could_preempt(new_bench):
     bench = with_users(new_bench(), "ann", "bob")
     bench.sweep(3, gpus=0, preemptible=True, priority=-1)
