@@ -28,6 +28,7 @@ from gpubus.services.scheduler.journal.command_records import KEPT_COMMANDS, Job
 from gpubus.services.scheduler.lifecycle import job_commands
 from gpubus.services.scheduler.state import audit
 from gpubus.services.scheduler.state.cluster import ClusterState
+from gpubus.services.scheduler.state.notice_specs import is_a_notice
 from gpubus.services.scheduler.state.selection import unfinished
 
 SLICE_JOBS = 250
@@ -86,8 +87,9 @@ class CommandQueue:
         request = CancelJobs(selection=Selection(user=user))
         jobs = list(unfinished(state, request.selection))
         effects = Effects()
-        for job in (job for job in jobs if job.state != "queued"):
-            effects += state.cancel(job, member_of(revocation.src), now_s)
+        for job in jobs:
+            if job.state != "queued":
+                effects += state.cancel(job, member_of(revocation.src), now_s)
         unanswered = revocation._replace(ref=0, body=request)
         effects += self._begin(unanswered, request, jobs, now_s)
         return effects
@@ -164,7 +166,10 @@ class CommandQueue:
         return job_ids[bisect_left(job_ids, plan.low_id) : bisect_left(job_ids, plan.high_id + 1)]
 
     def _must_follow_the_line(self, task: _Task) -> bool:
-        """Whether an earlier command would overwrite this one's work. None undoes a cancel."""
+        """Whether an earlier command has yet to reach one of these jobs, and would undo this one.
+
+        A cancel never has to wait for that reason, since no command can undo it.
+        """
         if task.plan.cancel:
             return False
         return any(earlier.includes(job_id) for earlier in self._line for job_id in task.job_ids)
@@ -207,13 +212,20 @@ class CommandQueue:
 
     def _late_children(self, plan: Plan) -> list[Job]:
         """Return the selected jobs that a cancel's own jobs have submitted while it went on."""
-        state = self._state
-        children = []
-        for job in unfinished(state, plan.request().selection, after_id=plan.last_job_id):
-            parents = self._unfinished_among(job.ancestors)
-            if any(_is_cancelled_by(plan, parent) for parent in parents):
-                children.append(job)
-        return children
+        newer = unfinished(self._state, plan.request().selection, after_id=plan.last_job_id)
+        children = [job for job in newer if job.ancestors and not is_a_notice(job.spec)]
+        ancestors = {job_id for job in children for job_id in job.ancestors}
+        cancelled = {job_id for job_id in ancestors if self._is_cancelled_by(plan, job_id)}
+        return [job for job in children if cancelled.intersection(job.ancestors)]
+
+    def _is_cancelled_by(self, plan: Plan, job_id: int) -> bool:
+        """Whether a job is one of the cancel's own. It may have stopped in an earlier slice."""
+        job = self._state.job(job_id)
+        if job is None or job_id > plan.last_job_id:
+            return False
+        has_ended_by_itself = job.finished_at is not None and not job.cancelled_by
+        selection = plan.request().selection._replace(unfinished=False)
+        return selection.matches(job) and not has_ended_by_itself
 
     def _abandon(self, task: _Task) -> Effects:
         """End a release from before a rollback. It would start jobs that may have run since."""
@@ -244,9 +256,9 @@ class CommandQueue:
     def _remember(self, command: JobCommand) -> None:
         self._known[command.digest] = command
         if len(self._known) > KEPT_COMMANDS:
-            oldest_over = next((each for each in self._known.values() if not each.plan), None)
-            if oldest_over:
-                del self._known[oldest_over.digest]
+            finished = (each for each in self._known.values() if each.plan is None)
+            if oldest := next(finished, None):
+                del self._known[oldest.digest]
 
     def _unfinished_among(self, job_ids: Sequence[int]) -> list[Job]:
         jobs = self._state.jobs
@@ -254,10 +266,6 @@ class CommandQueue:
 
     def _rolled_back_at(self) -> float | None:
         return self._state.recovery.report.noticed_at if self._state.recovery else None
-
-
-def _is_cancelled_by(plan: Plan, job: Job) -> bool:
-    return job.id <= plan.last_job_id and plan.request().selection.matches(job)
 
 
 def _digest_of(frame: Frame) -> bytes:

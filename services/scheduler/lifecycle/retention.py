@@ -89,7 +89,8 @@ class Retention:
         )
         count = self._state.archive.count(pruning)
         task.jobs += count
-        effects = Effects(persist=[pruning] if count or (is_last and task.jobs) else [])
+        # The last slice also clears up after any earlier prune that a restart has cut short.
+        effects = Effects(persist=[pruning] if count or is_last else [])
         if is_last:
             del self._prunes[key]
             effects += answer(task.frame, Pruned(jobs=task.jobs))

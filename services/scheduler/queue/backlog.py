@@ -132,9 +132,11 @@ class Backlog:
         return changes
 
     def restore_doom(self, job: Job, why: str) -> None:
-        """Doom a job that has just been added, as an earlier run of the scheduler had."""
-        self._leave_its_place(job)
-        self._doomed[job.id] = why
+        """Doom the gate of a job that is about to be added, as an earlier run of the scheduler had.
+
+        The doom is the gate's, and not only the job's, since later jobs will share that gate.
+        """
+        self.dependencies.gate_of(job.spec).doom = why
         self._has_saved_dooms = True
 
     def pop_doomed(self) -> tuple[int, str] | None:

@@ -151,12 +151,11 @@ class ClusterState:
             self._add_host(host)
         for job in recovered.recent:
             self.predictor.learn(job)
+        dooms = {job_id: doom.why for doom in recovered.dooms for job_id in doom.job_ids}
         for job in recovered.unfinished:
+            if job.id in dooms:
+                self.backlog.restore_doom(job, dooms[job.id])
             self.add_job(job, now_s)
-        for doom in recovered.dooms:
-            for job in filter(None, map(self._jobs.get, doom.job_ids)):
-                if job.state == "queued":
-                    self.backlog.restore_doom(job, doom.why)
         for host in list(self._hosts.values()):
             self.retire_if_forgotten(host)
         self.backlog.top_up_sweeps()

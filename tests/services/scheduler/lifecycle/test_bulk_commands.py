@@ -195,6 +195,42 @@ def test_a_cancel_takes_the_children_that_its_jobs_submit_meanwhile(bench):
     assert bench.show(child).state == "cancelled"
 
 
+def test_a_cancel_takes_the_child_of_a_job_that_has_stopped_before_the_last_slice(bench):
+    bench.sweep(9, host="absent", wait_for_host=True)
+    parent = bench.submit()
+    bench.sweep(SLICE)
+    bench.step(from_user(CancelJobs(selection=ANNS._replace(unfinished=True))))
+    request = bench.request(host="absent", wait_for_host=True)
+    child = bench.answer(request._replace(body=request.body._replace(parent=parent))).job_id
+    bench.done(parent, STOPPED)
+    finish(bench)
+    assert bench.show(child).state == "cancelled"
+
+
+def test_a_cancel_spares_the_notice_of_a_child_that_it_has_stopped(bench):
+    bench.beacon("other", 1, cpu_jobs=1)
+    parent = bench.submit()
+    bench.sweep(9, host="absent", wait_for_host=True)
+    request = bench.request(notify=True)
+    child = bench.answer(request._replace(body=request.body._replace(parent=parent))).job_id
+    bench.step(from_user(CANCEL))
+    bench.done(child, STOPPED)
+    finish(bench)
+    notice = bench.show(child + 1)
+    assert (notice.spec.name, notice.cancelled_by) == (f"notify-{child}", None)
+
+
+def test_a_job_that_comes_after_a_restart_amid_the_failures_does_not_start_either(bench):
+    bench.submit()
+    bench.sweep(10, after=((1, 1),))
+    bench.done(1, FAILURE)
+    bench.restart()
+    bench.beacon("box")
+    late = bench.submit(after=((1, 1),))
+    finish(bench)
+    assert bench.show(late).state == "failed"
+
+
 @pytest.mark.parametrize("restarts", [False, True])
 def test_a_failure_fails_many_dependants_in_slices_and_none_of_them_starts(bench, restarts):
     bench.submit()
@@ -250,6 +286,20 @@ def test_a_prune_goes_in_slices_and_its_resend_is_not_another(bench, monkeypatch
     assert len(list(bench.journal.finished(ANNS, 0))) == 9
     assert bodies(finish(bench), Pruned) == [Pruned(jobs=10)]
     assert not list(bench.journal.finished(ANNS, 0))
+    assert not any(b"SECRET" in path.read_bytes() for path in tmp_path.glob("journal.db*"))
+
+
+def test_a_prune_that_a_restart_cuts_short_erases_the_rest_when_resent(
+    bench, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(retention, "SLICE_IDS", SLICE)
+    bench.cancel(bench.submit(env=b"SECRET=1", wait_for_host=True, host="absent"))
+    bench.sweep(10, "bob")
+    prune = from_user(Prune(user="ann", older_than_s=0, history=True))
+    bench.step(prune)
+    bench.restart()
+    bench.step(prune)
+    assert bodies(finish(bench), Pruned)
     assert not any(b"SECRET" in path.read_bytes() for path in tmp_path.glob("journal.db*"))
 
 
