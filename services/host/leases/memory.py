@@ -117,7 +117,8 @@ class MemoryMonitor:
         reported_bytes = outcome.usage.peak_memory_bytes if outcome.usage else None
         peak_bytes = max(self._peaks.pop(lease.number, 0), reported_bytes or 0)
         usage = _with_peak(gpu_usage, lease, peak_bytes)
-        if lease.verdict and lease.verdict.took_too_much_memory:
+        # A job can end by itself before the stop reaches it. Its success then stands.
+        if lease.verdict and lease.verdict.took_too_much_memory and not outcome.is_success():
             detail = f"{_STOPPED}, and {_overuse_and_advice(lease, peak_bytes)}"
             outcome = outcome._replace(detail=detail, took_too_much_memory=True)
         elif outcome.oom_kill and outcome.cause == "exited":

@@ -25,7 +25,7 @@ def final_outcome(lease: LeaseRecord, outcome: Outcome, boot: str, closing: bool
     """Return the outcome to report. `boot` and `closing` describe the host as it is now."""
     verdict = lease.verdict
     if verdict and verdict.took_too_much_memory:  # The detail has the job's final peak already.
-        return outcome._replace(cause=verdict.cause)
+        return outcome if outcome.is_success() else outcome._replace(cause=verdict.cause)
     if verdict and (verdict.cause == "fault" or outcome.cause == "cancelled"):
         return outcome._replace(cause=verdict.cause, detail=verdict.detail)
     if outcome.cause == "time_limit" and _ended_before_new_limit(lease, outcome):

@@ -200,3 +200,13 @@ def test_a_kill_that_may_have_been_anothers_is_blamed_only_on_an_offender(box):
     failed = Outcome(cause="exited", exit_code=1, oom_kill="nearby")
     assert box.end(1, failed, peak=300).detail is None
     assert box.end(2, failed, peak=300).took_too_much_memory
+
+
+def test_a_job_that_had_succeeded_before_it_could_be_stopped_keeps_its_success(box):
+    box.start(100, 800)
+    box.sees({1: 200, 2: 100}, available=700)
+    # Job 1 has exited, but the core hears of that only once its outputs have been counted.
+    assert stopped(box.sees({2: 790}, available=40)) == {1}
+    outcome = box.end(1)
+    assert outcome.is_success() and not outcome.took_too_much_memory and not outcome.detail
+    assert "over the 100 MiB" in outcome.usage.warning
