@@ -117,6 +117,8 @@ def _was_stopped_by_a_lost_history(state: ClusterState, job: Job, outcome: Outco
     """Whether the job obeyed a stop that neither this journal nor a closing host has asked for."""
     if not state.recovery or outcome.cause != "cancelled" or job.cancelled_by or job.preempted_for:
         return False
+    if job.submitted_at > state.recovery.report.noticed_at and not job.lacks_environment:
+        return False  # The lost history never knew this job.
     hosts = (state.hosts.get(lease.host) for lease in job.leases)
     return not any(host and host.phase == "closing" for host in hosts)
 

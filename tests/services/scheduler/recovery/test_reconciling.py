@@ -375,3 +375,12 @@ def test_a_rank_that_failed_before_its_gang_was_ready_does_not_let_the_others_st
     head.roll_back(backup)
     assert head.states(gang) == ["failed"]
     assert not head.show(gang).meeting.go
+
+
+@pytest.mark.parametrize("preemptible", [True, False])
+def test_a_rollback_is_not_blamed_for_stopping_a_job_that_was_submitted_after_it(head, preemptible):
+    head.roll_back(head.journal.copy())
+    job_id = head.submit(preemptible=preemptible)
+    head.end(job_id, STOPPED)
+    assert head.states(job_id) == ["cancelled"]
+    assert head.show(job_id).reason.startswith("cancelled by its host")
