@@ -23,7 +23,7 @@ from gpubus.messages.specs import JobSpec, Ranges
 class Rollback(Record, frozen=True, kw_only=True):
     """Why a journal is an older copy. Whoever puts one in place writes this beside it first."""
 
-    cause: Literal["restore", "takeover", "salvage", "copied back"]
+    cause: Literal["restore", "takeover", "salvage", "new journal", "copied back"]
     copied_at: Finite | None = None  # When the copy was made, if that is known.
 
 

@@ -36,6 +36,7 @@ def test_settings_as_editors_save_them(tmp_path, saved):
         ('[host]\nname = "box"', r"\[\[host\]\]"),
         ("[[host]]\nvlan = 10", "number 1: name is missing"),
         ('[[host]]\nname = "a.b"', "not a name"),
+        ('[[host]]\nname = "a"\ntrusted_users = ["ann, bob"]', "'ann, bob' is not a name"),
         ('[[host]]\nname = "a"\nbeacon = 1s', "line 3"),
         ('[[router]]\nname = "r"\nvlans = [10, 10]', "different VLANs"),
         ('[[scheduler.user]]\nname = "a"\n' * 2, "line 4, .* number 2: 'a' is given twice"),

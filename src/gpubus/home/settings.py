@@ -227,7 +227,7 @@ class HostSettings:
     confine_read: Paths = ()
     confine_write: Paths = ()
     confine_hide: Paths = ()
-    trusted_users: Annotated[tuple[str, ...], list_of(_user)] = ()
+    trusted_users: Annotated[tuple[str, ...], list_of(node_name)] = ()
     cache_limit: Size = 10 * 2**30
     keep_fetched: Retention = 7 * 86400.0
     keep_logs: Retention = inf

@@ -8,6 +8,7 @@ _CAUSES = {
     "restore": "The head was restored from a backup.",
     "takeover": "The head was taken over from the standby's copy.",
     "salvage": "The head's journal was salvaged.",
+    "new journal": "The head's journal was lost, and an empty one took its place.",
     "copied back": "The head found that its journal had been replaced by an older copy.",
 }
 
@@ -27,7 +28,7 @@ def recovery_lines(report: RecoveryReport) -> list[str]:
         f"and {report.ended:,} that had ended."
     )
     if report.lost:
-        fact = f"Lost: at least {counted(report.lost, 'job')} submitted since the copy was made."
+        fact = f"Lost: at least {counted(report.lost, 'job')} that no host has told of."
         if report.unreached:
             hosts = some_of(report.unreached)
             lines.append(f"{fact} One that ran on {hosts} comes back with its host.")

@@ -92,5 +92,6 @@ def test_with_no_backup_a_lost_key_can_be_replaced_on_purpose(home):
 def test_a_journal_that_is_replaced_by_an_empty_one_is_a_rollback(home):
     home.journal.write_bytes(b"rubbish")
     assert "queued jobs are lost" in replace_lost_files(home)
-    assert lost_files(home) == [] and home.rollback_notice.exists()
+    assert lost_files(home) == []
+    assert json.loads(home.rollback_notice.read_text())["cause"] == "new journal"
     assert next(home.set_aside.glob("*/scheduler/journal.db")).read_bytes() == b"rubbish"

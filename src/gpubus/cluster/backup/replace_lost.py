@@ -34,7 +34,7 @@ def replace_lost_files(home: Home) -> str:
         if home.journal in lost_paths:
             expect_new_database(draft.journal)
             # An empty journal is the oldest copy of all: the scheduler must ask what has run.
-            write_record(draft.rollback_notice, Rollback(cause="salvage"))
+            write_record(draft.rollback_notice, Rollback(cause="new journal"))
         if home.shelf in lost_paths:
             expect_new_database(draft.shelf)
         for name in (SCHEDULER, STORE):  # Or the draft would get a new database for each.

@@ -286,7 +286,7 @@ def _adapt(draft: Home, home: Home, addresses: dict[int, Address]) -> list[str]:
     notes = list(new_head.warnings)
     if names := [member.name for member in new_head.left_behind]:
         notes.append(
-            f"the old head's own nodes stay on that machine: {', '.join(names)}.\n"
+            f"the old head's own hosts and routers stay on that machine: {', '.join(names)}.\n"
             "If it is gone for good, remove each: gpubus revoke NAME"
         )
     return notes

@@ -159,7 +159,7 @@ def _promote(home: Home, tell: Tell, plan: _Plan, after_epoch: int) -> None:
         tell(warning)
     if names := [member.name for member in new_head.left_behind]:
         tell(
-            f"the old head's own nodes can rejoin by themselves: {', '.join(names)}.\n"
+            f"the old head's own hosts and routers can rejoin by themselves: {', '.join(names)}.\n"
             "If that machine is gone for good, remove each: gpubus revoke NAME"
         )
 
