@@ -11,7 +11,8 @@ from gpubus.cluster.local.lost_files import lost_files
 from gpubus.cluster.local.serve import serve_home
 from gpubus.cluster.local.settings_file import Draft
 from gpubus.home.backups import backup_path
-from gpubus.home.network import own_network
+from gpubus.home.network import keep_roster, own_network
+from gpubus.messages.members import Roster, Standby
 from gpubus.model.errors import GpubusError
 from support.head_files import job_ids, lasting_files, new_head, provisioned
 
@@ -40,6 +41,13 @@ def test_each_file_that_is_deleted_or_emptied_is_refused_with_the_newest_backup(
             assert lasting_files(home) == before
         path.write_bytes(data)
     assert lost_files(home) == []
+
+
+def test_a_head_that_has_lost_its_journal_points_to_its_standby(home):
+    keep_roster(home, "bus10", Roster(version=1, standby=Standby(host="box2")))
+    home.journal.unlink()
+    with pytest.raises(GpubusError, match="run `gpubus takeover` on box2"):
+        control.configure(home, Draft(home))
 
 
 @pytest.mark.parametrize(("role", "folder"), [("scheduler", "scheduler"), ("bus", "keys")])

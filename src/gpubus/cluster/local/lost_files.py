@@ -9,6 +9,7 @@ be interrupted at any point, and run again.
 
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -21,9 +22,9 @@ from gpubus.home.files import (
     read_record,
 )
 from gpubus.home.keys import KeyPair, key_files
-from gpubus.home.network import Network
+from gpubus.home.network import Network, roster_of
 from gpubus.home.paths import Home
-from gpubus.messages.members import SCHEDULER, STORE
+from gpubus.messages.members import SCHEDULER, STORE, bus_name
 from gpubus.model.errors import GpubusError
 
 Part = Literal["journal", "store", "network", "key"]
@@ -99,9 +100,15 @@ def explain(home: Home, losses: list[Loss]) -> str:
     steps = ["gpubus down", shlex.join(["mv", str(home.state), f"{home.state}.old"])]
     if home.identity != home.state and home.membership.exists():
         steps.append(shlex.join(["mv", str(home.membership), f"{home.state}.old"]))
+    take_over = ""
+    if parts & {"journal", "store"} and (standby := _standby_of(home)):
+        take_over = (
+            f"Or use the copy on the standby: run `gpubus takeover` on {standby}, and then run "
+            "here the `gpubus join --head` that it prints.\n"
+        )
     return (
         f"this head cannot start: {', and '.join(facts)}.\n"
-        f"Restore it {restore}\n"
+        f"Restore it {restore}\n{take_over}"
         f"With no backup, `gpubus up --replace-lost` goes on, but "
         f"{cost_of_replacing(home, losses)}.\n"
         f"To start a new, empty cluster on purpose: {'; '.join(steps)}; gpubus up"
@@ -123,6 +130,15 @@ def cost_of_replacing(home: Home, losses: list[Loss]) -> str:
         else:
             costs.append("any copy of a lost key stops working")
     return "; ".join(dict.fromkeys(costs))
+
+
+def _standby_of(home: Home) -> str | None:
+    """Return the name of the head's standby, as the scheduler's bus last heard it."""
+    with suppress(GpubusError):
+        vlan = read_record(home.network, Network).member(SCHEDULER).vlans[0]
+        if standby := roster_of(home, bus_name(vlan)).standby:
+            return standby.host
+    return None
 
 
 def _loss(part: Part, path: Path) -> Loss:
