@@ -16,6 +16,7 @@ from gpubus.model.effects import LinkUp
 from gpubus.services.host import records
 from gpubus.services.host.core import HostCore
 from gpubus.services.scheduler.core import SchedulerCore
+from gpubus.services.scheduler.journal.future_dates import without_future_dates
 from gpubus.services.scheduler.recovery.surroundings import Surroundings
 from gpubus.sim.disks import MemoryJournal
 from gpubus.sim.ledger import MemoryLedger
@@ -73,7 +74,7 @@ class RollbackBench:
             witnessed_roster=self.witnessed_roster,
             epoch=self.epoch,
         )
-        recovered = self.journal.recover()
+        recovered = without_future_dates(self.journal.recover(), self.now_s)
         self.core = SchedulerCore(self._config, recovered, self.journal, self.now_s, surroundings)
         if run:
             self.post(SCHEDULER, LinkUp(10))

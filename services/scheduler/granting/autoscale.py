@@ -120,6 +120,9 @@ class Autoscaler:
 
     def _may_grow(self, gang: Job, now_s: float) -> bool:
         assert gang.elastic
+        lacks_its_port = gang.meeting and gang.meeting.go and not gang.meeting.port
+        if gang.lacks_environment or lacks_its_port:  # A rollback has lost what a new rank needs.
+            return False
         return (
             not (gang.must_stop() or gang.elastic.is_finishing())
             and (gang.id in self._state.unannounced_gangs or not gang.is_gathering())

@@ -22,7 +22,6 @@ from gpubus.services.scheduler.recovery.histories import HostHistory
 from gpubus.services.scheduler.state.cluster import ClusterState, unstarted
 from gpubus.services.scheduler.state.doubts import CANCELLER
 
-NEVER_S = 1e10  # From now, this is beyond the life of any job.
 _NEVER_STARTED = Outcome(
     cause="returned", detail="it had not started when the head was rolled back"
 )
@@ -155,9 +154,6 @@ class Replay:
             job = job._replace(doubt=None)
         if job.lacks_environment:  # Preempting it would end it for good.
             job = job._replace(spec=job.spec._replace(preemptible=False))
-        lacks_its_port = job.meeting and job.meeting.go and not job.meeting.port
-        if job.elastic and (job.lacks_environment or lacks_its_port):  # A new rank needs both.
-            job = job._replace(elastic=job.elastic._replace(grow_at=now_s + NEVER_S))
         return state.amend(job) if job != state.jobs[job.id] else Effects()
 
 

@@ -11,6 +11,7 @@ from gpubus.services.scheduler.journal.future_dates import without_future_dates
 from gpubus.services.scheduler.journal.recovery_records import RecoveryRecord
 from support.bench import SchedulerBench, bodies, from_user
 from support.clocks import YEAR_S
+from support.rollback_bench import RollbackBench
 
 DAY_S = 86400.0
 
@@ -111,3 +112,17 @@ def test_a_resend_is_in_doubt_only_if_it_is_older_than_a_rollback(tmp_path, jump
     assert is_held(age_s=20.0) and not is_held(age_s=2.0)
     bench.step(after_s=60.0)
     assert not is_held(age_s=20.0)
+
+
+def test_mending_dates_at_a_restart_does_not_let_a_gang_with_no_environment_grow():
+    head = RollbackBench()
+    head.add_host("box")
+    backup = head.journal.copy()
+    gang = head.submit(gang="ranks", max_nodes=2)
+    head.run(2)
+    head.roll_back(backup)
+    head.restart()
+    head.add_host("new")
+    head.run(2)
+    job = head.show(gang)
+    assert job.lacks_environment and [lease.host for lease in job.leases] == ["box"]
