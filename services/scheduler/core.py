@@ -131,6 +131,7 @@ class SchedulerCore:
                 effects += self._on_report(event, now_s)
             else:
                 commands.append(event)
+        self._standbys.on_reports_handled(now_s)
         for frame in commands:
             effects += self.if_allowed(frame, self._on_command, now_s)
 

@@ -54,6 +54,10 @@ class Standbys:
     def on_beacon(self, host: str) -> None:
         self._gate.on_heard(host)
 
+    def on_reports_handled(self, now_s: float) -> None:
+        """Call this in every step, after its beacons and before anything is granted."""
+        self._gate.on_step(now_s)
+
     def why_not_granting(self) -> str | None:
         """Return why the head may have been replaced, and so must grant nothing, or None."""
         roster = self._state.roster

@@ -4,12 +4,17 @@ A head that has just started may have been replaced while it was away. Members w
 takeover ignore it, but the host in its own home does not, and would run jobs that the new head runs
 too. The head cannot be told that it was *not* replaced, so it waits for signs that a takeover would
 have taken away: the standby's own beacon, or the beacons of most of the other machines' hosts.
+
+A head whose machine was suspended has been away too, and waits in the same way when it wakes.
 """
 
 from collections.abc import Collection
+from math import inf
 from typing import NamedTuple
 
 from gpubus.messages.members import Standby
+
+AWAY_AFTER_S = 60.0  # The scheduler takes a step every second, so it was not running in such a gap.
 
 
 class Witnesses(NamedTuple):
@@ -25,14 +30,22 @@ def is_able_to_take_over(standby: Standby | None) -> bool:
 
 
 class StartupGate:
-    """Remembers which hosts have been heard since the start. Once it has opened, it stays open."""
+    """Remembers which hosts have been heard since the head started, or last woke."""
 
     def __init__(self) -> None:
         self._heard: set[str] = set()
         self.is_open = False
+        self._stepped_s = inf
 
     def on_heard(self, host: str) -> None:
         self._heard.add(host)
+
+    def on_step(self, now_s: float) -> None:
+        """Close the gate if the head was away. This step's beacons may be from before that."""
+        if now_s > self._stepped_s + AWAY_AFTER_S:
+            self._heard.clear()
+            self.is_open = False
+        self._stepped_s = now_s
 
     def why_closed(self, witnesses: Witnesses) -> str | None:
         """Return why nothing may be granted yet, in words that serve as a job's reason, or None."""
@@ -42,6 +55,7 @@ class StartupGate:
         if self.is_open:
             return None
         return (
-            f"the head has just started, and has not heard from its standby {witnesses.standby}, "
-            "which may have taken over; if it has not, run `gpubus standby --off`"
+            "the head has just started or woken, and has not heard from its standby "
+            f"{witnesses.standby}, which may have taken over; "
+            "if it has not, run `gpubus standby --off`"
         )

@@ -3,7 +3,7 @@
 import pytest
 
 from gpubus.messages.codec import encode
-from gpubus.messages.frames import Frame, Refused
+from gpubus.messages.frames import Beacon, Frame, Refused
 from gpubus.messages.joining import MemberList, Revoke, RosterHeld
 from gpubus.messages.members import BusAddress, Listen, Member, Roster, Standby
 from gpubus.messages.standby import (
@@ -212,6 +212,17 @@ def test_a_head_that_may_have_been_replaced_grants_nothing_until_a_sign_that_it_
     else:
         bench.beacon("box" if sign == "the standby" else "c")
     assert bench.running() == [job_id]
+
+
+def test_a_head_that_wakes_from_a_suspend_waits_for_such_a_sign_too(bench):
+    appoint(bench)
+    running, waiting = bench.submit(host="own"), bench.submit(host="own")
+    from_before = from_host("box", Beacon(inventory=bench.core.state.hosts["box"].inventory))
+    bench.step(from_before, bench.done_frame(running), after_s=3600)
+    bench.beacon("own")
+    assert bench.running() == []
+    bench.beacon("box")
+    assert bench.running() == [waiting]
 
 
 def test_a_standby_that_has_become_the_head_is_the_standby_no_longer(bench):
