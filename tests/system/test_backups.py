@@ -132,3 +132,13 @@ def test_a_home_that_is_moved_away_while_it_serves_is_not_replaced_by_a_new_clus
     moved.rename(cluster.home.state)
     cluster.up()
     assert cluster.wait(cluster.shell("true"))["state"] == "succeeded"
+
+
+def test_a_home_that_is_emptied_while_it_serves_leaves_no_service_behind(cluster):
+    services = [each.pid for each in all_running(cluster.home)]
+    elsewhere = cluster.home.state.with_name("elsewhere")
+    elsewhere.mkdir()
+    for path in list(cluster.home.state.iterdir()):
+        path.rename(elsewhere / path.name)
+    until(lambda: not any(map(alive, services)))
+    assert not cluster.home.journal.exists() and not cluster.home.network.exists()

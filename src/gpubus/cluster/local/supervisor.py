@@ -68,7 +68,7 @@ class Supervisor:
         self._signals = _signal_pipe()
         self._presence = Presence(home, SUPERVISOR, SUPERVISOR)
         self._log = open_log(home, SUPERVISOR, console=console)
-        self._folder = os.open(home.state, os.O_RDONLY)
+        self._run_folder = os.open(home.run, os.O_RDONLY)
         self._notice = None
         finish_interrupted_install(home)
         if may_be_fenced(home):
@@ -119,9 +119,12 @@ class Supervisor:
         return signal.SIGTERM
 
     def _has_its_home(self) -> bool:
-        """Return False once the home is deleted or moved. A service would start a new one there."""
+        """Return False once the home is deleted, emptied or moved.
+
+        A service would start a new home there, and no command could find this process to stop it.
+        """
         try:
-            return os.path.samestat(os.fstat(self._folder), self._home.state.stat())
+            return os.path.samestat(os.fstat(self._run_folder), self._home.run.stat())
         except FileNotFoundError:
             return False
 
