@@ -65,3 +65,12 @@ def test_a_revocation_that_only_an_unreached_host_knows_of_outlasts_two_rollback
     box.is_cut_off = False
     head.run(2)
     assert [member.name for member in head.core.state.roster.members] == [SCHEDULER, "box"]
+
+
+def test_a_witness_that_began_after_the_first_rollback_does_not_vouch_for_a_resend(head):
+    box = head.hosts["box"]
+    backup = head.journal.copy()
+    head.submit(key="resent")
+    roll_back_without(head, backup, box, keeps_witness=False)
+    roll_back_without(head, backup, box)
+    assert head.states(head.submit(key="resent", age_s=60.0)) == ["held"]
