@@ -1,5 +1,6 @@
 """A host's ledger is deleted while jobs run. They are adopted or killed before a GPU is offered."""
 
+import os
 import shutil
 
 import pytest
@@ -10,6 +11,20 @@ from support.machines import Site
 from support.waiting import alive, until
 
 pytestmark = pytest.mark.system
+
+# A host asks for its disk's usage every second. This makes that fail, once the file exists.
+RAISES_ONCE = """
+import os, shutil, sys
+
+def disk_usage(folder, true_usage=shutil.disk_usage):
+    if os.path.exists({path!r}):
+        os.unlink({path!r})
+        raise OSError("the disk does not answer")
+    return true_usage(folder)
+
+if "host" in sys.orig_argv:
+    shutil.disk_usage = disk_usage
+"""
 
 
 @pytest.fixture
@@ -88,3 +103,19 @@ def test_a_runners_job_is_adopted_or_else_killed(owner):
         alice.ok("run", "--shell", "--", "! grep -sq 'job[.]sh' /proc/[0-9]*/cmdline")
         assert alice.show(killed)["state"] == "lost"
         assert alice.ok("logs", adopted).splitlines() == machine.record("adopted.said")
+
+
+def test_a_job_is_not_reported_as_cancelled_when_its_hosts_daemon_raises(blank, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(RAISES_ONCE.format(path=str(tmp_path / "raise")))
+    paths = [str(tmp_path), *filter(None, [blank.env.get("PYTHONPATH")])]
+    blank.env["PYTHONPATH"] = os.pathsep.join(paths)
+    blank.configure('[[host]]\nname = "box"\nemulate_gpus = 1\n')
+    blank.up()
+    running = blank.shell(f"{held_until_released('job')}; exit 7")
+    pid = int(blank.until_file("job.started"))
+    (tmp_path / "raise").touch()
+    until(lambda: "service_died" in blank.log_text())
+
+    assert blank.show(running)["state"] != "cancelled" and alive(pid)
+    blank.release("job")
+    assert blank.wait(running)["exit_code"] == 7

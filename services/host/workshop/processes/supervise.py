@@ -87,6 +87,7 @@ class JobSupervisor:
         self._post = post
         self._tasks: dict[int, asyncio.Task[None]] = {}  # By lease number, as are the claims.
         self._claims: dict[int, dict[str, Any]] = {}  # Kept in case a job's folder is deleted.
+        self._called_off: set[int] = set()  # The leases that `stop` has kept from starting.
 
     def take_on(self, action: StartJob | AdoptJob) -> None:
         lease = action.lease
@@ -105,6 +106,7 @@ class JobSupervisor:
             return
         with contextlib.suppress(OSError):
             if not self._claim_of(lease) and self._layout.folder(lease).claim({}):
+                self._called_off.add(lease.number)
                 task.cancel()
         if keeper := self.keeper_of(lease):
             processes.send([keeper], CANCEL_SIGNAL)
@@ -157,6 +159,7 @@ class JobSupervisor:
 
         def end(ending: _Ending) -> None:
             self._claims.pop(lease.number, None)
+            self._called_off.discard(lease.number)
             if self._tasks.pop(lease.number, None):
                 exited = JobExited(number=lease.number, outcome=ending.outcome, age_s=ending.age_s)
                 self._post(exited)
@@ -170,10 +173,11 @@ class JobSupervisor:
             end(ending)
 
         def on_done(task: "asyncio.Task[None]") -> None:
-            if task.cancelled():
-                end(_Ending(Outcome(cause="cancelled")))
-            else:
+            if not task.cancelled():
                 task.result()  # An exception in the task ends the service.
+            elif lease.number in self._called_off:
+                end(_Ending(Outcome(cause="cancelled")))
+            # A service that crashes cancels all its tasks. Their jobs go on, and are adopted.
 
         self._tasks[lease.number] = asyncio.create_task(run_and_end())
         self._tasks[lease.number].add_done_callback(on_done)
