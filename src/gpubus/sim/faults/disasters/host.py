@@ -89,7 +89,8 @@ class Host:
     def _start(self, now_s: float) -> "Host":
         ledger = self.ledger
         essentials = self._witnessed or Essentials(first_id=self._first_id)
-        numbers = {lease.number for lease in ledger.open_leases_after(essentials)}
+        leases = ledger.open_leases_after(essentials)
+        numbers = {lease.number for lease in leases if lease.outcome is None}
         strays = [run for run in self.machine.running() if run.lease.number not in numbers]
         if self._is_lost or strays:
             self.machine.lose_claims(numbers)
