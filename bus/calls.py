@@ -10,7 +10,7 @@ from itertools import count
 from math import inf
 from typing import TypeVar
 
-from gpubus.messages.asking import UnderWay
+from gpubus.messages.asking import UnderWay, UpdateJobs
 from gpubus.messages.frames import Body, Frame, JobRequest, Refused, RollCall
 from gpubus.messages.members import BUS, STORE
 from gpubus.model.effects import Effects, LinkUp, Send, note, warning
@@ -150,9 +150,10 @@ class Caller:
 
 
 def _aged(send: Send, waited_s: float) -> Send:
-    """Mark a resent job with its age: a head that was rolled back may have accepted it before."""
-    if waited_s and isinstance(send.body, JobRequest):
-        return send._replace(body=send.body._replace(age_s=waited_s))
+    """Mark a resent job or release with its age: the head may have been rolled back meanwhile."""
+    body = send.body
+    if isinstance(body, JobRequest) or (isinstance(body, UpdateJobs) and body.is_a_release()):
+        return send._replace(body=body._replace(age_s=waited_s)) if waited_s else send
     return send
 
 

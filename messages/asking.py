@@ -101,6 +101,10 @@ class UpdateJobs(Record, frozen=True, kw_only=True):
     time_s: Finite | None = None
     max_parallel: Natural | None = None  # Of the whole of each sweep that the selection touches.
     hears_progress: bool = False  # As in CancelJobs.
+    age_s: Finite = 0.0  # In the resend of a release: how long ago its client first sent it.
+
+    def is_a_release(self) -> bool:
+        return self.held is False
 
 
 class Updated(Record, frozen=True, kw_only=True):

@@ -88,7 +88,7 @@ class SchedulerCore:
         self._logistics = Logistics(state, store_refs)
         self._admission = Admission(state, self._paths, self._pins, ages)
         self._notices = Notices(state)
-        self.job_commands = CommandQueue(state, recovered.commands)
+        self.job_commands = CommandQueue(state, recovered.commands, ages)
         self._answers = Answers(state, self._cycle, self._logistics)
         self._roster_sync = RosterSync(state)
         self._membership = Membership(state, self._roster_sync, self.job_commands, ages)

@@ -34,13 +34,12 @@ from gpubus.services.scheduler.explain.why_refused import why_never, why_not_all
 from gpubus.services.scheduler.journal.siblings import sibling_of
 from gpubus.services.scheduler.state import user_limits
 from gpubus.services.scheduler.state.cluster import ClusterState, Watcher
-from gpubus.services.scheduler.state.doubts import doubt_about_a_resend, with_doubt
+from gpubus.services.scheduler.state.doubts import IN_FLIGHT_S, doubt_about_a_resend, with_doubt
 
 MAX_KEY_CHARS = 100
 HOSTS_ANSWER_S = 2.0  # After this, a host that has not told of a path may be said to have it.
 PENDING_S = 3.0  # How long a pending request is kept after its client's last resend.
 LEFT_OUT_NAMED = 20
-IN_FLIGHT_S = 0.5  # A request is taken to be older by this much than its client said.
 
 
 class _Pending(NamedTuple):

@@ -22,12 +22,14 @@ from gpubus.messages.jobs import Job, Selection
 from gpubus.messages.limits import text_bytes
 from gpubus.messages.members import member_of
 from gpubus.messages.records import pack
+from gpubus.model.ages import Ages
 from gpubus.model.effects import Effects, Send, answer
 from gpubus.model.units import counted
 from gpubus.services.scheduler.journal.command_records import KEPT_COMMANDS, JobCommand, Plan, Tally
 from gpubus.services.scheduler.lifecycle import job_commands
 from gpubus.services.scheduler.state import audit
 from gpubus.services.scheduler.state.cluster import ClusterState
+from gpubus.services.scheduler.state.doubts import IN_FLIGHT_S, RELEASE_IS_OUT_OF_DATE
 from gpubus.services.scheduler.state.notice_specs import is_a_notice
 from gpubus.services.scheduler.state.selection import unfinished
 
@@ -51,8 +53,9 @@ class _Task:
 class CommandQueue:
     """Keeps the line of large commands, and the records of the latest commands."""
 
-    def __init__(self, state: ClusterState, recovered: Iterable[JobCommand]) -> None:
+    def __init__(self, state: ClusterState, recovered: Iterable[JobCommand], ages: Ages) -> None:
         self._state = state
+        self._ages = ages
         self._line = deque[_Task]()
         self._known: dict[bytes, JobCommand] = {}  # By digest, the oldest first.
         self._last_number = 0
@@ -73,6 +76,8 @@ class CommandQueue:
             progress = Send(frame.src, UnderWay(ref=frame.ref))
             return Effects(send=[progress] if request.hears_progress else [])
 
+        if self._is_a_release_from_before_a_rollback(request, now_s):
+            return answer(frame, Refused(message=RELEASE_IS_OUT_OF_DATE))
         jobs = job_commands.selected_jobs(self._state, frame, request)
         if isinstance(jobs, Refused):
             self._remember(self._new_command(frame)._replace(tally=Tally(refusal=jobs)))
@@ -105,7 +110,7 @@ class CommandQueue:
     def work_a_little(self, now_s: float) -> Effects:
         """Do one slice of the first command in line."""
         task = self._line[0]
-        is_a_release = task.plan.update and task.plan.update.held is False
+        is_a_release = task.plan.update and task.plan.update.is_a_release()
         if is_a_release and task.plan.rolled_back_at != self._rolled_back_at():
             effects = self._abandon(task)
         else:
@@ -264,13 +269,25 @@ class CommandQueue:
         jobs = self._state.jobs
         return [jobs[job_id] for job_id in job_ids if job_id in jobs]
 
+    def _is_a_release_from_before_a_rollback(
+        self, request: CancelJobs | UpdateJobs, now_s: float
+    ) -> bool:
+        """Whether its user cannot have seen the jobs that the rollback has held."""
+        if not (isinstance(request, UpdateJobs) and request.is_a_release() and request.age_s):
+            return False
+        rolled_back_at = self._rolled_back_at()
+        if rolled_back_at is None:
+            return False
+        return self._ages.may_be_recent(rolled_back_at, request.age_s + IN_FLIGHT_S, now_s)
+
     def _rolled_back_at(self) -> float | None:
         return self._state.recovery.report.noticed_at if self._state.recovery else None
 
 
 def _digest_of(frame: Frame) -> bytes:
     """Return what a request and its resends have in common. No client's address is used twice."""
-    request = pack((frame.src, frame.ref, type(frame.body).__name__, frame.body))
+    body = frame.body._replace(age_s=0.0) if isinstance(frame.body, UpdateJobs) else frame.body
+    request = pack((frame.src, frame.ref, type(body).__name__, body))
     return hashlib.sha256(request).digest()[:16]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from gpubus.messages.asking import UpdateJobs
 from gpubus.messages.frames import Frame, JobDone, JobRequest, JobStart
 
 MOST_FRAMES = 10_000  # Whatever must arrive is resent, so the rest can be dropped.
@@ -49,6 +50,6 @@ class DeferredFrames:
 
 def _older_by(frame: Frame, waited_s: float) -> Frame:
     body = frame.body
-    if isinstance(body, JobDone) or (isinstance(body, JobRequest) and body.age_s):
+    if isinstance(body, JobDone | UpdateJobs) or (isinstance(body, JobRequest) and body.age_s):
         return frame._replace(body=body._replace(age_s=body.age_s + waited_s))
     return frame

@@ -39,6 +39,7 @@ from gpubus.services.scheduler.recovery.settlement import settle
 from gpubus.services.scheduler.recovery.surroundings import Surroundings, Witnessed
 from gpubus.services.scheduler.state import audit
 from gpubus.services.scheduler.state.cluster import ClusterState
+from gpubus.services.scheduler.state.doubts import RELEASE_IS_OUT_OF_DATE
 
 COPIED_BACK = Rollback(cause="copied back")
 NEXT_PAGE_S = 2.0  # A pause lasts at least this long after each page of a history.
@@ -168,6 +169,9 @@ class Recovery:
         return not isinstance(frame.body, _HARMLESS)
 
     def _defer(self, frame: Frame, now_s: float) -> Effects:
+        is_a_release = isinstance(frame.body, asking.UpdateJobs) and frame.body.is_a_release()
+        if is_a_release and self._is_asking():
+            return answer(frame, frames.Refused(message=RELEASE_IS_OUT_OF_DATE))
         self._deferred.add(frame, now_s)
         if isinstance(frame.body, JobDone) and (inquiry := self._inquiries.get(frame.src)):
             inquiry.on_job_done(frame.body)

@@ -18,6 +18,11 @@ from gpubus.services.scheduler.journal.recovery_records import Gap, RecoveryReco
 NO_ENVIRONMENT = (
     "it cannot start again, because its environment was lost in a rollback: submit it again"
 )
+RELEASE_IS_OUT_OF_DATE = (
+    "the head was rolled back, and may be holding jobs that have run already.\n"
+    "Look at `gpubus jobs`, and give the command again."
+)
+IN_FLIGHT_S = 0.5  # A request is taken to be older by this much than its client said.
 CANCELLER = "a request that was lost in a rollback"
 STOPPED = "it was stopped before a rollback"
 CANCELLED_OR_NOT = Doubt(why="it was stopped, and the head no longer knows if it was cancelled")

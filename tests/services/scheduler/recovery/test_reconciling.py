@@ -8,7 +8,7 @@ from gpubus.messages.recovery import AskHistory, KeepMark
 from gpubus.services.host.records import REBOOTED, JobExited
 from gpubus.services.scheduler.journal.sqlite import Journal
 from gpubus.sim.ledger import MemoryLedger
-from support.bench import FAILURE, STOPPED
+from support.bench import FAILURE, STOPPED, from_user
 from support.rollback_bench import SILENT_AFTER_S, RollbackBench, only
 
 
@@ -384,3 +384,35 @@ def test_a_rollback_is_not_blamed_for_stopping_a_job_that_was_submitted_after_it
     head.end(job_id, STOPPED)
     assert head.states(job_id) == ["cancelled"]
     assert head.show(job_id).reason.startswith("cancelled by its host")
+
+
+def test_a_release_whose_user_has_not_seen_the_rollback_frees_no_job(head):
+    away = head.add_host("away")
+    head.submit(host="box")
+    head.submit(host="away")
+    waiting = head.submit()
+    backup = head.journal.copy()
+    away.is_cut_off = True
+    head.roll_back(backup)
+    release = asking.UpdateJobs(selection=only(waiting), held=False)
+
+    while_asking = head.answer(release)
+    head.run(SILENT_AFTER_S + 1)
+    resent = head.answer(release._replace(age_s=SILENT_AFTER_S + 20.0))
+
+    assert "was rolled back" in while_asking.message and "was rolled back" in resent.message
+    assert head.states(waiting) == ["held"]
+    head.run(5)
+    assert head.answer(release._replace(age_s=1.0)).queued == 1
+    assert head.states(waiting) == ["queued"]
+
+
+def test_a_resent_release_is_known_whatever_its_age(head):
+    head.submit()
+    waiting = head.submit()
+    release = asking.UpdateJobs(selection=only(waiting), held=False)
+    first = from_user(release, "ann", "user")._replace(ref=999)
+    head.post(SCHEDULER, first)
+    update(head, waiting, held=True)
+    head.post(SCHEDULER, first._replace(body=release._replace(age_s=2.0)))
+    assert head.states(waiting) == ["held"]
