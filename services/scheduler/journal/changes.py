@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from gpubus.messages.audit import AuditEntry
 from gpubus.messages.hosts import Inventory
-from gpubus.messages.jobs import Job, Selection
+from gpubus.messages.jobs import Job, Selection, State
 from gpubus.messages.members import Roster
 from gpubus.messages.records import Natural, Record
 from gpubus.services.scheduler.journal.command_records import JobCommand
@@ -74,7 +74,7 @@ class JobsPruned(NamedTuple):
     unfetched: bool  # Even those whose outputs nobody has fetched.
     now: float
     spare: tuple[int, ...] = ()  # The ids of jobs to keep all the same.
-    ids: tuple[int, int] | None = None  # In a slice of a prune: the lowest and the highest.
+    ids: tuple[int, int] = (0, 2**62)  # The lowest and the highest, which a slice narrows.
     is_last: bool = True  # The last slice also erases what only the pruned jobs used.
 
 
@@ -110,6 +110,14 @@ class KnownHost(NamedTuple):
     name: str
     inventory: Inventory
     last_lease: int
+
+
+class Ending(NamedTuple):
+    """Some jobs that have all ended in one state."""
+
+    state: State
+    first_id: int
+    jobs: int
 
 
 class Recovered(NamedTuple):
@@ -150,6 +158,9 @@ class Archive(Protocol):
 
     def finished(self, selection: Selection, after_id: int) -> Iterator[Job]:
         """Yield the selected jobs that have ended, and perhaps others, in the order of ids."""
+
+    def endings(self, low_id: int, high_id: int) -> Iterator[Ending]:
+        """Yield how the jobs in that range have ended. Each ended job is in exactly one ending."""
 
     def audit_entries(
         self, after: int, since_at: float, most: int

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpubus.messages.audit import AuditEntry
 from gpubus.messages.hosts import Inventory
-from gpubus.messages.jobs import Job, Selection
+from gpubus.messages.jobs import FINAL_STATES, Job, Selection
 from gpubus.messages.members import Roster
 from gpubus.messages.records import R, pack, unpack
 from gpubus.runtime.database import give_back_space, open_database, transaction
@@ -16,6 +16,7 @@ from gpubus.services.scheduler.journal.audit_table import add_entry, entries_aft
 from gpubus.services.scheduler.journal.changes import (
     Change,
     DoomsServed,
+    Ending,
     EnvironmentsExpired,
     HostChanged,
     HostMarked,
@@ -64,6 +65,8 @@ MIGRATIONS = (
     CREATE TABLE facts (name TEXT PRIMARY KEY, record BLOB NOT NULL);
     CREATE TABLE models (digest BLOB PRIMARY KEY, sweep INTEGER NOT NULL, record BLOB NOT NULL);
     CREATE INDEX models_by_sweep ON models (sweep);
+    ALTER TABLE jobs ADD COLUMN state TEXT;
+    CREATE INDEX ended_jobs_by_state ON jobs (state) WHERE finished_at IS NOT NULL;
     CREATE TABLE dooms (record BLOB NOT NULL);
     CREATE TABLE audit (
         id INTEGER PRIMARY KEY,
@@ -85,9 +88,10 @@ _FACT_NAMES: dict[type, str] = {
 _OF_ONE_JOB = (JobAdded, JobChanged)
 _ALL_IDS = ((0, 2**62),)
 _PRUNABLE = "user = coalesce(?, user) AND finished_at <= ? AND (? OR NOT unfetched)"
-_PRUNABLE += " AND id NOT IN (SELECT value FROM json_each(?))"
+_PRUNABLE += " AND id NOT IN (SELECT value FROM json_each(?)) AND id BETWEEN ? AND ?"
 RECENT_JOBS = 3000  # So many finished jobs are read at a start, to learn run times from.
 KEEP_KEYS_S = 3600.0  # A client may still be repeating the request of a job that is pruned.
+KEYS_IN_A_SLICE = 5000  # Each slice of a prune forgets so many older keys at most.
 
 
 class Journal:
@@ -160,11 +164,14 @@ class Journal:
             (job.id, job.user, key, job.spec.name, bytearray(digests[env]), *_progress(job, record))
             for (job, key, env), record in zip(jobs, records, strict=True)
         ]
-        self._db.executemany("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, nullif(?, ''), ?, ?)", rows)
+        self._db.executemany(
+            "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, nullif(?, ''), ?, ?, ?)", rows
+        )
 
     def _change(self, jobs: Collection[Job]) -> None:
         self._db.executemany(
-            "UPDATE jobs SET finished_at = nullif(?, ''), record = ?, unfetched = ? WHERE id = ?",
+            "UPDATE jobs SET finished_at = nullif(?, ''), record = ?, unfetched = ?, state = ?"
+            " WHERE id = ?",
             [
                 (*_progress(j, record), j.id)
                 for j, record in zip(jobs, self._stored(jobs), strict=True)
@@ -226,25 +233,26 @@ class Journal:
     def _prune(self, pruning: JobsPruned) -> bool:
         """Erase the jobs, but not the recent ones' keys. Return whether to give back space."""
         execute = self._db.execute
-        prunable, which = _which(pruning)
+        which = _which(pruning)
         since = pruning.now - KEEP_KEYS_S
-        if pruning.is_last:
-            execute("DELETE FROM pruned WHERE at < ?", (since,))
+        execute(
+            "DELETE FROM pruned WHERE rowid IN (SELECT rowid FROM pruned WHERE at < ? LIMIT ?)",
+            (since, KEYS_IN_A_SLICE),
+        )
         execute(
             "INSERT OR REPLACE INTO pruned SELECT user, key, id, finished_at FROM jobs"
-            f" WHERE {prunable} AND finished_at >= ?",
+            f" WHERE {_PRUNABLE} AND finished_at >= ?",
             (*which, since),
         )
-        erased = execute(f"DELETE FROM jobs WHERE {prunable}", which).rowcount
-        if not pruning.is_last or not (erased or pruning.ids):
+        execute(f"DELETE FROM jobs WHERE {_PRUNABLE}", which)
+        if not pruning.is_last:
             return False
         execute("DELETE FROM environments WHERE digest NOT IN (SELECT env FROM jobs)")
         self._models.erase_the_unused()
         return True
 
     def count(self, pruning: JobsPruned) -> int:
-        prunable, which = _which(pruning)
-        rows = self._db.execute(f"SELECT count(*) FROM jobs WHERE {prunable}", which)
+        rows = self._db.execute(f"SELECT count(*) FROM jobs WHERE {_PRUNABLE}", _which(pruning))
         return int(rows.fetchone()[0])
 
     def job_id_of(self, user: str, key: str) -> int | None:
@@ -284,6 +292,18 @@ class Journal:
             )
             after_id = max(after_id, high)
 
+    def endings(self, low_id: int, high_id: int) -> Iterator[Ending]:
+        condition = "state IS ? AND id BETWEEN ? AND ? AND finished_at IS NOT NULL"
+        for state in sorted(FINAL_STATES):
+            first_id, jobs = self._db.execute(
+                f"SELECT min(id), count(*) FROM jobs WHERE {condition}", (state, low_id, high_id)
+            ).fetchone()
+            if jobs:
+                yield Ending(state=state, first_id=first_id, jobs=jobs)
+        # A job that ended under an older format has its state only in its record.
+        for job in self._jobs(condition, (None, low_id, high_id)):
+            yield Ending(state=job.state, first_id=job.id, jobs=1)
+
     def audit_entries(
         self, after: int, since_at: float, most: int
     ) -> Iterator[tuple[int, AuditEntry]]:
@@ -301,19 +321,17 @@ class Journal:
         return unpack_jobs(self._models.whole(record) for (record,) in rows)
 
 
-def _progress(job: Job, record: bytes) -> tuple[float | str, bytearray, int]:
-    """Return the columns that change as a job goes on: finished_at, record and unfetched.
+def _progress(job: Job, record: bytes) -> tuple[float | str, bytearray, int, str]:
+    """Return the columns that change as a job goes on: finished_at, record, unfetched and state.
 
     Their types are those that sqlite3 binds without a slow search for an adapter. So the empty
     string stands for None, and the statements turn it back with `nullif`.
     """
     finished_at = "" if job.finished_at is None else job.finished_at
-    return finished_at, bytearray(record), int(job.has_unfetched_outputs())
+    return finished_at, bytearray(record), int(job.has_unfetched_outputs()), job.state
 
 
-def _which(pruning: JobsPruned) -> tuple[str, tuple[object, ...]]:
-    """Return the condition that the jobs to prune meet, and its parameters."""
-    values = (pruning.user, pruning.ended_before, pruning.unfetched, json.dumps(pruning.spare))
-    if pruning.ids is None:
-        return _PRUNABLE, values
-    return f"{_PRUNABLE} AND id BETWEEN ? AND ?", (*values, *pruning.ids)
+def _which(pruning: JobsPruned) -> tuple[object, ...]:
+    """Return the parameters of `_PRUNABLE`."""
+    spare = json.dumps(pruning.spare)
+    return (pruning.user, pruning.ended_before, pruning.unfetched, spare, *pruning.ids)

@@ -12,16 +12,15 @@ from gpubus.services.scheduler.journal.changes import EnvironmentsExpired, JobsP
 from gpubus.services.scheduler.state.cluster import ClusterState
 
 EXPIRE_EVERY_S = 3600.0
-SLICE_IDS = 4000  # How many jobs one step of `gpubus prune` looks at.
+SLICE_IDS = 2000  # How many jobs one step of a prune looks at.
 
 
 @dataclass
 class _Prune:
-    """A `gpubus prune` that is under way."""
+    """A prune that is under way."""
 
-    frame: Frame
-    request: Prune
-    ended_before: float
+    frame: Frame | None  # That of a `gpubus prune`, or None for the expiry by `keep_jobs`.
+    which: JobsPruned  # The jobs of all its slices.
     next_id: int = 0
     jobs: int = 0  # How many it has erased.
 
@@ -34,12 +33,15 @@ class Retention:
 
     def __init__(self, state: ClusterState, now_s: float, ages: Ages) -> None:
         self._state = state
-        self._prunes: dict[tuple[str, int], _Prune] = {}  # By sender and reference.
+        # By sender and reference. The expiry's key is None.
+        self._prunes: dict[tuple[str, int] | None, _Prune] = {}
         self._ages = ages
         self._expire_at_s = now_s
+        # Whether the journal may have what only pruned jobs used. A restart can cut a prune short.
+        self._has_leftovers = True
 
     def expire(self, now_s: float) -> Effects:
-        """Erase what is older than `keep_env` or `keep_jobs`, if it is time to look."""
+        """If it is time to look, erase by `keep_env`, and begin a prune by `keep_jobs`."""
         config = self._state.config
         effects = Effects()
         if now_s >= self._expire_at_s:
@@ -48,14 +50,9 @@ class Retention:
             ended_before = self._ages.expiry_cutoff(config.keep_env_s, now_s)
             effects.persist.append(EnvironmentsExpired(ended_before))
             if config.keep_jobs_s < inf:
-                pruning = JobsPruned(
-                    user=None,
-                    ended_before=self._ages.expiry_cutoff(config.keep_jobs_s, now_s),
-                    unfetched=False,
-                    now=now_s,
-                    spare=tuple(self._state.files.needed),
-                )
-                effects.persist.append(pruning)
+                cutoff = self._ages.expiry_cutoff(config.keep_jobs_s, now_s)
+                which = JobsPruned(user=None, ended_before=cutoff, unfetched=False, now=now_s)
+                self._prunes.setdefault(None, _Prune(frame=None, which=which))
         effects.wake_at_s = self._expire_at_s
         return effects
 
@@ -64,36 +61,43 @@ class Retention:
             return answer(frame, refusal)
         if not request.history:
             return answer(frame, Pruned())
-        ended_before = self._ages.prune_cutoff(request.older_than_s, now_s)
-        self._prunes.setdefault((frame.src, frame.ref), _Prune(frame, request, ended_before))
+        which = JobsPruned(
+            user=request.user,
+            ended_before=self._ages.prune_cutoff(request.older_than_s, now_s),
+            unfetched=request.unfetched,
+            now=now_s,
+            spare=request.spare,
+        )
+        self._prunes.setdefault((frame.src, frame.ref), _Prune(frame=frame, which=which))
         return Effects()
 
     def is_pruning(self) -> bool:
         return bool(self._prunes)
 
     def prune_a_slice(self, now_s: float) -> Effects:
-        """Go on with the first prune. One that a restart cuts short is resent by its client."""
+        """Go on with the first prune. After a restart, its client or the timer begins it anew."""
         key, task = next(iter(self._prunes.items()))
-        request = task.request
         low_id = task.next_id
         task.next_id += SLICE_IDS
         is_last = task.next_id > self._state.last_job_id
-        pruning = JobsPruned(
-            user=request.user,
-            ended_before=task.ended_before,
-            unfetched=request.unfetched,
+        pruning = task.which._replace(
             now=now_s,
-            spare=(*request.spare, *self._state.files.needed),
+            spare=(*task.which.spare, *self._state.files.needed),
             ids=(low_id, task.next_id - 1),
             is_last=is_last,
         )
         count = self._state.archive.count(pruning)
         task.jobs += count
-        # The last slice also clears up after any earlier prune that a restart has cut short.
-        effects = Effects(persist=[pruning] if count or is_last else [])
+        if count:
+            self._has_leftovers = True
+        # Clearing up reads the whole table of jobs, so an expiry does it only if it must.
+        clears_up = is_last and (self._has_leftovers or task.frame is not None)
+        effects = Effects(persist=[pruning] if count or clears_up else [])
         if is_last:
+            self._has_leftovers = False
             del self._prunes[key]
-            effects += answer(task.frame, Pruned(jobs=task.jobs))
+            if task.frame:
+                effects += answer(task.frame, Pruned(jobs=task.jobs))
         if self._prunes:
             effects.wake_at_s = now_s
         return effects

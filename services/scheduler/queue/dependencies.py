@@ -7,6 +7,7 @@ from gpubus.messages.jobs import Job
 from gpubus.messages.specs import JobSpec, Ranges
 
 KEPT_GATES = 100  # Gates that wait for nothing more are kept for sweeps that are still coming in.
+_LOOKUPS_PER_TEST = 10  # Testing an id against a range takes as long as looking up so many.
 _ENDINGS = {
     "failed": "failed",
     "cancelled": "was cancelled",
@@ -81,7 +82,8 @@ class Dependencies:
 
 
 def ids_among(ranges: Ranges, ids: Collection[int]) -> set[int]:
-    """Return those of `ids` that are in the ranges, by going through whichever is shorter."""
-    if sum(max(high - low + 1, 0) for low, high in ranges) < len(ids) * len(ranges):
+    """Return those of `ids` that are in the ranges, by going through whichever is quicker."""
+    lookups = sum(max(high - low + 1, 0) for low, high in ranges)
+    if lookups < len(ids) * len(ranges) * _LOOKUPS_PER_TEST:
         return {n for low, high in ranges for n in range(low, high + 1) if n in ids}
     return {n for n in ids if any(low <= n <= high for low, high in ranges)}

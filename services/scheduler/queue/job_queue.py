@@ -95,17 +95,24 @@ class JobQueue:
         self.add(self.aside.pop(job_id))
 
     def reshape(self, user: str) -> None:
-        """Queue the user's jobs again, since their shapes change as their runners stop or start."""
-        jobs = [
-            entry.job
-            for lanes in self._lanes.get(user, {}).values()
-            for lane in lanes.values()
-            for entry in lane.entries
-        ]
-        for job in reversed(jobs):
-            self.remove(job)
-        for job in jobs:
-            self.add(job)
+        """Give the user's lanes their new shapes, which change as their runners stop or start.
+
+        Jobs that had one shape still have one, so every job stays in its lane.
+        """
+        if user not in self._lanes:
+            return
+        self.version += 1
+        reshaped = {}
+        for old_key, lanes in self._lanes[user].items():
+            head = next(iter(lanes.values())).head
+            key = old_key._replace(shape=self.shape_of(head))
+            reshaped[key] = lanes
+            for lane in lanes.values():
+                self._leave_its_shape(lane)
+                lane.key = key
+                self._unscored[lane] = None
+            self.order.on_reshaped(old_key, key)
+        self._lanes[user] = reshaped
 
     def note_paths_of(self, job: Job) -> None:
         """Remember that the hosts must be asked about the job's paths, if it has any."""
@@ -186,8 +193,13 @@ class JobQueue:
             del self._lanes[key.user][key]
             if not self._lanes[key.user]:
                 del self._lanes[key.user]
+        self._leave_its_shape(lane)
+
+    def _leave_its_shape(self, lane: Lane) -> None:
+        """Take a lane out of its shape's sorted list, if it is there."""
         if lane.sort_key:
-            lanes = self.shapes[key.shape]
+            lanes = self.shapes[lane.key.shape]
             del lanes[bisect_left(lanes, lane.sort_key, key=_SORT_KEY)]
             if not lanes:
-                del self.shapes[key.shape]
+                del self.shapes[lane.key.shape]
+            lane.sort_key = None

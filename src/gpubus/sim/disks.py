@@ -124,6 +124,10 @@ class MemoryJournal:
             if job_id > after_id and job.state in FINAL_STATES and selection.matches(job):
                 yield job
 
+    def endings(self, low_id: int, high_id: int) -> Iterator[changes.Ending]:
+        for job in self.finished(Selection(ranges=((low_id, high_id),)), 0):
+            yield changes.Ending(state=job.state, first_id=job.id, jobs=1)
+
     def audit_entries(
         self, after: int, since_at: float, most: int
     ) -> Iterator[tuple[int, AuditEntry]]:

@@ -147,6 +147,11 @@ class Auto(QueueOrder):
         self._late.discard(job.id)
         self._count_waiting(job.user, -1)
 
+    def on_reshaped(self, old_key: LaneKey, key: LaneKey) -> None:
+        self._oldest_since[key.shape.gpus > 0].pop(old_key, None)
+        self._overdue.pop(old_key, None)
+        self._start_counting(key)
+
     def on_start(self, job: Job, now_s: float) -> None:
         self._inputs.predictor.on_start(job)
         self._starts[job.spec.gpus > 0] += 1

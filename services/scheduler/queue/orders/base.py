@@ -9,7 +9,7 @@ from gpubus.messages.specs import JobSpec
 from gpubus.model.choices import SchedulerConfig
 from gpubus.services.scheduler.capacity.pool import Pool
 from gpubus.services.scheduler.journal.changes import Change, Recovered
-from gpubus.services.scheduler.queue.lanes import Lane, Score
+from gpubus.services.scheduler.queue.lanes import Lane, LaneKey, Score
 from gpubus.services.scheduler.queue.orders.prediction import RunTimePredictor
 from gpubus.services.scheduler.queue.quotas import Quotas
 
@@ -86,6 +86,9 @@ class QueueOrder:
 
     def on_left(self, lane: Lane, job: Job) -> None:
         """Hear that the job has just been removed from the lane."""
+
+    def on_reshaped(self, old_key: LaneKey, key: LaneKey) -> None:
+        """Hear that all the lanes of one key now have another, and will be scored again."""
 
     def on_start(self, job: Job, now_s: float) -> None:
         """Hear that an attempt has begun, or was under way when the scheduler started."""
