@@ -116,3 +116,6 @@ class InstalledLab(Lab):
         installation.install(self.wheels)
         installation.serve(machine)
         return machine
+
+    def _board_for_confined_jobs(self):
+        return ""  # Release 0.3 refuses the setting, and an upgraded host must do without it.

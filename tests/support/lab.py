@@ -41,11 +41,14 @@ class Lab:
         machine = self.machine(name, machine_id)
         machine.configure(
             f'joined = true\n[[host]]\nname = "{name}"\nbeacon = "0.2s"\n'
-            f'accounts_dir = "{self._public}/accounts"\nconfine_write = ["{self.board}"]\n'
+            f'accounts_dir = "{self._public}/accounts"\n{self._board_for_confined_jobs()}'
             f"{settings}"
         )
         machine.ok("join", self.invite("host", name, *options), "--emulate-gpus", gpus)
         return machine
+
+    def _board_for_confined_jobs(self):
+        return f'confine_write = ["{self.board}"]\n'
 
     def user(self, name, *options, machine_id=None):
         machine = self.machine(name, machine_id)

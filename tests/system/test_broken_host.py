@@ -71,8 +71,11 @@ def test_a_broken_host_fails_no_job_and_comes_back_when_mended(lab, breaking, me
     sweep = head.ok("submit", "--snapshot", "--array", "1-30", "--shell", "--", line).split()
     jobs = head.wait(*sweep)
     assert [(job["state"], job["attempts"]) for job in jobs] == [("succeeded", 1)] * 30
-    assert len(head.machine.record("ran")) == 30 and not box.machine.record("ran")
-    assert host(head)["set_aside"] and reason in host(head)["reason"]
+    # Until `box` looks, it can still make folders inside the user's own, and so run some jobs.
+    ran = head.machine.record("ran") + box.machine.record("ran")
+    assert sorted(map(int, ran)) == list(range(1, 31))
+    until(lambda: host(head)["set_aside"])
+    assert reason in host(head)["reason"]
 
     waiting = head.submit("--snapshot", "--host", "box", "--", "true")
     box.sh(f"cd; {mending}")

@@ -140,7 +140,7 @@ def test_a_lab_is_deployed_left_alone_upgraded_under_a_job_and_back_after_a_boot
         f"cd empty; GPUBUS_HOME={user} ~/.local/bin/gpubus submit --host far --shell -- '{line}'"
     )
     job = int(server.shell(submit).stdout)
-    until((server.home / "long.started").exists)
+    (started,) = until(lambda: list(server.home.glob("far/hosts/far/homes/user1/long.started")))
     before, members = services(server), server.gpubus("members", "--json")
 
     result, states = deploy(blank, server, LAB)
@@ -151,7 +151,7 @@ def test_a_lab_is_deployed_left_alone_upgraded_under_a_job_and_back_after_a_boot
     result, states = deploy(blank, server, LAB, env=newer)
     assert result.returncode == 0 and states["near"] == states["far"] == "upgraded", result.stderr
     assert [each[2] for each in services(server)] == ["99.0"] * len(before)
-    (server.home / "long.go").touch()
+    started.with_name("long.go").touch()
     (ended,) = json.loads(server.gpubus("wait", job, "--json"))
     assert (ended["state"], ended["attempts"], ended["user"]) == ("succeeded", 1, "user1")
     assert server.gpubus("members", "--json") == members
