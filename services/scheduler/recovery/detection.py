@@ -13,18 +13,19 @@ MISSING_BEACONS = 30  # A host that had an end to report would have been heard l
 class LeaseSigns:
     """Compares each beacon's lease numbers with the journal's."""
 
-    def __init__(
-        self, state: ClusterState, hosts: Iterable[KnownHost], *, is_trusted: bool
-    ) -> None:
+    def __init__(self, state: ClusterState, hosts: Iterable[KnownHost]) -> None:
         self._state = state
         self._loaded = {host.name: host for host in hosts}
         # Release 0.3 did not journal the count of a host that joined with a used ledger.
         self._is_from_0_3 = not state.commits
         # By host: the journal's open leases that no beacon has listed yet, each with how many have
-        # not. They are watched only if no witness vouches for the journal.
-        self._missing: dict[str, dict[int, int]] = {}
-        if not is_trusted:
-            self._missing = {name: dict.fromkeys(h.leases, 0) for name, h in state.hosts.items()}
+        # not. A witness does not end the watch, since the last run may have stopped during its own.
+        self._missing = {name: dict.fromkeys(h.leases, 0) for name, h in state.hosts.items()}
+
+    def on_job_done(self, name: str, number: int) -> None:
+        """Stop watching a lease whose end has come, however long that waits to be handled."""
+        if missing := self._missing.get(name):
+            missing.pop(number, None)
 
     def known(self, name: str) -> KnownHost | None:
         """Return the host as the journal has it, even if it has been forgotten."""
@@ -55,11 +56,8 @@ class LeaseSigns:
             return False
         held = {lease.number for lease in beacon.leases}
         missing = self._missing[name] = {
-            number: beacons + 1
+            number: beacons + 1 if number <= beacon.highest_lease else 0
             for number, beacons in missing.items()
             if number in host.leases and number not in held
         }
-        return any(
-            beacons >= MISSING_BEACONS and number <= beacon.highest_lease
-            for number, beacons in missing.items()
-        )
+        return any(beacons >= MISSING_BEACONS for beacons in missing.values())

@@ -71,7 +71,7 @@ class Recovery:
         self._roster_sync = roster_sync
         self._marks = Marks(state, recovered, surroundings.run if surroundings else "")
         is_trusted = surroundings is None or surroundings.last_mark(recovered.mark) is not None
-        self._signs = LeaseSigns(state, recovered.hosts, is_trusted=is_trusted)
+        self._signs = LeaseSigns(state, recovered.hosts)
         self._deferred = DeferredFrames()
         self._inquiries: dict[str, Inquiry] = {}
         self._refs = count(first_ref(now_s))
@@ -112,6 +112,8 @@ class Recovery:
             if type(event) is Frame:
                 if type(event.body) is Beacon:
                     effects += self._on_beacon(event, event.body, now_s)
+                elif type(event.body) is JobDone:
+                    self._signs.on_job_done(event.src, event.body.number)
                 elif type(event.body) is RosterHeld:
                     effects += self._on_roster_held(event, event.body, now_s)
         if not (self.is_paused() or self._state.unreached or self._unjudged or self._deferred):

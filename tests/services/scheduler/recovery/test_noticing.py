@@ -102,15 +102,44 @@ def test_lease_numbers_show_a_rollback_to_a_host_of_release_0_3():
     assert (head.states(running), head.stops) == (["succeeded"], [])
 
 
-def test_an_end_that_only_the_lost_history_heard_is_noticed_in_time():
+@pytest.mark.parametrize("restarts", [False, True])
+def test_an_end_that_only_the_lost_history_heard_is_noticed_in_time(restarts):
     head = RollbackBench()
     head.add_host("old", is_old=True)
     job_id = head.submit()
     backup = head.journal.copy()
     head.end(job_id)
     head.roll_back(backup, notice=None, keeps_witness=False)
+    if restarts:  # The witness now vouches for the copy.
+        head.run(5)
+        head.restart()
     head.run(40)
     assert head.states(job_id) == ["lost"]
+
+
+def test_an_end_that_comes_in_one_batch_with_many_beacons_shows_no_rollback(head):
+    job_id = head.submit()
+    box = head.hosts["box"]
+    box.is_cut_off = True
+    head.end(job_id)
+    head.restart()
+    backlog = [send for second in range(40) for send in box.core.step((), head.now_s + second).send]
+    head.post(SCHEDULER, *(from_host("box", send.body) for send in backlog))
+    assert (head.states(job_id), head.report()) == (["succeeded"], None)
+
+
+def test_a_grant_that_is_long_delayed_and_then_overtaken_shows_no_rollback():
+    head = RollbackBench()
+    head.add_host("box", gpus=2)
+    head.drops = lambda send: isinstance(send.body, frames.LeaseGrant) and send.body.job_id == 1
+    delayed = head.submit()
+    head.restart()
+    head.run(40)
+    head.submit()
+    head.run(2)
+    head.drops = lambda send: False
+    head.run(2)
+    assert delayed in head.starts and head.report() is None
 
 
 def test_a_start_with_no_witness_defers_jobs_until_each_host_has_been_heard(head):
