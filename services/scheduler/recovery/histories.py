@@ -12,6 +12,7 @@ from gpubus.messages import levels
 from gpubus.messages.frames import Beacon, JobDone
 from gpubus.messages.hosts import HeldLease
 from gpubus.messages.jobs import Lease
+from gpubus.messages.outcomes import Outcome
 from gpubus.messages.recovery import AskHistory, History, PastLease, Sealed
 from gpubus.model.effects import Effects, Send
 from gpubus.services.scheduler.journal.recovery_records import Gap, Suspect
@@ -53,6 +54,11 @@ class HostHistory(NamedTuple):
 
 def keeps_a_history(beacon: Beacon) -> bool:
     return levels.RECOVERY.is_known_at(beacon.inventory.known_level())
+
+
+def _is_only_a_stop(past: PastLease) -> bool:
+    """Whether the ledger heard the lease's stop but not its grant, which a lost one may have."""
+    return not past.origin and past.outcome == Outcome(cause="cancelled")
 
 
 class Inquiry:
@@ -179,6 +185,9 @@ class Inquiry:
         known, heard = self._suspect.inventory, self._beacon.inventory
         if is_another_host(known, heard) if known else heard.first_ledger:
             forgotten_through = inf  # Nobody knows how far the ledger before this one had come.
+            self._leases = {
+                n: past for n, past in self._leases.items() if not _is_only_a_stop(past)
+            }
         self.history = HostHistory(
             suspect=self._suspect,
             beacon=self._beacon._replace(highest_lease=highest_lease),

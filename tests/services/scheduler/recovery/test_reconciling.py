@@ -272,6 +272,20 @@ def test_a_host_that_replaces_its_ledger_keeps_the_jobs_that_it_has_adopted():
     assert head.states(adopted, gone) == ["running", "lost"]
 
 
+def test_a_late_stop_that_only_a_new_ledger_heard_does_not_cancel_a_job_that_had_ended(head):
+    job_id = head.submit()
+    box = head.hosts["box"]
+    stop = frames.StopLease(job_id=job_id, user="ann", number=box.running[job_id])
+    backup = head.journal.copy()
+    head.end(job_id)
+    box.start_with(MemoryLedger(), ledger="new", first_ledger="ledger")
+    head.post(
+        "box", frames.Frame(src=SCHEDULER, role="scheduler", dst="box", body=stop, path=(10,))
+    )
+    head.roll_back(backup)
+    assert (head.states(job_id), head.starts) == (["lost"], [job_id])
+
+
 def test_a_real_journal_keeps_the_recovery_and_the_adopted_jobs(head, tmp_path):
     head.submit()
     head.run(2)
