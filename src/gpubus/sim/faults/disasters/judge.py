@@ -95,15 +95,15 @@ class Judge:
         self._signs = set()
         for name, host in self._hosts.items():
             mark = host.ledger.sealed("mark")
+            has_later_lease = 0 < last_leases.get(name, 0) < host.ledger.spent().highest
             if recovered.recovery and name in recovered.recovery.unreached():
-                # Its leases, and any earlier mark, may be from before the last rollback.
+                # The last rollback explains any earlier mark, and any lease number: its lost
+                # history used some, and each question about that history spends more.
+                has_later_lease = False
                 since_at = recovered.recovery.report.noticed_at
                 if not mark or unpack(Mark, mark.packed).rolled_back_at != since_at:
                     continue
-            has_later_lease = (
-                name in last_leases and host.ledger.spent().highest > last_leases[name]
-            )
-            if (mark and mark.version > commits) or (has_later_lease and last_leases[name]):
+            if (mark and mark.version > commits) or has_later_lease:
                 self._signs.add(name)
 
     def on_ledger_lost(self, name: str, loss: Loss) -> None:
