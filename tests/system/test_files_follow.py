@@ -6,7 +6,8 @@ import shutil
 
 import pytest
 
-from gpubus.services.host.workshop.files.checkpoints.copier import read_state
+from gpubus.messages.records import unpack
+from gpubus.services.host.workshop.files.checkpoints.copier import CopierState
 from support.cluster import ROOT
 from support.five_machines import BOTH_UP, five_machines
 from support.machines import RECORDS
@@ -98,9 +99,9 @@ def stop_by_time_limit(lab, job_id, then_on):
 
 def last_copied_step(host, job_id, attempt):
     """The newest save that the host knows to be committed, or None."""
-    folders = host.path("/var/lib/gpubus-jobs").glob(f"*/*/checkpoints/ada/{job_id}.{attempt}")
-    state = next(map(read_state, folders), None)
-    paths = b" ".join(each.entry.path for each in state.files) if state else b""
+    files = host.path("/var/lib/gpubus-jobs").glob(f"*/*/checkpoints/ada/{job_id}.{attempt}/state")
+    states = [unpack(CopierState, file.read_bytes()) for file in files]
+    paths = b" ".join(each.entry.path for state in states for each in state.files)
     return max(map(int, re.findall(rb"checkpoint-(\d+)/trainer_state", paths)), default=None)
 
 

@@ -22,7 +22,7 @@ ROOM_BYTES = 2**20
 _LOCK_PATIENCE_MS = 5000
 _READER_PATIENCE_S = 2.0
 _DISK_FAULTS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
-# With these pragmas a small commit is one fsync, and nothing that was erased lingers on the disk.
+# With these pragmas a small commit is one fsync, and an erased row is overwritten with zeros.
 FOR_RECORDS = ("journal_mode = WAL", "secure_delete = ON")
 # These are set only on a new file, which keeps them. Setting one is a write, and would fail on a
 # full disk.
