@@ -34,6 +34,7 @@ RECENT_KEPT = 4
 DAY_S = 86400
 KEEP_S = 7 * DAY_S
 MOST_OF_THE_DISK = 0.05
+MAKING_S = 60  # A backup is dated when it is begun, and the clock's log is read afterwards.
 
 
 class Attempt(Record, frozen=True, kw_only=True):
@@ -113,7 +114,7 @@ def _back_up(home: Home, folder: Path) -> Backup | None:
 def _thin(home: Home) -> None:
     backups = own_backups(home)
     clock_log = ClockLog(home.clock_log("backups"))
-    since_at = clock_log.expiry_cutoff(KEEP_S, time.time())
+    since_at = clock_log.expiry_cutoff(KEEP_S, time.time()) - MAKING_S
     kept = worth_keeping(backups, since_at, clock_log.latest(KEEP_S))
     most_bytes = MOST_OF_THE_DISK * shutil.disk_usage(home.backups).total
     while len(kept) > 1 and sum(each.path.stat().st_size for each in kept) > most_bytes:
