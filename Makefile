@@ -28,7 +28,7 @@ run: $(READY) ## Run a sweep of real trainings on a throwaway cluster
 	@$(BIN)/python examples/sweep.py
 
 test: $(READY) ## Run the tests that need no root, network or GPU
-	$(BIN)/pytest -q -n 4 --dist worksteal
+	$(BIN)/pytest -q -n 5 --dist worksteal
 
 test-system: $(READY) ## Run the tests that need root, a package index or the programs in .ci/run
 	$(BIN)/pytest -q -m system -n 2 --dist loadfile

@@ -11,6 +11,8 @@ from gpubus.services.host.keeper import processes
 from support.runs import example, host, job, table
 from support.waiting import alive, until
 
+pytestmark = pytest.mark.system
+
 ROUTED = host(slots=2, vlan=20) + table("router", name="router0", vlans=[10, 20])
 
 

@@ -10,6 +10,8 @@ from gpubus.train import Cadence
 from gpubus.train.compression import codec
 from support import toys
 
+pytestmark = pytest.mark.system
+
 POLICIES = ("cadence", "async", "sync")
 
 

@@ -9,6 +9,7 @@ from support.wheels import make_wheel
 SHOW = ("--", "python", "-c", "import tiny, sys; print(tiny.VERSION, sys.prefix)")
 
 
+@pytest.mark.system
 def test_an_environment_is_built_once_for_each_content_and_a_failure_shows_why(shared):
     make_wheel(shared.work, 1)
     (shared.work / "base.txt").write_text("--no-index\n--find-links .\n-r more.txt\n")
