@@ -44,6 +44,7 @@ class ListJobs(Record, frozen=True, kw_only=True):
     after_id: Natural = 0
     foresee: bool = False  # Give waiting jobs their expected starts, which takes a moment.
     fold: bool = False  # A sweep's jobs may come as Folds.
+    must_be_whole: bool = False  # Refuse if a rollback may have lost some of the selected jobs.
 
 
 class ListEnded(Record, frozen=True, kw_only=True):

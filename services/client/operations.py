@@ -167,11 +167,16 @@ def list_jobs(
     patience_s: float | None = None,
     *,
     foresee: bool = False,
+    must_be_whole: bool = False,
 ) -> Operation[list[Job]]:
-    """Return the selected jobs in the order of their ids. `foresee` adds their expected starts."""
+    """Return the selected jobs in the order of their ids. `foresee` adds their expected starts.
+
+    With `must_be_whole`, raise an error if a rollback may have lost some of them.
+    """
     jobs: list[Job] = []
+    query = ListJobs(selection=selection, foresee=foresee, must_be_whole=must_be_whole)
     while True:
-        query = ListJobs(selection=selection, after_id=jobs[-1].id if jobs else 0, foresee=foresee)
+        query = query._replace(after_id=jobs[-1].id if jobs else 0)
         page = yield from call(core, SCHEDULER, query, JobList, patience_s)
         jobs += page.jobs
         if not page.more:

@@ -90,5 +90,11 @@ class RecoveryRecord(Record, frozen=True, kw_only=True):
         """Return how many jobs are known to have been submitted, and are in no history."""
         return max(self.submitted - self.journal.submitted - self.found, 0)
 
+    def has_found_every_job(self) -> bool:
+        """Whether every job that the lost history accepted is known to be back in the journal."""
+        # After a jump of the ids, not even the witness knows how many jobs were accepted.
+        is_count_exact = self.witnessed_commits is not None and not self.unused_ids
+        return is_count_exact and not self.lost()
+
     def with_report(self, **changes: object) -> "RecoveryRecord":
         return self._replace(report=self.report._replace(**changes))

@@ -21,7 +21,7 @@ from gpubus.services.scheduler.queries.pages import PAGE_JOBS, Page
 from gpubus.services.scheduler.state.cluster import ClusterState, Watcher
 from gpubus.services.scheduler.state.doubts import why_held
 from gpubus.services.scheduler.state.lease_frames import public_grant
-from gpubus.services.scheduler.state.selection import finished, unfinished, unknown_ids
+from gpubus.services.scheduler.state.selection import finished, lost_among, unfinished, unknown_ids
 
 
 class Answers:
@@ -40,6 +40,8 @@ class Answers:
                 return self._watch(frame, job_ids[:PAGE_JOBS], quiet)
             case ListJobs() as query:
                 refusal = unknown_ids(state, query.selection.ranges)
+                if query.must_be_whole:
+                    refusal = refusal or lost_among(state, query.selection)
                 return answer(frame, refusal or self._list(query))
             case ListEnded(since_at=since_at, before=before):
                 last_end_at, last_id = before or (inf, 0)

@@ -54,10 +54,8 @@ def doubt_about_a_resend(record: RecoveryRecord, spec: JobSpec) -> Doubt | None:
     if record.keyless:
         hosts = some_of(record.keyless)
         return Doubt(why=f"its request was resent, and may have been run already on {hosts}")
-    # After a jump of the ids, not even the witness knows how many jobs were accepted.
-    is_count_exact = record.witnessed_commits is not None and not record.unused_ids
-    if is_count_exact and not record.lost():
-        return None  # Every job that the lost history accepted has been found.
+    if record.has_found_every_job():
+        return None
     return Suspects(record.suspects).doubt_about(spec)
 
 

@@ -33,6 +33,27 @@ def unknown_ids(state: ClusterState, ranges: Ranges) -> Refused | None:
     return None
 
 
+def lost_among(state: ClusterState, selection: Selection) -> Refused | None:
+    """Return a refusal if a rollback may have lost some of the jobs that the user means.
+
+    The ends of a range are ids that the user was given. A sweep from the lost history has only the
+    jobs that hosts told of, and nothing says how many it had.
+    """
+    for job_id in chain.from_iterable(selection.ranges):
+        if state.was_skipped(job_id) and state.job(job_id) is None:
+            return Refused(message=lost_message(state, job_id), blame="input")
+    if selection.ranges or not (selection.sweep and state.was_skipped(selection.sweep)):
+        return None
+    if state.recovery and state.recovery.has_found_every_job():
+        return None
+    return Refused(
+        message=f"the head was rolled back, and any job of sweep {selection.sweep} that had not "
+        f"started is lost.\nSee which are left with `gpubus jobs --sweep {selection.sweep}`, "
+        "and give their ids.",
+        blame="input",
+    )
+
+
 def lost_message(state: ClusterState, job_id: int) -> str:
     """Say what became of a job whose id a rollback has skipped."""
     fact = f"job {job_id}, if there was one, was lost when the head was rolled back."

@@ -62,7 +62,9 @@ def _wait(arguments: argparse.Namespace) -> int:
 
 def _standing(session: Session, selection: Selection) -> Operation[list[Job]]:
     """Return the jobs to wait for. Unless ids were given, a sweep's rerun replaces its original."""
-    jobs = yield from operations.list_jobs(session.core, selection, patience_s=float("inf"))
+    jobs = yield from operations.list_jobs(
+        session.core, selection, patience_s=float("inf"), must_be_whole=True
+    )
     return jobs if selection.ranges else reruns.as_sweeps_stand(jobs)
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from gpubus.messages import asking, frames
+from gpubus.messages.jobs import Selection
 from gpubus.messages.members import SCHEDULER
 from gpubus.messages.recovery import AskHistory, KeepMark
 from gpubus.services.host.records import REBOOTED, JobExited
@@ -430,3 +431,22 @@ def test_a_resent_release_is_known_whatever_its_age(head):
     update(head, waiting, held=True)
     head.post(SCHEDULER, first._replace(body=release._replace(age_s=2.0)))
     assert head.states(waiting) == ["held"]
+
+
+@pytest.mark.parametrize(("gpus", "is_whole"), [(1, False), (2, True)])
+def test_a_wait_is_refused_if_a_rollback_lost_some_of_its_jobs(gpus, is_whole):
+    head = RollbackBench()
+    head.add_host("box", gpus=gpus)
+    backup = head.journal.copy()
+    request = head.request(key="first")._replace(sweep="first")
+    first = head.answer(request).job_id
+    last = head.answer(request._replace(key="second")).job_id
+    head.run(1)
+    head.roll_back(backup)
+    head.run(SILENT_AFTER_S + 1)
+
+    for selection in (Selection(sweep=first), Selection(ranges=((first, last),))):
+        query = asking.ListJobs(selection=selection)
+        assert len(head.answer(query).jobs) == gpus
+        answer = head.answer(query._replace(must_be_whole=True))
+        assert len(answer.jobs) == 2 if is_whole else "was rolled back" in answer.message
