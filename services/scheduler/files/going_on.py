@@ -117,8 +117,7 @@ class GoingOn:
                 return f"{name} went silent with its folder"
             if self._is_stuck(job, host, request, now_s):
                 return f"its folder could not leave {name}, which is set aside"
-            if len(job.earlier_hosts()) < job.spec.nodes and not host.moves_files():
-                # An elastic gang has lost so many hosts that the rest could never hold it.
+            if not host.moves_files() and _has_outgrown_its_hosts(job, host):
                 return f"its folder could not leave {name}"
         return None
 
@@ -137,6 +136,20 @@ class GoingOn:
         """Whether the hosts that are serving could run the job, if it gave up its folder."""
         free_shape = self._state.queue.shape_of(job).with_files_anywhere()
         return self._state.pool.is_worth_waiting_for(free_shape)
+
+
+def _has_outgrown_its_hosts(job: Job, host: Host) -> bool:
+    """Whether an elastic gang could never start again on the hosts that its core ranks had.
+
+    It may have lost too many. Or it may have grown by putting two ranks on one GPU of this host,
+    which a new start does not do.
+    """
+    hosts = job.earlier_hosts()
+    if len(hosts) < job.spec.nodes:
+        return True
+    return bool(job.core_hosts) and host.ranks_ever(Shape.asked_by(job.spec)) < hosts.count(
+        host.name
+    )
 
 
 def uncopied_folders(job: Job) -> list[CopyFolder]:

@@ -92,7 +92,8 @@ def end_lease(
 def end_despite_silence(state: ClusterState, job: Job, now_s: float) -> Effects:
     """End an elastic gang whose result is settled, if its only ranks left are on silent hosts."""
     assert job.elastic
-    has_stopped = job.must_stop() and job.outcome and len(job.members()) > len(job.staying())
+    has_failed = job.outcome is not None and not job.outcome.is_success()
+    has_stopped = job.must_stop() and has_failed and len(job.members()) > len(job.staying())
     if job.elastic.succeeded < job.spec.nodes and not has_stopped:
         return Effects()
     if not has_stopped and finishers.final_leader(job) in job.open_ranks():
