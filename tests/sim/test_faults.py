@@ -32,6 +32,11 @@ def test_no_fault_breaks_a_promise():
     assert seen >= {"checkpoints", "copies discarded", "folders pruned"}
 
 
+def test_a_gang_that_could_never_start_again_on_an_old_host_gives_up_its_folder_there():
+    counts = try_seed(952, "ordinary")  # Two of the gang's ranks come to share that host's one GPU.
+    assert counts["old hosts"] and counts["retried"]
+
+
 def without(method, edit):
     def broken(*arguments):
         effects = method(*arguments)

@@ -277,6 +277,18 @@ def test_a_silent_host_holds_up_neither_the_gang_nor_its_end(lab):
     assert lab.job().state == "succeeded" and lab.core.state.hosts["c"].strays
 
 
+def test_one_ranks_success_is_not_that_of_a_cancelled_gang_whose_other_hosts_are_silent(new_lab):
+    lab = new_lab(lost_after=60)
+    lab.gang(2, 6)
+    lab.step(from_user(asking.CancelJobs(selection=only(1))))
+    lab.quiet |= {"a", "b"}
+    lab.end(SUCCESS, 5)
+    lab.wait(30)
+    assert lab.job().state == "running"
+    lab.wait(60)
+    assert lab.job().state == "lost"
+
+
 @pytest.mark.parametrize(("host", "state"), [("c", "running"), ("a", "lost")])
 def test_it_outlives_any_host_but_that_of_its_rendezvous(new_lab, host, state):
     lab = new_lab(lost_after=20)
