@@ -24,6 +24,9 @@ class Constraints(NamedTuple):
     away: str | None = None  # The job's owner, while their runner on some host is not running.
     moves_files: bool = False  # The host's gpubus must know `levels.MOVING_FILES`.
     files: bytes | None = None  # The key of the files that the host must have at hand.
+    # The job has constraints only while its user is away. This keeps it out of the lanes of jobs
+    # whose constraints are merely empty, from which it must part again when the user is back.
+    is_only_for_away: bool = False
 
     def paths(self) -> tuple[bytes, ...]:
         """Return the paths that the hosts must be asked about."""

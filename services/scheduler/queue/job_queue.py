@@ -54,7 +54,7 @@ class JobQueue:
         shape = Shape.of(job, is_away=is_away)
         if is_away and shape.constraints is None:
             # A host hands back every job of a user whose runner is away, even an unconstrained one.
-            return shape._replace(constraints=Constraints(away=job.user))
+            return shape._replace(constraints=Constraints(away=job.user, is_only_for_away=True))
         return shape
 
     def add(self, job: Job) -> None:
@@ -97,7 +97,8 @@ class JobQueue:
     def reshape(self, user: str) -> None:
         """Give the user's lanes their new shapes, which change as their runners stop or start.
 
-        Jobs that had one shape still have one, so every job stays in its lane.
+        Two jobs have one shape afterwards exactly if they had one before, so every job stays in
+        its lane.
         """
         if user not in self._lanes:
             return

@@ -138,3 +138,21 @@ def test_a_runner_that_stops_and_starts_queues_no_job_again(order, monkeypatch, 
 
         cancel_all(bench)
         assert not bench.core.state.queue.shapes
+
+
+def test_a_runner_that_stops_merges_no_two_lanes(bench):
+    bench.beacon("box", 1)
+    bench.submit(user="bob")
+    unconstrained = bench.core.state.job(bench.submit())
+    with_a_snapshot = unconstrained._replace(
+        id=99, spec=unconstrained.spec._replace(snapshot=bytes(32))
+    )
+    queue = bench.core.state.queue
+    queue.add(with_a_snapshot)
+
+    bench.step(from_host("box", Beacon(inventory=inventory(1), away=("ann",))))
+
+    assert queue.shape_of(unconstrained) != queue.shape_of(with_a_snapshot)
+    queue.remove(with_a_snapshot)
+    bench.cancel(unconstrained.id)
+    assert not queue.shapes
