@@ -50,6 +50,7 @@ def test_the_reference_names_every_command_option_and_export():
     assert {name for name in names if name not in pages} == set()
 
 
+@pytest.mark.system
 def test_the_cadence_script_and_its_settings(tmp_path):
     (script,) = blocks("docs/guides/cadence.md", "python")
     check = "assert (torch.load('model.pt')['weight'] - 1).abs().max() < 1e-3"

@@ -57,6 +57,7 @@ def test_its_run_folders_give_the_figures_that_they_gave(kept, run):
     assert holds(kept.json("report", run), summary(run))
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(("command", "run"), [("federate", "federated"), ("split", "split")])
 def test_its_federated_and_split_runs_go_on(kept, command, run):
     config, before = Path(f"{run}.toml"), summary(run)

@@ -62,6 +62,7 @@ def test_keys_in_any_case_and_a_vlan_that_is_not_declared(tmp_path):
     assert scenario_from(tmp_path, shouted + more) == scenario_from(tmp_path, HOST + JOB + more)
 
 
+@pytest.mark.system
 def test_honcho_plays_two_vlans_and_ctrl_c_leaves_nothing_behind(blank):
     # The shipped Procfile and network, with quicker clients and one job that outlasts the test.
     text = (ROOT / "examples/two-vlans.toml").read_text()

@@ -135,6 +135,7 @@ def test_carriage_returns_with_no_newline_are_followed_live(shared):
     assert run.returncode == 0
 
 
+@pytest.mark.system
 def test_two_gigabytes_of_output_leave_memory_flat_and_the_cut_marked(cluster):
     cluster.ok("run", "--", "echo")
     before = {name: peak_memory_bytes(cluster.pid(name)) for name in ("box", "bus10", "scheduler")}

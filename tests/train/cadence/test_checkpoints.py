@@ -13,6 +13,8 @@ from gpubus.model.errors import GpubusError, InputError
 from gpubus.train import Cadence
 from support import toys
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):

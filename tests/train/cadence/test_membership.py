@@ -11,6 +11,8 @@ from gpubus.model.elastic import EXCLUDED_CODE
 from support import toys
 from support.waiting import until
 
+pytestmark = pytest.mark.system
+
 POLICIES = ("cadence", "async", "sync")
 EVEN = {"max_batch_diff": 0, "max_anchor": 10}  # So that each rank comes to the step that is meant.
 

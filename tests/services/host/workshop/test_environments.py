@@ -68,6 +68,7 @@ def test_a_projects_file_gives_defaults_that_options_override(project):
     assert batch.given == {b"Seed": b"1", b"B": b"mine"}
 
 
+@pytest.mark.system
 def test_requirements_from_above_the_folder_go_with_its_snapshot(shared):
     (shared.work / "sub").mkdir()
     (shared.work / "requirements.txt").write_text("-r other.txt\n")
