@@ -12,6 +12,7 @@ from gpubus.messages import (
     joining,
     recovery,
     runs,
+    speeds,
     standby,
 )
 from gpubus.messages.members import Role, Roster
@@ -31,6 +32,7 @@ _USER = (
     audit.ListAudit,
     joining.ListMembers,
     runs.OpenRun,
+    speeds.ListSpeeds,
     standby.AskStandby,
     # To the Store.
     files.AskRoom,
@@ -142,6 +144,7 @@ _SCHEDULER = (
     asking.HostList,
     asking.HostJobs,
     audit.AuditPage,
+    speeds.SpeedPage,
     joining.Welcome,
     joining.MemberList,
     files.Pruned,
@@ -180,6 +183,7 @@ MAY_SEND: dict[Role, tuple[type, ...]] = {
         asking.ForgetHost,
         joining.Invite,
         joining.Revoke,
+        speeds.ModelsMeasured,
         standby.AppointStandby,
         standby.DismissStandby,
     ),

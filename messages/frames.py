@@ -24,6 +24,7 @@ from gpubus.messages.records import Finite, Natural, Record
 from gpubus.messages.recovery import Recovery, Sealed
 from gpubus.messages.runs import Runs
 from gpubus.messages.specs import JobSpec, Parameters
+from gpubus.messages.speeds import Speeds
 from gpubus.messages.standby import Standbys
 
 # The five lifecycle frames are Beacon, JobRequest, LeaseGrant, JobStart and JobDone. A bus
@@ -299,6 +300,7 @@ Body = (
     | Data
     | JobKeys
     | Recovery
+    | Speeds
     | Standbys
 )
 

@@ -18,6 +18,7 @@ class Gpu(Record, frozen=True, kw_only=True):
     driver_bytes: Natural = 0  # The part of its memory that the driver keeps for itself.
     exclusive: bool = False  # Its compute mode lets only one process use it at a time.
     by_uuid: bool = False  # CUDA may number this host's GPUs differently from NVML.
+    rated_speed: Finite | None = None  # What NVML's figures suggest, with a V100 as 1.
 
     @classmethod
     def emulated_as(cls, host: str, index: int, memory_bytes: int | None = None) -> "Gpu":
@@ -28,6 +29,10 @@ class Gpu(Record, frozen=True, kw_only=True):
             memory_bytes=memory_bytes,
             emulated=True,
         )
+
+    def model_name(self) -> str:
+        """Return the model, or the empty string if it is unknown."""
+        return self.model or ""
 
     def cuda_name(self) -> str:
         """Return the entry of CUDA_VISIBLE_DEVICES that gives a job this GPU."""

@@ -17,6 +17,7 @@ TIME_LIMIT_CODE = 124
 CANCELLED_CODE = 143  # 128 + SIGTERM.
 
 Stream = Literal["stdout", "stderr"]
+SecondsByModel = tuple[tuple[str, Finite], ...]  # Time on each model of GPU, the latest last.
 
 
 class Lease(Record, frozen=True, kw_only=True):
@@ -135,6 +136,9 @@ class Job(Record, frozen=True, kw_only=True):
     doubt: Doubt | None = None
     # It was adopted from a host after a rollback, and no host keeps a job's environment.
     lacks_environment: bool = False
+    gpu_models: tuple[str, ...] = ()  # Those of this attempt's GPUs, the slowest for it first.
+    why_these_gpus: str | None = None  # Given if the cluster has more than one model.
+    earlier_s_on: SecondsByModel = ()  # `earlier_s`, by each attempt's slowest model.
     # These two are never stored, and are given in listings.
     expected_start_at: Finite | None = None
     blocked: bool = False  # One more host would not start it.
@@ -211,6 +215,15 @@ class Job(Record, frozen=True, kw_only=True):
         if not self.elastic or until_s <= (since_s := self.granted_at or until_s):
             return self.gpus_held()
         return self.gpus_held() - self.elastic.unused_gpu_s / (until_s - since_s)
+
+    def seconds_by_model(self, last_attempt_s: float) -> SecondsByModel:
+        """Return how long the job has run on each model, if this attempt took `last_attempt_s`."""
+        model = self.gpu_models[0] if self.gpu_models else ""
+        if not self.earlier_s_on:  # A record of release 0.3 has only `earlier_s`.
+            return ((model, last_attempt_s + self.earlier_s),)
+        seconds_on = dict(self.earlier_s_on)
+        seconds_on[model] = seconds_on.pop(model, 0.0) + last_attempt_s
+        return tuple(seconds_on.items())
 
     def folder_of(self, attempt: int) -> int:
         """Return the attempt that made the copy of the snapshot in which `attempt` works."""

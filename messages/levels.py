@@ -45,6 +45,7 @@ STANDBY = Feature(level=2, release="0.4")  # Being one, and following a head tha
 AUDIT = Feature(level=2, release="0.4")
 EXCLUDED_HOSTS = Feature(level=2, release="0.4")
 HOST_FAULTS = Feature(level=2, release="0.4")  # An Outcome's `is_hosts_fault`.
+SPEEDS = Feature(level=2, release="0.4")  # ListSpeeds and ModelsMeasured.
 
 # A job uses a feature if one of these fields of its spec differs from the field's default.
 _FEATURE_OF_FIELD = {

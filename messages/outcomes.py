@@ -59,6 +59,8 @@ class Metrics(Record, frozen=True, kw_only=True):
     step: Finite | None = None
     total: Finite | None = None
     left_s: Finite | None = None  # How long the remaining steps will take, at the recent pace.
+    steps_per_s: Finite | None = None  # The mean pace of this attempt, start-up left out.
+    first_step_s: Finite | None = None  # How long this attempt took to reach its first step.
 
 
 class Outcome(Record, frozen=True, kw_only=True):

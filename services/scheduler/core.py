@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from math import inf
 
-from gpubus.messages import asking, copies, files, frames, job_keys, joining, runs
+from gpubus.messages import asking, copies, files, frames, job_keys, joining, runs, speeds
 from gpubus.messages.audit import ListAudit
 from gpubus.messages.frames import Frame
 from gpubus.messages.members import EVERYONE
@@ -50,6 +50,7 @@ QUESTIONS = (
     asking.ListHosts,
     joining.ListMembers,
     ListAudit,
+    speeds.ListSpeeds,
     job_keys.CheckRequest,
 )
 # A Release or a Prune must spare the files of the jobs that its own batch has accepted.
@@ -231,6 +232,10 @@ class SchedulerCore:
                 return self._roster_sync.on_held(frame.src, held)
             case joining.Invite() | joining.Join() | joining.Revoke() | joining.AddVlan():
                 return self._membership.on_request(frame, now_s)
+            case speeds.ModelsMeasured() as measured:
+                effects = answer(frame, frames.Ack())
+                effects.persist += self.state.speeds.on_measured(measured)
+                return effects
             case runs.OpenRun() as opening:
                 return self._run_keys.open(frame, opening, now_s)
         return Effects()

@@ -40,6 +40,7 @@ class Capacity:
         self.inventory = inventory
         self.gpus = {gpu.index: gpu for gpu in sorted(inventory.gpus, key=_size_bytes)}
         self.gpu_bytes = {index: _size_bytes(gpu) for index, gpu in self.gpus.items()}
+        self.models = frozenset(gpu.model_name() for gpu in inventory.gpus)
         self._has_mig = any(gpu.mig for gpu in inventory.gpus)
         self._exclusive = {gpu.index for gpu in inventory.gpus if gpu.exclusive}
         self._blocked = {index for index, sample in use.items() if sample.blocked}
@@ -98,6 +99,16 @@ class Capacity:
         """Whether a GPU, or any part of one, is free."""
         return bool(self.whole_gpus) or max(self.left_bytes.values(), default=0) > 0
 
+    def free_models(self) -> frozenset[str]:
+        """Return the models of which a GPU, or any part of one, is free."""
+        if len(self.models) == 1:
+            return self.models if self.has_some_gpu() else frozenset()
+        return frozenset(
+            gpu.model_name()
+            for index, gpu in self.gpus.items()
+            if index in self.whole_gpus or self.left_bytes[index] > 0
+        )
+
     def gpus_for(self, shape: Shape) -> list[int]:
         """Return the GPUs that a job of this shape could have, the best first.
 
@@ -113,12 +124,17 @@ class Capacity:
             gpus = [gpu for gpu in self.gpus if gpu in self.whole_gpus] if shape.gpus else []
         if resources.min_gpu_memory_bytes or resources.gpu_model:
             gpus = [gpu for gpu in gpus if is_wanted(self.gpus[gpu], resources)]
+        if self._has_other_models_than(shape):
+            gpus = [gpu for gpu in gpus if self.gpus[gpu].model_name() in shape.models]
         if shape.barred:
             gpus = [gpu for gpu in gpus if Spot(self.host_name, gpu) not in shape.barred]
         if self._has_mig and (shape.gpus > 1 or shape.gang):
             # CUDA shows a process one MIG slice at most, and NCCL takes none.
             gpus = [gpu for gpu in gpus if not self.gpus[gpu].mig]
         return gpus
+
+    def _has_other_models_than(self, shape: Shape) -> bool:
+        return bool(shape.models) and not self.models <= shape.models
 
     def smallest_gpu_bytes(self, shape: Shape) -> int | None:
         """Return the memory of the smallest GPU that the shape could have, if there is one."""
@@ -129,7 +145,7 @@ class Capacity:
         resources = shape.resources
         if not shape.gpus:
             ranks = self.cpu_jobs
-        elif resources is PLAIN and not self._has_mig and not shape.barred:
+        elif resources is PLAIN and not (self._has_mig or shape.barred or shape.models):
             ranks = len(self.whole_gpus) // shape.gpus
         else:
             ranks = len(self.gpus_for(shape)) // shape.gpus

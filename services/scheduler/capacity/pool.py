@@ -5,7 +5,9 @@ costs about the same with a thousand hosts as with ten. A `Host` reports its own
 """
 
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from gpubus.model.choices import SchedulerConfig
@@ -17,6 +19,9 @@ from gpubus.services.scheduler.capacity.shape import Shape
 
 T = TypeVar("T")
 SPARE_CACHES = 200  # Kept for shapes that have left the queue, since most come back.
+CACHES_OF_A_SHAPE = 5  # About so many questions are asked of one, besides one for each model.
+ON_OWN_VLAN, ON_A_PLAIN_VLAN, ON_OTHERS_VLAN = range(3)  # An offer's distances.
+_NO_MODELS: frozenset[str] = frozenset()
 
 
 class Prospect(NamedTuple):
@@ -57,7 +62,9 @@ class Pool:
         self.rule = PLACEMENTS[config.placement]()
         self.islands = Islands(config.gang_vlans)
         self.total_gpus = 0
-        self.with_free_gpus: set[Host] = set()
+        # The serving hosts that have any GPU free, each with the models of those GPUs.
+        self.with_free_gpus: dict[Host, frozenset[str]] = {}
+        self._hosts_with_free: Counter[str] = Counter()  # How many of them have each model free.
         self.version = 0  # Goes up with every change to a host.
         self._config = config
         self._hosts: dict[Host, int] = {}  # The serving hosts, each with its number of GPUs.
@@ -77,12 +84,23 @@ class Pool:
     def on_leases_changed(self, host: Host) -> None:
         """Drop the cached answers that depend on the host's leases, or on their jobs."""
         self.version += 1
-        if host in self._hosts and host.free.has_some_gpu():
-            self.with_free_gpus.add(host)
-        else:
-            self.with_free_gpus.discard(host)
+        models = host.free.free_models() if host in self._hosts else _NO_MODELS
+        if models != self.with_free_gpus.get(host, _NO_MODELS):
+            self._set_free_models(host, models)
         for stale in self._stale_sets:
             stale.add(host)
+
+    def _set_free_models(self, host: Host, models: frozenset[str]) -> None:
+        for model in self.with_free_gpus.pop(host, _NO_MODELS):
+            self._hosts_with_free[model] -= 1
+        for model in models:
+            self._hosts_with_free[model] += 1
+        if models:
+            self.with_free_gpus[host] = models
+
+    def free_models(self) -> set[str]:
+        """Return the models of which some serving host has a GPU, or any part of one, free."""
+        return {model for model, hosts in self._hosts_with_free.items() if hosts}
 
     def on_bars_changed(self) -> None:
         """Make the granting cycle look again, since some jobs may go where they could not."""
@@ -108,7 +126,8 @@ class Pool:
 
     def drop_unused_caches(self, waiting: Collection[Shape]) -> None:
         """Keep only the caches of the waiting shapes, once there are too many others."""
-        if len(self._caches) > 5 * len(waiting) + SPARE_CACHES:
+        of_a_shape = CACHES_OF_A_SHAPE + len(self._hosts_with_free)
+        if len(self._caches) > of_a_shape * len(waiting) + SPARE_CACHES:
             self._caches = {
                 (question, shape): cache
                 for (question, shape), cache in self._caches.items()
@@ -124,6 +143,10 @@ class Pool:
 
     def best_offers(self, shape: Shape) -> Sequence[Offer]:
         """Return the same offers, the best first."""
+        if shape.models:  # They are cached under the shape in the queue, and so are kept with it.
+            question = f"offers of {sorted(shape.models)}"
+            in_the_queue = shape._replace(models=_NO_MODELS)
+            return self.ask_all(question, in_the_queue, partial(self._offer_of, shape)).sorted
         return self.ask_all("offers", shape, self.offer).sorted
 
     def prospects(self, shape: Shape) -> Mapping[Host, Prospect]:
@@ -165,12 +188,16 @@ class Pool:
             host=host,
         )
 
+    def _offer_of(self, narrowed: Shape, host: Host, _: Shape) -> Offer | None:
+        has_them_free = not narrowed.models.isdisjoint(self.with_free_gpus.get(host, _NO_MODELS))
+        return self.offer(host, narrowed) if has_them_free else None
+
     def _distance(self, host: Host, shape: Shape) -> int:
         vlan = host.inventory.vlan
         is_owned = vlan in self._config.owned_vlans
         if vlan == shape.own_vlan and (self._config.prefer_own_vlan or is_owned):
-            return 0
-        return 2 if is_owned else 1
+            return ON_OWN_VLAN
+        return ON_OTHERS_VLAN if is_owned else ON_A_PLAIN_VLAN
 
 
 def _prospect(host: Host, shape: Shape) -> Prospect | None:

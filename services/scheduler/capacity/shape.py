@@ -70,6 +70,8 @@ class Shape(NamedTuple):
     is_elastic: bool = False
     # Where the job must not go for now. A shape in the queue has none; see health/steering.py.
     barred: frozenset[Spot] = frozenset()
+    # If set, only GPUs of these models count. A shape in the queue has none; see model_choice.py.
+    models: frozenset[str] = frozenset()
 
     @classmethod
     def asked_by(cls, spec: JobSpec, own_vlan: int | None = None) -> "Shape":

@@ -108,7 +108,9 @@ class _Future:
         self.starts_at: dict[int, float] = {}
         self._real = state
         recovered = Recovered(roster=state.roster)
-        self._twin = ClusterState(state.config, recovered, state.archive, now_s)
+        self._twin = ClusterState(
+            state.config, recovered, state.archive, now_s, speeds=state.speeds
+        )
         self._now_s = now_s  # The twin's clock.
         self._ends: list[_PlannedEnd] = []  # A heap.
         # For each user whose jobs were not all copied: how many of the copies have yet to start.
@@ -223,7 +225,7 @@ class _Future:
             for lease in filter(job.must_end, job.open_ranks()):
                 end_lease(twin, twin.jobs[job.id], lease, _STOPPED, now_s, now_s)
         age_s = max(now_s - (job.started_at or job.granted_at or 0), 0)
-        left_s = 0 if job.must_stop() else twin.predictor.expect_s(job, age_s) - age_s
+        left_s = 0 if job.must_stop() else twin.predictor.expect_s(job, age_s, now_s) - age_s
         heapq.heappush(self._ends, _PlannedEnd(now_s + max(left_s, 0), job.id, job.attempts))
 
     def _end(self, end: _PlannedEnd) -> None:

@@ -153,5 +153,9 @@ def _run_and_limit_s(
     """
     loan_s = reservation.max_loan_s
     if loan_s is not None and job.spec.priority >= state.jobs[reservation.job_id].spec.priority:
-        return state.predictor.predict_s(job, now_s), loan_s
+        run_s = state.predictor.predict_s(job, now_s)
+        if state.speeds.is_mixed and job.spec.estimate_s is None:
+            models = (model for host in reservation.hosts for model in host.free.models)
+            run_s /= state.speeds.of(job).speed_on(models)
+        return run_s, loan_s
     return state.queue.order.run_s(job), reservation.start_s - now_s

@@ -28,6 +28,7 @@ Each pass works out its reservations afresh. Only an eviction's lasts, until its
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from math import inf
 from typing import NamedTuple
 
@@ -41,6 +42,8 @@ from gpubus.services.scheduler.granting.backfill import (
     reserve_in_time,
     usable_offers,
 )
+from gpubus.services.scheduler.granting.better_suited import better_suited_lane
+from gpubus.services.scheduler.granting.model_choice import Choice, Fit, ModelChooser
 from gpubus.services.scheduler.granting.preemption import Evictions
 from gpubus.services.scheduler.granting.reservations import (
     Reservation,
@@ -48,7 +51,7 @@ from gpubus.services.scheduler.granting.reservations import (
     reserve_nearest,
 )
 from gpubus.services.scheduler.queue.lanes import Lane, LaneKey
-from gpubus.services.scheduler.queue.walk import Walk
+from gpubus.services.scheduler.queue.walk import Stop, Walk
 from gpubus.services.scheduler.state import user_limits
 from gpubus.services.scheduler.state.cluster import ClusterState
 
@@ -63,6 +66,7 @@ class GrantingCycle:
         self.limited: Mapping[LaneKey, int] = {}
         self._state = state
         self._evictions = Evictions(state)
+        self._chooser = ModelChooser(state)
         self._for_cores: list[Reservation] = []  # Cores and memory, for jobs that need no GPU.
         self._settled_at: tuple[int, int] | None = None  # The queue's version, and the pool's.
 
@@ -99,10 +103,10 @@ class GrantingCycle:
         """
         state, evictions = self._state, self._evictions
         for_cores = [each for each in self._for_cores if each.job_id in state.queue]
-        gpu_pass = _Pass(state, evictions, for_cores, now_s, on_gpus=True)
+        gpu_pass = _Pass(state, evictions, self._chooser, for_cores, now_s, on_gpus=True)
         if move := gpu_pass.find_move():
             return move
-        cpu_pass = _Pass(state, evictions, (), now_s, on_gpus=False)
+        cpu_pass = _Pass(state, evictions, self._chooser, (), now_s, on_gpus=False)
         if move := cpu_pass.find_move():
             return move
         self._for_cores = [
@@ -143,6 +147,7 @@ class _Pass:
         self,
         state: ClusterState,
         evictions: Evictions,
+        chooser: ModelChooser,
         for_cores: Sequence[Reservation],
         now_s: float,
         *,
@@ -156,6 +161,7 @@ class _Pass:
         self._order = state.queue.order
         self._steering = state.health.steering
         self._evictions = evictions
+        self._chooser = chooser
         self._for_cores = for_cores
         self._now_s = now_s
         self._on_gpus = on_gpus
@@ -242,6 +248,8 @@ class _Pass:
             shape = self._steering.shape_for(stop.job, lane.key.shape)
             offers, max_backfill_s = self._offers(stop.job, shape, vlan)
             allowed = self._allowed_offers(stop.job, offers)
+            if allowed and (move := self._start_a_better_suited(stop, allowed, vlan, at_limit)):
+                return move
             if move := self._start(stop.job, shape, allowed, lane):
                 return move
             if allowed != offers and place(offers, shape, self._pool):
@@ -327,27 +335,84 @@ class _Pass:
         ]
         return [each for each in self.reservations + for_cores if each.job_id != job.id]
 
+    def _start_a_better_suited(
+        self,
+        stop: Stop,
+        offers: Sequence[Offer],
+        vlan: int | None,
+        at_limit: dict[str, _FirstAtLimit],
+    ) -> Effects | None:
+        """Start a later job in the place of this stop's, if it is much faster on the free GPUs."""
+        if not self._on_gpus or not self._state.speeds.is_mixed:
+            return None
+        lane = better_suited_lane(self._state, stop, offers, self._now_s)
+        if lane is None or self._is_over_limit(lane, dict(at_limit)):
+            return None
+        shape = self._steering.shape_for(lane.head, lane.key.shape)
+        its_offers, _ = self._offers(lane.head, shape, vlan)
+        return self._start(lane.head, shape, its_offers, lane)
+
     def _start(
         self, job: Job, shape: Shape, offers: Sequence[Offer], lane: Lane | None = None
     ) -> Effects | None:
         state = self._state
-        if not offers or not (places := self._best_places(job, shape, offers)):
+        if not offers:
+            return None
+        places, why = self._choose_places(job, shape, offers)
+        if not places:
             return None
         if lane:
             job = self._steering.job_for_trial(job, places, lane)
+        if why:
+            job = job._replace(why_these_gpus=why)
         effects = state.grant(job, shape, places, self._now_s)
         effects.wake_at_s = state.health.on_granted(state.jobs[job.id], self._now_s)
         return effects
 
-    def _best_places(self, job: Job, shape: Shape, offers: Sequence[Offer]) -> list[Place]:
-        """Place the job away from the hosts and cards that it avoids, if there is room."""
+    def _choose_places(self, job: Job, shape: Shape, offers: Sequence[Offer]) -> Choice:
+        """Place the job away from the hosts and GPUs that it avoids, if there is room."""
         for better in self._steering.better_offers(job, shape, offers):
             if self.reservations or self._for_cores:  # These may be offers of other cards.
                 ahead = self._reservations_ahead_of(job)
                 better, _ = usable_offers(self._state, job, shape, better, ahead, self._now_s)
-            if places := self._places(job, shape, self._allowed_offers(job, better)):
-                return places
-        return self._places(job, shape, offers)
+            choice = self._choose_among(job, shape, self._allowed_offers(job, better))
+            if choice.places:
+                return choice
+        return self._choose_among(job, shape, offers)
+
+    def _choose_among(self, job: Job, shape: Shape, offers: Sequence[Offer]) -> Choice:
+        if not shape.gpus or not self._state.speeds.is_mixed:
+            return Choice(self._places(job, shape, offers))
+        return self._chooser.choose(job, partial(self._fit, job, shape, offers), self._now_s)
+
+    def _fit(
+        self, job: Job, shape: Shape, offers: Sequence[Offer], models: frozenset[str]
+    ) -> Fit | None:
+        """Return where the job would go on GPUs of these models, on the hosts of `offers`."""
+        narrowed = shape._replace(models=models)
+        if not models >= self._pool.free_models():
+            offers = self._narrowed_offers(job, shape, narrowed, offers)
+        places = self._places(job, narrowed, offers)
+        return Fit(places, offers[0]) if places else None
+
+    def _narrowed_offers(
+        self, job: Job, shape: Shape, narrowed: Shape, offers: Sequence[Offer]
+    ) -> Sequence[Offer]:
+        """Return the offers of the shape's models. A host that has others too makes a new one."""
+        if offers is self._pool.best_offers(shape):  # No offer has been ruled out.
+            return self._pool.best_offers(narrowed)
+        kept = [offer for offer in offers if offer.host.free.models <= narrowed.models]
+        mixed_hosts = {offer.host for offer in offers if len(offer.host.free.models) > 1}
+        if not (mixed_hosts := mixed_hosts - {offer.host for offer in kept}):
+            return kept
+        new: Sequence[Offer] = [
+            offer for offer in self._pool.best_offers(narrowed) if offer.host in mixed_hosts
+        ]
+        for without_avoided_gpus in self._steering.better_offers(job, narrowed, new):
+            new = without_avoided_gpus or new
+        ahead = self._reservations_ahead_of(job)
+        new, _ = usable_offers(self._state, job, narrowed, new, ahead, self._now_s)
+        return sorted([*kept, *new])
 
     def _places(self, job: Job, shape: Shape, offers: Sequence[Offer]) -> list[Place]:
         places = []

@@ -8,8 +8,10 @@ from gpubus.messages.hosts import Inventory
 from gpubus.messages.jobs import Job, Selection, State
 from gpubus.messages.members import Roster
 from gpubus.messages.records import Natural, Record
+from gpubus.messages.speeds import ModelsMeasured
 from gpubus.services.scheduler.journal.command_records import JobCommand
 from gpubus.services.scheduler.journal.recovery_records import Lineage, Mark, RecoveryRecord
+from gpubus.services.scheduler.journal.speed_records import CommandRuns, RunsForgotten
 
 
 class JobAdded(NamedTuple):
@@ -103,6 +105,9 @@ Change = (
     | AuditEntry
     | SettingsSeen
     | RecoveryRecord
+    | ModelsMeasured
+    | CommandRuns
+    | RunsForgotten
 )
 
 
@@ -136,6 +141,8 @@ class Recovered(NamedTuple):
     recovery: RecoveryRecord | None = None  # None if no rollback has ever been noticed.
     commands: Iterable[JobCommand] = ()  # In the order of their numbers.
     dooms: Iterable[JobsDoomed] = ()
+    measured: ModelsMeasured = ModelsMeasured()
+    command_runs: Iterable[CommandRuns] = ()  # The one that ran longest ago comes first.
 
 
 class Archive(Protocol):

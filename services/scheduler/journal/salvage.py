@@ -26,12 +26,15 @@ from gpubus.services.scheduler.journal.changes import JobsDoomed
 from gpubus.services.scheduler.journal.command_records import JobCommand
 from gpubus.services.scheduler.journal.models import Models, digest_of
 from gpubus.services.scheduler.journal.records import unpack_jobs
+from gpubus.services.scheduler.journal.speed_records import CommandRuns
 from gpubus.services.scheduler.journal.sqlite import MIGRATIONS
 from gpubus.services.scheduler.journal.stray_pages import rows_on_stray_pages
 
 # No job runs twice, and no id is given out again, for want of a row of these tables. A job
 # that needs a lost environment or model is counted as lost itself.
-_DISPENSABLE = frozenset({"audit", "commands", "environments", "models", "pruned", "usage"})
+_DISPENSABLE = frozenset(
+    {"audit", "commands", "environments", "models", "pruned", "speeds", "usage"}
+)
 _MOST_IDS_SKIPPED = 2**24  # After so many unreadable ids in a row, the table has no more.
 _BAD_RECORD = (ValueError, TypeError, KeyError, AttributeError)
 
@@ -231,6 +234,7 @@ _CHECKS: dict[str, Callable[[sqlite3.Row], Any]] = {
     "facts": lambda row: isinstance(unpack_plain(row["record"]), dict),
     "commands": lambda row: unpack(JobCommand, row["record"]).number == row["number"],
     "dooms": lambda row: unpack(JobsDoomed, row["record"]) is not None,
+    "speeds": lambda row: unpack(CommandRuns, row["record"]).key == row["key"],
     "audit": lambda row: unpack(AuditEntry, row["record"]) is not None,
     "roster": lambda row: unpack(Roster, row["record"]) is not None,
 }

@@ -11,6 +11,7 @@ from gpubus.messages.hosts import Inventory
 from gpubus.messages.jobs import FINAL_STATES, Job, Selection
 from gpubus.messages.members import Roster
 from gpubus.messages.records import R, pack, unpack
+from gpubus.messages.speeds import ModelsMeasured
 from gpubus.runtime.database import give_back_space, open_database, transaction
 from gpubus.services.scheduler.journal.audit_table import add_entry, entries_after
 from gpubus.services.scheduler.journal.changes import (
@@ -35,6 +36,7 @@ from gpubus.services.scheduler.journal.command_records import KEPT_COMMANDS, Job
 from gpubus.services.scheduler.journal.models import IS_A_DELTA, Models
 from gpubus.services.scheduler.journal.records import pack_jobs, unpack_jobs
 from gpubus.services.scheduler.journal.recovery_records import Lineage, Mark, RecoveryRecord
+from gpubus.services.scheduler.journal.speed_records import CommandRuns, RunsForgotten
 
 MIGRATIONS = (
     """
@@ -68,6 +70,7 @@ MIGRATIONS = (
     ALTER TABLE jobs ADD COLUMN state TEXT;
     CREATE INDEX ended_jobs_by_state ON jobs (state) WHERE finished_at IS NOT NULL;
     CREATE TABLE dooms (record BLOB NOT NULL);
+    CREATE TABLE speeds (key BLOB NOT NULL UNIQUE, record BLOB NOT NULL);
     CREATE TABLE audit (
         id INTEGER PRIMARY KEY,
         series TEXT NOT NULL,
@@ -84,6 +87,7 @@ _FACT_NAMES: dict[type, str] = {
     Lineage: "lineage",
     RecoveryRecord: "recovery",
     SettingsSeen: "settings",
+    ModelsMeasured: "measured",
 }
 _OF_ONE_JOB = (JobAdded, JobChanged)
 _ALL_IDS = ((0, 2**62),)
@@ -131,6 +135,8 @@ class Journal:
             recovery=self._fact(RecoveryRecord),
             commands=self._records(JobCommand, "commands"),
             dooms=self._records(JobsDoomed, "dooms"),
+            measured=self._fact(ModelsMeasured) or ModelsMeasured(),
+            command_runs=self._records(CommandRuns, "speeds"),
         )
 
     def _records(self, kind: type[R], table: str) -> Iterator[R]:
@@ -187,7 +193,7 @@ class Journal:
         match change:
             case AuditEntry():
                 add_entry(self._db, change)
-            case Mark() | Lineage() | RecoveryRecord() | SettingsSeen():
+            case Mark() | Lineage() | RecoveryRecord() | SettingsSeen() | ModelsMeasured():
                 execute(
                     "INSERT INTO facts VALUES (?, ?)"
                     " ON CONFLICT (name) DO UPDATE SET record = excluded.record",
@@ -198,6 +204,10 @@ class Journal:
                 execute("INSERT OR REPLACE INTO commands VALUES (?, ?, ?)", row)
                 too_old = number - KEPT_COMMANDS
                 execute("DELETE FROM commands WHERE number <= ? AND is_over", (too_old,))
+            case CommandRuns(key=key):
+                execute("INSERT OR REPLACE INTO speeds VALUES (?, ?)", (key, pack(change)))
+            case RunsForgotten(key):
+                execute("DELETE FROM speeds WHERE key = ?", (key,))
             case JobsDoomed():
                 execute("INSERT INTO dooms VALUES (?)", (pack(change),))
             case DoomsServed():

@@ -130,6 +130,8 @@ class HostReports:
         for number, ours in host.leases.items():
             job = self._state.jobs[ours.job_id]
             effects += self._compare(host, job, ours.lease, held.get(number), now_s)
+            if (metrics := host.metrics.get(number)) and ours.lease == job.leases[0]:
+                self._state.on_progress(self._state.jobs[job.id], metrics, now_s)
         host.forget_old_starts()
         spared = self._state.recovery.spared if self._state.recovery else ()
         for stray in host.strays.values():

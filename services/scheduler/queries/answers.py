@@ -11,6 +11,7 @@ from gpubus.messages.asking import HostList, JobList, ListEnded, ListHosts, List
 from gpubus.messages.frames import Ack, Frame, Refused
 from gpubus.messages.jobs import Job
 from gpubus.messages.recovery import RecoveryReport
+from gpubus.messages.speeds import ListSpeeds
 from gpubus.model.effects import Effects, Send, answer
 from gpubus.model.errors import pruned_message
 from gpubus.services.scheduler.explain.forecast import Forecaster
@@ -18,6 +19,7 @@ from gpubus.services.scheduler.explain.why_waiting import Explainer
 from gpubus.services.scheduler.files.logistics import Logistics
 from gpubus.services.scheduler.granting.cycle import GrantingCycle
 from gpubus.services.scheduler.queries.pages import PAGE_JOBS, Page
+from gpubus.services.scheduler.queries.speed_pages import speed_page
 from gpubus.services.scheduler.state.cluster import ClusterState, Watcher
 from gpubus.services.scheduler.state.doubts import why_held
 from gpubus.services.scheduler.state.lease_frames import public_grant
@@ -47,6 +49,8 @@ class Answers:
                 last_end_at, last_id = before or (inf, 0)
                 jobs = state.archive.ended_between(since_at, (last_end_at, int(last_id)))
                 return answer(frame, self._page({}).of(jobs, fold=False))
+            case ListSpeeds() as speeds_query:
+                return answer(frame, speed_page(state, speeds_query))
             case ListHosts():
                 views = tuple(host.view() for host in state.hosts.values())
                 return answer(

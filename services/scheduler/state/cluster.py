@@ -23,7 +23,7 @@ from gpubus.messages.hosts import Inventory
 from gpubus.messages.jobs import Elastic, Job, Lease, Meeting, Selection, State
 from gpubus.messages.limits import text_bytes
 from gpubus.messages.members import PEOPLE, Roster
-from gpubus.messages.outcomes import Start
+from gpubus.messages.outcomes import Metrics, Start
 from gpubus.model import job_notes
 from gpubus.model.choices import SchedulerConfig
 from gpubus.model.effects import Effects, Send, note
@@ -39,10 +39,12 @@ from gpubus.services.scheduler.journal.seals import Seals
 from gpubus.services.scheduler.journal.siblings import LARGE_BYTES, LargeSpecs
 from gpubus.services.scheduler.queue.backlog import SLICE_JOBS, Backlog
 from gpubus.services.scheduler.queue.job_queue import JobQueue
+from gpubus.services.scheduler.queue.large_gpus import LargeGpus
 from gpubus.services.scheduler.queue.orders.base import OrderInputs
 from gpubus.services.scheduler.queue.orders.prediction import RunTimePredictor
 from gpubus.services.scheduler.queue.orders.registry import QUEUE_ORDERS
 from gpubus.services.scheduler.queue.quotas import Quotas
+from gpubus.services.scheduler.speeds.knowledge import SpeedKnowledge
 from gpubus.services.scheduler.state import job_folders, lease_frames, notice_specs
 from gpubus.services.scheduler.state.doubts import NO_ENVIRONMENT
 from gpubus.services.scheduler.state.file_uses import FileUses
@@ -75,7 +77,9 @@ class ClusterState:
         archive: Archive,
         now_s: float,
         seals: Seals | None = None,
+        speeds: SpeedKnowledge | None = None,
     ) -> None:
+        """Build the state from a journal. A forecast's twin is given the real state's `speeds`."""
         self.config = config
         self.archive = archive
         self.last_job_id = recovered.last_job_id
@@ -98,7 +102,9 @@ class ClusterState:
 
         self.pool = Pool(config)
         self.quotas = Quotas(config)
-        self.predictor = RunTimePredictor()
+        self.speeds = speeds or SpeedKnowledge(config, recovered)
+        self._learns_speeds = speeds is None
+        self.predictor = RunTimePredictor(self.speeds)
         self.health = HostHealth(self._hosts, self._jobs, self.pool, self.predictor)
         inputs = OrderInputs(
             config=config, quotas=self.quotas, predictor=self.predictor, pool=self.pool
@@ -106,6 +112,7 @@ class ClusterState:
         order = QUEUE_ORDERS[config.queue](inputs, recovered, now_s)
         self.queue = JobQueue(order, self._users_away)
         self.backlog = Backlog(self.queue, self._jobs)
+        self.large_gpus = LargeGpus(self.queue, self.pool, self.quotas)
 
         # How many leases of preemptible jobs each host has, by the jobs' priority and own VLAN.
         self._preemptible: dict[_PriorityAndVlan, Counter[str]] = {}
@@ -151,6 +158,7 @@ class ClusterState:
             self._add_host(host)
         for job in recovered.recent:
             self.predictor.learn(job)
+            self.large_gpus.on_submitted(job)
         dooms = {job_id: doom.why for doom in recovered.dooms for job_id in doom.job_ids}
         for job in recovered.unfinished:
             if job.id in dooms:
@@ -295,6 +303,7 @@ class ClusterState:
     def on_beacon(self, host: Host, beacon: Beacon, now_s: float) -> None:
         away_before = host.away
         if host.on_beacon(beacon, now_s):
+            self.speeds.on_gpus(host.inventory.gpus)
             for job_id in self._elastic_gangs.intersection(host.job_ids()):
                 self._on_spare_ranks_changed(self._jobs[job_id])
         if host.away != away_before:
@@ -318,6 +327,7 @@ class ClusterState:
     def _add_host(self, host: Host) -> None:
         is_in_order = host.name > next(reversed(self._hosts), "")
         self._hosts[host.name] = host
+        self.speeds.on_gpus(host.inventory.gpus)
         if not is_in_order:
             in_order = sorted(self._hosts.items())
             self._hosts.clear()
@@ -369,6 +379,7 @@ class ClusterState:
     def add_job(self, job: Job, now_s: float) -> None:
         """Take an unfinished job into memory as it stands, and journal nothing."""
         self._jobs[job.id] = job
+        self.large_gpus.on_submitted(job)
         if job.spec.snapshot:
             self.files.add(job)
         if job.state == "queued":
@@ -525,6 +536,14 @@ class ClusterState:
             self._store(job)
         return job
 
+    def on_progress(self, job: Job, metrics: Metrics, now_s: float) -> None:
+        """Learn from the pace and the time left that a running job reports."""
+        is_news = bool(metrics.steps_per_s and self.speeds.on_pace(job, metrics.steps_per_s))
+        if metrics.left_s is not None and self.predictor.on_progress(job, metrics.left_s, now_s):
+            is_news = True
+        if is_news:
+            self.queue.order.on_prediction_changed(job)
+
     def _record_grant(
         self, job: Job, leases: list[Lease], gpu_count: float, now_s: float
     ) -> Effects:
@@ -540,10 +559,22 @@ class ClusterState:
             term_s=self.config.failover_term_s if job.spec.failover else None,
             meeting=Meeting(address=address) if job.spec.gang else None,
             gpu_count=gpu_count,
+            gpu_models=self._models_of(job, leases),
             outputs=None,  # An attempt that resumes counts the whole folder again.
         )
         self._list_as_running(job)
         return self.update(job) if job.elastic else self.update_and_tell(job)
+
+    def _models_of(self, job: Job, leases: Iterable[Lease]) -> tuple[str, ...]:
+        """Return the models of the leases' GPUs, the slowest for the job first."""
+        models = {
+            self._hosts[lease.host].free.gpus[gpu].model_name()
+            for lease in leases
+            for gpu in lease.gpus
+        }
+        if len(models) < 2:
+            return tuple(models)
+        return tuple(model for model in reversed([*self.speeds.of(job).speeds]) if model in models)
 
     def _on_turn_come(self, job: Job, now_s: float) -> Effects:
         """Begin the attempt of a job whose GPUs are its own now, and tell its watchers."""
@@ -726,6 +757,8 @@ class ClusterState:
                 effects.notes.append(job_notes.granted(job, first))
             return effects
         effects.persist += self._end_attempt(stored, now_s)
+        if self._learns_speeds:
+            effects.persist += self.speeds.on_attempt_over(job)
         host = self._hosts.get(first.host)
         if host and not job.spec.gang and host.count_granted_ahead(first.gpus):
             effects += self._promote_next(host, first.gpus, at_s, now_s)
@@ -764,6 +797,7 @@ class ClusterState:
 
     def _end_attempt(self, job: Job, now_s: float) -> list[changes.Change]:
         self._gathering.pop(job.id, None)
+        self.predictor.on_attempt_over(job)
         self.quotas.charge(job.user, -job.gpus_held())
         if not job.spec.gpus:
             self.quotas.set_slots(job, ())
@@ -818,6 +852,8 @@ def unstarted(job: Job) -> Job:
         preempted_for=None,
         elastic=None,
         metrics_rank=None,
+        gpu_models=(),
+        why_these_gpus=None,
     )
 
 
@@ -827,10 +863,12 @@ def after_an_attempt(job: Job, setback: str, at_s: float, *, same_folder: bool =
     `setback` says how that attempt ended. With `same_folder`, a snapshot job goes on in the folder
     of that attempt, or in a copy of it.
     """
+    attempt_s = max(at_s - (job.started_at or at_s), 0)
     again = unstarted(job)._replace(
         attempts=job.attempts,
         earlier=(*job.earlier, job.leases),
-        earlier_s=job.earlier_s + max(at_s - (job.started_at or at_s), 0),
+        earlier_s=job.earlier_s + attempt_s,
+        earlier_s_on=job.seconds_by_model(attempt_s),
         setback=setback,
     )
     return job_folders.on_requeue(job, again, same_folder=same_folder)

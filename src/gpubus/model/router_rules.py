@@ -3,7 +3,18 @@
 import re
 from typing import NamedTuple
 
-from gpubus.messages import asking, audit, calls, data, files, frames, joining, runs, standby
+from gpubus.messages import (
+    asking,
+    audit,
+    calls,
+    data,
+    files,
+    frames,
+    joining,
+    runs,
+    speeds,
+    standby,
+)
 from gpubus.model.errors import InputError
 
 # The classes of traffic that a rule can name. Each frame that a user may send is in one of them, or
@@ -32,6 +43,7 @@ TRAFFIC: dict[str, tuple[type, ...]] = {
         joining.Invite,
         joining.Revoke,
         files.Prune,
+        speeds.ModelsMeasured,
         standby.AppointStandby,
         standby.DismissStandby,
     ),
@@ -44,6 +56,7 @@ NEVER_DENIED: tuple[type, ...] = (
     audit.ListAudit,
     joining.ListMembers,
     data.ListDataSets,
+    speeds.ListSpeeds,
     standby.AskStandby,
     frames.BusQuery,
     frames.Hello,  # It goes no further than the sender's own bus.

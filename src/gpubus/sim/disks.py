@@ -7,9 +7,11 @@ from gpubus.messages.audit import AuditEntry
 from gpubus.messages.hosts import Inventory
 from gpubus.messages.jobs import FINAL_STATES, Job, Selection
 from gpubus.messages.members import Roster
+from gpubus.messages.speeds import ModelsMeasured
 from gpubus.services.scheduler.journal import changes
 from gpubus.services.scheduler.journal.command_records import JobCommand
 from gpubus.services.scheduler.journal.recovery_records import Lineage, Mark, RecoveryRecord
+from gpubus.services.scheduler.journal.speed_records import CommandRuns, RunsForgotten
 from gpubus.services.scheduler.queue.dependencies import ids_among
 
 
@@ -27,6 +29,8 @@ class MemoryJournal:
         self._usage: dict[str, changes.UsageChanged] = {}
         self._commands: dict[int, JobCommand] = {}
         self._dooms: list[changes.JobsDoomed] = []
+        self._command_runs: dict[bytes, CommandRuns] = {}
+        self._measured = ModelsMeasured()
         self._roster = Roster()
         self._mark = Mark()
         self._lineage = Lineage()
@@ -59,6 +63,8 @@ class MemoryJournal:
             usage=list(self._usage.values()),
             commands=list(self._commands.values()),
             dooms=list(self._dooms),
+            command_runs=list(self._command_runs.values()),
+            measured=self._measured,
             roster=self._roster,
             mark=self._mark,
             lineage=self._lineage,
@@ -93,6 +99,12 @@ class MemoryJournal:
                     self._dooms.append(change)
                 case changes.DoomsServed():
                     self._dooms = []
+                case CommandRuns(key=key):
+                    self._command_runs[key] = change
+                case RunsForgotten(key):
+                    self._command_runs.pop(key, None)
+                case ModelsMeasured():
+                    self._measured = change
                 case Roster():
                     self._roster = change
                 case Mark():

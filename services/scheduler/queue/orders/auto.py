@@ -107,6 +107,9 @@ class Auto(QueueOrder):
         key = lane.key
         return 0 if self._inputs.predictor.is_running(key.user, key.shape.total_gpus()) else inf
 
+    def may_swap(self, lane: Lane, later: Lane) -> bool:
+        return _tier_of(lane) == _tier_of(later) > _LATE
+
     def reserves_for(self, lane: Lane) -> bool:
         return _tier_of(lane) in (_OVERDUE, _LATE)
 
@@ -166,6 +169,9 @@ class Auto(QueueOrder):
         is_users_only_job = not self._inputs.quotas.in_use(job.user)
         self._rescore_jobs_like(job, is_users_only_job)
         return []
+
+    def on_prediction_changed(self, job: Job) -> None:
+        self._rescore_jobs_like(job, is_users_only_job=False)
 
     def carry_on_from(self, other: QueueOrder) -> None:
         assert isinstance(other, Auto)

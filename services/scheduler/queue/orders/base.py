@@ -65,6 +65,10 @@ class QueueOrder:
         """Return the jobs whose scores may have fallen since the last call."""
         return ()
 
+    def may_swap(self, lane: Lane, later: Lane) -> bool:
+        """Whether a later lane's head may go first, because the free GPUs suit it better."""
+        return False
+
     # What becomes of a job that does not fit, unless the order is strict.
 
     def reserves_for(self, lane: Lane) -> bool:
@@ -96,6 +100,9 @@ class QueueOrder:
     def on_stop(self, job: Job, now_s: float) -> list[Change]:
         """Hear that an attempt has ended, and return anything to journal."""
         return []
+
+    def on_prediction_changed(self, job: Job) -> None:
+        """Hear that a running job's progress has changed what is predicted of jobs like it."""
 
     def on_resize(self, job: Job, now_s: float) -> list[Change]:
         """Hear that an elastic gang has other GPUs, and return anything to journal."""

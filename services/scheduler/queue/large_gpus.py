@@ -1,0 +1,128 @@
+"""Tells when a GPU should be kept free for jobs that cannot use any other.
+
+Most jobs can run on any GPU. Some have a **need**, which is a least size or a model. A job with no
+such need is asked to take a slower GPU only if the faster one is among the last that meet a need,
+and jobs with that need are waiting or are likely to come while it runs. It is never asked to wait.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from gpubus.messages.hosts import Gpu
+from gpubus.messages.jobs import Job
+from gpubus.services.scheduler.capacity.free import is_wanted
+from gpubus.services.scheduler.capacity.placement import Place
+from gpubus.services.scheduler.capacity.pool import Pool
+from gpubus.services.scheduler.capacity.shape import PLAIN, Resources, Shape
+from gpubus.services.scheduler.queue.job_queue import JobQueue
+from gpubus.services.scheduler.queue.quotas import Quotas
+
+ARRIVALS_KEPT = 6  # For each need.
+MOST_NEEDS = 32
+LIKELY_ARRIVALS = 0.7  # If so many are expected, the chance of at least one is a half.
+_ANY_NUMBER = 2**20  # Of ranks, in a shape that counts all the free GPUs of each host.
+
+
+class _Arrivals(NamedTuple):
+    """The last jobs that had one need."""
+
+    times_s: tuple[float, ...]
+    gpus: int  # How many the last of them wanted.
+
+
+class Demand(NamedTuple):
+    """Why some GPUs are kept free."""
+
+    is_waiting: bool  # Jobs that need them are in the queue, and not merely likely.
+
+
+class LargeGpus:
+    """Remembers when jobs with needs have come."""
+
+    def __init__(self, queue: JobQueue, pool: Pool, quotas: Quotas) -> None:
+        self._queue = queue
+        self._pool = pool
+        self._quotas = quotas
+        self._arrivals: OrderedDict[Resources, _Arrivals] = OrderedDict()
+
+    def on_submitted(self, job: Job) -> None:
+        spec = job.spec
+        if not (need := _need(spec.gpu_memory_bytes, spec.min_gpu_memory_bytes, spec.gpu_model)):
+            return
+        before = self._arrivals.pop(need, None)
+        # A sweep counts as one arrival.
+        is_repeat = before and job.sweep not in (None, job.id)
+        times_s = before.times_s if before else ()
+        if not is_repeat:
+            times_s = tuple(sorted((*times_s, job.submitted_at))[-ARRIVALS_KEPT:])
+        self._arrivals[need] = _Arrivals(times_s, spec.total_gpus())
+        if len(self._arrivals) > MOST_NEEDS:
+            self._arrivals.popitem(last=False)
+
+    def demand_for(
+        self,
+        faster: Sequence[Place],
+        slower: Sequence[Place],
+        *,
+        run_s: float,
+        slowdown: float,
+        now_s: float,
+    ) -> Demand | None:
+        """Return why a job should leave the `faster` GPUs free and take the `slower`, if it should.
+
+        The job would run for `run_s` on the first, and `slowdown` times as long on the second.
+        """
+        for need, arrivals in self._arrivals.items():
+            taken = sum(is_wanted(gpu, need) for gpu in _gpus_at(faster))
+            if not taken or any(is_wanted(gpu, need) for gpu in _gpus_at(slower)):
+                continue
+            waiting = self._gpus_awaited(need, faster)
+            is_likely = _is_worth_keeping(arrivals, run_s, slowdown, now_s)
+            wanted = waiting + (arrivals.gpus if is_likely else 0)
+            if wanted and self._free_gpus(need) - taken < wanted:
+                return Demand(is_waiting=waiting > 0)
+        return None
+
+    def _gpus_awaited(self, need: Resources, places: Sequence[Place]) -> int:
+        """Return how many GPUs are wanted by the waiting jobs of this need that could go there."""
+        gpus = 0
+        for shape, lanes in self._queue.shapes.items():
+            if shape.resources is PLAIN or _need_of(shape) != need:
+                continue
+            if any(place.host.suits(shape) for place in places):
+                each = self._pool.gpu_count(shape)
+                allowed = (lane for lane in lanes if self._quotas.may_have(lane.key.user, each))
+                gpus += shape.total_gpus() * sum(len(lane.entries) for lane in allowed)
+        return gpus
+
+    def _free_gpus(self, need: Resources) -> int:
+        one_each = Shape(gpus=1, nodes=_ANY_NUMBER, gang="ranks", resources=need)
+        return sum(offer.ranks for offer in self._pool.best_offers(one_each))
+
+
+def _need(share_bytes: int, least_bytes: int, model: str) -> Resources | None:
+    size_bytes = max(share_bytes, least_bytes)
+    if not size_bytes and not model:
+        return None
+    return Resources(min_gpu_memory_bytes=size_bytes, gpu_model=model)
+
+
+def _need_of(shape: Shape) -> Resources | None:
+    asked = shape.resources
+    return _need(asked.gpu_memory_bytes, asked.min_gpu_memory_bytes, asked.gpu_model)
+
+
+def _gpus_at(places: Sequence[Place]) -> Iterator[Gpu]:
+    return (place.host.free.gpus[index] for place in places for index in place.gpus)
+
+
+def _is_worth_keeping(arrivals: _Arrivals, run_s: float, slowdown: float, now_s: float) -> bool:
+    """Whether jobs with the need are likely to come, and would lose more than this job gains.
+
+    Each that came would wait for half of the run, on average. The rate counts the time since the
+    last arrival too, so it falls by itself once such jobs stop coming.
+    """
+    span_s = max(now_s - arrivals.times_s[0], 1.0)
+    expected = (len(arrivals.times_s) - 1) * run_s / span_s
+    return expected >= max(LIKELY_ARRIVALS, 2 * (slowdown - 1))

@@ -1,0 +1,1 @@
+"""How fast each model of GPU is, in general and for each command. Start at `knowledge.py`."""

@@ -1,0 +1,80 @@
+"""The speed that each model of GPU starts with, before any job has run on it."""
+
+from collections.abc import Iterable, Mapping
+from math import log
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from gpubus.messages.hosts import Gpu
+from gpubus.messages.speeds import ModelsMeasured, Source
+from gpubus.model.gpu_speeds import speed_by_name
+from gpubus.services.scheduler.speeds.comparison import Belief
+
+# How far off the logarithm of a starting speed may well be, by its source.
+_ERROR: dict[Source, float] = {
+    "set": 0.01,
+    "measured": 0.3,
+    "nvml": 0.5,
+    "name": 0.5,
+    "unknown": 1.0,
+}
+
+
+class StartingSpeed(NamedTuple):
+    speed: float
+    source: Source
+
+    def as_belief(self) -> Belief:
+        return Belief(log(self.speed), _ERROR[self.source] ** 2)
+
+
+class StartingSpeeds:
+    """Knows every model that a host has had since the scheduler started."""
+
+    def __init__(self, set_speeds: Iterable[tuple[str, float]], measured: ModelsMeasured) -> None:
+        self.by_model: Mapping[str, StartingSpeed] = {}
+        self.measured = measured
+        # The admin names a model by any part of its name. The longest part that matches counts.
+        self._set_speeds = sorted(set_speeds, key=lambda each: -len(each[0]))
+        self._rated: dict[str, float | None] = {}  # What NVML's figures suggest, by model.
+
+    def on_gpus(self, gpus: Iterable[Gpu]) -> bool:
+        """Take note of a host's GPUs. Return whether they tell anything new."""
+        before = dict(self._rated)
+        for gpu in gpus:
+            model = gpu.model_name()
+            self._rated[model] = self._rated.get(model) or _if_positive(gpu.rated_speed)
+        if is_new := self._rated != before:
+            self._work_out()
+        return is_new
+
+    def on_measured(self, measured: ModelsMeasured) -> None:
+        """Take the measurements of known models, each in the place of any earlier one."""
+        speeds = dict(self.measured.speeds)
+        for model, speed in measured.speeds:
+            if model in self._rated and speed > 0:
+                speeds[model] = speed
+        self.measured = ModelsMeasured(speeds=tuple(speeds.items()))
+        self._work_out()
+
+    def _work_out(self) -> None:
+        """Give each model its speed. One of which nothing is known is taken to be average."""
+        found = {model: self._from_the_best_source(model) for model in sorted(self._rated)}
+        average = geometric_mean([each.speed for each in found.values() if each] or [1.0])
+        unknown = StartingSpeed(average, "unknown")
+        self.by_model = {model: each or unknown for model, each in found.items()}
+
+    def _from_the_best_source(self, model: str) -> StartingSpeed | None:
+        name = model.casefold()
+        set_speed = next((s for part, s in self._set_speeds if part.casefold() in name), None)
+        sources: tuple[tuple[Source, float | None], ...] = (
+            ("set", set_speed),
+            ("measured", dict(self.measured.speeds).get(model)),
+            ("nvml", self._rated[model]),
+            ("name", speed_by_name(model)),
+        )
+        return next((StartingSpeed(speed, source) for source, speed in sources if speed), None)
+
+
+def _if_positive(speed: float | None) -> float | None:
+    return speed if speed is not None and speed > 0 else None
