@@ -157,6 +157,7 @@ class SchedulerSettings:
     prefer_own_vlan: Annotated[bool, boolean] = True
     owned_vlans: Annotated[tuple[int, ...], list_of(vlan_id)] = ()
     grant_ahead: Seconds = 0.05
+    pause_long_jobs: Annotated[bool, boolean] = False
     user: tuple[UserSettings, ...] = ()
 
     def config(self) -> SchedulerConfig:
@@ -179,6 +180,7 @@ class SchedulerSettings:
             prefer_own_vlan=self.prefer_own_vlan,
             owned_vlans=self.owned_vlans,
             grant_ahead_s=self.grant_ahead,
+            pause_long_jobs=self.pause_long_jobs,
         )
 
     def _allowance(self, user: UserSettings) -> Allowance:

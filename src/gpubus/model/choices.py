@@ -49,4 +49,5 @@ class SchedulerConfig(NamedTuple):
     prefer_own_vlan: bool = False
     owned_vlans: tuple[int, ...] = ()
     grant_ahead_s: float = 0.0
+    pause_long_jobs: bool = False  # Only the order `auto` can.
     gpu_speeds: tuple[tuple[str, float], ...] = ()  # The admin's, by a part of a model's name.
