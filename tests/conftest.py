@@ -14,6 +14,7 @@ import gpubus
 from support.bench import SchedulerBench
 from support.cluster import Cluster
 from support.lab import Lab
+from support.machines import Site
 from support.nvml import Driver, compile_stub
 from support.wire import Wire
 
@@ -76,10 +77,23 @@ def cluster(blank):
     return blank
 
 
+@pytest.fixture
+def site():
+    """A place for machines made of namespaces, with none in it yet."""
+    with Site() as site:
+        yield site
+
+
 @pytest.fixture(scope="module")
-def module_cluster(tmp_path_factory):
+def module_config():
+    """The configuration of `module_cluster`. A module overrides this to get another host."""
+    return '[[host]]\nname = "box"\nemulate_gpus = 4\n'
+
+
+@pytest.fixture(scope="module")
+def module_cluster(tmp_path_factory, module_config):
     cluster = Cluster(tmp_path_factory.mktemp("shared"))
-    cluster.configure('[[host]]\nname = "box"\nemulate_gpus = 4\n')
+    cluster.configure(module_config)
     cluster.up(env={"ONLY_IN_THE_DAEMON": "1", "HONCHO_PROCESS_NAME": "host.1"})
     yield cluster
     cluster.destroy()

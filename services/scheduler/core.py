@@ -138,19 +138,12 @@ class SchedulerCore:
 
         if self.recovery.is_paused():
             effects += self._wait_for_the_hosts(now_s)
+            effects += self._answer_all(questions, now_s)
         else:
-            if self._admission_has_news or self._admission.is_busy():
-                effects += self._admission.end_batch(now_s, has_news=self._admission_has_news)
-            if self.job_commands.is_busy():
-                effects += self.job_commands.work_a_little(now_s)
-            effects += self._run_timers(now_s)
-            effects += self._schedule(now_s)
-            effects += self._follow_up(now_s)
-
-        for frame in questions:
-            effects += self.if_allowed(frame, self._answer_or_defer, now_s)
-        if self._retention.is_pruning() and not self.recovery.is_paused():
-            effects += self._retention.prune_a_slice(now_s)
+            effects += self._decide(now_s)
+            effects += self._answer_all(questions, now_s)
+            if self._retention.is_pruning():  # One of the questions may have asked for it.
+                effects += self._retention.prune_a_slice(now_s)
         if self._answers.is_forecasting():
             effects += self._answers.advance_forecast(now_s)
         effects.persist += self.state.backlog.take_doom_changes()
@@ -165,6 +158,12 @@ class SchedulerCore:
             return handle(frame, now_s)
         narrowed = self._job_keys.narrowed(frame)
         return handle(narrowed, now_s) if isinstance(narrowed, Frame) else answer(frame, narrowed)
+
+    def _answer_all(self, questions: Sequence[Frame], now_s: float) -> Effects:
+        effects = Effects()
+        for frame in questions:
+            effects += self.if_allowed(frame, self._answer_or_defer, now_s)
+        return effects
 
     def _answer_or_defer(self, frame: Frame, now_s: float) -> Effects:
         if self._answers.defer_for_forecast(frame, now_s):
@@ -247,6 +246,18 @@ class SchedulerCore:
         self._chores_at_s = -inf
         effects = self._standbys.run_timers(now_s)
         effects += self._roster_sync.run_timers(now_s)
+        return effects
+
+    def _decide(self, now_s: float) -> Effects:
+        """Go on with the requests that are under way, run the timers, and grant."""
+        effects = Effects()
+        if self._admission_has_news or self._admission.is_busy():
+            effects += self._admission.end_batch(now_s, has_news=self._admission_has_news)
+        if self.job_commands.is_busy():
+            effects += self.job_commands.work_a_little(now_s)
+        effects += self._run_timers(now_s)
+        effects += self._schedule(now_s)
+        effects += self._follow_up(now_s)
         return effects
 
     def _run_timers(self, now_s: float) -> Effects:

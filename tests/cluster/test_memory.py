@@ -4,18 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from support.cluster import Cluster
 from support.memory_hogs import MIB, holding, python, with_workers
 from support.waiting import until
 
 
 @pytest.fixture(scope="module")
-def module_cluster(tmp_path_factory):
-    cluster = Cluster(tmp_path_factory.mktemp("memory"))
-    cluster.configure('[[host]]\nname = "box"\nmemory = "400M"\nbeacon = "0.1s"\n')
-    cluster.up()
-    yield cluster
-    cluster.destroy()
+def module_config():
+    return '[[host]]\nname = "box"\nmemory = "400M"\nbeacon = "0.1s"\n'
 
 
 def peak_mib(job):

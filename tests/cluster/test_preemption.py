@@ -4,17 +4,13 @@ import re
 
 import pytest
 
-from support.cluster import ROOT, Cluster
+from support.cluster import ROOT
 from support.waiting import until
 
 
 @pytest.fixture(scope="module")
-def module_cluster(tmp_path_factory):
-    cluster = Cluster(tmp_path_factory.mktemp("preemption"))
-    cluster.configure('[[host]]\nname = "box"\nemulate_gpus = 1\ncpus = 1\n')
-    cluster.up()
-    yield cluster
-    cluster.destroy()
+def module_config():
+    return '[[host]]\nname = "box"\nemulate_gpus = 1\ncpus = 1\n'
 
 
 def test_the_example_resumes_from_the_step_at_which_it_was_preempted(shared):

@@ -15,7 +15,8 @@ from gpubus.services.scheduler.lifecycle import liveness, outcomes
 from gpubus.services.scheduler.queue.dependencies import Gate
 from gpubus.services.scheduler.queue.job_queue import JobQueue
 from gpubus.services.scheduler.state import file_uses, sources
-from gpubus.services.scheduler.state.cluster import ClusterState, after_an_attempt, unstarted
+from gpubus.services.scheduler.state.attempts import after_an_attempt, unstarted
+from gpubus.services.scheduler.state.cluster import ClusterState
 from gpubus.sim.disks import MemoryJournal
 from gpubus.sim.faults.seeds import try_seed
 from gpubus.sim.faults.violations import Violation

@@ -301,6 +301,14 @@ class Account:
         return until(find)
 
 
+def on_a_small_disk(machine, size_bytes):
+    """Return the new account `lab`, whose gpubus keeps its state on a disk of that size."""
+    owner = machine.add_account("lab")
+    owner.sh(f"mkdir -p {owner.state}")
+    machine.sh(f"mount -t tmpfs -o size={size_bytes},mode=700,uid=lab disk {owner.state}")
+    return owner
+
+
 def finish(process):
     stdout, stderr = process.communicate(timeout=PATIENCE_S)
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)

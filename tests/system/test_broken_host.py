@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.machines import RECORDS, Site
+from support.machines import RECORDS, on_a_small_disk
 from support.waiting import until
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(400)]
@@ -14,25 +14,12 @@ DISK_BYTES = 48 * 2**20
 FILLS_THE_DISK = "cat /dev/zero >filler"
 
 
-def on_a_small_disk(machine):
-    owner = machine.add_account("lab")
-    owner.sh(f"mkdir -p {owner.state}")
-    machine.sh(f"mount -t tmpfs -o size={DISK_BYTES},mode=700,uid=lab disk {owner.state}")
-    return owner
-
-
-@pytest.fixture
-def site():
-    with Site() as site:
-        yield site
-
-
 @pytest.fixture
 def lab(site):
     """A head with a host of its own, and the host `box`, which runs from a Python of its own."""
     head = site.add_machine("head", 1).add_account("lab")
     head.ok("up", "--listen", head.machine.addresses[1], "--emulate-gpus", 1)
-    box = on_a_small_disk(site.add_machine("box", 1))
+    box = on_a_small_disk(site.add_machine("box", 1), DISK_BYTES)
     python, box.machine.python = box.machine.python, f"{box.home}/venv/bin/python"
     box.sh(f"{python} -m venv --without-pip ../venv")
     folders = box.sh(f"{python} -c 'import sys; print(*filter(None, sys.path), sep=\":\")'")

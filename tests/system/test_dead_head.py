@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.machines import RECORDS, Site, finish
+from support.machines import RECORDS, finish
 from support.release_0_3 import install_this_release, with_0_3
 from support.waiting import until
 
@@ -25,12 +25,6 @@ case $1 in sweep[45]?) until [ -e {RECORDS}/rest.go ]; do sleep 0.1; done;; esac
 sleep 0.2
 echo "$1" >"$1.out"
 """
-
-
-@pytest.fixture
-def site():
-    with Site() as site:
-        yield site
 
 
 def owner_of(site, name):

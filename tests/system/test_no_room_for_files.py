@@ -9,28 +9,23 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.machines import Site
+from support.machines import Site, on_a_small_disk
 from support.waiting import until
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(300)]
 
 MIB = 2**20
+DISK_BYTES = 160 * MIB
 QUOTA = "70M"
 SAVES_X = ("--checkpoint", "x", "--checkpoint-every", "1s")
-
-
-def on_a_small_disk(machine):
-    owner = machine.add_account("lab")
-    owner.sh(f"mkdir -p {owner.state}")
-    machine.sh(f"mount -t tmpfs -o size={160 * MIB},mode=700,uid=lab disk {owner.state}")
-    return owner
 
 
 @pytest.fixture
 def lab():
     with Site() as site:
         machines = {name: site.add_machine(name, 1) for name in ("head", "small", "big", "laptop")}
-        head, small = on_a_small_disk(machines["head"]), on_a_small_disk(machines["small"])
+        head = on_a_small_disk(machines["head"], DISK_BYTES)
+        small = on_a_small_disk(machines["small"], DISK_BYTES)
         head.configure(f'[store]\nquota = "{QUOTA}"\n')
         head.ok("up", "--listen", head.machine.addresses[1], "--no-host")
         for owner in (small, machines["big"].add_account("lab")):

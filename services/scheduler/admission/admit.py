@@ -153,7 +153,7 @@ class Admission:
 
     def _doubt_about_a_resend(self, request: JobRequest, now_s: float) -> Doubt | None:
         """Return a doubt if the history that a rollback lost may have run this request."""
-        record = self._state.recovery
+        record = self._state.rollback.record
         age_s = request.age_s + IN_FLIGHT_S
         if record is None or not self._ages.may_be_recent(record.report.noticed_at, age_s, now_s):
             return None

@@ -59,7 +59,7 @@ def _fault_in_inputs(spec: JobSpec, user: str, state: ClusterState) -> str | Non
 def _usable(job_id: int, as_what: str, user: str, state: ClusterState) -> Job | str:
     """Return the job if the user may start from its files, and otherwise why they may not."""
     job = state.files.record(job_id)
-    if job is None and state.was_skipped(job_id):
+    if job is None and state.rollback.was_skipped(job_id):
         return lost_message(state, job_id)
     if job is None and 0 < job_id <= state.last_job_id:
         return f"job {job_id} has been pruned, so it cannot be {as_what}.\nSubmit it afresh."

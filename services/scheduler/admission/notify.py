@@ -60,7 +60,9 @@ class Notices:
             if state.is_an_outsider(job.user):  # The user has been revoked.
                 continue
             key = f"notice of {job.id}".ljust(MAX_KEY_CHARS + 1)  # Too long to be a client's.
-            if state.recovery and state.job_id_of(job.user, key):  # It was sent before a rollback.
+            if state.rollback.record and state.job_id_of(
+                job.user, key
+            ):  # It was sent before a rollback.
                 continue
             spec, env = notice_specs.notice_of(job, state.env_of(job.id) or b"")
             notice = Job(

@@ -32,7 +32,7 @@ class PathReport(NamedTuple):
 
 
 class Aside(NamedTuple):
-    """How a host or a card stands that health/ has set aside."""
+    """How a host or a GPU stands that health/ has set aside."""
 
     reason: str
     is_open: bool  # It may be granted one job, as a trial.
@@ -237,7 +237,7 @@ class Host:
             self.free.take(claim)
 
     def _use_without(self, set_aside: Iterable[int | None]) -> Mapping[int, GpuUse]:
-        """Return the use of the GPUs, with those set-aside cards as blocked ones."""
+        """Return the use of the GPUs, with those set-aside GPUs as blocked ones."""
         use = dict(self.use)
         for gpu in set_aside:
             if gpu is not None:
@@ -415,8 +415,10 @@ class Host:
             return self.asides[None].reason
         if self.phase != "serving":
             return "it is shutting down" if self.phase == "closing" else "the admin has drained it"
-        cards = [f"GPU {gpu} is set aside: {aside.reason}" for gpu, aside in self.asides.items()]
-        return "; ".join([*cards, *self._kept_away][:MOST_REASONS]) or None
+        set_aside = [
+            f"GPU {gpu} is set aside: {aside.reason}" for gpu, aside in self.asides.items()
+        ]
+        return "; ".join([*set_aside, *self._kept_away][:MOST_REASONS]) or None
 
     def view(self) -> HostView:
         """Return the host as `gpubus hosts` lists it, without the leases granted ahead."""

@@ -34,7 +34,7 @@ class Constraints(NamedTuple):
 
 
 class Spot(NamedTuple):
-    """A host, or one of its cards."""
+    """A host, or one of its GPUs."""
 
     host: str
     gpu: int | None = None

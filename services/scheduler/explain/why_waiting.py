@@ -27,7 +27,8 @@ from gpubus.services.scheduler.lifecycle.liveness import fence_s
 from gpubus.services.scheduler.lifecycle.metrics import with_latest_metrics
 from gpubus.services.scheduler.queue.lanes import LaneKey
 from gpubus.services.scheduler.state import user_limits
-from gpubus.services.scheduler.state.cluster import ClusterState, unstarted
+from gpubus.services.scheduler.state.attempts import unstarted
+from gpubus.services.scheduler.state.cluster import ClusterState
 from gpubus.services.scheduler.state.job_phases import phase_of
 
 MOST_BLOCKAGES_NAMED = 4

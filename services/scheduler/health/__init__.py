@@ -1,1 +1,1 @@
-"""Notices the hosts and cards on which jobs fail, and keeps jobs from them. See monitor.py."""
+"""Notices the hosts and GPUs on which jobs fail, and keeps jobs from them. See monitor.py."""

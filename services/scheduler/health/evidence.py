@@ -3,7 +3,7 @@
 Jobs are of one **kind** if they are of one sweep, or else if they have one owner, size and
 snapshot, and one name but for its digits. A job **runs well** if it succeeds, or if it lasts well
 past the time at which others of its kind have died. A job that fails at once is a **strike**
-against its host and against its cards. The strikes against one such **spot** since the kind last
+against its host and against its GPUs. The strikes against one such **spot** since the kind last
 ran well there are a **case**.
 
 A case's strikes may be the fault of the jobs, as when some of a sweep's parameters crash. Such
@@ -51,7 +51,7 @@ def kind_key(job: Job) -> Hashable:
 
 
 def spots_of(lease: Lease) -> list[Spot]:
-    """Return the lease's host, and then each of its cards."""
+    """Return the lease's host, and then each of its GPUs."""
     return [Spot(lease.host), *(Spot(lease.host, gpu) for gpu in lease.gpus)]
 
 
@@ -100,11 +100,11 @@ class Case:
     def is_settled(self) -> bool:
         return self.standing in ("convicted", "returned")
 
-    def cards(self) -> set[int]:
+    def gpus(self) -> set[int]:
         return {gpu for strike in self.strikes for gpu in strike.gpus}
 
-    def has_a_common_card(self) -> bool:
-        """Whether one bad card would explain every strike."""
+    def has_a_common_gpu(self) -> bool:
+        """Whether one bad GPU would explain every strike."""
         return any(all(gpu in each.gpus for each in self.strikes) for gpu in self.strikes[0].gpus)
 
 

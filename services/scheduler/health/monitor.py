@@ -1,4 +1,4 @@
-"""Host health: decides whether failures are a host's fault, a card's, or the jobs' own.
+"""Host health: decides whether failures are a host's fault, a GPU's, or the jobs' own.
 
 A broken host fails a job in a moment and is then the only host with room, so it would eat a whole
 sweep while the good hosts work on their first jobs. Yet a broken script looks just the same from
@@ -113,7 +113,7 @@ class HostHealth:
                     self._has_news = True
 
     def on_resume(self, host: Host) -> None:
-        """Forget all that is held against the host and its cards, on the admin's word."""
+        """Forget all that is held against the host and its GPUs, on the admin's word."""
         for entry in self._set_asides.on_host(host.name):
             self._set_asides.lift(entry.spot, "it was resumed")
         self._kinds.forget_host(host.name)
@@ -245,21 +245,21 @@ class HostHealth:
             self._set_asides.lift(spot, f"job {job.id} started there")
 
     def _add_strikes(self, kind: Kind, job: Job, lease: Lease, why: str, now_s: float) -> None:
-        host, *cards = spots_of(lease)
+        host, *gpus = spots_of(lease)
         earlier = self._mishaps[job.id].failed_on if job.id in self._mishaps else []
         if len(earlier) == 1 and earlier[0].host != lease.host and kind.has_run_well(host):
             kind.excuse_one()
         of_host = kind.suspects.get(host)
-        has_other_cards = len(self._hosts[lease.host].inventory.gpus) > len(cards)
-        if not has_other_cards or (of_host and of_host.is_settled()):
-            cards = []
-        is_a_cards_fault = not of_host and any(card in kind.suspects for card in cards)
-        strike = _strike(job, lease, why, cards[0] if cards else host, now_s)
+        has_other_gpus = len(self._hosts[lease.host].inventory.gpus) > len(gpus)
+        if not has_other_gpus or (of_host and of_host.is_settled()):
+            gpus = []
+        is_a_gpus_fault = not of_host and any(gpu in kind.suspects for gpu in gpus)
+        strike = _strike(job, lease, why, gpus[0] if gpus else host, now_s)
         kind.shape = Shape.asked_by(job.spec)
-        struck = cards if is_a_cards_fault else [host, *cards]
+        struck = gpus if is_a_gpus_fault else [host, *gpus]
         for spot in () if earlier else struck:  # A retry may just fail as it did before.
             case = kind.add_strike(spot, strike)
-            is_explained = spot == host and bool(cards) and case.has_a_common_card()
+            is_explained = spot == host and bool(gpus) and case.has_a_common_gpu()
             if case.standing == "open" and kind.is_suspicious(case) and not is_explained:
                 case.standing = "suspect"
                 self._kinds.add_suspect(kind, case, now_s)
@@ -268,7 +268,7 @@ class HostHealth:
             mishaps.failed_on = [*mishaps.failed_on[-MOST_FAILURES_KEPT:], lease]
             mishaps.granted_at = job.granted_at or 0.0
             mishaps.last_s = now_s
-            for spot in cards or [host]:
+            for spot in gpus or [host]:
                 self._trickle.on_failure(spot, job.id, kind.key, job.submitted_at, why)
 
     def _fail_trials(self, job: Job, lease: Lease, now_s: float) -> None:

@@ -1,4 +1,4 @@
-"""The hosts and cards that are set aside for everyone's jobs, and their trials.
+"""The hosts and GPUs that are set aside for everyone's jobs, and their trials.
 
 The granting cycle needs to know nothing of them. Each `Host` is told which of its spots are closed,
 and offers no room there. When a trial is due the spot opens, and its next grant closes it again.
@@ -81,7 +81,7 @@ class SetAsides:
         return [entry for entry in self.by_spot.values() if entry.spot.host == name]
 
     def under(self, lease: Lease) -> list[SetAside]:
-        """Return the set-asides of the lease's host and of its cards."""
+        """Return the set-asides of the lease's host and of its GPUs."""
         return [entry for entry in self.by_spot.values() if is_on(lease, entry.spot)]
 
     def on_good_run(self, job_id: int, lease: Lease, granted_at: float) -> None:

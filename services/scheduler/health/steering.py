@@ -142,7 +142,7 @@ class Steering:
     def better_offers(
         self, job: Job, shape: Shape, offers: Sequence[Offer]
     ) -> Iterator[Sequence[Offer]]:
-        """Yield the offers without the job's avoided hosts, and then without its avoided cards."""
+        """Yield the offers without the job's avoided hosts, and then without its avoided GPUs."""
         if not offers or not (self._troubled or self.set_aside or job.failures):
             return
         kind = self._troubled.get(kind_key(job))
@@ -158,19 +158,19 @@ class Steering:
         def is_avoided(spot: Spot) -> bool:
             return spot in avoided or (kind is not None and spot in kind.cases)
 
-        without_cards = []
+        without_gpus = []
         for offer in offers:
             name = offer.host_name
             if any(is_avoided(Spot(name, gpu)) for gpu in offer.gpus):
-                cards = {Spot(name, gpu) for gpu in offer.host.free.gpus}
-                barred = shape.barred.union(filter(is_avoided, cards))
+                gpus = {Spot(name, gpu) for gpu in offer.host.free.gpus}
+                barred = shape.barred.union(filter(is_avoided, gpus))
                 if other := self._pool.offer(offer.host, shape._replace(barred=barred)):
-                    without_cards.append(other)
+                    without_gpus.append(other)
             else:
-                without_cards.append(offer)
-        without_cards.sort()
-        yield [offer for offer in without_cards if not is_avoided(Spot(offer.host_name))]
-        yield without_cards
+                without_gpus.append(offer)
+        without_gpus.sort()
+        yield [offer for offer in without_gpus if not is_avoided(Spot(offer.host_name))]
+        yield without_gpus
 
     def may_line_up(self, job: Job, host: Host, gpus: tuple[int, ...]) -> bool:
         """Whether the job may be granted ahead there. A doubtful spot would fail a whole line."""

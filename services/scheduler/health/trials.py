@@ -1,4 +1,4 @@
-"""Trials: a doubtful host or card gets one job at a time, with a growing pause after a failure."""
+"""Trials: a doubtful host or GPU gets one job at a time, with a growing pause after a failure."""
 
 from math import inf
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Judges the cases against hosts and cards: it convicts a spot, dismisses its case, or waits.
+"""Judges the cases against hosts and GPUs: it convicts a spot, dismisses its case, or waits.
 
 These are steps 3 and 4 of the account in monitor.py, which builds the cases.
 """
@@ -19,7 +19,7 @@ from gpubus.services.scheduler.health.trials import AFTER_FAILURES, Trials
 from gpubus.services.scheduler.health.witnesses import Witnesses
 
 MOST_SUSPECT_HOSTS = 8  # A kind that has run well nowhere is not right about more than these.
-MOST_BAD_CARDS = 2  # If jobs fail on more, and run well on none, the fault is the host's.
+MOST_BAD_GPUS = 2  # If jobs fail on more, and run well on none, the fault is the host's.
 
 
 class Judge:
@@ -81,7 +81,7 @@ class Judge:
         elsewhere = kind.shape._replace(barred=frozenset(kind.suspects))
         if any(host.is_open() and host.ranks_if_idle(elsewhere) for host in self._hosts.values()):
             return False
-        # One bad card can make a suspect of its host, until the jobs beside it have run well.
+        # One bad GPU can make a suspect of its host, until the jobs beside it have run well.
         return not any(self._has_a_young_job(kind, case) for case in kind.suspects.values())
 
     def _may_soon_be_excused(self, kind: Kind, case: Case) -> bool:
@@ -107,17 +107,17 @@ class Judge:
         )
 
     def _narrowed(self, kind: Kind, case: Case) -> list[Case]:
-        """Return the cases to convict. A host's gives way to its cards', if they are few."""
+        """Return the cases to convict. A host's gives way to its GPUs', if they are few."""
         host = self._hosts.get(case.spot.host)
         if case.spot.gpu is not None or host is None:
             return [case]
-        of_cards = [c for c in kind.cases.values() if c is not case and c.spot.host == host.name]
-        cards = case.cards() | {each.spot.gpu for each in of_cards}
-        if not of_cards or len(cards) > min(MOST_BAD_CARDS, len(host.inventory.gpus) // 2):
-            self.dismiss(kind, of_cards, "the fault is its host's")
+        of_gpus = [c for c in kind.cases.values() if c is not case and c.spot.host == host.name]
+        gpus = case.gpus() | {each.spot.gpu for each in of_gpus}
+        if not of_gpus or len(gpus) > min(MOST_BAD_GPUS, len(host.inventory.gpus) // 2):
+            self.dismiss(kind, of_gpus, "the fault is its host's")
             return [case]
         kind.drop(case, is_excused=False)
-        return [each for each in of_cards if len(each.strikes) > 1 and not each.is_settled()]
+        return [each for each in of_gpus if len(each.strikes) > 1 and not each.is_settled()]
 
     def _convict(self, kind: Kind, case: Case, now_s: float) -> None:
         case.standing = "convicted"
@@ -130,7 +130,7 @@ class Judge:
             reason,
             now_s,
             kind=kind.key,
-            needs_a_gpu=bool(case.cards()),
+            needs_a_gpu=bool(case.gpus()),
             well_after_s=kind.well_after_s,
         )
         if self._works_for_others(kind, case.spot, now_s) or not self._set_asides.add(entry):
@@ -143,8 +143,8 @@ class Judge:
             for each in self._kinds.suspicious.values()
             if spot in each.suspects and each.suspects[spot].is_settled()
         }
-        is_the_cards_fault = spot.gpu is not None and kind.has_run_well(Spot(spot.host))
-        if is_the_cards_fault or len(failing) > 1:
+        is_the_gpus_fault = spot.gpu is not None and kind.has_run_well(Spot(spot.host))
+        if is_the_gpus_fault or len(failing) > 1:
             return False
         users = self._witnesses.users_served_by(spot.host, kind.well_after_s, now_s)
         return bool(users - failing)

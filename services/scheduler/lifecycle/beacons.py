@@ -133,7 +133,7 @@ class HostReports:
             if (metrics := host.metrics.get(number)) and ours.lease == job.leases[0]:
                 self._state.on_progress(self._state.jobs[job.id], metrics, now_s)
         host.forget_old_starts()
-        spared = self._state.recovery.spared if self._state.recovery else ()
+        spared = self._state.rollback.record.spared if self._state.rollback.record else ()
         for stray in host.strays.values():
             if (host.name, stray.number) in spared:
                 continue

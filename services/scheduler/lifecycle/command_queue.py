@@ -281,7 +281,9 @@ class CommandQueue:
         return self._ages.may_be_recent(rolled_back_at, request.age_s + IN_FLIGHT_S, now_s)
 
     def _rolled_back_at(self) -> float | None:
-        return self._state.recovery.report.noticed_at if self._state.recovery else None
+        return (
+            self._state.rollback.record.report.noticed_at if self._state.rollback.record else None
+        )
 
 
 def _digest_of(frame: Frame) -> bytes:

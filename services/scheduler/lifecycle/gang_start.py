@@ -9,7 +9,8 @@ from math import inf
 from gpubus.messages.jobs import Job, Lease
 from gpubus.model.effects import Effects
 from gpubus.model.units import format_duration
-from gpubus.services.scheduler.state.cluster import ClusterState, unstarted
+from gpubus.services.scheduler.state.attempts import unstarted
+from gpubus.services.scheduler.state.cluster import ClusterState
 
 
 class GangStart:

@@ -20,7 +20,8 @@ from gpubus.services.scheduler.capacity.host import Host
 from gpubus.services.scheduler.lifecycle import elastic
 from gpubus.services.scheduler.lifecycle.metrics import with_latest_metrics
 from gpubus.services.scheduler.lifecycle.outcomes import end_despite_silence, end_lease
-from gpubus.services.scheduler.state.cluster import ClusterState, unstarted
+from gpubus.services.scheduler.state.attempts import unstarted
+from gpubus.services.scheduler.state.cluster import ClusterState
 
 MISSED_BEACONS = 3
 FENCE_MARGIN_S = 2.0  # For a keeper to wake, and for the kernel to end what it kills.
@@ -70,7 +71,7 @@ class Liveness:
         starts afresh with the scheduler.
         """
         effects = Effects()
-        if host.name in self._state.unreached:
+        if host.name in self._state.rollback.unreached:
             return effects
         for entry in list(host.leases.values()):
             job, lease = self._state.jobs.get(entry.job_id), entry.lease
@@ -111,7 +112,7 @@ def lose_jobs(
 ) -> Effects:
     """Give up on a host's jobs, or on those `among` some. One with failover waits out its term."""
     effects = Effects()
-    even_with_failover = even_with_failover or host.name in state.unreached
+    even_with_failover = even_with_failover or host.name in state.rollback.unreached
     for job_id in host.job_ids():
         if among is not None and job_id not in among:
             continue

@@ -21,7 +21,8 @@ from gpubus.model.effects import Effects
 from gpubus.model.units import format_duration
 from gpubus.services.scheduler.lifecycle import elastic, finishers
 from gpubus.services.scheduler.lifecycle.metrics import with_metrics
-from gpubus.services.scheduler.state.cluster import ClusterState, after_an_attempt, unstarted
+from gpubus.services.scheduler.state.attempts import after_an_attempt, unstarted
+from gpubus.services.scheduler.state.cluster import ClusterState
 from gpubus.services.scheduler.state.doubts import CANCELLED_OR_NOT, CANCELLER, STOPPED, with_doubt
 
 MAX_ATTEMPTS = 10  # A job that takes its machine down must not go round the lab for ever.
@@ -116,9 +117,14 @@ def hold_as_stopped(state: ClusterState, job: Job, at_s: float, now_s: float) ->
 
 def _was_stopped_by_a_lost_history(state: ClusterState, job: Job, outcome: Outcome) -> bool:
     """Whether the job obeyed a stop that neither this journal nor a closing host has asked for."""
-    if not state.recovery or outcome.cause != "cancelled" or job.cancelled_by or job.preempted_for:
+    if (
+        not state.rollback.record
+        or outcome.cause != "cancelled"
+        or job.cancelled_by
+        or job.preempted_for
+    ):
         return False
-    if job.submitted_at > state.recovery.report.noticed_at and not job.lacks_environment:
+    if job.submitted_at > state.rollback.record.report.noticed_at and not job.lacks_environment:
         return False  # The lost history never knew this job.
     hosts = (state.hosts.get(lease.host) for lease in job.leases)
     return not any(host and host.phase == "closing" for host in hosts)

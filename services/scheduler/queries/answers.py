@@ -66,13 +66,13 @@ class Answers:
         return Effects()
 
     def _recovery_report(self) -> RecoveryReport | None:
-        state, record = self._state, self._state.recovery
+        state, record = self._state, self._state.rollback.record
         if record is None:
             return None
         return record.report._replace(
-            held=len(state.held_in_doubt),
+            held=len(state.rollback.held_in_doubt),
             lost=record.lost(),
-            unreached=state.awaited_hosts(),
+            unreached=state.rollback.awaited_hosts(),
             too_old=tuple(each.name for each in record.suspects if each.gap == "too old"),
             forgetful=tuple(each.name for each in record.suspects if each.gap == "forgetful"),
         )
@@ -128,9 +128,11 @@ class Answers:
     def _describe(self, explainer: Explainer, job: Job) -> Job:
         """Return the job as a user is shown it. The head's own troubles come before all else."""
         state = self._state
-        if job.id in state.held_in_doubt:
+        if job.id in state.rollback.held_in_doubt:
             return job._replace(reason=why_held(job, state.is_gone), blocked=True)
-        if job.term_s and any(lease.host in state.unreached for lease in job.open_leases()):
+        if job.term_s and any(
+            lease.host in state.rollback.unreached for lease in job.open_leases()
+        ):
             job = job._replace(
                 term_s=None
             )  # It will not be failed over, so its reason must not say so.

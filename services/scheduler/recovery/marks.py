@@ -82,7 +82,7 @@ class Marks:
 
     def current(self) -> Mark:
         """Return the mark of the state as it is in memory."""
-        state, record = self._state, self._state.recovery
+        state, record = self._state, self._state.rollback.record
         last_job_id = state.last_job_id
         submitted = last_job_id - record.unused_ids if record else last_job_id
         if record and record.report.is_asking:  # A second rollback must skip these ids too.

@@ -26,7 +26,9 @@ from gpubus.services.scheduler.recovery.claims import (
 )
 from gpubus.services.scheduler.recovery.histories import HostHistory
 from gpubus.services.scheduler.recovery.replay import Replay
-from gpubus.services.scheduler.state.cluster import ClusterState, unstarted
+from gpubus.services.scheduler.state.adoption import adopt, adopt_ranks
+from gpubus.services.scheduler.state.attempts import unstarted
+from gpubus.services.scheduler.state.cluster import ClusterState
 from gpubus.services.scheduler.state.doubts import Suspects, with_doubt
 
 
@@ -36,7 +38,7 @@ class Reconciliation:
     def __init__(
         self, state: ClusterState, histories: Mapping[str, HostHistory], now_s: float
     ) -> None:
-        assert state.recovery
+        assert state.rollback.record
         self.changed: set[int] = set()  # The ids of the jobs whose attempts were adopted or ended.
         self.found = 0  # How many jobs were new to the journal.
         self.spared: list[tuple[str, int]] = []
@@ -44,7 +46,7 @@ class Reconciliation:
         self._histories = histories
         self._now_s = now_s
         self._replay = Replay(state, histories, now_s)
-        self._suspects = Suspects(state.recovery.suspects)
+        self._suspects = Suspects(state.rollback.record.suspects)
         self._displaced: set[str] = set()  # The keys of the jobs whose ids now mean other jobs.
 
     def run(self, attempts: Sequence[Attempt], claims: Sequence[Claim]) -> Effects:
@@ -56,7 +58,7 @@ class Reconciliation:
             if job and job.state == "running" and self._is_the_same_job(attempt):
                 if ranks := _ranks_added(job, attempt.job):
                     grown[job.id] = ranks
-                    effects += state.adopt_ranks(job, ranks, self._now_s)
+                    effects += adopt_ranks(state, job, ranks, self._now_s)
                 elif self._is_later(attempt, job):
                     effects += state.take_back(job, unstarted(job), self._now_s)
         for job_id in self._running_on_these_hosts():
@@ -83,10 +85,10 @@ class Reconciliation:
 
     def _is_later(self, attempt: Attempt, job: Job) -> bool:
         """Whether the attempt came after the one that the journal has as running."""
-        assert self._state.recovery
+        assert self._state.rollback.record
         if first_lease_of(attempt.job) == first_lease_of(job):
             return False
-        if not (self._state.recovery.report.is_asking or job.doubt):
+        if not (self._state.rollback.record.report.is_asking or job.doubt):
             return False  # It has been seen running, or was released, since the rollback.
         if attempt.job.attempts != job.attempts:
             return attempt.job.attempts > job.attempts
@@ -132,7 +134,7 @@ class Reconciliation:
             held=False,
         )
         self.changed.add(job.id)
-        effects += state.adopt(job, key, now_s)
+        effects += adopt(state, job, key, now_s)
         effects += self._replay.bring_up_to_date(job, job.open_leases())
         return effects
 
@@ -197,7 +199,7 @@ class Reconciliation:
         """Whether to take a host's bare word. It is taken only for a job that it could have had."""
         if job is None:  # One that has yet to start may be a rank, and wait for its gang for ever.
             has_begun = bool(claim.past.start or claim.past.outcome)
-            return has_begun and self._state.was_skipped(claim.job_id())
+            return has_begun and self._state.rollback.was_skipped(claim.job_id())
         host = claim.history.suspect._replace(inventory=claim.history.beacon.inventory)
         could_run = Suspects([host]).doubt_about(job.spec) is not None
         return could_run and job.state == "queued" and not job.spec.gang

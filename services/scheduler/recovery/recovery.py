@@ -116,7 +116,9 @@ class Recovery:
                     self._signs.on_job_done(event.src, event.body.number)
                 elif type(event.body) is RosterHeld:
                     effects += self._on_roster_held(event, event.body, now_s)
-        if not (self.is_paused() or self._state.unreached or self._unjudged or self._deferred):
+        if not (
+            self.is_paused() or self._state.rollback.unreached or self._unjudged or self._deferred
+        ):
             return events
 
         passed = []
@@ -139,7 +141,7 @@ class Recovery:
 
     def end_batch(self, effects: Effects) -> None:
         """Count the commit, and take out what a host must not be told before it has been heard."""
-        if effects.send and (self._state.unreached or self._unjudged):
+        if effects.send and (self._state.rollback.unreached or self._unjudged):
             effects.send = [
                 send
                 for send in effects.send
@@ -148,10 +150,10 @@ class Recovery:
         self._marks.end_batch(effects)
 
     def _is_asking(self) -> bool:
-        return bool(self._state.recovery and self._state.recovery.report.is_asking)
+        return bool(self._state.rollback.record and self._state.rollback.record.report.is_asking)
 
     def _is_unheard(self, host: str) -> bool:
-        return host in self._state.unreached or host in self._unjudged
+        return host in self._state.rollback.unreached or host in self._unjudged
 
     def _must_wait(self, frame: Frame) -> bool:
         if not self.is_paused():
@@ -220,8 +222,10 @@ class Recovery:
                     effects += self._take_roster(around.witnessed_roster)
             elif self._is_asking() and not around.last_mark(journal):
                 # The journal may be a copy from while it asked, after which more ids were used.
-                assert state.recovery
-                effects += state.set_recovery(state.recovery._replace(witnessed_commits=None))
+                assert state.rollback.record
+                effects += state.rollback.store(
+                    state.rollback.record._replace(witnessed_commits=None)
+                )
             elif any(state.hosts[h].inventory.machine != around.machine for h in self._unjudged):
                 self._pause(now_s)
         if not self.is_paused():
@@ -232,7 +236,7 @@ class Recovery:
         state, name = self._state, frame.src
         effects = Effects()
         lost_mark = self._marks.lost_mark_of(name, beacon)
-        if name in state.unreached:
+        if name in state.rollback.unreached:
             is_ahead = lost_mark is not None and self._follows_our_recovery(lost_mark)
         else:
             is_ahead = lost_mark is not None or self._signs.show_a_rollback(name, beacon)
@@ -243,13 +247,13 @@ class Recovery:
         if lost_mark:
             effects += self._account_for(lost_mark)
         self._unjudged.discard(name)
-        if name in state.unreached and not self._reports.must_refuse(name, beacon):
+        if name in state.rollback.unreached and not self._reports.must_refuse(name, beacon):
             self._inquire(name, beacon, now_s)
         return effects
 
     def _follows_our_recovery(self, lost: Mark) -> bool:
         """Whether a lost mark was made after the last rollback, and so shows yet another."""
-        record = self._state.recovery
+        record = self._state.rollback.record
         assert record
         return lost.rolled_back_at is not None and lost.rolled_back_at >= record.report.noticed_at
 
@@ -271,7 +275,7 @@ class Recovery:
 
         `last_mark` is the lost history's last, if the witness is sure of it.
         """
-        state, before = self._state, self._state.recovery
+        state, before = self._state, self._state.rollback.record
         stored = self._marks.latest
         journal = self._marks.current()._replace(roster_version=stored.roster_version)
         if before and before.report.is_asking:
@@ -297,7 +301,7 @@ class Recovery:
             witnessed_commits=last_mark.commits if last_mark else None,
             epoch=self._surroundings.epoch if self._surroundings else 0,
         )
-        effects = state.set_recovery(record)
+        effects = state.rollback.store(record)
         effects.persist.append(audit.of_rollback(state.roster, record.report))
         members = (member.name for member in state.roster.members if member.role == "host")
         names = [name for name in (*state.hosts, *members) if not state.is_gone(name)]
@@ -310,10 +314,10 @@ class Recovery:
 
     def _suspect(self, names: Sequence[str]) -> Effects:
         """Take these hosts as unreached, as the journal has them now, unless they are already."""
-        state, record = self._state, self._state.recovery
+        state, record = self._state, self._state.rollback.record
         assert record
         suspects = []
-        for name in sorted(set(names) - state.unreached):
+        for name in sorted(set(names) - state.rollback.unreached):
             known, host = self._signs.known(name), state.hosts.get(name)
             suspects.append(
                 Suspect(
@@ -325,16 +329,16 @@ class Recovery:
             )
         if not suspects:
             return Effects()
-        return state.set_recovery(record._replace(suspects=(*record.suspects, *suspects)))
+        return state.rollback.store(record._replace(suspects=(*record.suspects, *suspects)))
 
     def _account_for(self, mark: Mark) -> Effects:
-        assert self._state.recovery
+        assert self._state.rollback.record
         self._marks.account_for(mark)
-        return self._state.set_recovery(with_mark(self._state.recovery, mark))
+        return self._state.rollback.store(with_mark(self._state.rollback.record, mark))
 
     def _take_roster(self, roster: Roster) -> Effects:
         """Merge a roster of the lost history into the journal's, and learn of its hosts."""
-        state, record = self._state, self._state.recovery
+        state, record = self._state, self._state.rollback.record
         assert record
         ours = state.roster
         if roster.version <= record.journal.roster_version:
@@ -345,7 +349,9 @@ class Recovery:
         effects = self._roster_sync.take_newer(roster)
         members = state.roster.members
         revoked = {each.name for each in ours.members} - {each.name for each in members}
-        effects += state.set_recovery(record._replace(revoked=(*record.revoked, *sorted(revoked))))
+        effects += state.rollback.store(
+            record._replace(revoked=(*record.revoked, *sorted(revoked)))
+        )
         joined = [
             each.name for each in members if each.role == "host" and not ours.named(each.name)
         ]
@@ -361,7 +367,7 @@ class Recovery:
         self._has_asked = self._has_asked or self._is_asking()
 
     def _inquire(self, name: str, beacon: Beacon, now_s: float) -> None:
-        record = self._state.recovery
+        record = self._state.rollback.record
         assert record
         inquiry = self._inquiries.get(name)
         if inquiry and inquiry.ledger == beacon.inventory.ledger:
@@ -420,14 +426,14 @@ class Recovery:
     def _has_heard_all(self, histories: dict[str, HostHistory]) -> bool:
         if not self._is_asking():
             return not self._unjudged
-        assert self._state.recovery
+        assert self._state.rollback.record
         return not self._roster_sync.behind and all(
             name in histories or suspect.is_gone or self._state.is_an_outsider(name)
-            for name, suspect in self._state.recovery.unreached().items()
+            for name, suspect in self._state.rollback.record.unreached().items()
         )
 
     def _settle(self, histories: dict[str, HostHistory], now_s: float) -> Effects:
-        unreached_before = set(self._state.unreached)
+        unreached_before = set(self._state.rollback.unreached)
         effects = Effects()
         for name, history in histories.items():
             effects += self._take_roster_of(history)

@@ -19,7 +19,8 @@ from gpubus.services.scheduler.lifecycle.beacons import end_as_reported
 from gpubus.services.scheduler.lifecycle.outcomes import hold_as_stopped
 from gpubus.services.scheduler.recovery.claims import has_started, may_have_run
 from gpubus.services.scheduler.recovery.histories import HostHistory
-from gpubus.services.scheduler.state.cluster import ClusterState, unstarted
+from gpubus.services.scheduler.state.attempts import unstarted
+from gpubus.services.scheduler.state.cluster import ClusterState
 from gpubus.services.scheduler.state.doubts import CANCELLER
 
 _NEVER_STARTED = Outcome(
@@ -60,7 +61,7 @@ class Replay:
             if history and past:
                 if past.outcome:
                     ends.append(_End(lease, past.outcome, history.heard_s - past.ended_ago_s))
-            elif not history and (lease.host in state.unreached or lease not in adopted):
+            elif not history and (lease.host in state.rollback.unreached or lease not in adopted):
                 continue  # Its host will report it.
             elif job.is_gathering() or (history and history.never_had(lease.number)):
                 ends.append(_End(lease, _NEVER_STARTED, now_s))
@@ -150,7 +151,7 @@ class Replay:
         if job.doubt and waits_to_start and is_told and not job.cancelled_by:
             # The lost history may have given up on these leases, which must not start now.
             return state.requeue(job, unstarted(job), _NEVER_STARTED.detail, now_s)
-        if not any(lease.host in state.unreached for lease in leases):
+        if not any(lease.host in state.rollback.unreached for lease in leases):
             job = job._replace(doubt=None)
         if job.lacks_environment:  # Preempting it would end it for good.
             job = job._replace(spec=job.spec._replace(preemptible=False))

@@ -43,7 +43,7 @@ def settle(
 
     The jobs' doubts already name the hosts in `unreached_before`, and no others.
     """
-    record = state.recovery
+    record = state.rollback.record
     assert record
     claims = list(claims_in(histories.values(), state.seals))
     attempts = latest_attempts(claims)
@@ -54,15 +54,15 @@ def settle(
     record = _with_keyless_hosts(claims, state, record)
     record = with_ids_skipped(record, state.last_job_id)
     effects += _add_hosts_of(attempts, state, record, now_s)
-    assert state.recovery
+    assert state.rollback.record
     effects += _update_doubts(state, histories, unreached_before)
 
     reconciliation = Reconciliation(state, histories, now_s)
     effects += reconciliation.run(attempts, claims)
     effects += _carry_out_revocations(state, now_s)
     effects += _end_those_that_cannot_start(state, now_s)
-    effects += state.set_recovery(_with_counts(state, reconciliation))
-    for name in sorted(state.unreached & state.hosts.keys()):
+    effects += state.rollback.store(_with_counts(state, reconciliation))
+    for name in sorted(state.rollback.unreached & state.hosts.keys()):
         if state.hosts[name].is_live():  # It sends beacons, but its history has not come.
             effects += fall_silent(state.hosts[name], now_s)
     # The steps above speak of leases that later steps end. Each beacon brings what is still due.
@@ -72,7 +72,7 @@ def settle(
         if not (isinstance(send.body, LeaseGrant | StopLease) and send.dst in state.hosts)
     ]
     effects.notes.append(
-        note("reconciled", hosts=sorted(histories), unreached=sorted(state.unreached))
+        note("reconciled", hosts=sorted(histories), unreached=sorted(state.rollback.unreached))
     )
     return effects
 
@@ -121,7 +121,7 @@ def _add_hosts_of(
         )
         state.register_host(lease.host, inventory, now_s)
         effects.persist.append(HostChanged(lease.host, inventory))
-    effects += state.set_recovery(record)
+    effects += state.rollback.store(record)
     return effects
 
 
@@ -129,7 +129,7 @@ def _update_doubts(
     state: ClusterState, histories: Mapping[str, HostHistory], unreached_before: Collection[str]
 ) -> Effects:
     """End the doubts about the hosts that have answered, and raise those that are new."""
-    record = state.recovery
+    record = state.rollback.record
     assert record
     is_first = record.report.is_asking
     new = Suspects(
@@ -157,9 +157,9 @@ def _update_doubts(
 
 def _carry_out_revocations(state: ClusterState, now_s: float) -> Effects:
     """Do again what each revocation in the lost history did."""
-    assert state.recovery
+    assert state.rollback.record
     effects = Effects()
-    names = {name for name in state.recovery.revoked if state.is_an_outsider(name)}
+    names = {name for name in state.rollback.record.revoked if state.is_an_outsider(name)}
     for name in sorted(names & state.hosts.keys()):
         effects += forget_host(state, state.hosts[name], f"its host {name} was revoked", now_s)
     for job_id in [job.id for job in state.jobs.values() if job.user in names]:
@@ -178,7 +178,7 @@ def _end_those_that_cannot_start(state: ClusterState, now_s: float) -> Effects:
 
 
 def _with_counts(state: ClusterState, reconciliation: Reconciliation) -> RecoveryRecord:
-    record = state.recovery
+    record = state.rollback.record
     assert record
     unfinished = [state.jobs[job_id] for job_id in reconciliation.changed if job_id in state.jobs]
     record = record._replace(

@@ -34,7 +34,6 @@ from gpubus.services.scheduler.capacity.shape import Shape
 from gpubus.services.scheduler.health.monitor import HostHealth
 from gpubus.services.scheduler.journal import changes
 from gpubus.services.scheduler.journal.changes import Archive, Recovered
-from gpubus.services.scheduler.journal.recovery_records import RecoveryRecord
 from gpubus.services.scheduler.journal.seals import Seals
 from gpubus.services.scheduler.journal.siblings import LARGE_BYTES, LargeSpecs
 from gpubus.services.scheduler.queue.backlog import SLICE_JOBS, Backlog
@@ -46,10 +45,12 @@ from gpubus.services.scheduler.queue.orders.registry import QUEUE_ORDERS
 from gpubus.services.scheduler.queue.quotas import Quotas
 from gpubus.services.scheduler.speeds.knowledge import SpeedKnowledge
 from gpubus.services.scheduler.state import job_folders, lease_frames, notice_specs
+from gpubus.services.scheduler.state.attempts import unstarted
 from gpubus.services.scheduler.state.doubts import NO_ENVIRONMENT
 from gpubus.services.scheduler.state.file_uses import FileUses
 from gpubus.services.scheduler.state.job_phases import check_transition
 from gpubus.services.scheduler.state.origins import sealed_origin
+from gpubus.services.scheduler.state.rollback import RollbackState
 from gpubus.services.scheduler.state.sources import sources_for
 
 _PriorityAndVlan = tuple[int, int | None]
@@ -82,11 +83,10 @@ class ClusterState:
         """Build the state from a journal. A forecast's twin is given the real state's `speeds`."""
         self.config = config
         self.archive = archive
-        self.last_job_id = recovered.last_job_id
+        self._last_accepted_id = recovered.last_job_id
         self.commits = recovered.mark.commits
         self.seals = seals  # With none, hosts are given no marks, and grants have no origins.
-        self.recovery: RecoveryRecord | None = None  # From the latest rollback.
-        self.unreached: Set[str] = frozenset()  # The hosts that have yet to tell their histories.
+        self.rollback = RollbackState(self.is_gone)
         self.why_not_granting: str | None = None  # It is the reason of every job in the queue.
 
         # The unfinished jobs in the order of their ids, and the hosts in the order of their names.
@@ -126,9 +126,6 @@ class ClusterState:
         # When each gathering gang began to gather.
         self._gathering: dict[int, float] = {}
         self.gathering: Mapping[int, float] = self._gathering
-        # The waiting jobs that are held because they may have run before a rollback.
-        self._held_in_doubt: set[int] = set()
-        self.held_in_doubt: Set[int] = self._held_in_doubt
         self.files = FileUses(self.job)
         self.pins = self.files.pins
         # The hosts and GPUs on which a job has run to its end, since the last granting cycle.
@@ -141,7 +138,7 @@ class ClusterState:
         self.begin_batch()
         self.set_roster(recovered.roster)
         if recovered.recovery:
-            self.set_recovery(recovered.recovery)
+            self.rollback.store(recovered.recovery)
         self._recover(recovered, now_s)
 
     def _recover(self, recovered: Recovered, now_s: float) -> None:
@@ -208,6 +205,11 @@ class ClusterState:
         self.queue.rescore(now_s)
 
     # Looking things up.
+
+    @property
+    def last_job_id(self) -> int:
+        """The highest id that is used up. New ids go on after those that a rollback has skipped."""
+        return max(self._last_accepted_id, self.rollback.last_skipped_id)
 
     def job(self, job_id: int) -> Job | None:
         """Return the job, finished or not, or None if it is unknown or has been pruned."""
@@ -286,10 +288,6 @@ class ClusterState:
             return True
         return self.is_retired(name) or self.is_an_outsider(name)
 
-    def awaited_hosts(self) -> tuple[str, ...]:
-        """Return the hosts that have yet to tell their histories, and may still do so."""
-        return tuple(sorted(name for name in self.unreached if not self.is_gone(name)))
-
     def register_host(self, name: str, inventory: Inventory, now_s: float) -> None:
         """Add a host. If one of its name was retired, its lease numbers go on from that one's."""
         self._add_host(Host(name, inventory, self._retired.pop(name, 0), self.pool, now_s))
@@ -367,7 +365,7 @@ class ClusterState:
         for key, job in jobs:
             if are_large:
                 job = self._large_specs.shared(job)
-            self.last_job_id = job.id
+            self._last_accepted_id = job.id
             self._new_keys[job.user, key] = job.id
             self._keys_of_new[job.id] = key
             self._new_envs[job.id] = env
@@ -386,7 +384,7 @@ class ClusterState:
             self._recall_dependencies(job)
             self.backlog.add(job)
             if job.doubt:
-                self._held_in_doubt.add(job.id)
+                self.rollback.on_job_changed(job)
             return
         for lease in job.open_leases():
             self._hosts[lease.host].add_lease(job.id, lease)
@@ -395,13 +393,6 @@ class ClusterState:
             self._begin_attempt(job, now_s)
 
     # The journal was rolled back.
-
-    def set_recovery(self, record: RecoveryRecord) -> Effects:
-        """Store and journal how the recovery stands. Ids go on after those that it has skipped."""
-        self.recovery = record
-        self.unreached = frozenset(record.unreached())
-        self.last_job_id = max([self.last_job_id, *(high for _, high in record.report.skipped)])
-        return Effects(persist=[record])
 
     def _recall_dependencies(self, job: Job) -> None:
         """Tell the gate of a job in doubt how its jobs ended, as its doom may have been put off."""
@@ -414,19 +405,14 @@ class ClusterState:
         """Count on from a commit of the lost history."""
         self.commits = max(self.commits, commits)
 
-    def was_skipped(self, job_id: int) -> bool:
-        """Whether a rollback has left that id to the lost history."""
-        skipped = self.recovery.report.skipped if self.recovery else ()
-        return any(low <= job_id <= high for low, high in skipped)
+    def add_adopted(self, job: Job, key: str, now_s: float) -> Effects:
+        """Take in a running job, as a new one with `key`, or in the place of a waiting one.
 
-    def adopt(self, job: Job, key: str, now_s: float) -> Effects:
-        """Take a running job from a host's history, as a new job or in the place of a waiting one.
-
-        `key` is for a new job. The caller must go on to call `put_jobs_in_order`.
+        This is a step of `adoption.adopt`.
         """
         if before := self._jobs.get(job.id):
             self.backlog.remove(before)
-            self._held_in_doubt.discard(job.id)
+            self.rollback.on_job_changed(job)
             if before.spec.snapshot:
                 self.files.remove(before)
             effects = Effects(persist=[changes.JobChanged(job)])
@@ -436,38 +422,13 @@ class ClusterState:
             self._new_envs[job.id] = b""
             effects = Effects(persist=[changes.JobAdded(job, key, b"")])
             effects.notes.append(job_notes.queued(job))
-        effects += self._reclaim(job.open_leases())
         self.add_job(job, now_s)
-        if not job.is_behind():
-            effects.notes += [job_notes.granted(job, lease) for lease in job.leases]
-        return effects
-
-    def adopt_ranks(self, job: Job, leases: Sequence[Lease], now_s: float) -> Effects:
-        """Add the ranks that an elastic gang gained in the lost history."""
-        effects = self._reclaim(leases)
-        for lease in leases:
-            self._hosts[lease.host].add_lease(job.id, lease)
-        gpu_count = job.gpus_held() + sum(map(self.gpus_of, leases))
-        effects += self.resize(
-            job._replace(leases=(*job.leases, *leases), gpu_count=gpu_count), now_s
-        )
         return effects
 
     def put_jobs_in_order(self) -> None:
         in_order = sorted(self._jobs.items())
         self._jobs.clear()
         self._jobs.update(in_order)
-
-    def _reclaim(self, leases: Iterable[Lease]) -> Effects:
-        """Make ready to add leases that the journal has not counted, and that may be strays."""
-        effects = Effects()
-        for lease in sorted(leases, key=lambda each: each.number):
-            host = self._hosts[lease.host]
-            if lease.number in host.strays:
-                host.release(lease.number)
-            if lease.number > host.last_lease:
-                effects.persist.append(changes.LeaseCounted(lease.host, lease.number))
-        return effects
 
     # A job is granted, and starts.
 
@@ -649,10 +610,8 @@ class ClusterState:
         before = self._jobs[job.id]
         check_transition(before, job)
         self._jobs[job.id] = job
-        if job.doubt and job.state == "queued":
-            self._held_in_doubt.add(job.id)
-        elif before.doubt:
-            self._held_in_doubt.discard(job.id)
+        if job.doubt or before.doubt:
+            self.rollback.on_job_changed(job)
         if job.spec.snapshot:
             self.files.on_changed(before, job)
 
@@ -694,7 +653,7 @@ class ClusterState:
         self._just_freed[host, gpus] = None
 
     def requeue(self, job: Job, again: Job, why: str | None, now_s: float) -> Effects:
-        """Put a job back in the queue as `again`, which `unstarted` or `after_an_attempt` made.
+        """Put a job back in the queue as `again`, which a function of `attempts.py` has made.
 
         A job that may have run again before a rollback is held there. One that was adopted with no
         environment ends instead, unless a host may yet show that it has had another attempt.
@@ -829,46 +788,3 @@ class ClusterState:
         """Drop the pool's cached answers about the job's hosts, as some depend on the job."""
         for lease in job.open_leases():
             self.pool.on_leases_changed(self._hosts[lease.host])
-
-
-# What a job keeps when it goes back in the queue.
-
-
-def unstarted(job: Job) -> Job:
-    """Return the job as queued. Its last attempt provably never began, and does not count."""
-    return job._replace(
-        state="queued",
-        attempts=job.attempts - 1,
-        leases=(),
-        granted_at=None,
-        started_at=None,
-        start=None,
-        outcome=None,
-        done_on=(),
-        term_s=None,
-        meeting=None,
-        blamed=0,
-        outputs=None,
-        preempted_for=None,
-        elastic=None,
-        metrics_rank=None,
-        gpu_models=(),
-        why_these_gpus=None,
-    )
-
-
-def after_an_attempt(job: Job, setback: str, at_s: float, *, same_folder: bool = False) -> Job:
-    """Return the job as queued for another attempt, once every process of its last one is dead.
-
-    `setback` says how that attempt ended. With `same_folder`, a snapshot job goes on in the folder
-    of that attempt, or in a copy of it.
-    """
-    attempt_s = max(at_s - (job.started_at or at_s), 0)
-    again = unstarted(job)._replace(
-        attempts=job.attempts,
-        earlier=(*job.earlier, job.leases),
-        earlier_s=job.earlier_s + attempt_s,
-        earlier_s_on=job.seconds_by_model(attempt_s),
-        setback=setback,
-    )
-    return job_folders.on_requeue(job, again, same_folder=same_folder)

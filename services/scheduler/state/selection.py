@@ -25,10 +25,10 @@ def unknown_ids(state: ClusterState, ranges: Ranges) -> Refused | None:
     for low, high in ranges:
         if low > last or high < 1:
             newest = f"The newest is job {last}." if last else "None was submitted yet."
-            if state.was_skipped(last):
+            if state.rollback.was_skipped(last):
                 newest = f"The head was rolled back, and the next job will be {last + 1}."
             return Refused(message=f"there is no job {low}.\n{newest}", blame="input")
-        if low == high and state.was_skipped(low) and state.job(low) is None:
+        if low == high and state.rollback.was_skipped(low) and state.job(low) is None:
             return Refused(message=lost_message(state, low), blame="input")
     return None
 
@@ -40,11 +40,11 @@ def lost_among(state: ClusterState, selection: Selection) -> Refused | None:
     jobs that hosts told of, and nothing says how many it had.
     """
     for job_id in chain.from_iterable(selection.ranges):
-        if state.was_skipped(job_id) and state.job(job_id) is None:
+        if state.rollback.was_skipped(job_id) and state.job(job_id) is None:
             return Refused(message=lost_message(state, job_id), blame="input")
-    if selection.ranges or not (selection.sweep and state.was_skipped(selection.sweep)):
+    if selection.ranges or not (selection.sweep and state.rollback.was_skipped(selection.sweep)):
         return None
-    if state.recovery and state.recovery.has_found_every_job():
+    if state.rollback.record and state.rollback.record.has_found_every_job():
         return None
     return Refused(
         message=f"the head was rolled back, and any job of sweep {selection.sweep} that had not "
@@ -57,7 +57,7 @@ def lost_among(state: ClusterState, selection: Selection) -> Refused | None:
 def lost_message(state: ClusterState, job_id: int) -> str:
     """Say what became of a job whose id a rollback has skipped."""
     fact = f"job {job_id}, if there was one, was lost when the head was rolled back."
-    if not (awaited := state.awaited_hosts()):
+    if not (awaited := state.rollback.awaited_hosts()):
         return f"{fact}\nSubmit it again."
     hosts = some_of(awaited)
     return f"{fact}\nSubmit it again, unless it ran on {hosts}: it comes back with that host."

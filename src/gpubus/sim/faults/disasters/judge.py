@@ -189,7 +189,7 @@ class Judge:
     def _has_jumped_blindly(self, job_id: int) -> bool:
         """Whether the id is from the jump after a copy-back, of which the head has not heard."""
         state = self._head.state()
-        record = state.recovery if state else None
+        record = state.rollback.record if state else None
         jump = job_id // ROUND_IDS * ROUND_IDS
         return bool(record and self._was_copied_back and record.highest_id < jump - 1)
 

@@ -377,7 +377,7 @@ class DisasterTrial:
     def _tidy_up(self) -> None:
         """Do what an admin must, once every host has told its history."""
         state = self._head.state()
-        if state is None or state.unreached or state.why_not_granting:
+        if state is None or state.rollback.unreached or state.why_not_granting:
             return
         for user in self._users:
             if state.is_an_outsider(user.name):
@@ -401,7 +401,7 @@ class DisasterTrial:
         return (
             state is not None
             and (self._head is self._first or self._first.is_fenced())
-            and not (state.jobs or state.unreached or state.why_not_granting)
+            and not (state.jobs or state.rollback.unreached or state.why_not_granting)
             and not any(user.unanswered for user in self._users)
             and not any(host.machine.running() for host in self._hosts.values())
             and len(state.hosts) == len(self._hosts)
