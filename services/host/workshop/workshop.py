@@ -222,7 +222,7 @@ class Workshop:
             self._memory.on_started(event)
             if not lease.synthetic:
                 self._uploader.follow(log)
-                self._metrics.follow(lease.number, self._layout.folder(lease).path)
+                self._metrics.follow(lease.number, self._layout.folder(lease).path, event.age_s)
                 self._copiers.on_started(lease)
             self._host_link.post(event._replace(start=self._complete_start(lease, event.start)))
             return

@@ -9,7 +9,6 @@ import asyncio
 import codecs
 import contextlib
 import json
-import math
 import os
 import stat
 import threading
@@ -18,26 +17,21 @@ from collections.abc import Callable
 
 from gpubus.home import folders
 from gpubus.messages.outcomes import Metrics
-from gpubus.messages.records import Finite, Malformed, Natural, Record, pack, unpack
+from gpubus.messages.records import Malformed, Natural, Record, pack, unpack
 from gpubus.services.host.workshop.files.layout import jobs_part_of
+from gpubus.services.host.workshop.progress.pace import Pace
+from gpubus.services.host.workshop.progress.write_clock import WriteClock
 
 METRICS_FILE = "metrics"  # In the job's part of a lease's folder.
 MOST_NAMES = 100
 LONGEST_NAME_CHARS = 100
 LONGEST_LINE_BYTES = 2**16
 MOST_BYTES_AT_ONCE = 4 * 2**20  # Of a flood, only this much of the newest part is read.
-READ_EVERY_S = 0.5
+READ_EVERY_S = 0.2
 REST_FACTOR = 10  # After a slow round of reading, the follower rests so many times as long.
-PACE_WINDOW_S = 120.0
-LEAST_PACE_SAMPLES = 5  # So many are kept even if they are older than the window.
 TAIL_BYTES = 256
 LARGEST_STEP = 2.0**62
 FORMAT = 1
-
-
-class _Sample(Record, frozen=True, kw_only=True):
-    at: Finite  # The Unix time at which the job wrote the step.
-    step: Finite
 
 
 class _Position(Record, frozen=True, kw_only=True):
@@ -48,7 +42,7 @@ class _Position(Record, frozen=True, kw_only=True):
     tail: bytes = b""  # The bytes before `offset`. If they differ, the file has been written anew.
     is_in_long_line: bool = False
     metrics: Metrics = Metrics()
-    samples: tuple[_Sample, ...] = ()
+    pace: Pace = Pace()
 
 
 class MetricsReader:
@@ -60,6 +54,7 @@ class MetricsReader:
         self._position: _Position | None = None
         self._status_when_read: tuple[int, ...] = ()
         self._lock = threading.Lock()
+        self.clock = WriteClock()
 
     def exists(self) -> bool:
         return self._position is not None or os.access(self._path, os.F_OK)
@@ -108,14 +103,16 @@ class MetricsReader:
                 unfinished = b""
             offset += len(data) - len(unfinished)
             tail = _tail(file.fileno(), offset)
-        metrics = _with_lines(position.metrics, lines)
-        samples = _with_sample(position.samples, metrics.step, status.st_mtime)
+        age_s = self.clock.on_write(status.st_mtime)
+        metrics, pace = _with_lines(position.metrics, position.pace, lines)
+        if metrics.step is not None:
+            pace = pace.with_step(metrics.step, age_s)
         return _Position(
             offset=offset,
             tail=tail,
             is_in_long_line=is_in_long_line,
-            metrics=metrics._replace(left_s=_left_s(samples, metrics.total)),
-            samples=samples,
+            metrics=_with_pace(metrics, pace),
+            pace=pace,
         )
 
     def _load(self) -> _Position:
@@ -140,9 +137,11 @@ class MetricsFollower:
         self._on_news = on_news
         self._readers: dict[int, MetricsReader] = {}
 
-    def follow(self, number: int, lease_folder: str) -> None:
+    def follow(self, number: int, lease_folder: str, age_s: float | None = None) -> None:
         if number not in self._readers:
             self._readers[number] = MetricsReader(lease_folder)
+        if age_s is not None:
+            self._readers[number].clock.on_started(age_s)
 
     def release(self, number: int) -> MetricsReader | None:
         """Stop following a lease. Return its reader for a last read, if the job wrote the file."""
@@ -153,7 +152,10 @@ class MetricsFollower:
         while True:
             began_s = time.monotonic()
             for number, reader in list(self._readers.items()):
-                metrics = await asyncio.to_thread(reader.read) if reader.has_news() else None
+                if not reader.has_news():
+                    reader.clock.on_no_news()
+                    continue
+                metrics = await asyncio.to_thread(reader.read)
                 if metrics and number in self._readers:
                     self._on_news(number, metrics)
             await asyncio.sleep(max(READ_EVERY_S, REST_FACTOR * (time.monotonic() - began_s)))
@@ -173,17 +175,30 @@ def _tail(fd: int, offset: int) -> bytes:
     return os.pread(fd, length, offset - length)
 
 
-def _with_lines(metrics: Metrics, lines: list[bytes]) -> Metrics:
+def _with_lines(metrics: Metrics, pace: Pace, lines: list[bytes]) -> tuple[Metrics, Pace]:
     values = dict(metrics.values)
     progress = {"step": metrics.step, "total": metrics.total}
     for line in lines:
         for name, number in _numbers_in(line).items():
             if name in progress:
                 if 0 <= number < LARGEST_STEP:
+                    before = progress[name]
+                    if name == "step" and (before is None or number < before):
+                        pace = Pace(first_step=number)
                     progress[name] = number
             elif name in values or (len(values) < MOST_NAMES and _is_a_name(name)):
                 values[name] = number
-    return Metrics(values=tuple(values.items()), step=progress["step"], total=progress["total"])
+    metrics = Metrics(values=tuple(values.items()), step=progress["step"], total=progress["total"])
+    return metrics, pace
+
+
+def _with_pace(metrics: Metrics, pace: Pace) -> Metrics:
+    left_s = None
+    if metrics.step is not None and metrics.total is not None:
+        left_s = pace.time_for_s(metrics.total - metrics.step)
+    return metrics._replace(
+        left_s=left_s, steps_per_s=pace.steps_per_s(), first_step_s=pace.first_step_s()
+    )
 
 
 def _is_a_name(name: str) -> bool:
@@ -199,25 +214,3 @@ def _numbers_in(line: bytes) -> dict[str, float]:
     except (ValueError, RecursionError):
         return {}
     return {name: value for name, value in fields.items() if isinstance(value, float)}
-
-
-def _with_sample(
-    samples: tuple[_Sample, ...], step: float | None, at: float
-) -> tuple[_Sample, ...]:
-    """Return the recent samples, with this step as the last. A step back starts them afresh."""
-    if step is None or (samples and step == samples[-1].step):
-        return samples
-    if samples and (step < samples[-1].step or at < samples[-1].at):
-        samples = ()
-    samples += (_Sample(at=at, step=step),)
-    recent = tuple(sample for sample in samples if at - sample.at <= PACE_WINDOW_S)
-    return max(recent, samples[-LEAST_PACE_SAMPLES:], key=len)[-1000:]
-
-
-def _left_s(samples: tuple[_Sample, ...], total: float | None) -> float | None:
-    """Return how long the remaining steps will take. Only steps that were seen set the pace."""
-    if total is None or len(samples) < 2 or samples[-1].at == samples[0].at:
-        return None
-    first, last = samples[0], samples[-1]
-    left_s = max(total - last.step, 0) * (last.at - first.at) / (last.step - first.step)
-    return left_s if math.isfinite(left_s) else None

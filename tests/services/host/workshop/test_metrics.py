@@ -74,14 +74,16 @@ def test_a_file_that_is_written_anew_is_read_anew_and_a_pipe_or_a_link_never(tmp
 
 def test_the_time_left_of_a_resumed_job_follows_its_recent_pace(tmp_path):
     def left_after(step, at):
-        append(tmp_path, b'{"step": %d, "total": 1000}\n' % step, at=at)
-        return MetricsReader(str(tmp_path)).read().left_s  # Each reader is as after a restart.
+        append(tmp_path, b'{"step": %d, "total": 1000}\n' % step)
+        reader = MetricsReader(str(tmp_path))  # Each reader is as after a restart.
+        reader.clock.on_started(age_s=at)
+        return reader.read().left_s
 
     assert left_after(500, at=1000) is None
-    assert left_after(510, at=1010) == 490
+    assert left_after(510, at=1010) == pytest.approx(490, rel=0.1)
     for number in range(1, 11):
         left_s = left_after(510 + number, at=1010 + 60 * number)
-    assert left_s == 480 * 60
+    assert left_s == pytest.approx(480 * 60, rel=0.1)
     assert left_after(100, at=2000) is None
 
 
