@@ -81,8 +81,11 @@ class ModelChooser:
         """Return the best place for the job. `fit_among` tries it on the GPUs of some models."""
         estimate = self._state.speeds.of(job)
         options = list(self._options(job, estimate, fit_among))
-        at_home = [each for each in options if each.fit.offer.distance != ON_OTHERS_VLAN]
-        options = at_home or options
+        not_borrowed = [each for each in options if each.fit.offer.distance != ON_OTHERS_VLAN]
+        if not_borrowed and not_borrowed[0] is not options[0]:
+            reason = f"the free {options[0].model} is on a VLAN that others own"
+            return Choice(_best_of(not_borrowed, job).fit.places, reason)
+        options = not_borrowed or options
         if not options:
             return Choice(places=())
         if len(options) == 1:

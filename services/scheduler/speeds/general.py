@@ -8,10 +8,14 @@ pair of models, so a fit costs the same however many commands there are.
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from itertools import permutations
+from math import log
 
 from gpubus.services.scheduler.speeds.comparison import COMMAND_VARIANCE, Belief, Comparison
 
 FITTING_ROUNDS = 12
+# A command whose rates lie further apart than this did different work on each model. It would
+# mislead every other command, and is left out.
+LARGEST_LEAD = log(100)
 
 
 class GeneralSpeeds:
@@ -32,6 +36,9 @@ class GeneralSpeeds:
 
     def _count(self, comparison: Comparison, times: int) -> None:
         rates = comparison.rates
+        means = [rate.mean for rate in rates.values()]
+        if max(means) - min(means) > LARGEST_LEAD:
+            return
         # However exact a command's runs are, it is only one command, with a taste of its own.
         weights = {model: 1 / (COMMAND_VARIANCE + rate.variance) for model, rate in rates.items()}
         total = sum(weights.values())
