@@ -4,13 +4,13 @@ from math import isfinite
 from random import Random
 
 import pytest
-from support.bench import FAILURE, from_user
-from support.speeds_bench import SpeedsBench, gpus_of_models
 
 from gpubus.messages import frames
 from gpubus.messages.records import pack, unpack
 from gpubus.messages.speeds import ListSpeeds, ModelsMeasured, SpeedPage
 from gpubus.services.scheduler.speeds import run_log
+from support.bench import FAILURE, from_user
+from support.speeds_bench import SpeedsBench, gpus_of_models
 
 
 @pytest.fixture

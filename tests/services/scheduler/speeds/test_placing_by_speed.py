@@ -1,11 +1,11 @@
 """Which model of GPU a job gets, and the reason that it is given."""
 
 import pytest
-from support.bench import GIB, from_user
-from support.speeds_bench import SpeedsBench
 
 from gpubus.messages.asking import ListJobs
 from gpubus.messages.jobs import Selection
+from support.bench import GIB, from_user
+from support.speeds_bench import SpeedsBench
 
 
 @pytest.fixture
