@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from gpubus.reports.summary import summarize
-from gpubus.sim.replay import Cluster, parse_hosts, replay
+from gpubus.sim.replay.cluster import Cluster, parse_hosts
+from gpubus.sim.replay.run import replay
 from gpubus.sim.traces.files import read_trace
 from gpubus.sim.traces.trace import LeftOut, Trace, TraceJob
 from support.cluster import ROOT

@@ -5,7 +5,8 @@ import pytest
 from gpubus.model.errors import GpubusError
 from gpubus.model.overruns import OVERRUN, OVERRUN_SEEN
 from gpubus.reports.summary import summarize
-from gpubus.sim.replay import Cluster, replay
+from gpubus.sim.replay.cluster import Cluster, parse_hosts
+from gpubus.sim.replay.run import replay
 from gpubus.sim.traces.trace import LeftOut, Trace, TraceJob
 from support.runs import (
     events_of,
@@ -61,7 +62,9 @@ def test_waits_are_those_of_a_plain_multi_server_queue_and_of_a_replay():
         free_s[free_s.index(min(free_s))] = start_s + budget_s
         waits_s.append(start_s - at_s)
     trace = Trace.of("poisson", [TraceJob(*arrival) for arrival in arrivals], LeftOut())
-    replayed = history_of(events_of(lambda sink: replay(trace, Cluster({"host0": 4}), sink)))
+    replayed = history_of(
+        events_of(lambda sink: replay(trace, Cluster(parse_hosts(["1x4"])), sink))
+    )
     assert [story.wait_s for story in replayed.jobs.values()] == pytest.approx(waits_s, abs=1e-4)
     waits = [story.wait_s for story in simulated(POISSON).jobs.values()]
     assert waits == pytest.approx(waits_s, abs=0.01)

@@ -664,7 +664,8 @@ class ClusterState:
         effects = self.take_back(job, again, now_s)
         if again.doubt:
             effects += self.amend(again._replace(held=True))
-        effects.notes.append(note("job_requeued", job=job.id, reason=why))
+        ran_s = again.earlier_s - job.earlier_s
+        effects.notes.append(note("job_requeued", job=job.id, reason=why, ran_s=ran_s))
         return effects
 
     def take_back(self, job: Job, again: Job, now_s: float) -> Effects:

@@ -3,9 +3,21 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpubus.model.events import Event
 from gpubus.model.overruns import OVERRUN, OVERRUN_SEEN
+
+Places = tuple[tuple[str, tuple[int, ...]], ...]  # Each host, with the GPUs there.
+
+
+class Attempt(NamedTuple):
+    """Where and when a job ran, before it went back in the queue."""
+
+    places: Places
+    share: float
+    started_s: float
+    ended_s: float
 
 
 @dataclass(slots=True)
@@ -23,7 +35,8 @@ class JobStory:
     queued_s: float
     submitted_s: float
     unit: int | None = None  # Its number among its client's jobs, which two runs agree on.
-    places: tuple[tuple[str, tuple[int, ...]], ...] = ()  # Each host, with the GPUs there.
+    earlier: tuple[Attempt, ...] = ()  # The fields below are of the last attempt.
+    places: Places = ()
     share: float = 1.0  # Of each of those GPUs.
     granted_s: float | None = None
     started_s: float | None = None
@@ -40,7 +53,11 @@ class JobStory:
 
     @property
     def wait_s(self) -> float | None:
-        return None if self.started_s is None else max(self.started_s - self.submitted_s, 0)
+        """Return all the time that the job waited, before its attempts and between them."""
+        if self.started_s is None:
+            return None
+        ran_s = sum(attempt.ended_s - attempt.started_s for attempt in self.earlier)
+        return max(self.started_s - self.submitted_s - ran_s, 0)
 
     @property
     def finished_s(self) -> float | None:
@@ -156,6 +173,8 @@ class History:
 
     def _on_job_requeued(self, event: Event) -> None:
         job = self.jobs[event["job"]]
+        if ran_s := event.get("ran_s"):
+            job.earlier += (Attempt(job.places, job.share, event["t"] - ran_s, event["t"]),)
         job.places = ()
         job.granted_s = job.started_s = job.ended_s = None
         self._set_waiting(event, True)

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from gpubus.model.events import RUN_FORMAT, Event
-from gpubus.model.history import History, JobStory, Steps
+from gpubus.model.history import Attempt, History, JobStory, Steps
 from gpubus.model.overruns import OVERRUN, OVERRUN_SEEN
 
 Summary = dict[str, Any]
@@ -26,12 +26,13 @@ class BusySpan(NamedTuple):
     job: JobStory
     host: str
     gpus: tuple[int, ...]
+    share: float  # Of each of those GPUs.
     start_s: float
     end_s: float
 
     def gpus_held(self) -> float:
         """Return how many GPUs the job held, counting a shared GPU as a fraction."""
-        return self.job.share * len(self.gpus)
+        return self.share * len(self.gpus)
 
 
 def summarize(history: History) -> Summary:
@@ -108,13 +109,23 @@ def percentile(ordered: Sequence[float], share: float) -> float:
 
 
 def busy_spans(history: History) -> Iterator[BusySpan]:
-    """Yield a span for each host of each job that started. None goes past the run's end."""
+    """Yield a span for each host of each attempt. None goes past the run's end."""
     for job in history.jobs.values():
+        attempts = list(job.earlier)
         if job.started_s is not None:
             until_s = history.end_s if job.ended_s is None else min(job.ended_s, history.end_s)
             end_s = max(until_s, job.started_s)
-            for host, gpus in job.places:
-                yield BusySpan(job=job, host=host, gpus=gpus, start_s=job.started_s, end_s=end_s)
+            attempts.append(Attempt(job.places, job.share, job.started_s, end_s))
+        for attempt in attempts:
+            for host, gpus in attempt.places:
+                yield BusySpan(
+                    job=job,
+                    host=host,
+                    gpus=gpus,
+                    share=attempt.share,
+                    start_s=attempt.started_s,
+                    end_s=attempt.ended_s,
+                )
 
 
 def busy_gpus(spans: Iterable[BusySpan]) -> Steps:

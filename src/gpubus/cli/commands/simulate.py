@@ -13,8 +13,8 @@ from itertools import product
 from pathlib import Path
 
 from gpubus.cli.arguments import add_json, checked
-from gpubus.cli.connection import connect
 from gpubus.cli.main import Action
+from gpubus.cli.replays import BEHAVIOUR_OPTIONS, LIVE, add_behaviour_options, prepare_replays
 from gpubus.cli.summaries import add_seed, print_summary
 from gpubus.cli.tables import print_json, print_table
 from gpubus.cli.terminal import say
@@ -25,23 +25,16 @@ from gpubus.cluster.scenarios.scenario_files import (
     read_scenario,
     scenario_of,
 )
-from gpubus.home.paths import Home
-from gpubus.home.settings import read_settings
 from gpubus.home.tables import one_of
-from gpubus.messages.jobs import Selection
 from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS
 from gpubus.model.errors import InputError
 from gpubus.model.units import format_duration
 from gpubus.reports import comparison, figures, folder, study
-from gpubus.services.client import operations
 from gpubus.sim.calibration import calibrate
-from gpubus.sim.replay import Cluster, parse_hosts, replay
+from gpubus.sim.replay.run import replay
 from gpubus.sim.simulation import check_slots, simulate
-from gpubus.sim.traces.files import read_trace
-from gpubus.sim.traces.trace import Trace, history_trace
 from gpubus.sim.variations import parse_seeds, parse_setting, varied
 
-LIVE = "live"
 STUDY = "study.csv"
 COMPARISON = "comparison.html"
 
@@ -65,8 +58,13 @@ def define_simulate(parser: argparse.ArgumentParser) -> Action:
         metavar="FILE",
         help="CSV, SWF or sacct output, or `live` for this cluster's past",
     )
-    add("--cluster", metavar="SPEC", help="such as 16x8 or 4x8,10x2; a scenario; live; live,1x4")
+    add(
+        "--cluster",
+        metavar="SPEC",
+        help="such as 16x8 or 1x2:V100,2x4:K80:12G; a scenario; live; live,1x4:H100",
+    )
     add("--columns", metavar="A,B,...", help="the trace's column names, in place of its header")
+    add_behaviour_options(parser)
     add("--queue", type=checked(_orders), metavar="A,B", help=f"of {', '.join(QUEUE_ORDERS)}")
     add("--placement", choices=PLACEMENTS, help="default: the scenario's; best-fit for 16x8")
     add(
@@ -83,11 +81,12 @@ def _orders(text: str) -> list[str]:
 def _simulate(arguments: argparse.Namespace) -> int:
     if (arguments.scenario is None) == (arguments.trace is None):
         raise InputError("give either a scenario or --trace.\n`gpubus simulate --help` shows how.")
-    unfit = ("seed", "like", "set", "seeds") if arguments.trace else ("cluster", "columns")
-    for option in unfit:
+    of_scenarios = ("seed", "like", "set", "seeds")
+    of_traces = ("cluster", "columns", *BEHAVIOUR_OPTIONS)
+    for option in of_scenarios if arguments.trace else of_traces:
         if getattr(arguments, option) is not None:
             kind = "a scenario" if arguments.trace else "--trace"
-            raise InputError(f"--{option} goes only with {kind}.")
+            raise InputError(f"--{option.replace('_', '-')} goes only with {kind}.")
     _check_conflicts(arguments)
     # A run only ever adds to its history, which the collector would walk again and again.
     gc.set_threshold(200_000, 100, 100)
@@ -116,7 +115,8 @@ def _check_conflicts(arguments: argparse.Namespace) -> None:
         ours = {
             (out / name).resolve() for out in outs for name in ("", folder.JOBS, folder.SCENARIO)
         }
-        for given in filter(None, (arguments.scenario, arguments.trace, arguments.like)):
+        inputs = (arguments.scenario, arguments.trace, arguments.like, arguments.speeds)
+        for given in filter(None, inputs):
             if Path(given).resolve() in ours:
                 raise InputError(f"--out would replace {given}.\nGive it another folder.")
 
@@ -197,46 +197,20 @@ def _run_study(
 def _replay_trace(arguments: argparse.Namespace) -> None:
     if arguments.cluster is None and arguments.trace != LIVE:
         raise InputError("a trace needs a cluster to run on.\nAdd one, as in --cluster 16x8.")
-    cluster = _cluster_of(arguments.cluster or LIVE)
-    trace = _trace_of(arguments.trace, arguments.columns)
-    for notice in trace.notices:
+    replays = prepare_replays(arguments, [arguments.cluster or LIVE])
+    for notice in replays.notices:
         say(notice)
-    orders = arguments.queue or [cluster.policy.queue]
-    clusters = {order: cluster.under(order, arguments.placement) for order in orders}
-    _run_each(arguments, {order: partial(replay, trace, each) for order, each in clusters.items()})
-
-
-def _trace_of(source: str, columns: str | None) -> Trace:
-    if source != LIVE:
-        return read_trace(Path(source), columns.split(",") if columns else None)
-    if columns:
-        raise InputError("--columns goes only with a trace in a file.")
-    with connect() as session:
-        trace = history_trace(session.run(operations.list_jobs(session.core, Selection())))
-    if not trace.jobs:
-        raise InputError(
-            "this cluster has not finished any GPU job yet, so there is none to replay."
+    (cluster,) = replays.clusters
+    plays = {
+        order: partial(
+            replay,
+            replays.trace,
+            cluster.under(order, arguments.placement),
+            behaviour=replays.behaviour,
         )
-    return trace
-
-
-def _cluster_of(spec: str) -> Cluster:
-    """Return the cluster that --cluster names: a scenario's, a shape, the live one, or both."""
-    if spec.endswith(".toml") or Path(spec).is_file():
-        scenario = read_scenario(Path(spec), needs_work=False)
-        check_slots(scenario, Path(spec))
-        slots = {host.name: host.emulated for host in scenario.host if host.enabled}
-        return Cluster(slots, scenario.scheduler.config())
-    terms = [term.strip() for term in spec.split(",")]
-    if LIVE not in terms:
-        return Cluster(parse_hosts(terms))
-    added = parse_hosts([term for term in terms if term != LIVE], prefix="added")
-    with connect() as session:
-        slots = {h.name: len(h.gpus) for h in session.run(operations.list_hosts(session.core))}
-    if not slots and not added:
-        raise InputError("this cluster has no host.\nGive --cluster a shape, such as 2x4.")
-    scheduler = read_settings(Home.locate().settings).scheduler
-    return Cluster(slots | added, scheduler.config())
+        for order in arguments.queue or [cluster.policy.queue]
+    }
+    _run_each(arguments, plays)
 
 
 def _run_each(arguments: argparse.Namespace, plays: dict[str, "partial[None]"]) -> None:

@@ -1,0 +1,1 @@
+"""Replays a trace through the scheduler's own core. Start at `run.py`."""
