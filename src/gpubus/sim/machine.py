@@ -16,7 +16,7 @@ from gpubus.bus.calls import Caller, Operation
 from gpubus.cluster.scenarios.scenario import Work as Costs
 from gpubus.messages.copies import Copy
 from gpubus.messages.frames import LeaseGrant
-from gpubus.messages.outcomes import Outcome, Start, Work
+from gpubus.messages.outcomes import Metrics, Outcome, Start, Work
 from gpubus.model.errors import GpubusError
 from gpubus.model.timing import duration_s
 from gpubus.services.host import records
@@ -94,6 +94,7 @@ class Run:
     folder: MemoryFolder | None = None  # Once a snapshot job has started.
     until_s: float = -inf  # With failover: when its term ends.
     is_stopping: bool = False
+    metrics: Metrics | None = None  # The last that it has reported.
 
     def rank_number(self) -> int:
         return self.grant.rank.number if self.grant.rank else 0
@@ -118,6 +119,8 @@ class Machine:
         self.runners_away: set[str] = set()  # The users whose runner here is not running.
         self.on_ready: Callable[[Run], None] = lambda run: None
         self.on_start: Callable[[Run], None] = lambda run: None
+        # Returns True for a job that has just started, if its own code will call `end` for it.
+        self.play_elsewhere: Callable[[Run], bool] = lambda run: False
         self._clock = clock
         self._devices = devices
         self._costs = costs
@@ -183,10 +186,17 @@ class Machine:
         """Lose the proof that these leases never started, as a host that lost its ledger does."""
         self._lost_claims.update(numbers)
 
+    def report_progress(self, run: Run, metrics: Metrics) -> None:
+        run.metrics = metrics
+        if run.daemon:
+            run.daemon(records.JobProgressed(number=run.lease.number, metrics=metrics))
+
     def end(self, run: Run, outcome: Outcome) -> None:
         if run.outcome is None:
             run.ended_s = self._clock.now_s
-            run.outcome = outcome._replace(start=WARM, run_s=run.ended_s - run.started_s)
+            run.outcome = outcome._replace(
+                start=WARM, run_s=run.ended_s - run.started_s, metrics=run.metrics
+            )
             if run.daemon:
                 self._report_exit(run.lease, run.outcome, run.daemon)
 
@@ -292,6 +302,8 @@ class Machine:
             run.daemon(records.JobStarted(number=run.lease.number, start=WARM))
         if run.grant.lease.is_rendezvous:
             return  # It runs until it is stopped.
+        if self.play_elsewhere(run):
+            return
         budget_s = spec.budget_s or spec.estimate_s or 0
         work_s = self._costs.startup + self._costs.share * budget_s
         self._devices.compute(work_s, partial(self._computed, run, budget_s))
