@@ -5,6 +5,8 @@ from typing import Literal
 from gpubus.messages.outcomes import Metrics, Start, Usage
 from gpubus.messages.records import Finite, Natural, Record
 
+UNNAMED_EMULATED_MODEL = "emulated"  # The model of an emulated GPU that was given none.
+
 
 class Gpu(Record, frozen=True, kw_only=True):
     """One slot: a whole GPU, a MIG slice or an emulated GPU."""
@@ -21,11 +23,13 @@ class Gpu(Record, frozen=True, kw_only=True):
     rated_speed: Finite | None = None  # What NVML's figures suggest, with a V100 as 1.
 
     @classmethod
-    def emulated_as(cls, host: str, index: int, memory_bytes: int | None = None) -> "Gpu":
+    def emulated_as(
+        cls, host: str, index: int, memory_bytes: int | None = None, model: str | None = None
+    ) -> "Gpu":
         return cls(
             index=index,
             uuid=f"EMU-{host}-{index}",
-            model="emulated",
+            model=model or UNNAMED_EMULATED_MODEL,
             memory_bytes=memory_bytes,
             emulated=True,
         )

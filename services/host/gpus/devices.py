@@ -15,6 +15,7 @@ from gpubus.home.files import read_record, write_record
 from gpubus.home.settings import HostSettings
 from gpubus.messages.hosts import Gpu
 from gpubus.messages.records import Record
+from gpubus.model.emulated_gpus import EmulatedGpu, as_offered
 from gpubus.model.errors import GpubusError
 from gpubus.model.units import counted, format_size
 from gpubus.services.host.gpus import container_pids, numbering, visibility
@@ -83,10 +84,9 @@ class Devices:
         self._most_open_cards = 0  # The most physical GPUs that any one scan could open.
         self._by_uuid = False  # Whether jobs must be given their GPUs by UUID, and not by index.
         self._has_looked = False
-        count, memory_bytes = settings.emulate_gpus
-        self.wants_real_gpus = not count
+        self.wants_real_gpus = not settings.emulate_gpus
         if not self.wants_real_gpus:
-            self.gpus = self._emulated(count, memory_bytes)
+            self.gpus = as_offered(settings.name, settings.emulate_gpus)
         elif self._path.exists():
             self._stored = read_record(self._path, _StoredGpus)
 
@@ -146,10 +146,6 @@ class Devices:
     def _known(self) -> tuple[Gpu, ...]:
         """Return the real GPUs that are on offer, or else those that an earlier daemon stored."""
         return self.gpus if self.real else self._stored.gpus
-
-    def _emulated(self, count: int, memory_bytes: int | None = None) -> tuple[Gpu, ...]:
-        name = self._settings.name
-        return tuple(Gpu.emulated_as(name, index, memory_bytes) for index in range(count))
 
     def _attribution_of(self, index: int) -> GpuAttribution:
         if index not in self._attributions:
@@ -261,7 +257,7 @@ class Devices:
         if not self._has_looked and scan.trouble == "broken":
             raise GpubusError(f"{why}.\n{BROKEN_DRIVER_ADVICE}")
         if not self._has_looked and scan.trouble == "absent" and self._may_emulate:
-            self.gpus = self._emulated(FALLBACK_GPUS)
+            self.gpus = as_offered(name, [EmulatedGpu()] * FALLBACK_GPUS)
         if self.gpus:
             self.notice = (
                 f"{why}, so {name} offers {counted(len(self.gpus), 'emulated GPU')}: "

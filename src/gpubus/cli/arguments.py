@@ -6,8 +6,9 @@ from typing import TypeVar
 
 from gpubus.api.submit.values import parse_count
 from gpubus.messages.jobs import Job
+from gpubus.model.emulated_gpus import parse_emulated_gpus
 from gpubus.model.errors import InputError
-from gpubus.model.units import counted, parse_duration, parse_gpu_shape
+from gpubus.model.units import counted, parse_duration
 
 T = TypeVar("T")
 
@@ -34,14 +35,15 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 def add_emulate_gpus(parser: argparse.ArgumentParser) -> None:
     def gpu_shape(text: str) -> str:
-        parse_gpu_shape(text)
+        parse_emulated_gpus(text)
         return text
 
     parser.add_argument(
         "--emulate-gpus",
         type=checked(gpu_shape),
-        metavar="N[xMEM]",
-        help="offer N GPUs that compute on the CPU; 0 goes back to the real ones",
+        metavar="N[xMEM][:MODEL]",
+        help="offer N GPUs that compute on the CPU, such as 4 or 2x24G:V100,2x12G:K80; "
+        "0 goes back to the real ones",
     )
 
 

@@ -36,9 +36,10 @@ from gpubus.model.choices import (
     Allowance,
     SchedulerConfig,
 )
+from gpubus.model.emulated_gpus import EmulatedGpu, parse_emulated_gpus
 from gpubus.model.errors import InputError
 from gpubus.model.router_rules import Rule, parse_rule
-from gpubus.model.units import parse_duration, parse_gpu_shape, parse_size
+from gpubus.model.units import parse_duration, parse_size
 
 SETTINGS_FORMAT = 1
 DEFAULT_VLAN = 10
@@ -209,7 +210,7 @@ class HostSettings:
     name: Name
     vlan: VlanId = DEFAULT_VLAN
     enabled: Annotated[bool, boolean] = True
-    emulate_gpus: Annotated[tuple[int, int | None], parse_gpu_shape] = (0, None)
+    emulate_gpus: Annotated[tuple[EmulatedGpu, ...], parse_emulated_gpus] = ()
     visible_gpus: Annotated[str | None, _gpu_list] = None
     beacon: Interval = 1.0
     cpu_jobs: Annotated[int, whole(0)] = max(16, os.cpu_count() or 1)

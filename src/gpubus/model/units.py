@@ -50,7 +50,7 @@ def parse_gpu_shape(value: object) -> tuple[int, int | None]:
     if not shape or int(shape[1]) > MAX_GPUS:
         raise InputError(
             f"{value!r} is not a number of GPUs up to {MAX_GPUS}.\n"
-            "Write it as 4, or with the memory of each as 4x24G."
+            "Write it as 4, with the memory of each as 4x24G, or with their model as 4x24G:V100."
         )
     return int(shape[1]), parse_size(shape[2]) if shape[2] else None
 

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from gpubus.cluster.local.nodes import ROLES
 from gpubus.cluster.scenarios.scenario import Host, Scenario
-from gpubus.messages.hosts import Gpu, Inventory
+from gpubus.messages.hosts import Inventory
 from gpubus.messages.levels import LEVEL, LEVEL_OF_0_3
 from gpubus.messages.members import Member, Roster
 from gpubus.model.effects import Effects
+from gpubus.model.emulated_gpus import as_offered
 from gpubus.model.errors import GpubusError, InputError
 from gpubus.model.events import Sink, run_ended
 from gpubus.model.units import format_duration
@@ -173,15 +174,12 @@ class Simulation:
 
 
 def _inventory(host: Host, machine: Machine) -> Inventory:
-    gpus = tuple(
-        Gpu.emulated_as(host.name, index, host.emulate_gpus[1]) for index in range(host.emulated)
-    )
     return Inventory(
         machine=host.name,
         boot=f"boot{machine.boots}",
         ledger="ledger",
         vlan=host.vlan,
-        gpus=gpus,
+        gpus=as_offered(host.name, host.emulated_gpus()),
         cpu_jobs=host.cpu_jobs,
         beacon_s=host.beacon,
         level=LEVEL_OF_0_3,

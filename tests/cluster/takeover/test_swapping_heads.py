@@ -99,7 +99,7 @@ def test_the_standby_becomes_a_head_with_its_own_host_and_the_old_heads_nodes_as
     assert (network.buses, network.cluster_id()) == (told, own_network(head).cluster_id())
     assert credentials(standby).keys == credentials(head).keys
     settings = read_settings(standby.settings)
-    assert [(host.name, host.emulate_gpus[0]) for host in settings.host] == [("box", 3)]
+    assert [(host.name, len(host.emulate_gpus)) for host in settings.host] == [("box", 3)]
     assert [(router.name, router.vlans) for router in settings.router] == [("router0-2", (10, 20))]
     assert "# A comment." in standby.settings.read_text()
     with closing(Journal(standby.journal)) as journal:

@@ -79,6 +79,7 @@ class LaunchSpecBuilder:
         env.pop(rootproof.VARIABLE, None)
         # A job that submits another job passes these on, and they are not true of the new job.
         env.pop(b"GPUBUS_GPU_MEMORY", None)
+        env.pop(b"GPUBUS_GPU_MODEL", None)
         env.pop(ADDRESS_VARIABLE.encode(), None)
         env.pop(_GIT_COMMIT, None)
         env.pop(_GIT_DIRTY, None)
@@ -139,8 +140,11 @@ class LaunchSpecBuilder:
         visible = grant.rank.local_gpus if grant.rank else lease.gpus
         real = [self._gpus[index] for index in visible if not self._gpus[index].emulated]
         share = {"GPUBUS_GPU_MEMORY": str(lease.gpu_memory_bytes)} if lease.gpu_memory_bytes else {}
+        models = dict.fromkeys(filter(None, (self._gpus[index].model for index in lease.gpus)))
+        model = {"GPUBUS_GPU_MODEL": ",".join(models)} if models else {}
         return {
             **share,
+            **model,
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # So that CUDA counts GPUs as NVML does.
             "CUDA_VISIBLE_DEVICES": ",".join(gpu.cuda_name() for gpu in real),
             "GPUBUS_GPUS": ",".join(map(str, lease.gpus)),

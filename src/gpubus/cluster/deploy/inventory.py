@@ -22,8 +22,8 @@ from gpubus.home.tables import (
 from gpubus.home.texts import read_text
 from gpubus.messages.members import is_reserved
 from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS
+from gpubus.model.emulated_gpus import parse_emulated_gpus
 from gpubus.model.errors import InputError
-from gpubus.model.units import parse_gpu_shape
 
 INVENTORY_FORMAT = 1
 HEAD = "head"
@@ -59,7 +59,7 @@ def _variable(value: object) -> str:
 
 
 def _gpu_shape(value: object) -> str:
-    parse_gpu_shape(value)
+    parse_emulated_gpus(value)
     return str(value)
 
 

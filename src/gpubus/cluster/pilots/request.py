@@ -15,10 +15,10 @@ from gpubus.cluster.pilots.demand import Offer
 from gpubus.cluster.pilots.hardware import Hardware
 from gpubus.cluster.pilots.timetable import Timetable
 from gpubus.home.addresses import parse_address
-from gpubus.messages.hosts import Gpu
 from gpubus.messages.members import PILOT_PREFIX, SCHEDULER, BusAddress, Roster
+from gpubus.model.emulated_gpus import as_offered, parse_emulated_gpus
 from gpubus.model.errors import GpubusError, InputError, no_vlan_message
-from gpubus.model.units import format_duration, parse_gpu_shape
+from gpubus.model.units import format_duration
 from gpubus.services.client import operations
 
 DEFAULT_TIME_S = 4 * 3600.0
@@ -64,19 +64,19 @@ def fleet_config(session: Session, options: PilotOptions) -> FleetConfig:
             f"and the nodes of {partition} are other machines.\n"
             f"Give it an address that they reach: gpubus {listen} --listen ADDRESS"
         )
-    emulated, gpu_bytes = parse_gpu_shape(options.emulate_gpus or 0)
+    emulated = as_offered("", parse_emulated_gpus(options.emulate_gpus or 0))
     default_gpus = 0 if emulated else 1
     gpus = default_gpus if options.gpus is None else options.gpus
     request = slurm.Request(partition=partition, gpus=gpus, time_s=time_s, options=options.options)
     offer = Offer(
-        gpus=emulated or gpus,
+        gpus=len(emulated) or gpus,
         cpu_jobs=slurm.try_out(request),
         vlan=bus.vlan,
         run_s=Timetable.of(time_s).cancel_s,
         can_meet=not is_loopback,
     )
-    if emulated_gpus := [Gpu.emulated_as("", index, gpu_bytes) for index in range(emulated)]:
-        offer = offer._replace(kinds=(Hardware.with_gpus(emulated_gpus),))
+    if emulated:
+        offer = offer._replace(kinds=(Hardware.with_gpus(emulated),))
     # Pilots that our squeue cannot show need another prefix, or we would revoke them as gone.
     identity = (session.network.cluster_id(), slurm.cluster_name(), os.getuid(), partition)
     prefix = f"{PILOT_PREFIX}{hashlib.sha256(repr(identity).encode()).hexdigest()[:6]}-"

@@ -55,8 +55,7 @@ async def _run_host(process: Process, scenario: Scenario, node: Node) -> None:
     from gpubus.services.host.service import HostDaemon
 
     settings: Host = next(host for host in scenario.host if host.name == node.name)
-    if settings.slots:
-        settings = replace(settings, emulate_gpus=(settings.slots, None))
+    settings = replace(settings, emulate_gpus=settings.emulated_gpus())
     daemon = HostDaemon(process.home, settings, scenario.work.share)
     try:
         await process.unless_stopped(daemon.preload_synthetic_jobs())

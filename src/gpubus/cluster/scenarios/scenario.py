@@ -34,6 +34,7 @@ from gpubus.home.tables import (
 )
 from gpubus.messages.limits import MAX_GPUS
 from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS
+from gpubus.model.emulated_gpus import EmulatedGpu
 from gpubus.model.events import Event, Mode, run_started
 from gpubus.model.timing import WORK_SHARE
 from gpubus.model.units import parse_duration, parse_rate
@@ -82,7 +83,10 @@ class Host(HostSettings):
     @property
     def emulated(self) -> int:
         """Return how many emulated GPUs the host has."""
-        return self.slots or self.emulate_gpus[0]
+        return len(self.emulated_gpus())
+
+    def emulated_gpus(self) -> tuple[EmulatedGpu, ...]:
+        return (EmulatedGpu(),) * self.slots or self.emulate_gpus
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def _network_faults(scenario: Scenario) -> Iterator[str]:
             yield f"VLAN {vlan.id} loses over {MAX_LOSS:.0%} of its frames.\nStop its bus instead."
     hosts = [host for host in scenario.host if host.enabled]
     for host in hosts:
-        if host.slots and host.emulate_gpus[0]:
+        if host.slots and host.emulate_gpus:
             yield f"{host.name} has both slots and emulate_gpus.\nKeep one."
     asked = [each.gpus for each in scenario.client] + [each.gpus for each in scenario.job]
     most = max(host.emulated or MAX_GPUS for host in hosts)
