@@ -43,6 +43,7 @@ class Simulation:
         self.world = World(sink, weather or Weather())
         self.clock = self.world.clock
         self.journal = journal or MemoryJournal()
+        self.config = scenario.scheduler.config()  # The scheduler reads it at each start.
         self.machines: dict[str, Machine] = {}
         self.clients: dict[str, GeneratorCore] = {}
         self.nodes: dict[str, Bus | Node] = {}
@@ -105,12 +106,11 @@ class Simulation:
             self.world.record(node.name, node.core.meter.flush(self.clock.now_s))
 
     def _scheduler(self, member: Member) -> Node:
-        config = self._scenario.scheduler.config()
         journal = self.journal
         return Node(
             self.world,
             member,
-            lambda now_s: SchedulerCore(config, journal.recover(), journal, now_s),
+            lambda now_s: SchedulerCore(self.config, journal.recover(), journal, now_s),
             persist=journal.commit,
         )
 
