@@ -32,6 +32,7 @@ from gpubus.services.scheduler.speeds.starting import StartingSpeeds
 SHORTEST_RUN_S = 0.1  # A shorter run is all start-up, and says nothing of its GPU.
 SMALLEST_CHANGE = 0.02  # In a logarithm. A smaller change is not worth working anything out anew.
 LARGEST_RATIO = 1000.0  # No model is taken to be slower than another by more than this.
+REFIT_AFTER = 0.1  # So many runs, as a part of the commands that the last fit rested on.
 MOST_ESTIMATES = 5000  # That are cached.
 
 
@@ -70,7 +71,7 @@ class SpeedKnowledge:
         for record in recovered.command_runs:
             self.runs.put(record)
         self._general_beliefs: Mapping[str, Belief] = {}
-        self._is_fit_stale = True
+        self._runs_until_a_fit = 0  # At 0, the general speeds must be fitted again.
         self._estimates: dict[CommandKeys, _Cached] = {}
         # By running job: the steps a second that were last learnt from.
         self._paces: dict[int, float] = {}
@@ -124,12 +125,12 @@ class SpeedKnowledge:
         )
         keys = command_keys(job.user, job.spec)
         self.runs.add_run(job, keys, run)
-        self._is_fit_stale = True
+        self._runs_until_a_fit -= 1
         return keys
 
     def _start_afresh(self) -> None:
         self._general_beliefs = {}
-        self._is_fit_stale = True
+        self._runs_until_a_fit = 0
 
     # Estimating.
 
@@ -140,28 +141,29 @@ class SpeedKnowledge:
         return self.of_command(command_keys(job.user, job.spec))
 
     def of_command(self, keys: CommandKeys) -> Estimate:
-        general = self.general_beliefs()
+        if self._runs_until_a_fit <= 0:
+            self._fit_again()
         family, command = self.runs.get(keys.family), self.runs.get(keys.command)
         cached = self._estimates.get(keys)
         if cached and cached.family is family and cached.command is command:
             return cached.estimate
         if len(self._estimates) >= MOST_ESTIMATES:
             self._estimates.clear()
-        estimate = _estimate(general, family, command)
+        estimate = _estimate(self._general_beliefs, family, command)
         self._estimates[keys] = _Cached(family, command, estimate)
         return estimate
 
-    def general_beliefs(self) -> Mapping[str, Belief]:
-        """Return the logarithm of each model's general speed, as of its last real change."""
-        if self._is_fit_stale:
-            self._is_fit_stale = False
-            fitted = self.fit_general_speeds()
-            if _differ(fitted, self._general_beliefs):
-                self._general_beliefs = fitted
-                self._estimates.clear()
-        return self._general_beliefs
+    def _fit_again(self) -> None:
+        """Renew the general speeds. The more commands they rest on, the less often that is due."""
+        fitted = self.fit_general_speeds()
+        fewest_commands = min((self.general.commands[model] for model in fitted), default=0)
+        self._runs_until_a_fit = max(int(REFIT_AFTER * fewest_commands), 1)
+        if _differ(fitted, self._general_beliefs):
+            self._general_beliefs = fitted
+            self._estimates.clear()
 
     def fit_general_speeds(self) -> dict[str, Belief]:
+        """Return the logarithm of each model's general speed."""
         starting = self.starting.by_model
         return self.general.fit({model: each.as_belief() for model, each in starting.items()})
 
