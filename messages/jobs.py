@@ -17,6 +17,9 @@ TIME_LIMIT_CODE = 124
 CANCELLED_CODE = 143  # 128 + SIGTERM.
 
 Stream = Literal["stdout", "stderr"]
+# Why a job is stopped: to make room for a job that outranks it, to let a short job through, or to
+# go on on faster GPUs.
+PreemptionCause = Literal["room", "pause", "move"]
 SecondsByModel = tuple[tuple[str, Finite], ...]  # Time on each model of GPU, the latest last.
 
 
@@ -83,6 +86,18 @@ class Doubt(Record, frozen=True, kw_only=True):
     was_held: bool = False  # A user has held it too.
 
 
+class Restart(Record, frozen=True, kw_only=True):
+    """What it cost a preempted job to stop, and to get going again."""
+
+    attempt: Natural  # The attempt that was stopped.
+    stop_s: Finite  # From the order to stop until the job's exit.
+    folder_bytes: Natural = 0  # What a snapshot job had written by then.
+    copy_s: Finite | None = None  # In a move: how long the folder took to reach the new host.
+    start_s: Finite | None = None  # From the next grant to a first step. None until one is seen.
+    lost_s: Finite = 0.0  # The time that it had spent on steps which it then did again.
+    starts_over: bool = False  # In this restart or an earlier one, its steps began again from 0.
+
+
 class Job(Record, frozen=True, kw_only=True):
     """All that the scheduler knows of a job. Instants are Unix times on its clock."""
 
@@ -113,8 +128,8 @@ class Job(Record, frozen=True, kw_only=True):
     gpu_count: Finite | None = None  # Once granted: its GPUs, a shared one counting as a fraction.
     held: bool = False
     usage: Usage | None = None
-    preempted_for: Natural | None = None  # It is being stopped to make room for that job.
-    preemptions: Natural = 0
+    preempted_for: Natural | None = None  # It is stopped for that job. In a move, that is itself.
+    preemptions: Natural = 0  # Of every cause.
     failures: Natural = 0  # How many of the attempts before this one failed.
     earlier_s: Finite = 0.0  # How long the earlier attempts ran.
     setback: str | None = None  # How the attempt before this one ended.
@@ -139,6 +154,10 @@ class Job(Record, frozen=True, kw_only=True):
     gpu_models: tuple[str, ...] = ()  # Those of this attempt's GPUs, the slowest for it first.
     why_these_gpus: str | None = None  # Given if the cluster has more than one model.
     earlier_s_on: SecondsByModel = ()  # `earlier_s`, by each attempt's slowest model.
+    preemption_cause: PreemptionCause = "room"  # This field and the next go with `preempted_for`.
+    preempted_at: Finite | None = None
+    pauses: Natural = 0  # How many of its preemptions were pauses.
+    restart: Restart | None = None  # Its last.
     # These two are never stored, and are given in listings.
     expected_start_at: Finite | None = None
     blocked: bool = False  # One more host would not start it.
@@ -275,6 +294,19 @@ class Job(Record, frozen=True, kw_only=True):
     def is_behind(self) -> bool:
         """Return whether the job was granted ahead, and its GPUs are still another job's."""
         return bool(self.leases and self.leases[0].after)
+
+    def why_preempted(self) -> str:
+        """Return the words for a job that has `preempted_for` set."""
+        match self.preemption_cause:
+            case "move":
+                return "moved to a faster GPU"
+            case "pause":
+                return f"paused for job {self.preempted_for}"
+        return f"preempted for job {self.preempted_for}"
+
+    def starts_over(self) -> bool:
+        """Return whether the job was seen to begin its steps again from 0 after a preemption."""
+        return self.restart is not None and self.restart.starts_over
 
     def must_stop(self) -> bool:
         """Return whether the job was cancelled or preempted, or has failed on one of its ranks."""

@@ -99,7 +99,7 @@ class Explainer:
             case "gathering":
                 return job._replace(reason="gathering its ranks")
             case "preempted":
-                return job._replace(reason=f"stopping: preempted for job {job.preempted_for}")
+                return job._replace(reason=f"stopping: {job.why_preempted()}")
             case "stopping" if job.cancelled_by:
                 return job._replace(reason=f"stopping: cancelled by {job.cancelled_by}")
             case "stopping":

@@ -21,6 +21,7 @@ from gpubus.model.effects import Effects
 from gpubus.model.units import format_duration
 from gpubus.services.scheduler.lifecycle import elastic, finishers
 from gpubus.services.scheduler.lifecycle.metrics import with_metrics
+from gpubus.services.scheduler.speeds.restarts import measure_stop
 from gpubus.services.scheduler.state.attempts import after_an_attempt, unstarted
 from gpubus.services.scheduler.state.cluster import ClusterState
 from gpubus.services.scheduler.state.doubts import CANCELLED_OR_NOT, CANCELLER, STOPPED, with_doubt
@@ -205,14 +206,19 @@ def _next_attempt(job: Job, outcome: Outcome, why: str, at_s: float) -> Job | No
     # A rank may fail for want of a peer that was told to stop a moment sooner.
     was_stopped = outcome.cause == "cancelled" or (job.spec.gang and outcome.cause != "time_limit")
     if job.preempted_for and was_stopped:
-        setback = f"preempted for job {job.preempted_for}"
-        again = after_an_attempt(job, setback, at_s, same_folder=True)
-        return again._replace(preemptions=job.preemptions + 1)
+        return _after_a_preemption(job, at_s)
     if outcome.cause != "cancelled" and job.failures < job.spec.retries and not outcome.is_hopeless:
         same_folder = job.keeps_folder or job.attempts in job.resumed
         again = after_an_attempt(job, why, at_s, same_folder=same_folder)
         return again._replace(failures=job.failures + 1)
     return None
+
+
+def _after_a_preemption(job: Job, at_s: float) -> Job:
+    again = after_an_attempt(job, job.why_preempted(), at_s, same_folder=True)
+    if job.preemption_cause == "pause":
+        again = again._replace(pauses=job.pauses + 1)
+    return again._replace(preemptions=job.preemptions + 1, restart=measure_stop(job, at_s))
 
 
 def _with_outputs_and_usage(job: Job, outcome: Outcome) -> Job:

@@ -20,6 +20,8 @@ def unstarted(job: Job) -> Job:
         blamed=0,
         outputs=None,
         preempted_for=None,
+        preemption_cause="room",
+        preempted_at=None,
         elastic=None,
         metrics_rank=None,
         gpu_models=(),

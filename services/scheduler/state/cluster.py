@@ -20,7 +20,7 @@ from gpubus.messages import levels
 from gpubus.messages.asking import JobEnded
 from gpubus.messages.frames import Beacon
 from gpubus.messages.hosts import Inventory
-from gpubus.messages.jobs import Elastic, Job, Lease, Meeting, Selection, State
+from gpubus.messages.jobs import Elastic, Job, Lease, Meeting, PreemptionCause, Selection, State
 from gpubus.messages.limits import text_bytes
 from gpubus.messages.members import PEOPLE, Roster
 from gpubus.messages.outcomes import Metrics, Start
@@ -44,6 +44,7 @@ from gpubus.services.scheduler.queue.orders.prediction import RunTimePredictor
 from gpubus.services.scheduler.queue.orders.registry import QUEUE_ORDERS
 from gpubus.services.scheduler.queue.quotas import Quotas
 from gpubus.services.scheduler.speeds.knowledge import SpeedKnowledge
+from gpubus.services.scheduler.speeds.restarts import RestartCosts
 from gpubus.services.scheduler.state import job_folders, lease_frames, notice_specs
 from gpubus.services.scheduler.state.attempts import unstarted
 from gpubus.services.scheduler.state.doubts import NO_ENVIRONMENT
@@ -104,6 +105,7 @@ class ClusterState:
         self.quotas = Quotas(config)
         self.speeds = speeds or SpeedKnowledge(config, recovered)
         self._learns_speeds = speeds is None
+        self.restarts = RestartCosts()
         self.predictor = RunTimePredictor(self.speeds)
         self.health = HostHealth(self._hosts, self._jobs, self.pool, self.predictor)
         inputs = OrderInputs(
@@ -155,9 +157,11 @@ class ClusterState:
             self._add_host(host)
         for job in recovered.recent:
             self.predictor.learn(job)
+            self.restarts.learn(job)
             self.large_gpus.on_submitted(job)
         dooms = {job_id: doom.why for doom in recovered.dooms for job_id in doom.job_ids}
         for job in recovered.unfinished:
+            self.restarts.learn(job)
             if job.id in dooms:
                 self.backlog.restore_doom(job, dooms[job.id])
             self.add_job(job, now_s)
@@ -497,13 +501,18 @@ class ClusterState:
             self._store(job)
         return job
 
-    def on_progress(self, job: Job, metrics: Metrics, now_s: float) -> None:
-        """Learn from the pace and the time left that a running job reports."""
+    def on_progress(self, job: Job, metrics: Metrics, now_s: float) -> Effects:
+        """Learn from the pace, the time left and the start-up that a running job reports."""
         is_news = bool(metrics.steps_per_s and self.speeds.on_pace(job, metrics.steps_per_s))
         if metrics.left_s is not None and self.predictor.on_progress(job, metrics.left_s, now_s):
             is_news = True
         if is_news:
             self.queue.order.on_prediction_changed(job)
+        if restart := self.restarts.on_progress(job, metrics, now_s):
+            job = job._replace(restart=restart)
+            self.restarts.learn(job)
+            return self.update(job)
+        return Effects()
 
     def _record_grant(
         self, job: Job, leases: list[Lease], gpu_count: float, now_s: float
@@ -625,12 +634,15 @@ class ClusterState:
             return self.finish(job, "cancelled", f"cancelled by {by} {when}", now_s, now_s)
         return self.update_and_tell(job)
 
-    def preempt(self, job: Job, for_id: int, now_s: float) -> Effects:
-        """Ask a job to stop, to make room for the job `for_id`."""
+    def preempt(
+        self, job: Job, for_id: int, now_s: float, cause: PreemptionCause = "room"
+    ) -> Effects:
+        """Ask a job to stop for the sake of the job `for_id`, and to go on later."""
+        stopping = job._replace(preempted_for=for_id, preemption_cause=cause, preempted_at=now_s)
         if job.is_gathering():
-            return self.requeue(job, unstarted(job), f"preempted for job {for_id}", now_s)
-        effects = self.update_and_tell(job._replace(preempted_for=for_id))
-        effects.notes.append(note("job_preempted", job=job.id, by=for_id))
+            return self.requeue(job, unstarted(job), stopping.why_preempted(), now_s)
+        effects = self.update_and_tell(stopping)
+        effects.notes.append(note("job_preempted", job=job.id, by=for_id, cause=cause))
         return effects
 
     def close_lease(self, job: Job, lease: Lease) -> Job:
@@ -758,6 +770,7 @@ class ClusterState:
     def _end_attempt(self, job: Job, now_s: float) -> list[changes.Change]:
         self._gathering.pop(job.id, None)
         self.predictor.on_attempt_over(job)
+        self.restarts.on_attempt_over(job)
         self.quotas.charge(job.user, -job.gpus_held())
         if not job.spec.gpus:
             self.quotas.set_slots(job, ())
