@@ -53,14 +53,19 @@ class Usage(Record, frozen=True, kw_only=True):
 
 
 class Metrics(Record, frozen=True, kw_only=True):
-    """The last of each number that a job has written to the file in `GPUBUS_METRICS`."""
+    """The last of each number that a job has written to the file in `GPUBUS_METRICS`.
+
+    If the job writes no step there, its host fills in the rest from the job's log. `step` and
+    `total` are then given only if they are known to be those of the whole job.
+    """
 
     values: tuple[tuple[str, Measured], ...] = ()  # By name.
     step: Finite | None = None
     total: Finite | None = None
     left_s: Finite | None = None  # How long the remaining steps will take, at the recent pace.
     steps_per_s: Finite | None = None  # The mean pace of this attempt, start-up left out.
-    first_step_s: Finite | None = None  # How long this attempt took to reach its first step.
+    first_step_s: Finite | None = None  # The time that this attempt lost to start-up and warm-up.
+    is_from_log: bool = False  # The job has written nothing to `GPUBUS_METRICS`.
 
 
 class Outcome(Record, frozen=True, kw_only=True):

@@ -61,7 +61,7 @@ def _has_run(job: Job) -> bool:
 
 
 def _as_reported(job: Job, parameters: Parameters) -> Experiment:
-    if job.metrics is None:
+    if job.metrics is None or job.metrics.is_from_log:
         return Experiment(job=job, parameters=parameters, metrics={})
     return Experiment(
         job=job,

@@ -171,5 +171,6 @@ TARGETS = {
     "data": Target(file_targets.make_data_tree, file_targets.read_data_tree, Malformed),
     "metrics": Target(_from(*file_targets.METRICS), file_targets.read_metrics),
     "log": Target(_from(*file_targets.LOGS), file_targets.read_log),
+    "progress": Target(_from(*file_targets.PROGRESS), file_targets.read_progress),
     "grid": Target(_from(*file_targets.GRIDS), file_targets.read_grid_words),
 }

@@ -39,7 +39,7 @@ from gpubus.services.host.records import (
     RankReady,
 )
 from gpubus.services.host.workshop.facts import REF_BITS, HostFacts
-from gpubus.services.host.workshop.files.metrics import is_within_limits
+from gpubus.services.host.workshop.progress.metrics_file import is_within_limits
 from gpubus.services.host.workshop.workshop import HostLink
 
 # How long a runner may be away before a job of its that is no longer alive is given up.

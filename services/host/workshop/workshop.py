@@ -10,10 +10,10 @@ A job goes through the workshop's three packages in turn:
 1. `launch/` turns the grant into a `LaunchSpec`. It unpacks the snapshot, builds the environment,
    and waits for the job's gang and term.
 2. `processes/` gives that spec to a keeper, and follows the job until no process of it is left.
-3. `files/` follows the job's metrics, serves its logs and outputs, copies its logs, checkpoints and
-   folder to the Store, and at last prunes them all.
+3. `files/` serves the job's logs and outputs, copies its logs, checkpoints and folder to the Store,
+   and at last prunes them all.
 
-While the job runs, `memory/` measures it.
+While the job runs, `memory/` measures it, and `progress/` follows its metrics and its pace.
 
 A workshop can be closed or killed at any moment. Keepers outlive it, and each lease's folder holds
 all that the next workshop needs in order to adopt the job.
@@ -56,7 +56,6 @@ from gpubus.services.host.workshop.files.downloads import Downloads
 from gpubus.services.host.workshop.files.file_server import FileServer, Request
 from gpubus.services.host.workshop.files.layout import Layout
 from gpubus.services.host.workshop.files.log_upload import Log, LogUploader
-from gpubus.services.host.workshop.files.metrics import MetricsFollower, MetricsReader
 from gpubus.services.host.workshop.files.prune import Pruner
 from gpubus.services.host.workshop.files.tasks import Tasks
 from gpubus.services.host.workshop.files.workspace import Workspace
@@ -68,6 +67,7 @@ from gpubus.services.host.workshop.memory.sampler import MemorySampler
 from gpubus.services.host.workshop.processes.finishers import read_finishers
 from gpubus.services.host.workshop.processes.keepers import KeeperPool
 from gpubus.services.host.workshop.processes.supervise import JobSupervisor
+from gpubus.services.host.workshop.progress.follower import FollowedJob, ProgressFollower
 
 TIDY_EVERY_S = 1.0
 EXPIRE_EVERY_S = 600.0
@@ -131,7 +131,7 @@ class Workshop:
                 report=self._on_checkpoint_problem,
             )
         )
-        self._metrics = MetricsFollower(
+        self._follower = ProgressFollower(
             lambda number, metrics: self._on_progress(number, metrics=metrics)
         )
         self._pruner = Pruner(
@@ -153,7 +153,7 @@ class Workshop:
         self._fenced: set[int] = set()  # The leases whose stuck keepers have been killed.
         self._ending: set[int] = set()  # The ended leases whose outputs are being counted.
         self._tasks = Tasks()
-        self._tasks.start("metrics", self._metrics.run())
+        self._tasks.start("progress", self._follower.run())
         self._tasks.start("memory", self._memory.run())
         self._tasks.start("tidy", self._keep_tidy())
         self._tasks.start("expire", self._keep_expiring())
@@ -184,7 +184,7 @@ class Workshop:
                 self._preparer.expect(lease)
                 self._memory.expect(action)
                 if isinstance(action, records.AdoptJob):  # After a reboot, no start is posted.
-                    self._metrics.follow(lease.number, self._layout.folder(lease).path)
+                    self._follow(lease).on_adopted()
                 if lease.folder:
                     self._copy_server.on_workspace_taken(self._layout.workspace(lease))
                 self._supervisor.take_on(action)
@@ -222,7 +222,7 @@ class Workshop:
             self._memory.on_started(event)
             if not lease.synthetic:
                 self._uploader.follow(log)
-                self._metrics.follow(lease.number, self._layout.folder(lease).path, event.age_s)
+                self._follow(lease).on_started(event.age_s)
                 self._copiers.on_started(lease)
             self._host_link.post(event._replace(start=self._complete_start(lease, event.start)))
             return
@@ -232,12 +232,15 @@ class Workshop:
         self._preparer.release(lease)
         has_output = bool(outcome.stdout_bytes or outcome.stderr_bytes or lease.gang)
         self._uploader.finish(log, has_output=has_output and not lease.synthetic)
-        metrics = self._metrics.release(lease.number)
-        if lease.has_snapshot or metrics:
+        followed = self._follower.release(lease.number, outcome)
+        if lease.has_snapshot or followed:
             self._copiers.on_rank_ended(lease, event)
-            self._tasks.start(("end", lease.number), self._end_slowly(lease, event, metrics))
+            self._tasks.start(("end", lease.number), self._end_slowly(lease, event, followed))
         else:
             self._post_end(lease, event)
+
+    def _follow(self, lease: LeaseRecord) -> FollowedJob:
+        return self._follower.follow(lease.number, self._layout.folder(lease).path)
 
     def _complete_start(self, lease: LeaseRecord, start: Start) -> Start:
         return start._replace(account=self._account, warning=self._preparer.warning_for(lease))
@@ -268,11 +271,11 @@ class Workshop:
         )
 
     async def _end_slowly(
-        self, lease: LeaseRecord, event: JobExited, metrics: MetricsReader | None
+        self, lease: LeaseRecord, event: JobExited, followed: FollowedJob | None
     ) -> None:
         """Read the job's last metrics and put its workspace away, and post its end meanwhile."""
-        if metrics:
-            last = await asyncio.to_thread(metrics.read, has_ended=True)
+        if followed:
+            last = await asyncio.to_thread(followed.read_last, event.outcome)
             event = event._replace(outcome=event.outcome._replace(metrics=last))
         workspace = self._layout.workspace(lease)
         self._ending.add(lease.number)

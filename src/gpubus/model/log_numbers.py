@@ -8,6 +8,8 @@ one, or the pair must stand alone between commas or bars on a line that has a co
 Names are given in lower case. Words such as `val` or `best` before a name become part of it, so
 `val loss 1.25` is `val_loss`. A percentage is the number as printed, without its sign.
 
+A host follows a running job by the **place** of each line: its counters, and what they count.
+
 The time is linear in the length of a line: each repeat in a pattern here has a small bound.
 """
 
@@ -27,12 +29,19 @@ _PAIR = re.compile(
     r"|(?P<name>[^\W\d][\w/@.-]{0,60}(?<![.-]))(?: ?\((?:%|m?s|[MG]i?B)\))?)"
     r"(?P<separator>[ \t]{0,20}(?:[=:]|-{1,2}>)[ \t]{0,20}| (?:is|of|was) |[ \t]{1,20})"
     r"""["'\[]?(?:(?:tensor|Array|array|np\.float[0-9]{2})\(\[?)?"""
-    rf"(?>(?P<number>{_NUMBER}))(?:(?: ?/ ?| of )(?P<out_of>[0-9][0-9,]{{0,18}}(?<!,)))?"
+    rf"(?>(?P<number>{_NUMBER}))(?:(?: ?/ {{0,12}}| of )(?P<out_of>[0-9][0-9,]{{0,18}}(?<!,)))?"
     r"(?P<unit> ?%|[kKM](?!\w)|(?:[mun]?s|sec|min|it/s|s/it|[KMGT]i?B)(?!\w))?"
     r"(?![\w/]|[.,-][0-9]|:[0-9]{2}(?![0-9]|/|%)|-[A-Za-z])"
 )
 # A bar's count: tqdm's and Lightning's after the bar, and Keras's at the start of the line.
 _BAR = re.compile(r"(?:\| {0,8}|[━─] )([0-9]{1,12})/([0-9]{1,12}) (?:\[|[0-9]{1,3}:|batches)")
+# All of tqdm's count and rate: `45/100 [00:01<00:02, 3.1it/s`, or `45it [00:01, 2.0s/it`.
+_TQDM = re.compile(
+    r"(?<![\w./])(?P<value>[0-9]{1,12})(?:/(?:(?P<total>[0-9]{1,12})|\?)| ?[A-Za-z]{1,12})"
+    r" \[[0-9:]{5,12}(?:<[0-9:?]{1,12})?, {1,8}(?:\?|[0-9.]{1,12})"
+    r"(?: ?(?P<unit>[A-Za-z]{1,20})/s|s/ ?(?P<slow_unit>[A-Za-z]{1,20}))"
+)
+_CURSOR_UP = "\x1b[A"  # tqdm writes one after a nested bar for each bar above it.
 _KERAS_BAR = re.compile(r" {0,12}([0-9]{1,12})/([0-9]{1,12}) (?:\[[=>.]|[━─]|- [0-9])")
 # PyTorch's examples: `Epoch: [3][100/5005]` and `Epoch: 3 [640/60000 (1%)]`.
 _AFTER_EPOCH = re.compile(r"\]? {0,3}\[ {0,8}([0-9]{1,12})/([0-9]{1,12})[\] ]")
@@ -55,7 +64,14 @@ _COUNTER_OF = {
     **{name: name for name in ("epoch", "episode", "round")},
 }
 STEP_COUNTERS = ("step", "iter", "batch")  # Those that may start again in each epoch.
-COUNTERS = (*STEP_COUNTERS, "epoch", "episode", "round")  # The finest first.
+EPOCH_COUNTERS = ("epoch", "episode", "round")
+COUNTERS = (*STEP_COUNTERS, *EPOCH_COUNTERS)  # The finest first.
+_STEP_WORD = re.compile(r"(?<![a-z])(?:step|iter|itr|batch|num_updates)")
+_EPOCH_WORD = re.compile(r"epoch|episode|round")
+_SIGN_OF_A_PLACE = re.compile(
+    rb"step|it(?:e?r|/s)|batch|num_updates|ep(?:och|isode)|round|/[0-9]{1,12} |s/|\] loss"
+)
+LONGEST_TITLE = 80
 
 _QUALITY = re.compile(
     r"loss|accuracy|perplexity|reward|score|precision|recall|bleu|rouge|(?:^|[_/.-])"
@@ -96,6 +112,18 @@ class Numbers(NamedTuple):
     rank: str = ""  # Such as "rank 1", in a gang's log.
 
 
+class Place(NamedTuple):
+    """Where one line of a log says that the job is."""
+
+    kind: str  # What counts the step: "bar" for tqdm's, one of STEP_COUNTERS, or else "epoch".
+    step: Count | None
+    epoch: Count | None  # Or the episode, or the round.
+    title: str  # The text before the count, in lower case.
+    metrics: dict[str, float]
+    unit: str = ""  # A bar's, in lower case, such as "it" or "mb".
+    depth: int = 0  # How many bars are open above this one.
+
+
 def without_escape_sequences(text: str) -> str:
     return _ESCAPE_SEQUENCE.sub("", text)
 
@@ -128,6 +156,41 @@ def last_numbers(log: str) -> Numbers:
         last.counters.update(numbers.counters)
         last.metrics.update(numbers.metrics)
     return last
+
+
+def may_have_a_place(line: bytes) -> bool:
+    """Return whether `place_in` could find anything in a line. This is far quicker to ask."""
+    return _SIGN_OF_A_PLACE.search(line.lower()) is not None
+
+
+def place_in(line: str) -> Place | None:
+    """Return the place that a line gives, if it has a counter or a progress bar."""
+    counters, metrics, _ = numbers_in(line)
+    epoch = next((counters[name] for name in EPOCH_COUNTERS if name in counters), None)
+    text = without_escape_sequences(line[:LONGEST_LINE])
+    if bar := _TQDM.search(text):
+        return Place(
+            kind="bar",
+            step=Count(float(bar["value"]), float(bar["total"]) if bar["total"] else None),
+            epoch=epoch,
+            title=text[: bar.start()].lower()[:LONGEST_TITLE],
+            metrics=metrics,
+            unit=(bar["unit"] or bar["slow_unit"]).lower(),
+            depth=line.count(_CURSOR_UP),
+        )
+    if not counters:
+        return None
+    kind = next((name for name in STEP_COUNTERS if name in counters), "epoch")
+    text = text.lower()
+    word = (kind != "epoch" and _STEP_WORD.search(text)) or _EPOCH_WORD.search(text)
+    title = text[: word.start()] if word else ""
+    return Place(
+        kind=kind,
+        step=None if kind == "epoch" else counters[kind],
+        epoch=epoch,
+        title=title[-LONGEST_TITLE:],
+        metrics=metrics,
+    )
 
 
 def _lines(log: str) -> list[str]:

@@ -19,9 +19,9 @@ from gpubus.services.host.keeper.protocol import TOKEN_VARIABLE, LaunchSpec
 from gpubus.services.host.records import LeaseRecord
 from gpubus.services.host.workshop.facts import HostFacts
 from gpubus.services.host.workshop.files.layout import Layout, jobs_part_of
-from gpubus.services.host.workshop.files.metrics import METRICS_FILE
 from gpubus.services.host.workshop.launch import threads
 from gpubus.services.host.workshop.launch.tokens import lease_token
+from gpubus.services.host.workshop.progress.metrics_file import METRICS_FILE
 
 SYNTHETIC_ARGV = (os.fsencode(sys.executable), b"-m", b"gpubus.train.synthetic")
 RENDEZVOUS_ARGV = (os.fsencode(sys.executable), b"-m", b"gpubus.train.rendezvous")

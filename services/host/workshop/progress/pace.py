@@ -16,8 +16,9 @@ The pace is the mean over the rest. So it counts pauses that recur, such as thos
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Self
+from typing import NamedTuple, Self
 
+from gpubus.messages.outcomes import Metrics
 from gpubus.messages.records import Finite, Record
 
 MOST_SAMPLES = 48
@@ -52,6 +53,12 @@ class Pace(Record, frozen=True, kw_only=True):
         samples = _thinned((*self.samples, Sample(age_s=age_s, step=step)))
         return self._replace(first_step=first_step, samples=samples)
 
+    def is_sound(self) -> bool:
+        """Return whether `with_step` could have made these samples. A job can edit saved ones."""
+        pairs = pairwise(self.samples)
+        goes_up = all(one.age_s < next_.age_s and one.step < next_.step for one, next_ in pairs)
+        return len(self.samples) <= MOST_SAMPLES and goes_up
+
     def span_s(self) -> float:
         return self.samples[-1].age_s - self.samples[0].age_s if self.samples else 0.0
 
@@ -83,6 +90,20 @@ class Pace(Record, frozen=True, kw_only=True):
         if len(basis) < 2 or not (rate := _rate(basis[0], basis[-1])):
             return None
         return _finite(max(steps, 0) / rate)
+
+    def time_towards_next_s(self, age_s: float) -> float:
+        """Return how much of the time since the last sample has gone into steps, at a guess."""
+        if len(self.samples) < 2:
+            return 0.0
+        before, last = self.samples[-2:]
+        return max(min(age_s - last.age_s, last.age_s - before.age_s), 0.0)
+
+
+class Estimates(NamedTuple):
+    """A job's metrics as of its last step, and the samples behind their `left_s`."""
+
+    metrics: Metrics
+    pace: Pace
 
 
 def _rate(earlier: Sample, later: Sample) -> float:

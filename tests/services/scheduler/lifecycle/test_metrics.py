@@ -57,6 +57,21 @@ def test_a_gangs_metrics_are_those_of_its_lowest_rank_that_has_any(lab, order):
     assert lab.show(gang).metrics.values == (("loss", 1.0),)
 
 
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_what_a_rank_reports_wins_over_what_is_read_in_a_lower_ranks_log(lab, order):
+    lab.add_host("b")
+    gang = lab.submit(gang="nodes", nodes=2)
+    lab.run(2)
+    by_rank = (Metrics(step=5, total=50, is_from_log=True), loss(1.0))
+    report(lab, "a", by_rank[0])
+    assert lab.show(gang).metrics == by_rank[0]
+    report(lab, "b", by_rank[1])
+    for rank in order:
+        assert lab.show(gang).metrics.values == (("loss", 1.0),)
+        lab.end(gang, SUCCESS._replace(metrics=by_rank[rank]), rank=rank)
+    assert lab.show(gang).metrics.values == (("loss", 1.0),)
+
+
 def test_each_sibling_keeps_its_own_parameters(lab):
     grid = [(("lr", "0.1"),), (("lr", "0.2"),), ()]
     siblings = tuple(

@@ -5,21 +5,17 @@ file is read, a bounded amount at a time, and a line that is not a JSON object i
 been read is saved beside the file, so that the next workshop goes on from the same place.
 """
 
-import asyncio
 import codecs
 import contextlib
 import json
 import os
 import stat
-import threading
-import time
-from collections.abc import Callable
 
 from gpubus.home import folders
 from gpubus.messages.outcomes import Metrics
 from gpubus.messages.records import Malformed, Natural, Record, pack, unpack
 from gpubus.services.host.workshop.files.layout import jobs_part_of
-from gpubus.services.host.workshop.progress.pace import Pace
+from gpubus.services.host.workshop.progress.pace import Estimates, Pace
 from gpubus.services.host.workshop.progress.write_clock import WriteClock
 
 METRICS_FILE = "metrics"  # In the job's part of a lease's folder.
@@ -27,8 +23,6 @@ MOST_NAMES = 100
 LONGEST_NAME_CHARS = 100
 LONGEST_LINE_BYTES = 2**16
 MOST_BYTES_AT_ONCE = 4 * 2**20  # Of a flood, only this much of the newest part is read.
-READ_EVERY_S = 0.2
-REST_FACTOR = 10  # After a slow round of reading, the follower rests so many times as long.
 TAIL_BYTES = 256
 LARGEST_STEP = 2.0**62
 FORMAT = 1
@@ -46,18 +40,17 @@ class _Position(Record, frozen=True, kw_only=True):
 
 
 class MetricsReader:
-    """Reads one lease's metrics. `read` blocks on the disk, and may be called from any thread."""
+    """Reads one lease's metrics. `read` blocks on the disk."""
 
-    def __init__(self, lease_folder: str) -> None:
+    def __init__(self, lease_folder: str, clock: WriteClock) -> None:
         self._path = os.fsencode(f"{jobs_part_of(lease_folder)}/{METRICS_FILE}")
         self._position_path = os.fsencode(f"{lease_folder}/{METRICS_FILE}.position")
         self._position: _Position | None = None
         self._status_when_read: tuple[int, ...] = ()
-        self._lock = threading.Lock()
-        self.clock = WriteClock()
+        self._clock = clock
 
     def exists(self) -> bool:
-        return self._position is not None or os.access(self._path, os.F_OK)
+        return bool(self._status_when_read) or os.access(self._path, os.F_OK)
 
     def has_news(self) -> bool:
         try:
@@ -65,19 +58,16 @@ class MetricsReader:
         except OSError:
             return False
 
-    def read(self, *, has_ended: bool = False) -> Metrics | None:
+    def read(self, *, has_ended: bool = False) -> Estimates | None:
         """Take in what is new, and return the last value of each number, if there is any."""
-        with self._lock:
-            before = self._position or self._load()
-            self._position = before
-            with contextlib.suppress(OSError):
+        before = self._position = self._position or self._load()
+        with contextlib.suppress(OSError):
+            if has_ended or self.has_news():
                 self._position = self._read_on(before, has_ended)
-            if self._position is not before:
-                self._save(self._position)
-            metrics = self._position.metrics
-        if has_ended:
-            metrics = metrics._replace(left_s=None)
-        return None if metrics == Metrics() else metrics
+        if self._position is not before:
+            self._save(self._position)
+        metrics = self._position.metrics
+        return None if metrics == Metrics() else Estimates(metrics, self._position.pace)
 
     def _read_on(self, position: _Position, has_ended: bool) -> _Position:
         self._status_when_read = _identity(os.lstat(self._path))
@@ -103,7 +93,7 @@ class MetricsReader:
                 unfinished = b""
             offset += len(data) - len(unfinished)
             tail = _tail(file.fileno(), offset)
-        age_s = self.clock.on_write(status.st_mtime)
+        age_s = self._clock.on_write(status.st_mtime)
         metrics, pace = _with_lines(position.metrics, position.pace, lines)
         if metrics.step is not None:
             pace = pace.with_step(metrics.step, age_s)
@@ -121,44 +111,14 @@ class MetricsReader:
             folders.reader_of(self._position_path) as file,
         ):
             position = unpack(_Position, file.read(2**20) or b"")
-            if position.format == FORMAT and is_within_limits(position.metrics):
+            is_sound = is_within_limits(position.metrics) and position.pace.is_sound()
+            if position.format == FORMAT and is_sound:
                 return position
         return _Position()
 
     def _save(self, position: _Position) -> None:
         with contextlib.suppress(OSError):
             folders.replace_file(self._position_path, pack(position))
-
-
-class MetricsFollower:
-    """Reads the metrics of a workshop's running jobs, and calls `on_news` with a lease's number."""
-
-    def __init__(self, on_news: Callable[[int, Metrics], None]) -> None:
-        self._on_news = on_news
-        self._readers: dict[int, MetricsReader] = {}
-
-    def follow(self, number: int, lease_folder: str, age_s: float | None = None) -> None:
-        if number not in self._readers:
-            self._readers[number] = MetricsReader(lease_folder)
-        if age_s is not None:
-            self._readers[number].clock.on_started(age_s)
-
-    def release(self, number: int) -> MetricsReader | None:
-        """Stop following a lease. Return its reader for a last read, if the job wrote the file."""
-        reader = self._readers.pop(number, None)
-        return reader if reader and reader.exists() else None
-
-    async def run(self) -> None:
-        while True:
-            began_s = time.monotonic()
-            for number, reader in list(self._readers.items()):
-                if not reader.has_news():
-                    reader.clock.on_no_news()
-                    continue
-                metrics = await asyncio.to_thread(reader.read)
-                if metrics and number in self._readers:
-                    self._on_news(number, metrics)
-            await asyncio.sleep(max(READ_EVERY_S, REST_FACTOR * (time.monotonic() - began_s)))
 
 
 def is_within_limits(metrics: Metrics) -> bool:
@@ -183,7 +143,8 @@ def _with_lines(metrics: Metrics, pace: Pace, lines: list[bytes]) -> tuple[Metri
             if name in progress:
                 if 0 <= number < LARGEST_STEP:
                     before = progress[name]
-                    if name == "step" and (before is None or number < before):
+                    # A step back starts the pace afresh, but ranks may be one step apart.
+                    if name == "step" and (before is None or number < before - 1):
                         pace = Pace(first_step=number)
                     progress[name] = number
             elif name in values or (len(values) < MOST_NAMES and _is_a_name(name)):
