@@ -98,6 +98,15 @@ class Restart(Record, frozen=True, kw_only=True):
     starts_over: bool = False  # In this restart or an earlier one, its steps began again from 0.
 
 
+class Pause(Record, frozen=True, kw_only=True):
+    """A stop of a long job, which lets a short one through."""
+
+    attempt: Natural  # The attempt that was stopped.
+    for_id: Natural
+    at: Finite
+    ends_at: Finite  # From then on the job is the first in the queue.
+
+
 class Job(Record, frozen=True, kw_only=True):
     """All that the scheduler knows of a job. Instants are Unix times on its clock."""
 
@@ -157,6 +166,7 @@ class Job(Record, frozen=True, kw_only=True):
     preemption_cause: PreemptionCause = "room"  # This field and the next go with `preempted_for`.
     preempted_at: Finite | None = None
     pauses: Natural = 0  # How many of its preemptions were pauses.
+    pause: Pause | None = None  # Its last.
     restart: Restart | None = None  # Its last.
     # These two are never stored, and are given in listings.
     expected_start_at: Finite | None = None
@@ -303,6 +313,12 @@ class Job(Record, frozen=True, kw_only=True):
             case "pause":
                 return f"paused for job {self.preempted_for}"
         return f"preempted for job {self.preempted_for}"
+
+    def paused_until(self) -> float | None:
+        """Return when its pause ends, or None if the job is not waiting because it was paused."""
+        if self.pause and self.state == "queued" and self.pause.attempt == self.attempts:
+            return self.pause.ends_at
+        return None
 
     def starts_over(self) -> bool:
         """Return whether the job was seen to begin its steps again from 0 after a preemption."""

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from gpubus.messages.asking import ListJobs
 from gpubus.messages.frames import Frame
 from gpubus.messages.jobs import Job
-from gpubus.messages.outcomes import Outcome
+from gpubus.messages.outcomes import Outcome, Start
 from gpubus.services.scheduler.capacity.host import Host
 from gpubus.services.scheduler.granting.cycle import GrantingCycle
 from gpubus.services.scheduler.journal.changes import Recovered
@@ -121,6 +121,7 @@ class _Future:
         """Fill the twin. The real state goes on changing between the turns."""
         real, twin = self._real, self._twin
         twin.predictor.carry_on_from(real.predictor)
+        twin.restarts.carry_on_from(real.restarts)
         twin.health.steering.follow(real.health.steering)
         for host in hosts:
             twin.add_copy_of(host, self._now_s)
@@ -175,7 +176,7 @@ class _Future:
                 self._copies_left[user] = copied
 
     def run(self, *, is_brief: bool) -> Iterator[None]:
-        """Grant what fits, move the clock on to the next end, and repeat."""
+        """Grant what fits, move the clock on to the next end or timer, and repeat."""
         twin = self._twin
         cycle = GrantingCycle(twin)
         self._unstarted = {
@@ -183,6 +184,8 @@ class _Future:
         }
         while twin.backlog and (self._unstarted or not is_brief):
             twin.settle_backlog(self._now_s)
+            if cycle.pauses:
+                cycle.pauses.run_timers(self._now_s)
             while move := cycle.next_move(self._now_s):
                 for job_id in dict.fromkeys(note.fields["job"] for note in move.notes):
                     assert isinstance(job_id, int)
@@ -191,7 +194,10 @@ class _Future:
                 yield
             if not self._ends:
                 return
-            self._now_s = self._ends[0].at_s
+            timer_s = cycle.pauses.next_timer_s(self._now_s) if cycle.pauses else inf
+            self._now_s = min(self._ends[0].at_s, timer_s)
+            if self._now_s == timer_s:
+                yield
             while self._ends and self._ends[0].at_s == self._now_s:
                 self._end(heapq.heappop(self._ends))
                 yield
@@ -203,6 +209,8 @@ class _Future:
         """
         if job.meeting:
             job = self._twin.skip_gathering(job)
+        if job.state == "running" and job.spec.preemptible:  # Only then can it be paused.
+            job = self._twin.on_started(job, Start(), self._now_s)
         self._plan_its_end(job)
         if job.elastic and job.elastic.out:  # It has given ranks back, and did not start now.
             return True

@@ -10,9 +10,10 @@ A waiting job gets the first of these reasons that applies:
 """
 
 from collections.abc import Iterator, Mapping
+from math import ceil
 from typing import NamedTuple
 
-from gpubus.messages.jobs import Job
+from gpubus.messages.jobs import Job, Pause
 from gpubus.model.text import some_of
 from gpubus.model.units import counted, format_duration, format_size
 from gpubus.services.scheduler.capacity.host import Host
@@ -55,6 +56,7 @@ class Explainer:
         cycle: GrantingCycle,
         logistics: Logistics,
         starts_at: Mapping[int, float],
+        now_s: float,
     ) -> None:
         self._state = state
         self._pool = state.pool
@@ -62,6 +64,7 @@ class Explainer:
         self._limited = cycle.limited
         self._logistics = logistics
         self._starts_at = starts_at
+        self._now_s = now_s
         self._files_waits: dict[Shape, FilesWait | None] = {}
         self._waits: dict[Shape, _Wait] = {}
         # By the job's user, its shape, and how many ancestors it has.
@@ -119,7 +122,9 @@ class Explainer:
                 why = self._why_barred(job, shape) or self._why_no_room(job, shape)
                 if files and files.reason:
                     why += f"; {files.reason}"
-        if job.setback:
+        if job.pause and job.paused_until() is not None and not job.held:
+            why = f"{_describe_pause(job.pause, self._now_s)}; {why}"
+        elif job.setback:
             why += f" (attempt {job.attempts}: {job.setback})"
         start_at = None if job.held else self._starts_at.get(job.id)
         return job._replace(reason=why, blocked=is_blocked, expected_start_at=start_at)
@@ -330,6 +335,13 @@ def _lack(host: Host, shape: Shape) -> str:
         left = format_size(max(free.memory_bytes, 0))
         return f"{format_size(resources.memory_bytes)} of memory: {left} unreserved on {host.name}"
     return f"{resources.cpus:g} CPUs: {max(free.millicpus, 0) / 1000:g} unreserved on {host.name}"
+
+
+def _describe_pause(pause: Pause, now_s: float) -> str:
+    if pause.ends_at <= now_s:
+        return f"first in the queue, since its pause for job {pause.for_id} is over"
+    left = format_duration(ceil(pause.ends_at - now_s))
+    return f"paused for job {pause.for_id}, and first in the queue in {left} at the latest"
 
 
 def _what_follows_silence(job: Job) -> str:

@@ -24,6 +24,8 @@ A walk does not visit every job. If the first job of a shape does not fit, the o
 only if they might backfill, or if that job is barred from a host that has room because jobs like
 it fail there; see `queue/walk.py` and `health/steering.py`.
 
+Under `pause_long_jobs`, a job that cannot preempt may yet pause others; see `pauses.py`.
+
 Each pass works out its reservations afresh. Only an eviction's lasts, until its victims have gone.
 """
 
@@ -44,6 +46,7 @@ from gpubus.services.scheduler.granting.backfill import (
 )
 from gpubus.services.scheduler.granting.better_suited import better_suited_lane
 from gpubus.services.scheduler.granting.model_choice import Choice, Fit, ModelChooser
+from gpubus.services.scheduler.granting.pauses import Pauses
 from gpubus.services.scheduler.granting.preemption import Evictions
 from gpubus.services.scheduler.granting.reservations import (
     Reservation,
@@ -51,6 +54,7 @@ from gpubus.services.scheduler.granting.reservations import (
     reserve_nearest,
 )
 from gpubus.services.scheduler.queue.lanes import Lane, LaneKey
+from gpubus.services.scheduler.queue.orders.pausing import AutoWithPauses
 from gpubus.services.scheduler.queue.walk import Stop, Walk
 from gpubus.services.scheduler.state import user_limits
 from gpubus.services.scheduler.state.cluster import ClusterState
@@ -66,6 +70,10 @@ class GrantingCycle:
         self.limited: Mapping[LaneKey, int] = {}
         self._state = state
         self._evictions = Evictions(state)
+        order = state.queue.order
+        self.pauses = (
+            Pauses(state, order, self._evictions) if isinstance(order, AutoWithPauses) else None
+        )
         self._chooser = ModelChooser(state)
         self._for_cores: list[Reservation] = []  # Cores and memory, for jobs that need no GPU.
         self._settled_at: tuple[int, int] | None = None  # The queue's version, and the pool's.
@@ -73,8 +81,12 @@ class GrantingCycle:
     def run(self, now_s: float) -> Effects:
         """Make moves until there is none left."""
         effects = Effects()
+        if self.pauses:
+            self.pauses.run_timers(now_s)
         while self._state.queue and (move := self.next_move(now_s)):
             effects += move
+        if self.pauses and self._state.queue:
+            effects.wake_at_s = min(effects.wake_at_s, self.pauses.next_timer_s(now_s))
         self._state.pool.drop_unused_caches(self._state.queue.shapes)
         return effects
 
@@ -101,12 +113,12 @@ class GrantingCycle:
         Both queues draw on the same cores and memory. The GPU pass comes first, so it has to go by
         what the other pass reserved last time, which `_for_cores` keeps.
         """
-        state, evictions = self._state, self._evictions
+        state, evictions, chooser = self._state, self._evictions, self._chooser
         for_cores = [each for each in self._for_cores if each.job_id in state.queue]
-        gpu_pass = _Pass(state, evictions, self._chooser, for_cores, now_s, on_gpus=True)
+        gpu_pass = _Pass(state, evictions, self.pauses, chooser, for_cores, now_s, on_gpus=True)
         if move := gpu_pass.find_move():
             return move
-        cpu_pass = _Pass(state, evictions, self._chooser, (), now_s, on_gpus=False)
+        cpu_pass = _Pass(state, evictions, None, chooser, (), now_s, on_gpus=False)
         if move := cpu_pass.find_move():
             return move
         self._for_cores = [
@@ -147,6 +159,7 @@ class _Pass:
         self,
         state: ClusterState,
         evictions: Evictions,
+        pauses: Pauses | None,
         chooser: ModelChooser,
         for_cores: Sequence[Reservation],
         now_s: float,
@@ -161,6 +174,7 @@ class _Pass:
         self._order = state.queue.order
         self._steering = state.health.steering
         self._evictions = evictions
+        self._pauses = pauses
         self._chooser = chooser
         self._for_cores = for_cores
         self._now_s = now_s
@@ -257,7 +271,7 @@ class _Pass:
                 continue
             if stop.position is None:  # The job was tried as backfill, and its turn has not come.
                 continue
-            if move := self._preempt(stop.job, shape, vlan):
+            if move := self._preempt(stop.job, shape, vlan) or self._pause(lane, shape, vlan):
                 return move
 
             # The job must wait. One that is not barred as it is, or a shorter one, might not.
@@ -434,6 +448,12 @@ class _Pass:
                 self._borrowers.append(borrower)
                 return None
         return self._evictions.begin(job, shape, ahead, vlan, self._now_s)
+
+    def _pause(self, lane: Lane, shape: Shape, vlan: int | None) -> Effects | None:
+        """Pause long jobs for the lane's head. An owner's job does so in the walk for everyone."""
+        if self._pauses is None or vlan is not None or not self._evictions.may_begin():
+            return None
+        return self._pauses.begin(lane, shape, self._reservations_ahead_of(lane.head), self._now_s)
 
 
 class _Reserver:

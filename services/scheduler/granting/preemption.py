@@ -5,12 +5,12 @@ job is set aside from the queue, and a reservation keeps their room for it.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import NamedTuple
 
 from gpubus.messages import levels
-from gpubus.messages.jobs import Job, Lease
+from gpubus.messages.jobs import Job, Lease, Pause
 from gpubus.messages.limits import MAX_EARLIER_LEASES
 from gpubus.model.effects import Effects
 from gpubus.services.scheduler.capacity.free import Capacity
@@ -28,9 +28,10 @@ _STOPPING = -2  # The lease is ending anyway.
 _SPARE = -1  # An elastic gang loses no work with it.
 _ORDINARY = 0
 _OWNERS = 1  # Its job runs on the VLAN that its user owns.
+PAUSABLE = 2  # The waiting job does not outrank its job, but may pause it; see `pauses.py`.
 
 
-class _Leaver(NamedTuple):
+class Leaver(NamedTuple):
     """A lease that could make way for the waiting job."""
 
     tier: int
@@ -51,10 +52,11 @@ class _Cost(NamedTuple):
 _NO_COST = _Cost(tier=_STOPPING, priority=0, leases=0)
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     """What to stop for one waiting job, and the room to keep for it meanwhile."""
 
-    victims: list[int]  # The jobs to preempt.
+    victims: list[int]  # The jobs to preempt, because they are outranked.
+    paused: list[int]
     spare: dict[int, list[Lease]]  # The ranks to take back, by elastic gang.
     reservation: Reservation
 
@@ -82,14 +84,20 @@ class Evictions:
         self, job: Job, shape: Shape, ahead: list[Reservation], vlan: int | None, now_s: float
     ) -> Effects | None:
         """Stop what is in the job's way. Return None if that would not make enough room."""
+        plan = _plan_eviction(self._state, job, shape, ahead, vlan)
+        return self.carry_out(job, plan, now_s, pauses={}) if plan else None
+
+    def carry_out(self, job: Job, plan: Plan, now_s: float, pauses: Mapping[int, Pause]) -> Effects:
+        """Stop what the plan names. `pauses` has the record of each job that it pauses."""
         state = self._state
-        if not (plan := _plan_eviction(state, job, shape, ahead, vlan)):
-            return None
         state.queue.set_aside(job)
         self._reservations[job.id] = plan.reservation
         effects = Effects()
         for victim_id in plan.victims:
             effects += state.preempt(state.jobs[victim_id], job.id, now_s)
+        for paused_id, pause in pauses.items():
+            paused = state.jobs[paused_id]._replace(pause=pause)
+            effects += state.preempt(paused, job.id, now_s, cause="pause")
         for gang_id, leases in plan.spare.items():
             effects += give_back(state, state.jobs[gang_id], leases, now_s)
         return effects
@@ -117,22 +125,34 @@ class Evictions:
 
 def _plan_eviction(
     state: ClusterState, job: Job, shape: Shape, ahead: list[Reservation], vlan: int | None
-) -> _Plan | None:
-    """Choose the hosts where making room costs least, and the fewest leases to stop there."""
+) -> Plan | None:
     if not any(_hosts_that_would_yield(state, job)):
         return None
-    options: dict[Host, tuple[Capacity, list[_Leaver]]] = {}
-    hosts_bids = []
     could_clear = partial(_could_clear, state, job)
-    for host in state.pool.ask_all(f"leavers for {job.spec.priority}", shape, could_clear).answers:
-        if free := _unreserved_capacity(host, ahead):
-            leavers = _leavers(state, host, job)
+    hosts = state.pool.ask_all(f"leavers for {job.spec.priority}", shape, could_clear).answers
+    leavers_on = {host: leavers_for(state, host, job) for host in hosts}
+    return plan_among(state, job, shape, ahead, vlan, leavers_on)
+
+
+def plan_among(
+    state: ClusterState,
+    job: Job,
+    shape: Shape,
+    ahead: list[Reservation],
+    vlan: int | None,
+    leavers_on: Mapping[Host, list[Leaver]],
+) -> Plan | None:
+    """Choose the hosts where making room costs least, and the fewest leases to stop there."""
+    options: dict[Host, tuple[Capacity, list[Leaver]]] = {}
+    hosts_bids = []
+    for host, leavers in leavers_on.items():
+        if free := unreserved_capacity(host, ahead):
             options[host] = (free, leavers)
             if bids := _bids(host, free, leavers, shape):
                 hosts_bids.append(bids)
     chosen = cheapest(sorted(hosts_bids), shape, state.pool, vlan)
 
-    needed: list[_Leaver] = []
+    needed: list[Leaver] = []
     reserved: dict[Host, Prospect] = {}
     for host, ranks in Counter(bid.host for bid in chosen).items():
         free, leavers = options[host]
@@ -141,13 +161,15 @@ def _plan_eviction(
     if not needed:
         return None
 
-    victims = {leaver.job_id for leaver in needed if leaver.tier > _SPARE}
+    victims = {leaver.job_id for leaver in needed if _SPARE < leaver.tier < PAUSABLE}
+    paused = {leaver.job_id for leaver in needed if leaver.tier == PAUSABLE} - victims
     spare: dict[int, list[Lease]] = {}
     for leaver in needed:
-        if leaver.tier == _SPARE and leaver.job_id not in victims:
+        if leaver.tier == _SPARE and leaver.job_id not in victims | paused:
             spare.setdefault(leaver.job_id, []).append(leaver.lease)
     barred = frozenset(state.pool.offers(shape).keys() - reserved)
-    return _Plan(sorted(victims), spare, Reservation(job.id, shape, reserved, barred=barred))
+    reservation = Reservation(job.id, shape, reserved, barred=barred)
+    return Plan(sorted(victims), sorted(paused), spare, reservation)
 
 
 def _is_stopping(job: Job, lease: Lease) -> bool:
@@ -166,11 +188,11 @@ def _hosts_that_would_yield(state: ClusterState, job: Job) -> Iterable[Host]:
 
 def _could_clear(state: ClusterState, job: Job, host: Host, shape: Shape) -> bool:
     """Whether the host would have room for a rank, if all that could make way did."""
-    leases = (leaver.lease for leaver in _leavers(state, host, job))
+    leases = (leaver.lease for leaver in leavers_for(state, host, job))
     return host.suits(shape) and bool(host.free.ends_needed(shape, leases))
 
 
-def _unreserved_capacity(host: Host, reservations: Iterable[Reservation]) -> Capacity | None:
+def unreserved_capacity(host: Host, reservations: Iterable[Reservation]) -> Capacity | None:
     """Return a copy of what is free, less the reserved GPUs. None if more than GPUs is reserved."""
     free = host.free.copy()
     for reservation in reservations:
@@ -181,13 +203,11 @@ def _unreserved_capacity(host: Host, reservations: Iterable[Reservation]) -> Cap
     return free
 
 
-def _leavers(state: ClusterState, host: Host, job: Job) -> list[_Leaver]:
+def leavers_for(state: ClusterState, host: Host, job: Job) -> list[Leaver]:
     """Return the host's leases that could make way for the job, the least important first."""
-    vlan = host.inventory.vlan
 
     def tier_of(each: Job) -> int:
-        is_an_owner = each.own_vlan == vlan and vlan in state.config.owned_vlans
-        return _OWNERS if is_an_owner else _ORDINARY
+        return _OWNERS if is_on_its_owners_vlan(state, each, host) else _ORDINARY
 
     waiting_standing = (tier_of(job), job.spec.priority)
     leavers = []
@@ -201,19 +221,23 @@ def _leavers(state: ClusterState, host: Host, job: Job) -> list[_Leaver]:
         elif lease in spare_leases(state, other) and (tier, priority) <= waiting_standing:
             tier = _SPARE
             seniority = -lease.number
-        elif _can_come_back(state, other) and (tier, priority) < waiting_standing:
+        elif can_come_back(state, other) and (tier, priority) < waiting_standing:
             seniority = -(other.granted_at or 0)
         else:
             continue
         leavers.append(
-            _Leaver(tier=tier, priority=priority, seniority=seniority, job_id=other.id, lease=lease)
+            Leaver(tier=tier, priority=priority, seniority=seniority, job_id=other.id, lease=lease)
         )
     return sorted(
         leavers, key=lambda each: (each.tier, each.priority, each.seniority, -each.job_id)
     )
 
 
-def _can_come_back(state: ClusterState, job: Job) -> bool:
+def is_on_its_owners_vlan(state: ClusterState, job: Job, host: Host) -> bool:
+    return job.own_vlan in state.config.owned_vlans and job.own_vlan == host.inventory.vlan
+
+
+def can_come_back(state: ClusterState, job: Job) -> bool:
     """Whether the job may be preempted, and could then go on where it left off."""
     spec = job.spec
     if not spec.preemptible or (job.preemptions + 1) * spec.nodes > MAX_EARLIER_LEASES:
@@ -225,14 +249,14 @@ def _can_come_back(state: ClusterState, job: Job) -> bool:
     )
 
 
-def _bids(host: Host, free: Capacity, leavers: list[_Leaver], shape: Shape) -> list[Bid[_Cost]]:
+def _bids(host: Host, free: Capacity, leavers: list[Leaver], shape: Shape) -> list[Bid[_Cost]]:
     """Bid for each rank the cost of the leases in its way. Those already stopping cost nothing."""
     stopping = sum(leaver.tier == _STOPPING for leaver in leavers)
     counts = free.ends_needed(shape, (leaver.lease for leaver in leavers))
     return [Bid(_cost(leavers[stopping:count]), host.name, host) for count in counts]
 
 
-def _cost(victims: list[_Leaver]) -> _Cost:
+def _cost(victims: list[Leaver]) -> _Cost:
     """Return the cost of stopping these leases, which are in order of rising importance."""
     if not victims:
         return _NO_COST
@@ -241,8 +265,8 @@ def _cost(victims: list[_Leaver]) -> _Cost:
 
 
 def _free_just_enough(
-    free: Capacity, leavers: list[_Leaver], shape: Shape, ranks: int
-) -> list[_Leaver]:
+    free: Capacity, leavers: list[Leaver], shape: Shape, ranks: int
+) -> list[Leaver]:
     """Return the leavers that must go for so many ranks to fit, and add their room to `free`.
 
     All are taken out at first. Then each that can be spared is put back, the most important first.

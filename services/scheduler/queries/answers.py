@@ -44,11 +44,11 @@ class Answers:
                 refusal = unknown_ids(state, query.selection.ranges)
                 if query.must_be_whole:
                     refusal = refusal or lost_among(state, query.selection)
-                return answer(frame, refusal or self._list(query))
+                return answer(frame, refusal or self._list(query, now_s))
             case ListEnded(since_at=since_at, before=before):
                 last_end_at, last_id = before or (inf, 0)
                 jobs = state.archive.ended_between(since_at, (last_end_at, int(last_id)))
-                return answer(frame, self._page({}).of(jobs, fold=False))
+                return answer(frame, self._page({}, now_s).of(jobs, fold=False))
             case ListSpeeds() as speeds_query:
                 return answer(frame, speed_page(state, speeds_query))
             case ListHosts():
@@ -113,16 +113,16 @@ class Answers:
         effects += answer(frame, Ack())
         return effects
 
-    def _list(self, query: ListJobs) -> JobList:
+    def _list(self, query: ListJobs, now_s: float) -> JobList:
         state = self._state
         selection, after_id = query.selection, query.after_id
         ended = () if selection.unfinished else finished(state, selection, after_id)
         jobs = heapq.merge(unfinished(state, selection, after_id), ended, key=attrgetter("id"))
         starts_at = self._forecaster.starts_at if query.foresee else {}
-        return self._page(starts_at).of(jobs, fold=query.fold)
+        return self._page(starts_at, now_s).of(jobs, fold=query.fold)
 
-    def _page(self, starts_at: Mapping[int, float]) -> Page:
-        explainer = Explainer(self._state, self._cycle, self._logistics, starts_at)
+    def _page(self, starts_at: Mapping[int, float], now_s: float) -> Page:
+        explainer = Explainer(self._state, self._cycle, self._logistics, starts_at, now_s)
         return Page(partial(self._describe, explainer), starts_at)
 
     def _describe(self, explainer: Explainer, job: Job) -> Job:

@@ -10,6 +10,7 @@ a cautious guess, from the job's own start-up and from the restarts of other com
 """
 
 from collections import OrderedDict, deque
+from copy import copy
 from statistics import median
 
 from gpubus.messages.jobs import Job, Restart
@@ -36,6 +37,10 @@ class RestartCosts:
         self._recent_s: deque[float] = deque(maxlen=RECENT_KEPT)
         self._recent_copy_rates: deque[float] = deque(maxlen=RECENT_KEPT)  # In bytes a second.
         self._start_ups_s: dict[int, float] = {}  # By running job: from its grant to a first step.
+
+    def carry_on_from(self, other: "RestartCosts") -> None:
+        """Copy what another has measured, for a forecast."""
+        vars(self).update({name: copy(value) for name, value in vars(other).items()})
 
     # Measuring.
 

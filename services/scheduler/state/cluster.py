@@ -41,7 +41,7 @@ from gpubus.services.scheduler.queue.job_queue import JobQueue
 from gpubus.services.scheduler.queue.large_gpus import LargeGpus
 from gpubus.services.scheduler.queue.orders.base import OrderInputs
 from gpubus.services.scheduler.queue.orders.prediction import RunTimePredictor
-from gpubus.services.scheduler.queue.orders.registry import QUEUE_ORDERS
+from gpubus.services.scheduler.queue.orders.registry import order_class
 from gpubus.services.scheduler.queue.quotas import Quotas
 from gpubus.services.scheduler.speeds.knowledge import SpeedKnowledge
 from gpubus.services.scheduler.speeds.restarts import RestartCosts
@@ -111,7 +111,7 @@ class ClusterState:
         inputs = OrderInputs(
             config=config, quotas=self.quotas, predictor=self.predictor, pool=self.pool
         )
-        order = QUEUE_ORDERS[config.queue](inputs, recovered, now_s)
+        order = order_class(config)(inputs, recovered, now_s)
         self.queue = JobQueue(order, self._users_away)
         self.backlog = Backlog(self.queue, self._jobs)
         self.large_gpus = LargeGpus(self.queue, self.pool, self.quotas)

@@ -25,6 +25,16 @@ class Allowance(NamedTuple):
     own_limits: tuple[str, ...] = ()  # The names of those that the user's own table sets.
 
 
+class PauseLimits(NamedTuple):
+    """How often and for how long a job may be paused. Only a simulation changes these."""
+
+    most_pauses: int = 50
+    runs_per_restart: float = 10.0  # An attempt first runs for so many times a restart's cost.
+    longest_pause_s: float = 12 * 3600.0
+    pause_per_run: float = 10.0  # A pause is at most so many times as long as the job has run.
+    most_waited_s: float = 3 * 86400.0  # A pause is over once all the job's waits add up to this.
+
+
 class SchedulerConfig(NamedTuple):
     """The scheduler's settings, as `SchedulerSettings.policy` makes them from gpubus.toml.
 
@@ -50,4 +60,5 @@ class SchedulerConfig(NamedTuple):
     owned_vlans: tuple[int, ...] = ()
     grant_ahead_s: float = 0.0
     pause_long_jobs: bool = False  # Only the order `auto` can.
+    pause_limits: PauseLimits = PauseLimits()
     gpu_speeds: tuple[tuple[str, float], ...] = ()  # The admin's, by a part of a model's name.

@@ -38,7 +38,7 @@ LONGEST_WAIT_S = 30 * 86400.0  # After this a job is overdue, however few have p
 FEWEST_ROUNDS = 8
 GPUS_PER_ROUND = 3
 RESCORE_ALL_EVERY_S = 3600.0
-_OVERDUE, _LATE, _NEWCOMER, _IDLE_SWEEP, _OTHERS = range(5)  # The tiers. A score starts with one.
+OVERDUE, LATE, _NEWCOMER, _IDLE_SWEEP, _OTHERS = range(5)  # The tiers. A score starts with one.
 
 
 def passes_allowed(gpus: int) -> int:
@@ -90,11 +90,11 @@ class Auto(QueueOrder):
         job, key = lane.head, lane.key
         has_a_sweep = self._waiting[key.user] >= SWEEP_JOBS
         if self._overdue and key in self._overdue:
-            return (_OVERDUE, self._overdue[key])
+            return (OVERDUE, self._overdue[key])
         if now_s - job.submitted_at >= LONGEST_WAIT_S and not has_a_sweep:
-            return (_OVERDUE, inf)
+            return (OVERDUE, inf)
         if job.id in self._late and not has_a_sweep:
-            return (_LATE,)
+            return (LATE,)
         tier = _OTHERS
         if self._sweeps and key.shape.nodes == 1 and not self._inputs.quotas.in_use(key.user):
             tier = _IDLE_SWEEP if has_a_sweep else _NEWCOMER
@@ -108,13 +108,13 @@ class Auto(QueueOrder):
         return 0 if self._inputs.predictor.is_running(key.user, key.shape.total_gpus()) else inf
 
     def may_swap(self, lane: Lane, later: Lane) -> bool:
-        return _tier_of(lane) == _tier_of(later) > _LATE
+        return _tier_of(lane) == _tier_of(later) > LATE
 
     def reserves_for(self, lane: Lane) -> bool:
-        return _tier_of(lane) in (_OVERDUE, _LATE)
+        return _tier_of(lane) in (OVERDUE, LATE)
 
     def lends(self, lane: Lane) -> bool:
-        return _tier_of(lane) == _LATE
+        return _tier_of(lane) == LATE
 
     def needs_rescoring(self, waiting_users: Iterable[str], now_s: float) -> Iterable[JobGroup]:
         if self._oldest_since[True] or self._oldest_since[False]:

@@ -102,7 +102,9 @@ class RunTimePredictor:
 
     def on_start(self, job: Job) -> None:
         speed = self.speed_of(job)
-        self._count(job, _Running(jobs=1, speeds=speed, starts_s=speed * (job.granted_at or 0)))
+        done_s = _earlier_work_s(job, self._speeds.of(job)) if job.preemptions else 0.0
+        starts_s = speed * (job.granted_at or 0) - done_s
+        self._count(job, _Running(jobs=1, speeds=speed, starts_s=starts_s))
 
     def on_stop(self, job: Job) -> None:
         self._count(job, None)
@@ -179,11 +181,11 @@ class RunTimePredictor:
 
         With nothing to go by that is 0, since trying the job is the way to find out.
         """
-        estimate = self._speeds.of(job)
-        if job.preemptions and (left_s := _reported_work_left_s(job, estimate)) is not None:
-            return left_s
+        if job.preemptions and job.earlier_s:
+            return self.work_left_s(job, now_s)
         if job.spec.estimate_s is not None:
             return job.spec.estimate_s
+        estimate = self._speeds.of(job)
         hope = 1.0
         for kind in kinds_of(job):
             past = self._past.get(kind, _NO_PAST)
@@ -193,6 +195,34 @@ class RunTimePredictor:
                 return min(hope * total_s / jobs, job.spec.time_s or inf)
             hope *= NOVELTY
         return 0.0
+
+    def work_left_s(self, job: Job, now_s: float) -> float:
+        """Return the work that is left of a job which is running, or has been preempted.
+
+        Unless it says otherwise, a job is taken to be half done. It has less left if its command's
+        longer runs were not much longer.
+        """
+        estimate = self._speeds.of(job)
+        done_s = _earlier_work_s(job, estimate) if job.preemptions else 0.0
+        left_s = None
+        limit_s = job.spec.time_s or inf
+        if job.state == "running":
+            speed = estimate.speed_on(job.gpu_models)
+            attempt_s = max(now_s - (job.granted_at or 0), 0)
+            done_s += attempt_s * speed
+            limit_s = max(limit_s - attempt_s, 0) * speed
+            if (end_s := self._ends_at_s.get(job.id)) is not None:
+                left_s = max(end_s - now_s, 0) * speed
+        else:
+            left_s = _reported_work_left_s(job, estimate)
+        if left_s is None and (job.spec.estimate_s or 0) > done_s:
+            left_s = (job.spec.estimate_s or 0) - done_s
+        if left_s is None:
+            command, _, _ = kinds_of(job)
+            runs_s = (_work_s(run, estimate) for run in self._past.get(command, _NO_PAST).runs)
+            lefts_s = [done_s, *(run_s - done_s for run_s in runs_s if run_s > done_s)]
+            left_s = min(done_s, sum(lefts_s) / len(lefts_s))
+        return min(left_s, limit_s)
 
     def expect_s(self, job: Job, age_s: float, now_s: float) -> float:
         """Return how long a running job's attempt will take in all, when it has run for `age_s`.
@@ -224,8 +254,11 @@ class RunTimePredictor:
 
 def _earlier_work_s(job: Job, estimate: Estimate) -> float:
     """Return the work of the attempts before this one."""
-    earlier = job.seconds_by_model(0.0)
-    return sum(seconds * estimate.speeds.get(model, 1.0) for model, seconds in earlier)
+    return _work_s(job.seconds_by_model(0.0), estimate)
+
+
+def _work_s(run: SecondsByModel, estimate: Estimate) -> float:
+    return sum(seconds * estimate.speeds.get(model, 1.0) for model, seconds in run)
 
 
 def _reported_work_left_s(job: Job, estimate: Estimate) -> float | None:
