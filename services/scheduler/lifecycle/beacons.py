@@ -21,7 +21,8 @@ from gpubus.messages.frames import (
 from gpubus.messages.hosts import HeldLease, Inventory
 from gpubus.messages.jobs import Job, Lease
 from gpubus.messages.outcomes import Outcome
-from gpubus.model.effects import Effects, Send, answer, note, warning
+from gpubus.model import host_notes
+from gpubus.model.effects import Effects, Send, answer, warning
 from gpubus.services.scheduler.capacity.host import Host
 from gpubus.services.scheduler.journal.changes import (
     HostChanged,
@@ -101,8 +102,7 @@ class HostReports:
         if beacon.highest_lease > host.last_lease:  # Or the next start would see a rollback.
             effects.persist.append(LeaseCounted(name, beacon.highest_lease))
         if not host.is_live():
-            gpus = [gpu.index for gpu in beacon.inventory.gpus]
-            effects.notes.append(note("host_up", host=host.name, gpus=gpus))
+            effects.notes.append(host_notes.up(host.name, beacon.inventory.gpus))
             if now_s >= self.settling_until_s:
                 self.settling_until_s = now_s + SETTLE_S
         self._state.on_beacon(host, beacon, now_s)

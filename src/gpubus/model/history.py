@@ -106,6 +106,7 @@ class History:
         self.stamps: Counter[str] = Counter()
         self.clients: set[str] = set()
         self.hosts: dict[str, list[int]] = {}  # Each with its GPUs.
+        self.models: dict[tuple[str, int], str] = {}  # By host and GPU, where the model is known.
         self.leases = 0
         self.queue = Steps()
         self.live_hosts = Steps()
@@ -129,9 +130,20 @@ class History:
         elif name in (OVERRUN, OVERRUN_SEEN):
             self.overruns[name] += 1
 
+    def model_of(self, host: str, gpu: int) -> str:
+        """Return a GPU's model, or the empty string if the run does not name it."""
+        return self.models.get((host, gpu), "")
+
+    def is_mixed(self) -> bool:
+        """Return whether the hosts have more than one model of GPU between them."""
+        models = {self.model_of(host, gpu) for host, gpus in self.hosts.items() for gpu in gpus}
+        return len(models) > 1
+
     def _on_run_started(self, event: Event) -> None:
         self.about |= event
         self.hosts |= {name: list(range(n)) for name, n in event.get("slots", {}).items()}
+        for host, models in event.get("models", {}).items():
+            self.models |= {(host, gpu): str(model) for gpu, model in enumerate(models)}
         self.clients.update(event.get("clients", ()))
 
     def _on_run_ended(self, event: Event) -> None:
@@ -139,6 +151,8 @@ class History:
 
     def _on_host_up(self, event: Event) -> None:
         self.hosts[event["host"]] = list(event["gpus"])
+        for gpu, model in zip(event["gpus"], event.get("models", ()), strict=False):
+            self.models[event["host"], gpu] = str(model)
         self._live.add(event["host"])
         self.live_hosts.set(event["t"], len(self._live))
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpubus.model.history import History, Steps
 from gpubus.model.units import format_duration, format_size
+from gpubus.reports.figures import NO_MODEL
 from gpubus.reports.summary import BusySpan, Summary, busy_gpus, busy_spans, jcts_of
 from gpubus.reports.svg import Axis, Chart, lane_axis, number_axis, time_axis, time_label
 
@@ -16,6 +17,7 @@ MAX_BOXES = 4000
 MAX_LANES = 64
 MAX_LANE_LABELS = 32
 BINS = 200  # A chart with too many points shows the means of this many periods.
+MODEL_BINS = 40
 WIDE = 1080  # The width of a chart that spans the page.
 
 
@@ -35,6 +37,8 @@ def panels(history: History, summary: Summary) -> list[Panel]:
         _level_panel("Queue length", history.queue, history.end_s),
         _utilization(history),
     ]
+    if history.is_mixed():
+        found.append(_utilization_by_model(history, summary))
     if summary["jct_histogram_edges_s"]:
         found += [_histogram(summary), _distribution(history, summary)]
     if history.traffic:
@@ -64,7 +68,10 @@ def placement(history: History, x: Axis) -> Panel:
         return _load_by_host(history, spans, x)
     # Lanes are numbered from the bottom, and the first GPU goes at the top.
     lanes = {slot: len(slots) - n - 1 for n, slot in enumerate(sorted(slots))}
-    chart = _lane_chart([f"{host}:{gpu}" for host, gpu in lanes], x)
+    labels = [f"{host}:{gpu}" for host, gpu in lanes]
+    if history.is_mixed():
+        labels = [f"{host}:{gpu} {history.model_of(host, gpu)}".strip() for host, gpu in lanes]
+    chart = _lane_chart(labels, x)
     busiest = [name for name, _ in Counter(span.job.client for span in spans).most_common()]
     coloured = sorted(busiest[:COLOURS])
     for span in spans:
@@ -129,6 +136,25 @@ def _utilization(history: History) -> Panel:
     chart = Chart(time_axis(history.end_s, 6), share_axis())
     chart.steps((t, min(level / slots, 1)) for t, level in _points(busy, history.end_s))
     return Panel("Utilization", chart.render("Utilization"))
+
+
+def _utilization_by_model(history: History, summary: Summary) -> Panel:
+    """Draw a line for each of the most numerous models."""
+    slots = Counter({model: each["slots"] for model, each in summary["models"].items()})
+    models = sorted(model for model, _ in slots.most_common(COLOURS))
+    spans_by_model = defaultdict(list)
+    for span in busy_spans(history):
+        for gpu in span.gpus:
+            spans_by_model[history.model_of(span.host, gpu)].append(span._replace(gpus=(gpu,)))
+    chart = Chart(time_axis(history.end_s, 6), share_axis())
+    for series, model in enumerate(models):
+        # Means over periods, since the lines of a few GPUs each would hide one another.
+        means = busy_gpus(spans_by_model[model]).means(history.end_s, MODEL_BINS)
+        levels = (min(mean / slots[model], 1) for mean in means)
+        points = ((history.end_s * n / MODEL_BINS, level) for n, level in enumerate(levels))
+        chart.steps(points, series, filled=False)
+    title = "Utilization of each model"
+    return Panel(title, chart.render(title), tuple(model or NO_MODEL for model in models))
 
 
 def _jct_axis(edges_s: list[float]) -> Axis:

@@ -6,6 +6,8 @@ from gpubus.model.overruns import OVERRUN, OVERRUN_SEEN
 from gpubus.model.units import counted, format_duration, format_size
 from gpubus.reports.summary import Summary, utilization
 
+NO_MODEL = "unnamed"  # What is shown for GPUs of no known model.
+
 
 class Table(NamedTuple):
     header: tuple[str, ...]
@@ -64,9 +66,19 @@ def warnings(summary: Summary) -> list[str]:
 
 
 def tables(summary: Summary) -> list[Table]:
-    """Return the tables of hosts, clients, VLANs and routers, less any that is empty."""
-    every = [_hosts(summary), _clients(summary), _vlans(summary), _routers(summary)]
+    """Return the tables of models, hosts, clients, VLANs and routers, less any that is empty."""
+    every = (make(summary) for make in (_models, _hosts, _clients, _vlans, _routers))
     return [table for table in every if table.rows]
+
+
+def _models(summary: Summary) -> Table:
+    return Table(
+        header=("model", "slots", "jobs", "utilization"),
+        rows=[
+            (name or NO_MODEL, model["slots"], model["jobs"], f"{model['utilization']:.1%}")
+            for name, model in summary.get("models", {}).items()
+        ],
+    )
 
 
 def _hosts(summary: Summary) -> Table:

@@ -5,11 +5,11 @@ import json
 from collections.abc import Callable, Iterable
 from itertools import count
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from gpubus.model.errors import GpubusError, InputError
 from gpubus.model.events import RUN_FORMAT, Event, Sink, line_of, rounded
-from gpubus.model.history import History
+from gpubus.model.history import History, JobStory
 from gpubus.reports.learning import Learning
 from gpubus.reports.summary import Summary, summarize
 
@@ -18,6 +18,7 @@ SUMMARY = "summary.json"
 JOBS = "jobs.csv"
 SCENARIO = "scenario.toml"  # An emulated run keeps its scenario, for `simulate --like`.
 PAGE = "report.html"
+COMPARISON = "comparison.html"  # Beside the folders of the runs that it compares.
 # A federated or a split run has these two as well.
 CHECKPOINT = "checkpoint.pt"
 MODEL = "model.pt"
@@ -32,6 +33,11 @@ JOB_COLUMNS = (
     "wait_s",
     "jct_s",
 )
+
+
+class Run(NamedTuple):
+    history: History
+    summary: Summary
 
 
 def new_folder(name: str) -> Path:
@@ -66,10 +72,17 @@ def record(
     With no folder, nothing is written. `scenario` is the text of the scenario file, to keep with
     the run.
     """
+    return record_run(play, folder, scenario).summary
+
+
+def record_run(
+    play: Callable[[Sink], None], folder: Path | None, scenario: str | None = None
+) -> Run:
+    """Do as `record` does, and return the run's history too."""
     history = History()
     if folder is None:
         play(lambda event: history.add(rounded(event)))
-        return summarize(history)
+        return Run(history, summarize(history))
     check_writable(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / EVENTS).open("w") as lines:
@@ -85,17 +98,31 @@ def record(
     summary = summarize(history)
     (folder / SUMMARY).write_text(json.dumps(summary, indent=2) + "\n")
     with (folder / JOBS).open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-        write_csv(file, JOB_COLUMNS, _job_rows(history))
+        _write_jobs(file, history)
     if scenario is not None:
         (folder / SCENARIO).write_text(scenario, "utf-8", "surrogateescape")
-    return summary
+    return Run(history, summary)
 
 
-def _job_rows(history: History) -> Iterable[Iterable[object]]:
-    for job in history.jobs.values():
-        hosts = " ".join(host for host, _ in job.places)
-        times = (job.submitted_s, job.started_s, job.finished_s, job.wait_s, job.jct_s)
-        yield job.id, job.client, hosts, job.gpus, *times
+def _write_jobs(file: TextIO, history: History) -> None:
+    """Write a row for each job. On a mixed cluster, a last column has its last GPUs' models."""
+    jobs = history.jobs.values()
+    if history.is_mixed():
+        rows = ((*_job_row(job), _models_of(job, history)) for job in jobs)
+        write_csv(file, (*JOB_COLUMNS, "model"), rows)
+    else:
+        write_csv(file, JOB_COLUMNS, map(_job_row, jobs))
+
+
+def _job_row(job: JobStory) -> tuple[object, ...]:
+    hosts = " ".join(host for host, _ in job.places)
+    times = (job.submitted_s, job.started_s, job.finished_s, job.wait_s, job.jct_s)
+    return job.id, job.client, hosts, job.gpus, *times
+
+
+def _models_of(job: JobStory, history: History) -> str:
+    models = {history.model_of(host, gpu) for host, gpus in job.places for gpu in gpus}
+    return " + ".join(sorted(filter(None, models)))
 
 
 def write_csv(file: TextIO, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:

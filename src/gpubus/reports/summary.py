@@ -87,6 +87,8 @@ def summarize(history: History) -> Summary:
             for name, events in sorted(history.routed.items())
         },
     }
+    if history.is_mixed():
+        summary["models"] = model_figures(history)
     rounded: Summary = rounded_figures(summary)
     return rounded
 
@@ -205,6 +207,29 @@ def _host_figures(history: History) -> dict[str, Any]:
             "utilization": busy_s[name] / (len(gpus) * history.end_s) if busy_s[name] else 0.0,
         }
         for name, gpus in sorted(history.hosts.items())
+    }
+
+
+def model_figures(history: History) -> dict[str, Any]:
+    """Return how much each model of GPU was used. GPUs of no known model are under the name ""."""
+    slots = Counter(
+        history.model_of(host, gpu) for host, gpus in history.hosts.items() for gpu in gpus
+    )
+    job_ids: dict[str, set[int]] = defaultdict(set)
+    busy_s: dict[str, float] = defaultdict(float)
+    for span in busy_spans(history):
+        for gpu in span.gpus:
+            model = history.model_of(span.host, gpu)
+            job_ids[model].add(span.job.id)
+            busy_s[model] += span.share * (span.end_s - span.start_s)
+    return {
+        model: {
+            "slots": count,
+            "jobs": len(job_ids[model]),
+            "busy_s": busy_s[model],
+            "utilization": busy_s[model] / (count * history.end_s) if busy_s[model] else 0.0,
+        }
+        for model, count in sorted(slots.items())
     }
 
 

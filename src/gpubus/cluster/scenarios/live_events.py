@@ -8,7 +8,7 @@ from gpubus.home.paths import Home
 from gpubus.messages.frames import BusQuery, BusReport
 from gpubus.messages.jobs import Selection
 from gpubus.messages.members import BUS, SCHEDULER
-from gpubus.model import job_notes
+from gpubus.model import host_notes, job_notes
 from gpubus.model.events import Event, event_of, run_ended, run_started
 from gpubus.services.client import operations
 
@@ -28,15 +28,10 @@ def live_run(home: Home, session: Session) -> list[Event]:
     # An event with `over_s` counts a period's traffic. Periods before the first job are left out.
     logged = [event for event in logged if "over_s" not in event or event["t"] >= origin_s]
     heard_of = {event.get("host") for event in logged}
+    gpus = {host.name: [view.gpu for view in host.gpus] for host in hosts}
     # A host whose arrival is no longer in the logs is taken to have been up from the start.
     events = [
-        {
-            "t": 0,
-            "node": SCHEDULER,
-            "event": "host_up",
-            "host": host.name,
-            "gpus": [view.gpu.index for view in host.gpus],
-        }
+        event_of(host_notes.up(host.name, gpus[host.name]), SCHEDULER, 0)
         for host in hosts
         if host.name not in heard_of and host.state != "silent"
     ]
@@ -45,5 +40,6 @@ def live_run(home: Home, session: Session) -> list[Event]:
         event_of(note, SCHEDULER, note.at_s or 0) for job in jobs for note in job_notes.story(job)
     ]
     slots = {host.name: len(host.gpus) for host in hosts}
-    opening = run_started("live", "this cluster", slots=slots, origin_at=origin_s)
+    models = {name: host_notes.models_of(its_gpus) for name, its_gpus in gpus.items()}
+    opening = run_started("live", "this cluster", slots=slots, models=models, origin_at=origin_s)
     return [opening, *within(events, origin_s), run_ended(max(end_s - origin_s, 0))]
