@@ -196,9 +196,9 @@ def test_a_live_cluster_is_reported_and_replayed_on_more_gpus(cluster):
         and summary["hosts"]["box"]["utilization"] > 0
     )
     assert "script" not in Page(cluster.work / "gpubus-report.html").tags
-    today, bigger = (
-        cluster.json("simulate", "--trace", "live", "--cluster", c) for c in ("live", "live,2x4")
-    )
+    clusters = ("--cluster", "live", "--cluster", "live,2x4")
+    today, bigger = cluster.json("simulate", "--trace", "live", *clusters).values()
+    assert bigger["comparison"]["gpus"] == "today's GPUs + 8 GPUs"
     assert today["jobs"]["mean_wait_s"] > bigger["jobs"]["mean_wait_s"] == 0
     logged = json.loads((cluster.home.logs / "scheduler.jsonl").read_text().splitlines()[-1])
     assert logged.keys() >= {"t", "node", "event"}

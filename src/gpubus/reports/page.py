@@ -26,13 +26,16 @@ def document(
     warnings: Iterable[str],
     sections: Iterable[str],
     theme: str = "auto",
+    more_style: str | None = None,
 ) -> str:
     """Return a whole page, in the frame that every kind of report shares.
 
     `sections` are HTML, from `figure` and `table`. The other arguments are text, and are escaped.
+    `more_style` names a further style sheet in this package.
     """
     title = text(name)
-    style = files("gpubus.reports").joinpath("page.css").read_text()
+    sheets = filter(None, ("page.css", more_style))
+    style = "".join(files("gpubus.reports").joinpath(sheet).read_text() for sheet in sheets)
     notices = "".join(f'<p class="warning">{text(line)}</p>' for line in warnings)
     return (
         f'<!doctype html>\n<html lang="en" class="{text(theme)}"><head><meta charset="utf-8">\n'
