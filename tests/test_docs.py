@@ -80,8 +80,9 @@ def test_the_settings_shown_are_the_defaults():
 
 
 def test_the_scenario_reads(tmp_path):
-    (tmp_path / "s.toml").write_text(*blocks("docs/guides/scenarios.md", "toml"))
-    assert list(read_scenario(tmp_path / "s.toml").arrivals("client1")) == [(0.2, 2.8, 1)]
+    (tmp_path / "s.toml").write_text("\n".join(blocks("docs/guides/scenarios.md", "toml")))
+    (job,) = read_scenario(tmp_path / "s.toml").arrivals("client1")
+    assert (job.at_s, job.budget_s, job.gpus) == (0.2, 2.8, 1)
 
 
 def test_every_link_leads_somewhere():

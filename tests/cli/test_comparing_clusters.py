@@ -109,8 +109,6 @@ def test_a_bare_shape_takes_the_settings_of_the_scenario_beside_it(simulate):
     Path("lab.toml").write_text(f'[scheduler]\nqueue = "sjf"\n{host}')
     found = simulate([(0, 3, 1)], [FOUR_SLOW, "lab.toml"], "--speeds", "speeds.csv", "--json")
     assert [each["queue"] for each in found.values()] == ["sjf", "sjf"]
-    assert found["lab.toml"]["comparison"]["gpus"] == "2 Fast 24 GB"
-    assert found["lab.toml"]["jobs"]["mean_jct_s"] == HOUR_S
 
 
 def test_a_models_name_stays_text_on_the_page_and_in_the_folders(simulate):

@@ -57,11 +57,13 @@ def test_the_minimal_scenario_gives_the_reference_figures():
 def test_waits_are_those_of_a_plain_multi_server_queue_and_of_a_replay():
     arrivals = list(scenario(POISSON).arrivals("c"))
     free_s, waits_s = [0.0] * 4, []
-    for at_s, budget_s, _ in arrivals:
+    for at_s, budget_s, *_ in arrivals:
         start_s = max(at_s, min(free_s))
         free_s[free_s.index(min(free_s))] = start_s + budget_s
         waits_s.append(start_s - at_s)
-    trace = Trace.of("poisson", [TraceJob(*arrival) for arrival in arrivals], LeftOut())
+    trace = Trace.of(
+        "poisson", [TraceJob(each.at_s, each.budget_s, each.gpus) for each in arrivals], LeftOut()
+    )
     replayed = history_of(
         events_of(lambda sink: replay(trace, Cluster(parse_hosts(["1x4"])), sink))
     )

@@ -1,6 +1,6 @@
 """A JobClient that makes its own work: synthetic jobs, at random or scripted times."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, islice
 from math import inf
 from random import Random
@@ -9,24 +9,38 @@ from typing import NamedTuple
 from gpubus.bus.calls import Call
 from gpubus.messages.asking import WatchJobs
 from gpubus.messages.frames import JobRequest, Refused
+from gpubus.messages.limits import MAX_DURATION_S
 from gpubus.messages.members import SCHEDULER
 from gpubus.messages.records import to_plain
 from gpubus.messages.specs import JobSpec
 from gpubus.model.effects import Effects, Note, note, warning
 from gpubus.model.overruns import late_result_warnings
+from gpubus.model.synthetic_speeds import speeds_as_env
 from gpubus.services.client.core import ClientCore, Watch
 from gpubus.services.client.operations import WATCH_BATCH
 
 RENEW_EVERY_S = 5.0
 SYNTHETIC_COMMAND = (b"python", b"-m", b"gpubus.train.synthetic")
+SYNTHETIC_NAME = "synthetic"
+
+
+class JobKind(NamedTuple):
+    """A synthetic job's name, what it asks of its GPUs, and how fast it is on them."""
+
+    name: str = SYNTHETIC_NAME
+    gpu_memory_bytes: int = 0  # This field and the next two are as in JobSpec.
+    min_gpu_memory_bytes: int = 0
+    gpu_model: str = ""
+    speeds: Mapping[str, float] = {}  # By model, in lower case. With none, all are alike.
 
 
 class Arrival(NamedTuple):
     """One synthetic job, and when it is submitted."""
 
     at_s: float  # From the start of the run.
-    budget_s: float
+    budget_s: float  # At speed 1.
     gpus: int
+    kind: JobKind = JobKind()
 
 
 class Workload(NamedTuple):
@@ -37,6 +51,7 @@ class Workload(NamedTuple):
     gpus: int
     max_jobs: int  # 0 is unlimited.
     start_s: float | None  # If None, the first job comes at random within the first second.
+    kind: JobKind = JobKind()
 
 
 def poisson_arrivals(workload: Workload, seed: int, name: str) -> Iterator[Arrival]:
@@ -48,7 +63,7 @@ def poisson_arrivals(workload: Workload, seed: int, name: str) -> Iterator[Arriv
     at_s = start.random() if workload.start_s is None else workload.start_s
     for _ in range(workload.max_jobs) if workload.max_jobs else count():
         budget_s = budgets.expovariate(1 / workload.duration_mean_s)
-        yield Arrival(at_s=at_s, budget_s=budget_s, gpus=workload.gpus)
+        yield Arrival(at_s=at_s, budget_s=budget_s, gpus=workload.gpus, kind=workload.kind)
         at_s += gaps.expovariate(1 / workload.interarrival_mean_s)
 
 
@@ -114,17 +129,22 @@ class GeneratorCore:
         return [note("statistics", submitted=self._sent, completed=completed, **figures)]
 
     def _submit(self, arrival: Arrival) -> Note:
+        kind = arrival.kind
         spec = JobSpec(
             argv=SYNTHETIC_COMMAND,
-            name="synthetic",
+            name=kind.name,
             gpus=arrival.gpus,
+            gpu_memory_bytes=kind.gpu_memory_bytes,
+            min_gpu_memory_bytes=kind.min_gpu_memory_bytes,
+            gpu_model=kind.gpu_model,
             warm=True,
             wait_for_host=True,
             budget_s=arrival.budget_s,
-            estimate_s=arrival.budget_s,
+            # The scheduler takes an estimate for the time on the job's fastest model.
+            estimate_s=min(arrival.budget_s / max(kind.speeds.values(), default=1), MAX_DURATION_S),
         )
         self._sent += 1
-        request = JobRequest(key=self._client.new_key(), spec=spec)
+        request = JobRequest(key=self._client.new_key(), spec=spec, env=speeds_as_env(kind.speeds))
         self._requests[self._client.ask(SCHEDULER, request, patience_s=inf)] = self._sent
         return note("task_sent", unit=self._sent, training_budget_s=arrival.budget_s)
 

@@ -251,7 +251,7 @@ class Workshop:
         if outcome.start:
             outcome = outcome._replace(start=self._complete_start(lease, outcome.start))
         if lease.synthetic:
-            outcome = outcome._replace(work=self._builder.reported_work(lease))
+            outcome = self._builder.with_reported_work(lease, outcome)
         if lease.gang:
             outcome = outcome._replace(finishers=read_finishers(folder.path))
         if outcome.cause == "exited" and outcome.exit_code and not outcome.detail:

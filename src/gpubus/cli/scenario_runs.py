@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from gpubus.cluster.scenarios.scenario_files import scenario_of
+from gpubus.cluster.scenarios.scenario_files import check_no_pausing, scenario_of
 from gpubus.cluster.scenarios.shared_home import Emulation
 from gpubus.home.settings import parse_document
 from gpubus.home.texts import read_text
@@ -24,6 +24,7 @@ def load_scenario_run(
     if seed is not None:
         document["seed"] = seed
     scenario = scenario_of(document, path)
+    check_no_pausing(scenario, path)
 
     def save(events: list[Event]) -> None:
         def replay(sink: Sink) -> None:

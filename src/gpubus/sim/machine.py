@@ -16,7 +16,9 @@ from gpubus.bus.calls import Caller, Operation
 from gpubus.cluster.scenarios.scenario import Work as Costs
 from gpubus.messages.copies import Copy
 from gpubus.messages.frames import LeaseGrant
+from gpubus.messages.hosts import Gpu
 from gpubus.messages.outcomes import Metrics, Outcome, Start, Work
+from gpubus.model import synthetic_speeds
 from gpubus.model.errors import GpubusError
 from gpubus.model.timing import duration_s
 from gpubus.services.host import records
@@ -109,7 +111,12 @@ class Machine:
     """One host's jobs. `true_time` turns a time by the host's skewed clock into the world's."""
 
     def __init__(
-        self, clock: Clock, devices: Devices, costs: Costs, true_time: Callable[[float], float]
+        self,
+        clock: Clock,
+        devices: Devices,
+        costs: Costs,
+        true_time: Callable[[float], float],
+        gpus: Iterable[Gpu] = (),
     ) -> None:
         self.boots = 1
         self.runs: dict[int, Run] = {}  # By lease number, until the host has settled the lease.
@@ -125,6 +132,7 @@ class Machine:
         self._devices = devices
         self._costs = costs
         self._true_time = true_time
+        self._models = {gpu.index: gpu.model_name() for gpu in gpus}
         self._lost_claims: set[int] = set()
         # These die with the daemon.
         self._preparing: dict[int, _Preparation] = {}
@@ -304,9 +312,14 @@ class Machine:
             return  # It runs until it is stopped.
         if self.play_elsewhere(run):
             return
-        budget_s = spec.budget_s or spec.estimate_s or 0
+        budget_s = (spec.budget_s or spec.estimate_s or 0) / (self._speed_of(run) or 1)
         work_s = self._costs.startup + self._costs.share * budget_s
         self._devices.compute(work_s, partial(self._computed, run, budget_s))
+
+    def _speed_of(self, run: Run) -> float | None:
+        """Return a synthetic job's true speed on its GPUs, if its scenario gives one."""
+        models = (self._models.get(gpu, "") for gpu in run.lease.gpus)
+        return synthetic_speeds.speed_on(models, run.grant.env)
 
     def _save(self, run: Run, step: int) -> None:
         if run.outcome or not run.folder:
@@ -332,6 +345,10 @@ class Machine:
             exit_code=1 if fails else 0,
             work=work,
         )
+        if speed := self._speed_of(run):
+            computing_s = work.compute_s - work.startup_s
+            pace = synthetic_speeds.steps_per_s(speed, work.training_budget_s, computing_s)
+            run.metrics = Metrics(steps_per_s=pace) if pace else None
         self.end(run, outcome)
 
     def _adopt(

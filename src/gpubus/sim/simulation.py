@@ -132,6 +132,7 @@ class Simulation:
             self._devices,
             self._scenario.work,
             partial(self.world.weather.true_time, member.name),
+            gpus=as_offered(member.name, settings.emulated_gpus()),
         )
         ledger = MemoryLedger()
 

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import torch
 
+from gpubus.model.synthetic_speeds import steps_per_s
 from gpubus.model.timing import WORK_SHARE, duration_s
 from gpubus.train.device import granted_device
 
@@ -52,14 +53,18 @@ def main() -> None:
     parser.add_argument("--budget", type=float, required=True, help="in seconds")
     parser.add_argument("--share", type=float, default=WORK_SHARE, help="of it to compute for")
     parser.add_argument("--since", type=float, default=_uptime_s(), help="its start, as uptime")
+    parser.add_argument("--speed", type=float, help="its GPUs' speed, which divides the budget")
     arguments = parser.parse_args()
+    budget_s = arguments.budget / (arguments.speed or 1)
     device = granted_device()
     startup_s = _uptime_s() - arguments.since
-    steps = compute(arguments.budget * arguments.share, device)
+    steps = compute(budget_s * arguments.share, device)
     compute_s = _uptime_s() - arguments.since
-    work = {"training_budget_s": arguments.budget, "compute_s": compute_s, "startup_s": startup_s}
+    work = {"training_budget_s": budget_s, "compute_s": compute_s, "startup_s": startup_s}
+    if arguments.speed:
+        work["steps_per_s"] = steps_per_s(arguments.speed, budget_s, compute_s - startup_s)
     print(json.dumps({"device": device.type, "steps": steps, **work}), flush=True)
-    _end_at(arguments.since + duration_s(compute_s, arguments.budget))
+    _end_at(arguments.since + duration_s(compute_s, budget_s))
 
 
 def _end_at(uptime_s: float) -> NoReturn:

@@ -51,6 +51,19 @@ def test_a_run_calibrates_the_simulation_and_the_two_make_the_same_decisions(bla
     ] * 4
 
 
+def test_sizes_shares_and_speeds_hold_and_both_worlds_learn_the_same(blank):
+    hosts = table("host", name="new", emulate_gpus="1x32G:V100")
+    hosts += table("host", name="old", emulate_gpus="1x16G:P100")
+    speeds = "speeds = { V100 = 1, P100 = 4 }\n"
+    jobs = job(0.5, 2) + speeds + job(0.7, 2) + speeds + job(4, 2) + speeds
+    jobs += job(4.2, 2, "sharer", gpu_memory="10G", min_gpu_memory="24G") * 2
+    _, real = emulated(blank, hosts + jobs)
+    blank.ok("simulate", "s.toml", "--like", "real", "--out", "twin")
+    for run in (real, read_run(blank.work / "twin")):
+        found = [(each.places[0][0], each.budget_s, each.share) for each in run.jobs.values()]
+        assert found == [("new", 2, 1), *[("old", 0.5, 1)] * 2, *[("new", 2, 10 / 32)] * 2]
+
+
 def test_nodes_stop_and_start_and_frames_are_lost_and_each_job_runs_once(blank):
     outages = {"router0": 2, "host0": 2.5, "scheduler": 3, "bus10": 3.5, "client0": 4}
     events = "".join(

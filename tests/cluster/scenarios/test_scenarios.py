@@ -9,6 +9,7 @@ import pytest
 
 from gpubus.cluster.scenarios.scenario_files import read_scenario
 from gpubus.model.errors import InputError
+from gpubus.services.client.synthetic.generator import Arrival
 from gpubus.services.host.keeper import processes
 from support.cluster import ROOT
 from support.waiting import alive
@@ -32,7 +33,7 @@ def test_a_clients_drawn_and_scripted_jobs_merge_and_stop_at_the_duration(tmp_pa
     client = '[[client]]\nname = "c"\nmax_jobs = 0\nstart = 0\n'
     scenario = scenario_from(tmp_path, f'duration = "60s"\n{HOST}{client}{JOB}at = "20s"\ngpus = 2')
     arrivals = list(scenario.arrivals("c"))
-    assert arrivals == sorted(arrivals) and (20, 1, 2) in arrivals
+    assert arrivals == sorted(arrivals) and Arrival(20, 1, 2) in arrivals
     assert len(arrivals) > 3 and arrivals[0].at_s == 0 and arrivals[-1].at_s < 60
 
 

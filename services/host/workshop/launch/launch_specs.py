@@ -8,10 +8,10 @@ from functools import lru_cache
 from gpubus.home import rootproof
 from gpubus.messages.frames import LeaseGrant
 from gpubus.messages.members import BUS_VARIABLE
-from gpubus.messages.outcomes import Work
+from gpubus.messages.outcomes import Metrics, Outcome, Work
 from gpubus.messages.records import from_plain
 from gpubus.messages.specs import JobSpec, unpack_env
-from gpubus.model import job_variables
+from gpubus.model import job_variables, synthetic_speeds
 from gpubus.model.elastic import ADDRESS_VARIABLE
 from gpubus.model.job_scripts import FOLDER_VARIABLE
 from gpubus.services.host.keeper.folder import uptime_s
@@ -53,11 +53,14 @@ class LaunchSpecBuilder:
 
     def synthetic(self, lease: LeaseRecord, grant: LeaseGrant) -> LaunchSpec:
         """Return a synthetic job's launch, with no variable or folder of its submitter's in it."""
-        options = (
+        options = [
             b"--budget=%r" % grant.spec.budget_s,
             b"--since=%r" % uptime_s(),
             b"--share=%r" % self._facts.work_share,
-        )
+        ]
+        models = (self._gpus[index].model_name() for index in lease.gpus)
+        if speed := synthetic_speeds.speed_on(models, grant.env):
+            options.append(b"--speed=%r" % speed)
         spec = grant.spec._replace(argv=(*SYNTHETIC_ARGV, *options))
         return self.build(lease, grant._replace(spec=spec, env=b""), b"/", synthetic_env())
 
@@ -127,13 +130,15 @@ class LaunchSpecBuilder:
             wanted += job_variables.LOCAL_ULIMITS
         return job_variables.unpack_ulimits(packed, wanted)
 
-    def reported_work(self, lease: LeaseRecord) -> Work | None:
-        """Return what a synthetic job says that it did. Its only output is that line of JSON."""
+    def with_reported_work(self, lease: LeaseRecord, outcome: Outcome) -> Outcome:
+        """Add what a synthetic job says that it did. Its only output is that line of JSON."""
         try:
             with open(f"{self._layout.folder(lease).path}/stdout.0", "rb") as output:
-                return from_plain(Work, json.load(output))
+                report = json.load(output)
+            work, metrics = from_plain(Work, report), from_plain(Metrics, report)
         except (OSError, ValueError):
-            return None
+            return outcome
+        return outcome._replace(work=work, metrics=metrics if metrics.steps_per_s else None)
 
     def _gpubus_variables(self, lease: LeaseRecord, grant: LeaseGrant) -> dict[str, str]:
         # A rank sees all its gang's GPUs on this host, and picks its own by LOCAL_RANK.

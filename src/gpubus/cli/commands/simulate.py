@@ -2,17 +2,20 @@
 
 With several seeds, or several values for a setting, a scenario becomes a **study**: every
 combination is run, and the output is one CSV. With several queue orders, the runs are compared.
+Several clusters are compared by `cli/cluster_comparison.py`.
 """
 
 import argparse
 import gc
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
 
 from gpubus.cli.arguments import add_json, checked
+from gpubus.cli.cluster_comparison import compare_clusters, run_folders
 from gpubus.cli.main import Action
 from gpubus.cli.replays import BEHAVIOUR_OPTIONS, LIVE, add_behaviour_options, prepare_replays
 from gpubus.cli.summaries import add_seed, print_summary
@@ -21,6 +24,8 @@ from gpubus.cli.terminal import say
 from gpubus.cluster.scenarios.scenario import Scenario
 from gpubus.cluster.scenarios.scenario_files import (
     check_ends,
+    check_no_pausing,
+    keys_not_simulated,
     read_document,
     read_scenario,
     scenario_of,
@@ -36,7 +41,6 @@ from gpubus.sim.simulation import check_slots, simulate
 from gpubus.sim.variations import parse_seeds, parse_setting, varied
 
 STUDY = "study.csv"
-COMPARISON = "comparison.html"
 
 
 def define_simulate(parser: argparse.ArgumentParser) -> Action:
@@ -60,8 +64,10 @@ def define_simulate(parser: argparse.ArgumentParser) -> Action:
     )
     add(
         "--cluster",
+        action="append",
         metavar="SPEC",
-        help="such as 16x8 or 1x2:V100,2x4:K80:12G; a scenario; live; live,1x4:H100",
+        help="such as 16x8 or 1x2:V100,2x4:K80:12G; a scenario; live; live,1x4:H100. "
+        "Give several to compare them",
     )
     add("--columns", metavar="A,B,...", help="the trace's column names, in place of its header")
     add_behaviour_options(parser)
@@ -90,7 +96,9 @@ def _simulate(arguments: argparse.Namespace) -> int:
     _check_conflicts(arguments)
     # A run only ever adds to its history, which the collector would walk again and again.
     gc.set_threshold(200_000, 100, 100)
-    if arguments.trace:
+    if len(arguments.cluster or ()) > 1:
+        compare_clusters(arguments)
+    elif arguments.trace:
         _replay_trace(arguments)
     else:
         _play_scenario(arguments)
@@ -112,11 +120,14 @@ def _check_conflicts(arguments: argparse.Namespace) -> None:
             raise InputError(f"two options both set {key}.\nGive it once.")
     if arguments.out:
         outs = [arguments.out, *(arguments.out / order for order in arguments.queue or ())]
+        specs = arguments.cluster or []
+        if len(specs) > 1:
+            outs += run_folders(arguments.out, specs, arguments.queue)
         ours = {
             (out / name).resolve() for out in outs for name in ("", folder.JOBS, folder.SCENARIO)
         }
         inputs = (arguments.scenario, arguments.trace, arguments.like, arguments.speeds)
-        for given in filter(None, inputs):
+        for given in filter(None, (*inputs, *specs)):
             if Path(given).resolve() in ours:
                 raise InputError(f"--out would replace {given}.\nGive it another folder.")
 
@@ -139,20 +150,29 @@ def _play_scenario(arguments: argparse.Namespace) -> None:
         scenario = scenario_of(varied(document, choice, vlans), path)
         check_ends(scenario, path)
         check_slots(scenario, path)
+        check_no_pausing(scenario, path)
         return scenario
 
     if arguments.seeds or any(len(values) > 1 for values in settings.values()):
         if arguments.queue:
             settings["scheduler.queue"] = arguments.queue
         choices = [dict(zip(settings, each, strict=True)) for each in product(*settings.values())]
-        _run_study(arguments, [(choice, scenario_with(choice)) for choice in choices])
+        points = [(choice, scenario_with(choice)) for choice in choices]
+        _say_what_is_not_simulated(scenario for _, scenario in points)
+        _run_study(arguments, points)
         return
     choice = {key: values[0] for key, values in settings.items()}
     plain = scenario_with(choice)
+    _say_what_is_not_simulated([plain])
     orders = arguments.queue or [plain.scheduler.queue]
     arguments.out = arguments.out or folder.new_folder(f"{path.stem}-simulated-{plain.seed}")
     scenarios = {order: scenario_with({**choice, "scheduler.queue": order}) for order in orders}
     _run_each(arguments, {order: partial(simulate, s, path.stem) for order, s in scenarios.items()})
+
+
+def _say_what_is_not_simulated(scenarios: Iterable[Scenario]) -> None:
+    if keys := sorted({key for each in scenarios for key in keys_not_simulated(each)}):
+        say(f"a simulation has no real processes, so it does not use [[host]]'s {', '.join(keys)}.")
 
 
 def _costs_like(run: Path) -> dict[str, float]:
@@ -197,7 +217,7 @@ def _run_study(
 def _replay_trace(arguments: argparse.Namespace) -> None:
     if arguments.cluster is None and arguments.trace != LIVE:
         raise InputError("a trace needs a cluster to run on.\nAdd one, as in --cluster 16x8.")
-    replays = prepare_replays(arguments, [arguments.cluster or LIVE])
+    replays = prepare_replays(arguments, arguments.cluster or [LIVE])
     for notice in replays.notices:
         say(notice)
     (cluster,) = replays.clusters
@@ -230,7 +250,8 @@ def _run_each(arguments: argparse.Namespace, plays: dict[str, "partial[None]"]) 
     for line in dict.fromkeys(line for s in summaries.values() for line in figures.warnings(s)):
         say(line)
     if out:
-        (out / COMPARISON).write_text(comparison.comparison_page(summaries), "utf-8")
-        say(f"the runs are in {out}, a folder for each order. Their plots: {out / COMPARISON}")
+        page = out / folder.COMPARISON
+        page.write_text(comparison.comparison_page(summaries), "utf-8")
+        say(f"the runs are in {out}, a folder for each order. Their plots: {page}")
     elif not arguments.json:
         say("add --out DIR for a page of plots.")

@@ -32,17 +32,23 @@ from gpubus.home.tables import (
     one_of,
     whole,
 )
-from gpubus.messages.limits import MAX_GPUS
+from gpubus.messages.hosts import UNNAMED_EMULATED_MODEL
+from gpubus.messages.limits import MAX_GPUS, MAX_NAME_CHARS
 from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS
 from gpubus.model.emulated_gpus import EmulatedGpu
+from gpubus.model.errors import InputError
 from gpubus.model.events import Event, Mode, run_started
+from gpubus.model.gpu_sizes import is_allowed
+from gpubus.model.synthetic_speeds import SPEED
 from gpubus.model.timing import WORK_SHARE
-from gpubus.model.units import parse_duration, parse_rate
+from gpubus.model.units import parse_duration, parse_rate, parse_size
 from gpubus.services.client.core import ClientCore
 from gpubus.services.client.synthetic.generator import (
     RENEW_EVERY_S,
+    SYNTHETIC_NAME,
     Arrival,
     GeneratorCore,
+    JobKind,
     Workload,
     poisson_arrivals,
 )
@@ -89,15 +95,63 @@ class Host(HostSettings):
         return (EmulatedGpu(),) * self.slots or self.emulate_gpus
 
 
+def _speeds(value: object) -> tuple[tuple[str, float], ...]:
+    if not isinstance(value, dict) or not value:
+        raise InputError(
+            f"{value!r} is not a table of models and speeds.\n"
+            'Write it as { V100 = 1, "RTX 3090" = 1.5 }.'
+        )
+    return tuple((" ".join(model.split()), float(SPEED.parse(s))) for model, s in value.items())
+
+
+def _gpu_size(value: object) -> int:
+    if (size_bytes := parse_size(value)) < 2**20:
+        raise InputError(f'{value!r} is less than 1M.\nGive the size with its unit, as in "10G".')
+    return size_bytes
+
+
+def _short_text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip() or not value.isprintable():
+        raise InputError(f"{value!r} is not a name.\nWrite one in quotes.")
+    if len(value) > MAX_NAME_CHARS:
+        raise InputError(f"the name has over {MAX_NAME_CHARS} characters.")
+    return value.strip()
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuKeys:
+    """The keys that `[[client]]` and `[[job]]` both have: what a job needs, and its speeds."""
+
+    gpus: Gpus = 1
+    gpu_memory: Annotated[int, _gpu_size] = 0  # A share. This and the next two are as for `submit`.
+    min_gpu_memory: Annotated[int, _gpu_size] = 0
+    gpu_model: Annotated[str, _short_text] = ""
+    speeds: Annotated[tuple[tuple[str, float], ...], _speeds] = ()  # By model, in lower case.
+
+    def kind(self, name: str = SYNTHETIC_NAME) -> JobKind:
+        return JobKind(
+            name=name,
+            gpu_memory_bytes=self.gpu_memory,
+            min_gpu_memory_bytes=self.min_gpu_memory,
+            gpu_model=self.gpu_model,
+            speeds={model.lower(): speed for model, speed in self.speeds},
+        )
+
+    def allows(self, gpu: EmulatedGpu) -> bool:
+        """Return whether the job could run on that GPU, if the GPU were idle."""
+        model = gpu.model or UNNAMED_EMULATED_MODEL
+        has_room = self.gpu_memory <= (gpu.memory_bytes or 0)
+        return has_room and is_allowed(model, gpu.memory_bytes, self.gpu_model, self.min_gpu_memory)
+
+
 @dataclass(frozen=True)
-class Client:
+class Client(GpuKeys):
     """A client that submits jobs at random times, with random durations."""
 
     name: Name
     vlan: VlanId = DEFAULT_VLAN
     interarrival_mean: Interval = 5.0
     duration_mean: Interval = 3.0
-    gpus: Gpus = 1
     max_jobs: Annotated[int, whole(0)] = 10
     start: Annotated[float | None, parse_duration] = None
 
@@ -108,17 +162,22 @@ class Client:
             gpus=self.gpus,
             max_jobs=self.max_jobs,
             start_s=self.start,
+            kind=self.kind(),
         )
 
 
 @dataclass(frozen=True)
-class ScriptedJob:
+class ScriptedJob(GpuKeys):
     """One job that is submitted at a given time."""
 
     client: Name
     duration: Seconds
     at: Seconds = 0.0
-    gpus: Gpus = 1
+    name: Annotated[str, _short_text] = SYNTHETIC_NAME
+
+    def arrival(self) -> Arrival:
+        kind = self.kind(self.name)
+        return Arrival(at_s=self.at, budget_s=self.duration, gpus=self.gpus, kind=kind)
 
 
 @dataclass(frozen=True)
@@ -185,7 +244,7 @@ class Scenario(NodeSettings):
 
         It makes none while stopped, or after the duration.
         """
-        scripted = [Arrival(j.at, j.duration, j.gpus) for j in self.job if j.client == name]
+        scripted = [job.arrival() for job in self.job if job.client == name]
         drawn = [
             poisson_arrivals(client.workload(), self.seed, name)
             for client in self.client

@@ -6,15 +6,28 @@ from pathlib import Path
 from typing import Any
 
 from gpubus.cluster.local.nodes import Node
-from gpubus.cluster.scenarios.scenario import Scenario
+from gpubus.cluster.scenarios.scenario import GpuKeys, Host, Scenario
 from gpubus.home.settings import parse_document
 from gpubus.home.tables import Place, read_table, suggestion
 from gpubus.home.texts import read_text
+from gpubus.messages.hosts import UNNAMED_EMULATED_MODEL
 from gpubus.messages.limits import MAX_GPUS
 from gpubus.model.errors import InputError
 from gpubus.model.units import counted
 
 MAX_LOSS = 0.9
+_EMULATE_GPUS = 'emulate_gpus = "2x24G:V100"'
+# A host's other keys are about real processes, files and GPUs.
+_SIMULATED_HOST_KEYS = (
+    "name",
+    "vlan",
+    "enabled",
+    "slots",
+    "emulate_gpus",
+    "start",
+    "beacon",
+    "cpu_jobs",
+)
 
 
 def read_document(path: Path) -> dict[str, Any]:
@@ -35,6 +48,11 @@ def scenario_of(document: dict[str, Any], path: Path, *, needs_work: bool = True
     nodes = scenario.nodes(path)
     if faults := [*_network_faults(scenario), *_event_faults(scenario, nodes)]:
         raise InputError(f"{path}: {faults[0]}")
+    hosts = [host for host in scenario.host if host.enabled]
+    for title, tables in (("client", scenario.client), ("job", scenario.job)):
+        for number, table in enumerate(tables, 1):
+            if fault := _fault_in_gpu_keys(table, hosts):
+                raise InputError(f"{Place(path, title, number).of()}: {fault}")
     return scenario
 
 
@@ -55,6 +73,37 @@ def _network_faults(scenario: Scenario) -> Iterator[str]:
         yield f"a job asks for {counted(max(asked), 'GPU')}, and the largest host has {most}."
     if 0 in asked and not any(host.cpu_jobs for host in hosts):
         yield "a job asks for no GPU, and every host has cpu_jobs = 0."
+
+
+def _fault_in_gpu_keys(job: GpuKeys, hosts: list[Host]) -> str | None:
+    """Return why no host could ever run the job, or why its speed on some GPU would be unknown."""
+    is_choosy = bool(job.gpu_memory or job.min_gpu_memory or job.gpu_model)
+    if not is_choosy and not job.speeds:
+        return None
+    if not job.gpus:
+        return "gpu_memory, min_gpu_memory, gpu_model and speeds need a GPU, and gpus is 0."
+    if real := [host.name for host in hosts if not host.emulated]:
+        if job.speeds:
+            return (
+                f"speeds are for emulated GPUs, and {real[0]} would use real ones.\n"
+                f"Give it some, as in {_EMULATE_GPUS}."
+            )
+        return None  # What the real GPUs are is not known yet.
+    on_each_host = [list(filter(job.allows, host.emulated_gpus())) for host in hosts]
+    usable = [gpu for gpus in on_each_host if len(gpus) >= job.gpus for gpu in gpus]
+    if not usable:
+        return (
+            f"no host has {counted(job.gpus, 'GPU')} of the size and the model that this asks "
+            f"for.\nA host's GPUs get theirs as in {_EMULATE_GPUS}."
+        )
+    speeds = job.kind().speeds
+    for model in dict.fromkeys(gpu.model or UNNAMED_EMULATED_MODEL for gpu in usable):
+        if speeds and model.lower() not in speeds:
+            return (
+                f"speeds has no {model!r}, and the job could run on that model.\n"
+                "Give a speed for every model, by its whole name."
+            )
+    return None
 
 
 def _event_faults(scenario: Scenario, nodes: list[Node]) -> Iterator[str]:
@@ -89,3 +138,25 @@ def check_ends(scenario: Scenario, path: Path) -> None:
                 raise InputError(
                     f"{path} may never end: {node.name} is stopped for good.\nGive a duration."
                 )
+
+
+def check_no_pausing(scenario: Scenario, path: Path) -> None:
+    """Refuse a setting that could only act on preemptible jobs, which synthetic ones are not."""
+    if scenario.scheduler.pause_long_jobs:
+        raise InputError(
+            f"{Place(path, 'scheduler').of('pause_long_jobs')}: a scenario's own jobs cannot be "
+            "paused.\nTo try pause_long_jobs, give this file as --cluster, with a --trace and "
+            "--preemptible."
+        )
+
+
+def keys_not_simulated(scenario: Scenario) -> list[str]:
+    """Return the keys that the scenario's hosts set, and that only an emulation can act on."""
+    plain = vars(Host(name="plain"))
+    changed = {key for host in scenario.host for key in plain if vars(host)[key] != plain[key]}
+    return sorted(changed.difference(_SIMULATED_HOST_KEYS))
+
+
+def keys_not_emulated(scenario: Scenario) -> list[str]:
+    """Return the keys of `[work]` that the scenario sets, and that only a simulation can act on."""
+    return [key for key, value in vars(scenario.work).items() if value and key != "share"]
