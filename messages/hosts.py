@@ -38,6 +38,12 @@ class Gpu(Record, frozen=True, kw_only=True):
         """Return the model, or the empty string if it is unknown."""
         return self.model or ""
 
+    def model_in_words(self) -> str | None:
+        """Return the model as people are shown it, so that none takes an emulated GPU for real."""
+        if self.emulated and self.model != UNNAMED_EMULATED_MODEL:
+            return f"emulated {self.model}"
+        return self.model
+
     def cuda_name(self) -> str:
         """Return the entry of CUDA_VISIBLE_DEVICES that gives a job this GPU."""
         return self.uuid if self.uuid and (self.mig or self.by_uuid) else str(self.index)

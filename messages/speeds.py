@@ -64,6 +64,7 @@ class SpeedPage(Record, frozen=True, kw_only=True):
     models: tuple[ModelSpeed, ...]  # The fastest first.
     commands: tuple[CommandSpeeds, ...] = ()
     next_after: bytes | None = None  # What to ask for next. None on the last page.
+    unmatched: tuple[str, ...] = ()  # The models in the admin's settings that name no GPU.
 
 
 class ModelsMeasured(Record, frozen=True, kw_only=True):

@@ -20,8 +20,23 @@ def list_speeds(core: ClientCore) -> Operation[SpeedPage]:
         page = yield from call(core, SCHEDULER, ListSpeeds(after=after), SpeedPage)
         commands += page.commands
         if page.next_after is None:
-            return SpeedPage(models=page.models, commands=tuple(commands))
+            return page._replace(commands=tuple(commands))
         after = page.next_after
+
+
+def unmatched_settings(core: ClientCore) -> Operation[tuple[str, ...]]:
+    """Return the models to which the admin has given a speed, but that name no GPU."""
+    yield from operations.require(core, levels.SPEEDS)
+    page = yield from call(core, SCHEDULER, ListSpeeds(), SpeedPage)
+    return page.unmatched
+
+
+def unmatched_warning(typed: str) -> str:
+    """Return a sentence on one of those, and on a second line what to do."""
+    return (
+        f"the head's gpubus.toml sets a speed for {typed!r}, and no GPU has that in its name.\n"
+        "Use whole words of a model that `gpubus hosts` shows, and run `gpubus restart` there."
+    )
 
 
 def report_measured(core: ClientCore, speed_by_model: Mapping[str, float]) -> Operation[None]:

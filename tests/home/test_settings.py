@@ -41,6 +41,12 @@ def test_settings_as_editors_save_them(tmp_path, saved):
         ('[[router]]\nname = "r"\nvlans = [10, 10]', "different VLANs"),
         ('[[scheduler.user]]\nname = "a"\n' * 2, "line 4, .* number 2: 'a' is given twice"),
         ('[[scheduler.user]]\nname = "a"\nmax_gpu = 2', "line 3, .*\nDid you mean 'max_gpus'"),
+        ('[[scheduler.gpu]]\nmodel = "T4"', "number 1: speed is missing"),
+        ("[[scheduler.gpu]]\nmodel = 4090\nspeed = 2", "line 2, .* in quotes"),
+        ('[[scheduler.gpu]]\nmodel = "T4"\nspeed = 0', "line 3, .* from 0.001 to 1000"),
+        ('[[scheduler.gpu]]\nmodel = "T4"\nspeed = nan', "from 0.001 to 1000"),
+        ('[[scheduler.gpu]]\nmodel = "T4"\n[[scheduler.gpu]]\nmodel = "t4"', "given twice"),
+        ('[[host]]\nname = "a"\nemulate_gpus = "2:V100:24G"', "line 3, .*\n.* 2x24G:V100"),
     ],
 )
 def test_a_mistake_in_settings_says_where_and_what(tmp_path, text, words):

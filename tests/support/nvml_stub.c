@@ -19,6 +19,7 @@ enum {
     SUCCESS = 0, UNINITIALIZED = 1, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7,
     GPU_IS_LOST = 15
 };
+enum { CLOCK_MEM = 2 };
 typedef unsigned long long u64;
 typedef size_t device;
 typedef struct { u64 total, free, used; } memory_v1;
@@ -136,6 +137,18 @@ int nvmlDeviceGetDriverModel_v2(device handle, unsigned *current, unsigned *pend
 }
 int nvmlDeviceGetUtilizationRates(device handle, unsigned *rates) {
     return number(handle, "utilization", rates);
+}
+int nvmlDeviceGetNumGpuCores(device handle, unsigned *cores) { return number(handle, "cores", cores); }
+int nvmlDeviceGetMemoryBusWidth(device handle, unsigned *bits) { return number(handle, "bus_bits", bits); }
+int nvmlDeviceGetMaxClockInfo(device handle, unsigned clock, unsigned *mhz) {
+    return number(handle, clock == CLOCK_MEM ? "memory_mhz" : "clock_mhz", mhz);
+}
+int nvmlDeviceGetCudaComputeCapability(device handle, unsigned *major, unsigned *minor) {
+    int status = number(handle, "major", major);
+    return status ? status : number(handle, "minor", minor);
+}
+int nvmlDeviceGetAttributes_v2(device handle, unsigned *attributes) {
+    return number(handle, "multiprocessors", attributes); /* That is the first field. */
 }
 int nvmlDeviceGetMigMode(device handle, unsigned *current, unsigned *pending) {
     return number(handle, "mig", current);

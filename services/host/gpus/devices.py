@@ -289,7 +289,7 @@ def remembered_gpus(folder: Path) -> tuple[Gpu, ...]:
 
 def models_in_words(gpus: Sequence[Gpu]) -> str:
     """Return a phrase such as "2 x NVIDIA L4 (22.5 GiB), 1 x Tesla T4 (15 GiB)"."""
-    kinds = Counter((gpu.model or "unnamed", gpu.memory_bytes) for gpu in gpus)
+    kinds = Counter((gpu.model_in_words() or "unnamed", gpu.memory_bytes) for gpu in gpus)
     return ", ".join(
         f"{number} x {model}" + (f" ({format_size(size_bytes)})" if size_bytes else "")
         for (model, size_bytes), number in kinds.items()

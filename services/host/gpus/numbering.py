@@ -6,12 +6,14 @@ made. A faulty GPU also cannot say what it is. So each scan is read in the light
 
 from collections.abc import Sequence
 from itertools import count
+from math import isclose
 
 from gpubus.messages.hosts import Gpu
 from gpubus.services.host.gpus.nvml import Sample, ScannedGpu
 
 _MISSING = "is no longer listed by the driver; if it was taken out, run `gpubus restart`"
 STEADY_WITHIN_BYTES = 64 * 2**20  # A smaller change in a GPU's figures does not make it another.
+STEADY_SPEED_WITHIN = 0.1  # The same for its speed, as a share. Boost clocks can shift.
 
 
 def recognized(cards: Sequence[ScannedGpu], known: Sequence[Gpu]) -> list[ScannedGpu]:
@@ -34,7 +36,11 @@ def _completed(card: ScannedGpu, before: Gpu) -> Gpu:
     now = card.gpu
     if card.sample.fault:
         return before._replace(index=now.index, by_uuid=False)
-    gpu = now._replace(uuid=now.uuid or before.uuid, model=now.model or before.model)
+    gpu = now._replace(
+        uuid=now.uuid or before.uuid,
+        model=now.model or before.model,
+        rated_speed=_steady_speed(now.rated_speed, before.rated_speed),
+    )
     change_bytes = max(
         abs((now.memory_bytes or 0) - (before.memory_bytes or 0)),
         abs(now.driver_bytes - before.driver_bytes),
@@ -42,6 +48,12 @@ def _completed(card: ScannedGpu, before: Gpu) -> Gpu:
     if now.memory_bytes is None or change_bytes < STEADY_WITHIN_BYTES:
         return gpu._replace(memory_bytes=before.memory_bytes, driver_bytes=before.driver_bytes)
     return gpu
+
+
+def _steady_speed(now: float | None, before: float | None) -> float | None:
+    if now is None or (before is not None and isclose(now, before, rel_tol=STEADY_SPEED_WITHIN)):
+        return before
+    return now
 
 
 def missing(cards: Sequence[ScannedGpu], known: Sequence[Gpu]) -> list[ScannedGpu]:

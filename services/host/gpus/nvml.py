@@ -15,6 +15,7 @@ import pynvml
 
 from gpubus.messages.hosts import Gpu
 from gpubus.messages.records import Finite, Natural, Record, from_plain, to_plain
+from gpubus.services.host.gpus import rating
 from gpubus.services.host.keeper import processes
 
 LOADS_OVER_S = 1.0
@@ -137,6 +138,10 @@ class _Handle:
             self.errors[name] = _code_of(error)
             return None
 
+    def ask_of_design(self, query: Callable[..., Any], *arguments: Any) -> Any:
+        """Return the answer or None, like `ask`. A failure says nothing of the GPU's health."""
+        return _answer_or_none(lambda: query(self.raw, *arguments))
+
 
 class Scanner:
     """Scans the GPUs again and again. It remembers which queries each GPU used to answer."""
@@ -191,17 +196,25 @@ class Scanner:
             return [_unopened(index, error)]
         mig_modes = handle.ask("mig mode", pynvml.nvmlDeviceGetMigMode)
         card = self._read(handle, index, request)
-        if card.sample.fault or not mig_modes or mig_modes[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+        if card.sample.fault:
             return [card]
+        if not mig_modes or mig_modes[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+            speed = rating.rate_whole_gpu(card.gpu, handle.ask_of_design)
+            return [card._replace(gpu=card.gpu._replace(rated_speed=speed))]
         card = card._replace(in_mig_mode=True)
         slices: list[ScannedGpu] = []
         for position in range(handle.ask("slices", pynvml.nvmlDeviceGetMaxMigDeviceCount) or 0):
             raw = handle.ask("slice", pynvml.nvmlDeviceGetMigDeviceHandleByIndex, position)
             if raw is None:
                 continue
-            piece = self._read(_Handle(raw), next_slice + len(slices), request)
+            its_handle = _Handle(raw)
+            piece = self._read(its_handle, next_slice + len(slices), request)
             if piece.gpu.uuid:  # CUDA can be given a slice only by its UUID.
-                slices.append(card._replace(gpu=piece.gpu._replace(mig=True), sample=piece.sample))
+                speed = rating.rate_slice(
+                    piece.gpu, its_handle.ask_of_design, card.gpu, handle.ask_of_design
+                )
+                gpu = piece.gpu._replace(mig=True, rated_speed=speed)
+                slices.append(card._replace(gpu=gpu, sample=piece.sample))
         return slices or [card._replace(sample=Sample(fault="is in MIG mode, and has no slice"))]
 
     def _read(self, handle: _Handle, index: int, request: Request) -> ScannedGpu:

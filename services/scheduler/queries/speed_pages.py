@@ -28,6 +28,7 @@ def speed_page(state: ClusterState, query: ListSpeeds) -> SpeedPage:
         models=_models(state),
         commands=tuple(_command(speeds, record) for record in records),
         next_after=records[-1].key if len(records) == PAGE_COMMANDS else None,
+        unmatched=speeds.starting.unmatched(),
     )
 
 

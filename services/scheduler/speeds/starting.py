@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpubus.messages.hosts import Gpu
 from gpubus.messages.speeds import ModelsMeasured, Source
-from gpubus.model.gpu_speeds import speed_by_name
+from gpubus.model.gpu_speeds import names_model, speed_by_name
 from gpubus.services.scheduler.speeds.comparison import Belief
 
 # How far off the logarithm of a starting speed may well be, by its source.
@@ -34,7 +34,7 @@ class StartingSpeeds:
     def __init__(self, set_speeds: Iterable[tuple[str, float]], measured: ModelsMeasured) -> None:
         self.by_model: Mapping[str, StartingSpeed] = {}
         self.measured = measured
-        # The admin names a model by any part of its name. The longest part that matches counts.
+        # The admin names a model by some words of its name. The longest text that matches counts.
         self._set_speeds = sorted(set_speeds, key=lambda each: -len(each[0]))
         self._rated: dict[str, float | None] = {}  # What NVML's figures suggest, by model.
 
@@ -57,6 +57,14 @@ class StartingSpeeds:
         self.measured = ModelsMeasured(speeds=tuple(speeds.items()))
         self._work_out()
 
+    def unmatched(self) -> tuple[str, ...]:
+        """Return the models in the admin's settings that name no GPU."""
+        return tuple(
+            typed
+            for typed, _ in self._set_speeds
+            if not any(names_model(typed, model) for model in self._rated)
+        )
+
     def _work_out(self) -> None:
         """Give each model its speed. One of which nothing is known is taken to be average."""
         found = {model: self._from_the_best_source(model) for model in sorted(self._rated)}
@@ -65,8 +73,7 @@ class StartingSpeeds:
         self.by_model = {model: each or unknown for model, each in found.items()}
 
     def _from_the_best_source(self, model: str) -> StartingSpeed | None:
-        name = model.casefold()
-        set_speed = next((s for part, s in self._set_speeds if part.casefold() in name), None)
+        set_speed = next((s for typed, s in self._set_speeds if names_model(typed, model)), None)
         sources: tuple[tuple[Source, float | None], ...] = (
             ("set", set_speed),
             ("measured", dict(self.measured.speeds).get(model)),

@@ -130,8 +130,8 @@ def _flattened(table: Mapping[str, object], prefix: str) -> Iterator[tuple[str, 
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}.")
         elif isinstance(value, list) and value and isinstance(value[0], dict):
-            for each in value:  # A bus has no name, and is known by its VLAN.
-                name = each.get("name", each.get("vlan"))
+            for each in value:  # A bus is known by its VLAN, and a GPU's table by its model.
+                name = each.get("name", each.get("vlan", each.get("model")))
                 yield from _flattened(each, f"{prefix}{key}.{name}.")
         elif key != "name":  # A name is in the keys of its table already.
             yield prefix + key, str(value).lower() if isinstance(value, bool) else str(value)

@@ -150,6 +150,9 @@ class AsyncClient:
     ) -> list[dict[str, Any]]:
         return await self._session.run(methods.results(self._core, jobs, sweep))
 
+    async def speeds(self) -> dict[str, Any]:
+        return await self._session.run(methods.speeds(self._core))
+
     async def push_data(self, folder: File, name: str, *, share: bool | None = None) -> int:
         session = self._session
         return await session.run(methods.push_data(self._core, session.home, folder, name, share))

@@ -174,6 +174,10 @@ class Client:
         """
         return self._session.run(methods.results(self._core, jobs, sweep))
 
+    def speeds(self) -> dict[str, Any]:
+        """Return what `gpubus speeds --json` prints: how fast each model is, for each command."""
+        return self._session.run(methods.speeds(self._core))
+
     def push_data(self, folder: File, name: str, *, share: bool | None = None) -> int:
         """Send a folder as the newest version of the data set `name`, and return its number.
 

@@ -169,6 +169,13 @@ def results(core: ClientCore, jobs: object, sweep: object) -> Operation[list[dic
     return [experiment_in_json(each) for each in gathered]
 
 
+def speeds(core: ClientCore) -> Operation[dict[str, Any]]:
+    from gpubus.api.speeds import speeds_in_json
+    from gpubus.services.client.speeds import list_speeds
+
+    return speeds_in_json((yield from list_speeds(core)))
+
+
 def experiment_in_json(experiment: "Experiment") -> dict[str, Any]:
     return {
         "id": experiment.job.id,

@@ -87,6 +87,8 @@ class JobResult(SimpleNamespace):
     reason: str | None
     attempts: int
     placement: list[Placement]
+    gpu_models: list[str]
+    why_these_gpus: str | None
     start: str | None
     start_reason: str | None
     submitted_at: float
@@ -176,6 +178,8 @@ def _other_fields(job: Job) -> dict[str, Any]:
             Placement(host=lease.host, vlan=lease.vlan, gpus=list(lease.gpus))
             for lease in job.members()
         ],
+        "gpu_models": [model for model in job.gpu_models if model],
+        "why_these_gpus": job.why_these_gpus,
         "start": job.start and ("warm" if job.start.warm else "cold"),
         "start_reason": job.start and job.start.why_cold,
         "submitted_at": job.submitted_at,

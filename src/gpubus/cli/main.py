@@ -53,6 +53,7 @@ GROUPS = {
     },
     "watch the cluster": {
         "hosts": Command("list the hosts and what their GPUs are doing", "--json"),
+        "speeds": Command("tell how fast each model of GPU is, for each command", "train.py"),
         "top": Command("watch the GPUs and the queue, live"),
         "dashboard": Command("serve the same to a browser, and metrics", "--port 8470"),
         "usage": Command("give GPU-hours and waits by user", "--since 7d"),

@@ -47,7 +47,7 @@ def print_table(
         elif coloured and "STATE" in header:
             column = header.index("STATE")
             parts[column] = _styled(parts[column], STATE_STYLES.get(row[column], "none"))
-        _print("  ".join(parts).rstrip())
+        print_line("  ".join(parts).rstrip())
 
 
 def drop_to_fit(columns: dict[str, list[Any]], spare: Sequence[str]) -> None:
@@ -122,7 +122,7 @@ def print_fields(fields: dict[str, object]) -> None:
     width = max(map(len, fields))
     for label, value in fields.items():
         if value is not None:
-            _print(f"{label:<{width}}  {_cell(value)}")
+            print_line(f"{label:<{width}}  {_cell(value)}")
 
 
 def _fitted(text: str, width: int) -> str:
@@ -143,7 +143,7 @@ def _cell(value: object) -> str:
     return "-" if value is None else printable(str(value))
 
 
-def _print(line: str) -> None:
+def print_line(line: str) -> None:
     """Print a line, and spell out any character that the output's encoding lacks."""
     encoding = sys.stdout.encoding
     print(line.encode(encoding, "backslashreplace").decode(encoding))

@@ -6,6 +6,7 @@ Each class is one table of the file, and each field is one key, with its parser 
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 from pathlib import Path
@@ -104,10 +105,16 @@ def _log_limit(value: object) -> int:
     return limit_bytes
 
 
-def _weight(value: object) -> float:
+def _ratio(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0.001 <= value <= 1000:
         raise InputError(f"{value!r} is not a number from 0.001 to 1000.")
     return float(value)
+
+
+def _model(value: object) -> str:
+    if not isinstance(value, str) or not any(map(str.isalnum, value)):
+        raise InputError(f'{value!r} is not the name of a model in quotes, such as "RTX 4090".')
+    return " ".join(value.split())
 
 
 def _user(value: object) -> str:
@@ -127,11 +134,19 @@ class UserSettings:
     """One `[[scheduler.user]]` table."""
 
     name: Annotated[str, _user]
-    weight: Annotated[float, _weight] = DEFAULT_WEIGHT
+    weight: Annotated[float, _ratio] = DEFAULT_WEIGHT
     max_gpus: Limit = None
     max_queued: Limit = None
     max_priority: Limit = None
     max_cpu_jobs: Limit = None
+
+
+@dataclass(frozen=True)
+class GpuSettings:
+    """One `[[scheduler.gpu]]` table."""
+
+    model: Annotated[str, _model]
+    speed: Annotated[float, _ratio]
 
 
 @dataclass(frozen=True)
@@ -160,6 +175,7 @@ class SchedulerSettings:
     grant_ahead: Seconds = 0.05
     pause_long_jobs: Annotated[bool, boolean] = False
     user: tuple[UserSettings, ...] = ()
+    gpu: tuple[GpuSettings, ...] = ()
 
     def config(self) -> SchedulerConfig:
         """Return these settings in the form that the scheduler's core takes."""
@@ -181,6 +197,7 @@ class SchedulerSettings:
             prefer_own_vlan=self.prefer_own_vlan,
             owned_vlans=self.owned_vlans,
             grant_ahead_s=self.grant_ahead,
+            gpu_speeds=tuple((gpu.model, gpu.speed) for gpu in self.gpu),
             pause_long_jobs=self.pause_long_jobs,
         )
 
@@ -286,22 +303,30 @@ class Settings(NodeSettings):
 
 
 def parse_document(text: str, path: Path) -> dict[str, Any]:
-    """Return a settings file's tables. Only its syntax, format and user names are checked."""
+    """Return a settings file's tables. Only its syntax, format and repeats are checked."""
     document = parse_versioned(text, path, SETTINGS_FORMAT)
-    _check_users_are_distinct(document, path)
+    _check_distinct(document, path, "user", "name")
+    _check_distinct(document, path, "gpu", "model", same_as=str.casefold)
     return document
 
 
-def _check_users_are_distinct(document: dict[str, Any], path: Path) -> None:
+def _check_distinct(
+    document: dict[str, Any], path: Path, table: str, key: str, same_as: Callable[[str], str] = str
+) -> None:
+    """Refuse two `[[scheduler.TABLE]]` tables with the same value of `key`."""
     scheduler = document.get("scheduler")
-    users = scheduler.get("user") if isinstance(scheduler, dict) else None
-    if not isinstance(users, list):  # `read_table` says what is wrong with any other shape.
+    tables = scheduler.get(table) if isinstance(scheduler, dict) else None
+    if not isinstance(tables, list):  # `read_table` says what is wrong with any other shape.
         return
-    names = [user.get("name") for user in users if isinstance(user, dict)]
-    for index, name in enumerate(names):
-        if name and name in names[:index]:
-            place = Place(path, "scheduler.user", number=index + 1).of("name")
+    seen = set()
+    for number, each in enumerate(tables, 1):
+        name = each.get(key) if isinstance(each, dict) else None
+        if not name or not isinstance(name, str):
+            continue
+        if same_as(name) in seen:
+            place = Place(path, f"scheduler.{table}", number=number).of(key)
             raise InputError(f"{place}: {name!r} is given twice.\nPut their settings in one table.")
+        seen.add(same_as(name))
 
 
 def parse_settings(text: str, path: Path) -> Settings:

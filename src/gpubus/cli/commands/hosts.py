@@ -112,7 +112,7 @@ def _gpu_row(host: HostView, view: GpuView) -> tuple[object, ...]:
         host.vlan,
         host.condition(),
         view.gpu.index,
-        view.gpu.model,
+        view.gpu.model_in_words(),
         gpu_memory(view),
         percent(view.use.utilization),
         gpu_use(host, view),

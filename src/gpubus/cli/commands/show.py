@@ -30,13 +30,18 @@ def define_show(parser: argparse.ArgumentParser) -> Action:
 def _show(arguments: argparse.Namespace) -> int:
     with connect() as session:
         record = session.run(operations.show(session.core, arguments.id, foresee=True))
-        has_peak = record.usage and record.usage.peak_gpu_memory_bytes and not arguments.json
-        hosts = session.run(operations.list_hosts(session.core)) if has_peak else ()
+        needs_hosts = _is_told_with_hosts(record) and not arguments.json
+        hosts = session.run(operations.list_hosts(session.core)) if needs_hosts else ()
     if arguments.json:
         print_json(vars(result_of(record)))
     else:
         print_fields(fields_in_words(record, hosts))
     return 0
+
+
+def _is_told_with_hosts(job: Job) -> bool:
+    has_peak = job.usage and job.usage.peak_gpu_memory_bytes
+    return bool(has_peak or (job.gpu_models and not job.why_these_gpus))
 
 
 def fields_in_words(record: Job, hosts: tuple[HostView, ...]) -> dict[str, object]:
@@ -80,6 +85,8 @@ def fields_in_words(record: Job, hosts: tuple[HostView, ...]) -> dict[str, objec
         "last setback": record.setback,
         "resumed from": _resumed_from(record),
         "placed on": "; ".join(places) or None,
+        "GPU model": _models(job),
+        "why there": _why_there(record, hosts),
         "ranks lost": _losses(record),
         "account": f"{job.account}, confined" if job.confined else job.account,
         "start": f"{job.start}, as {job.start_reason}" if job.start_reason else job.start,
@@ -100,6 +107,22 @@ def fields_in_words(record: Job, hosts: tuple[HostView, ...]) -> dict[str, objec
 def _place(place: Placement) -> str:
     host = f"{place['host']} (VLAN {place['vlan']})"
     return f"{host}, GPU {indexes(place['gpus'])}" if place["gpus"] else host
+
+
+def _models(job: JobResult) -> str | None:
+    if len(job.gpu_models) > 1:
+        return f"{', '.join(job.gpu_models)}; {job.gpu_models[0]} is the slowest for it"
+    return job.gpu_models[0] if job.gpu_models else None
+
+
+def _why_there(job: Job, hosts: tuple[HostView, ...]) -> str | None:
+    """Return the scheduler's reason. It gives none where it had only one model to choose from."""
+    if job.why_these_gpus or not job.gpu_models:
+        return job.why_these_gpus
+    models = {view.gpu.model_name() for host in hosts for view in host.gpus}
+    if len(models) == 1 and models == set(job.gpu_models):
+        return "every GPU is of this model, so its size and the placement rule decided"
+    return None
 
 
 def _losses(job: Job) -> str | None:

@@ -1,4 +1,4 @@
-"""Checks what the scheduler says of its hosts, its standby and a recovery from a rollback."""
+"""Checks what the scheduler says of its hosts and their speeds, its standby, and a recovery."""
 
 from collections.abc import Iterator
 
@@ -11,6 +11,7 @@ from gpubus.model.errors import GpubusError
 from gpubus.model.recovery_text import needs_attention, recovery_lines
 from gpubus.model.text import some_of
 from gpubus.model.units import counted, format_duration, format_size
+from gpubus.services.client.speeds import unmatched_settings, unmatched_warning
 from gpubus.services.client.standby import ask_standby, copy_age_s, why_stale
 
 
@@ -46,6 +47,16 @@ def check_standby(session: Session) -> Iterator[Finding]:
     elif status.standby and (age_s := copy_age_s(status)) is not None:
         detail = f"{status.standby.host} has a copy that is {format_duration(age_s)} old."
         yield Finding("standby", "ok", detail)
+
+
+def check_set_speeds(session: Session) -> Iterator[Finding]:
+    try:
+        unmatched = session.run(unmatched_settings(session.core))
+    except GpubusError:  # A head of release 0.3 knows no speeds.
+        return
+    for typed in unmatched:
+        detail, _, fix = unmatched_warning(typed).partition("\n")
+        yield Finding("speed", "warn", detail, fix)
 
 
 def _check_for_silence(listing: HostList) -> Finding:

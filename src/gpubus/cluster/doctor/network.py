@@ -9,7 +9,7 @@ import gpubus
 from gpubus.api.connection.blocking import Session
 from gpubus.bus.calls import call
 from gpubus.cluster.doctor.findings import Finding, Verdict, failure
-from gpubus.cluster.doctor.hosts import check_hosts, check_recovery, check_standby
+from gpubus.cluster.doctor.hosts import check_hosts, check_recovery, check_set_speeds, check_standby
 from gpubus.cluster.doctor.logout import logout_warning
 from gpubus.cluster.local import control
 from gpubus.cluster.local.nodes import expected_services
@@ -134,6 +134,7 @@ def _check_cluster(session: Session, *, on_the_head: bool) -> Iterator[Finding]:
     if listing.now_at:
         yield _check_clock(asked_s + took_s / 2 - listing.now_at, took_s)
     yield from check_hosts(listing, on_the_head=on_the_head)
+    yield from check_set_speeds(session)
     yield from check_recovery(listing)
     if on_the_head:
         yield from check_standby(session)

@@ -103,7 +103,7 @@ def _gpu_tile(board: Board, host: HostView, view: GpuView) -> str:
     return (
         f'<div class="card {_colour_class(host, view)}"{link}>'
         f"<p><b>{text(host.name)}:{view.gpu.index}</b> "
-        f"<span class=faint>{text(view.gpu.model or '')}</span></p>"
+        f"<span class=faint>{text(view.gpu.model_in_words() or '')}</span></p>"
         f"{_meter(rows.memory_share(view), rows.gpu_memory(view))}"
         f"{_meter(utilization, busy)}"
         f"<p>{text(board.describe_gpu(host, view))}</p></div>"

@@ -206,7 +206,7 @@ def _gpu_row(board: Board, host: HostView, view: GpuView, *, has_bars: bool) -> 
         style = "" if view.jobs else "green"
     return (
         f"{host.name}:{view.gpu.index}",
-        view.gpu.model,
+        view.gpu.model_in_words(),
         _bar(used_share, memory) if has_bars and used_share is not None else memory,
         _bar(use.utilization, load) if has_bars and use.utilization is not None else load,
         Text(printable(board.describe_gpu(host, view)), style),

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gpubus.cluster.doctor.deep import verdicts
 from gpubus.cluster.doctor.deep.jobs import POLL_S, Probe, ProbeJobs
+from gpubus.cluster.doctor.deep.speeds import measure_models
 from gpubus.cluster.doctor.deep.verdicts import GpuTrial
 from gpubus.cluster.doctor.findings import Finding, failure
 from gpubus.messages.hosts import GpuView, HostView
@@ -59,6 +60,7 @@ class Examination:
             fix = "Run it again when `gpubus hosts` shows a free GPU."
             yield Finding("granted GPU", "fail", "no GPU at all could be checked.", fix)
             return
+        yield from measure_models(self._trials.values(), self._jobs)
         has_users = self._jobs.has_invited_users()
         if has_users:
             yield from self._run_confined_jobs(hosts)

@@ -24,7 +24,7 @@ from gpubus.messages.hosts import HostView
 from gpubus.messages.jobs import FINAL_STATES, Job, Selection
 from gpubus.model.errors import GpubusError
 from gpubus.model.ranges import merged
-from gpubus.services.client import operations
+from gpubus.services.client import operations, speeds
 from gpubus.services.client.core import Watch
 
 POLL_S = 0.2
@@ -78,6 +78,12 @@ class ProbeJobs(Observer):
         roster = self._session.run(operations.list_members(self._session.core)).roster
         invited = (invitation.member for invitation in roster.invitations)
         return any(member.role == "user" for member in (*roster.members, *invited))
+
+    def is_the_admins(self) -> bool:
+        return self._session.role == "admin"
+
+    def report_speeds(self, speed_by_model: dict[str, float]) -> None:
+        self._session.run(speeds.report_measured(self._session.core, speed_by_model))
 
     def submit(
         self,

@@ -24,6 +24,8 @@ from typing import Any
 MARK = "gpubus-probe: "
 HELD_BYTES = 256 * 2**20
 TIMED_S = 0.3
+GPU_MATRIX_SIZE = 4096
+STEPS_IN_A_BATCH = 8
 MEET_WITHIN = datetime.timedelta(seconds=90)
 # If the doctor is killed, nobody cancels the probe, and it gives its GPU back after this long.
 HOLD_S = 600
@@ -57,7 +59,7 @@ def multiply(device: str) -> dict[str, Any]:
     """Multiply two matrices of small whole numbers, whose product is exact in float32."""
     import torch
 
-    size = 4096 if device == "cuda" else 512
+    size = GPU_MATRIX_SIZE if device == "cuda" else 512
     left, right = (torch.randint(-4, 5, (size, size)).float() for _ in range(2))
     on_device = (left.to(device), right.to(device))
     product = torch.mm(*on_device)
@@ -75,6 +77,42 @@ def multiply(device: str) -> dict[str, Any]:
         "size": size,
         "is_right": torch.equal(product.cpu().double() @ vector, expected),
         "flops": 2 * size**3 * count / took_s,
+    }
+
+
+def times_a_second(step: Callable[[], object]) -> float:
+    """Return how often the GPU can do a step. Steps are queued in batches, to keep it busy."""
+    import torch
+
+    step()
+    torch.cuda.synchronize()
+    count = 0
+    began_s = time.perf_counter()
+    while (took_s := time.perf_counter() - began_s) < TIMED_S:
+        for _ in range(STEPS_IN_A_BATCH):
+            step()
+        torch.cuda.synchronize()
+        count += STEPS_IN_A_BATCH
+    return count / took_s
+
+
+def measure_rates() -> dict[str, float]:
+    """Return the fields of `Rates` in model/gpu_speeds.py, as this GPU reaches them."""
+    import torch
+
+    def flops(dtype: torch.dtype) -> float:
+        matrix = torch.randn(GPU_MATRIX_SIZE, GPU_MATRIX_SIZE, device="cuda").to(dtype)
+        return 2 * GPU_MATRIX_SIZE**3 * times_a_second(lambda: torch.mm(matrix, matrix))
+
+    torch.backends.cuda.matmul.allow_tf32 = False  # Some releases and images turn it on.
+    float32_flops = flops(torch.float32)
+    source = torch.ones(HELD_BYTES // 4, device="cuda")  # It is larger than any GPU's cache.
+    target = torch.empty_like(source)
+    return {
+        "float32_flops": float32_flops,
+        # Where float16 is the slower, a training does not use it.
+        "float16_flops": max(flops(torch.float16), float32_flops),
+        "memory_bytes": 2 * HELD_BYTES * times_a_second(lambda: target.copy_(source)),
     }
 
 
@@ -118,6 +156,8 @@ def try_the_gpu(earlier_processes: list[str]) -> None:
     held: dict[str, Any] = {}
     if report["has_torch"]:  # First, so that it is torch that starts CUDA, as in a real job.
         attempt(report, "product", lambda: multiply(device))
+        if device == "cuda":
+            attempt(report, "rates", measure_rates)
         attempt(held, "memory", lambda: hold_memory(device))
     if device == "cuda":
         attempt(report, "uuids", gpus_that_cuda_shows)

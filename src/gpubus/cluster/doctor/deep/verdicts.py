@@ -216,7 +216,7 @@ def worked_unconfined(trial: GpuTrial) -> bool:
     """Return whether the GPU's cold job found nothing wrong, and was not confined."""
     if trial.cold is None or not trial.cold.reports or _was_confined(trial.cold):
         return False
-    return _fault_in(trial, trial.cold.reports[0]) is None
+    return fault_in(trial, trial.cold.reports[0]) is None
 
 
 def judge_confined_job(probe: Probe, trial: GpuTrial | None) -> Finding:
@@ -236,7 +236,7 @@ def judge_confined_job(probe: Probe, trial: GpuTrial | None) -> Finding:
         fix = f"`gpubus doctor` on {host} says why, and what other users' jobs can reach."
         return finding("skip", "it did not confine the job.", fix)
     (report,) = probe.reports
-    if fault := _fault_in(trial, report):
+    if fault := fault_in(trial, report):
         detail, _ = fault
         return finding("fail", detail, fix)
     if (
@@ -249,7 +249,8 @@ def judge_confined_job(probe: Probe, trial: GpuTrial | None) -> Finding:
     return finding("ok", f"a confined job {works}.")
 
 
-def _fault_in(trial: GpuTrial, report: Report) -> tuple[str, str] | None:
+def fault_in(trial: GpuTrial, report: Report) -> tuple[str, str] | None:
+    """Return a detail and a fix if the job had the wrong GPU, or its product failed."""
     fault = _fault_in_the_grant(trial, report)
     return fault or (_fault_in_the_product(trial, report) if report["has_torch"] else None)
 
