@@ -10,7 +10,7 @@ from gpubus.cli.main import Action
 from gpubus.cli.tables import print_json, print_line, print_table
 from gpubus.cli.terminal import say
 from gpubus.messages.speeds import Basis, CommandSpeeds, ModelSpeed, Source, SpeedOn, SpeedPage
-from gpubus.model.text import printable, some_of
+from gpubus.model.text import printable
 from gpubus.model.units import counted, format_duration
 from gpubus.services.client.speeds import list_speeds, unmatched_warning
 
@@ -73,19 +73,19 @@ def _matches(command: CommandSpeeds, text: str | None, user: str | None) -> bool
 
 
 def _print_models(models: Sequence[ModelSpeed]) -> None:
-    print_line("In general, where a V100 starts at 1:")
+    print_line("In general, on a scale where a V100 has 1 at first:")
     rows = [
         (
             model.model or UNNAMED,
             model.gpus,
+            _figure(model.starting_speed),
             _figure(model.speed),
             _how_sure(model.speed, model.uncertainty),
             _evidence(model),
-            some_of(model.hosts, most=3) or None,
         )
         for model in models
     ]
-    print_table(("MODEL", "GPUS", "SPEED", "HOW SURE", "GOING BY", "HOSTS"), rows)
+    print_table(("MODEL", "GPUS", "AT FIRST", "SPEED", "HOW SURE", "GOING BY"), rows)
 
 
 def _evidence(model: ModelSpeed) -> str:
@@ -112,7 +112,7 @@ def _print_commands(page: SpeedPage, arguments: argparse.Namespace, own_user: st
         print()
         print_line(printable(_heading(command)))
         header = ("MODEL", "SPEED", "HOW SURE", "GOING BY", "RUNS", "MEASURED")
-        print_table(header, [_row(speed) for speed in command.speeds])
+        print_table(header, [_row(command, speed) for speed in command.speeds])
     if left_out := len(commands) - len(shown):
         say(f"{counted(left_out, 'more command')}: add --all, or a word of the one that you want.")
 
@@ -128,7 +128,8 @@ def _heading(command: CommandSpeeds) -> str:
     return f"{command.command} ({', '.join(remarks)}), where its fastest model is 1:"
 
 
-def _row(speed: SpeedOn) -> tuple[object, ...]:
+def _row(command: CommandSpeeds, speed: SpeedOn) -> tuple[object, ...]:
+    is_of_its_own_runs = command.is_family and speed.basis == "similar"
     measured = []
     if speed.steps_per_s:
         measured.append(f"{_figure(speed.steps_per_s)} steps/s")
@@ -138,7 +139,7 @@ def _row(speed: SpeedOn) -> tuple[object, ...]:
         speed.model or UNNAMED,
         _figure(speed.speed),
         _how_sure(speed.speed, speed.uncertainty),
-        _BASIS_IN_WORDS[speed.basis],
+        "their runs" if is_of_its_own_runs else _BASIS_IN_WORDS[speed.basis],
         speed.runs,
         ", ".join(measured) or None,
     )
