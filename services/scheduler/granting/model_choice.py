@@ -6,32 +6,27 @@ The job takes the model on which it is expected to finish soonest. There are fou
 2. Models whose speeds are within `TIE` of each other count as equal. Other things then
    decide: where its folder is, its VLAN, the smallest GPU, and the placement rule.
 3. GPUs that other jobs cannot do without are left to them (`queue/large_gpus.py`).
-4. A command that is run again and again is sent once or twice to a model that it has hardly run on.
-   Without such **trials**, a wrong starting speed would never be found out.
+4. A command that is run again and again is sent once or twice to a model that it has hardly run on
+   (`speeds/model_trials.py`).
 
 A job of several GPUs goes at the pace of its slowest. It gets GPUs of one model, unless a mixed set
 would be `MIXING_GAIN` times as fast, or no model has enough.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpubus.messages.jobs import Job
-from gpubus.model.command_keys import command_keys
 from gpubus.services.scheduler.capacity.placement import Place
 from gpubus.services.scheduler.capacity.placement_rules import Offer
 from gpubus.services.scheduler.capacity.pool import ON_OTHERS_VLAN
 from gpubus.services.scheduler.speeds.knowledge import Estimate
+from gpubus.services.scheduler.speeds.model_trials import ModelTrials
 from gpubus.services.scheduler.state.cluster import ClusterState
 
 TIE = 1.05
 MIXING_GAIN = 1.3
 UNKNOWN_RUN_S = 3600.0  # What a job is taken to need when nothing like it has run.
-RUNS_BEFORE_A_TRIAL = 2
-TRIALS_ON_A_MODEL = 2
-CHEAP_TRIAL_S = 60.0  # A first trial that should cost no more is made even on an unlikely model.
-MOST_TRIALS_KEPT = 5000
 
 _BASIS_IN_WORDS = {
     "progress": "this command's steps a second",
@@ -62,20 +57,15 @@ class _Option(NamedTuple):
     is_mixed: bool = False
 
 
-class _Trials(NamedTuple):
-    made: int
-    last_job_id: int
-
-
 FitAmong = Callable[[frozenset[str]], Fit | None]
 
 
 class ModelChooser:
-    """Makes the choice, and remembers which trials it has made since the scheduler started."""
+    """Makes the choice for one granting cycle after another."""
 
     def __init__(self, state: ClusterState) -> None:
         self._state = state
-        self._trials: OrderedDict[tuple[bytes, str], _Trials] = OrderedDict()  # By family, model.
+        self._trials = ModelTrials(state.speeds, state.jobs)
 
     def choose(self, job: Job, fit_among: FitAmong, now_s: float) -> Choice:
         """Return the best place for the job. `fit_among` tries it on the GPUs of some models."""
@@ -95,7 +85,8 @@ class ModelChooser:
         if kept := self._leave_large_gpus(job, best, options, now_s):
             return kept
         for option in options:
-            if option is not best and self._begins_a_trial(job, estimate, best, option, now_s):
+            if option is not best and self._is_due_a_trial(job, best, option, now_s):
+                self._trials.on_begun(job, option.model)
                 reason = f"to learn how fast this command is on {option.model}"
                 return Choice(option.fit.places, reason)
         return Choice(best.fit.places, _why_the_best(best, options, estimate))
@@ -138,41 +129,16 @@ class ModelChooser:
                 return Choice(option.fit.places, reason)
         return None
 
+    def _is_due_a_trial(self, job: Job, best: _Option, option: _Option, now_s: float) -> bool:
+        if option.is_mixed or not self._trials.is_due(job, option.model, instead_of=best.model):
+            return False
+        run_s = self._run_s(job, option, now_s)
+        return not self._state.large_gpus.demand_for(
+            option.fit.places, best.fit.places, run_s=run_s, slowdown=1.0, now_s=now_s
+        )
+
     def _run_s(self, job: Job, option: _Option, now_s: float) -> float:
         return self._state.predictor.predict_s(job, now_s) / option.speed
-
-    def _begins_a_trial(
-        self, job: Job, estimate: Estimate, best: _Option, option: _Option, now_s: float
-    ) -> bool:
-        """Decide whether to try the job on this option and not on the best, and remember if so."""
-        if option.is_mixed or job.attempts or job.spec.max_nodes:
-            return False
-        state = self._state
-        family_key = command_keys(job.user, job.spec).family
-        family = state.speeds.runs.get(family_key)
-        runs = family.record.runs if family else ()
-        runs_there = sum(run.model == option.model for run in runs)
-        if len(runs) - runs_there < RUNS_BEFORE_A_TRIAL or runs_there >= TRIALS_ON_A_MODEL:
-            return False
-        before = self._trials.get((family_key, option.model))
-        if before and (before.made >= TRIALS_ON_A_MODEL or before.last_job_id in state.jobs):
-            return False
-
-        run_s = self._run_s(job, option, now_s)
-        if job.spec.time_s and run_s * estimate.uncertainties[option.model] > job.spec.time_s:
-            return False  # The trial might cost the job its time limit.
-        may_be_best = option.speed * estimate.uncertainties[option.model] >= best.speed
-        is_cheap = not runs_there and 0 < run_s <= self._run_s(job, best, now_s) + CHEAP_TRIAL_S
-        if not (may_be_best or is_cheap):
-            return False
-        if state.large_gpus.demand_for(
-            option.fit.places, best.fit.places, run_s=run_s, slowdown=1.0, now_s=now_s
-        ):
-            return False
-        self._trials[family_key, option.model] = _Trials(before.made + 1 if before else 1, job.id)
-        if len(self._trials) > MOST_TRIALS_KEPT:
-            self._trials.popitem(last=False)
-        return True
 
 
 def _best_of(options: list[_Option], job: Job) -> _Option:
