@@ -90,6 +90,15 @@ def test_a_snapshot_job_runs_as_its_owner_who_fetches_what_it_wrote(server):
         assert user.sh("cat output; rm output") == f"{user.name}\n"
 
 
+def test_a_jobs_progress_is_read_in_its_log_under_its_owners_account(server):
+    steps = 'for n in $(seq 9999); do echo "step $n/9999"; sleep 0.1; done'
+    job_id = server.alice.submit("--shell", "--", steps)
+
+    until(lambda: server.alice.show(job_id)["left_s"])
+
+    assert server.alice.show(job_id)["progress"]["total"] == 9999
+
+
 SAVE_OR_GO_ON = """
 if [ -e ckpt/who ]; then cat ckpt/who mine/x >result; exit; fi
 mkdir ckpt; id -un >ckpt/who; echo '{"loss": 0.5}' >>$GPUBUS_METRICS; exit 1

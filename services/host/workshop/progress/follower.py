@@ -30,6 +30,8 @@ LOOK_EVERY_S = 1.0
 EAGERLY_EVERY_S = 0.2
 EAGER_FOR_S = 5.0  # Looks are eager for this long after a job's start, and after its first step.
 JOBS_REST_FACTOR = 100  # A job's next look waits so many times the CPU time of its last.
+FIRST_READS = 20  # These wait less, so that a short job has a pace even if it floods its log.
+FIRST_REST_FACTOR = 10
 LONGEST_JOBS_REST_S = 5.0
 REST_FACTOR = 10  # After a slow round of all jobs, the follower rests so many times as long.
 
@@ -47,6 +49,7 @@ class FollowedJob:
         self._log_sizes = dict.fromkeys(STREAMS, 0)
         self._is_log_needed = True
         self._is_adopted = False
+        self._reads = 0
         self._estimates: Estimates | None = None
         self._lock = threading.Lock()  # A job may end while its files are being read.
 
@@ -73,9 +76,11 @@ class FollowedJob:
     def read(self) -> None:
         began_s = time.thread_time()
         self._read(has_ended=False)
-        is_settled = self._estimates and self._estimates.pace.span_s() >= EAGER_FOR_S
-        rest_s = min(JOBS_REST_FACTOR * (time.thread_time() - began_s), LONGEST_JOBS_REST_S)
-        self.look_at_s = uptime_s() + max(LOOK_EVERY_S if is_settled else EAGERLY_EVERY_S, rest_s)
+        self._reads += 1
+        factor = FIRST_REST_FACTOR if self._reads <= FIRST_READS else JOBS_REST_FACTOR
+        rest_s = min(factor * (time.thread_time() - began_s), LONGEST_JOBS_REST_S)
+        every_s = LOOK_EVERY_S if self._has_a_settled_pace() else EAGERLY_EVERY_S
+        self.look_at_s = uptime_s() + max(every_s, rest_s)
 
     def metrics(self) -> Metrics | None:
         """Return what to report of the job while it runs."""
@@ -111,6 +116,11 @@ class FollowedJob:
 
     def _is_young(self) -> bool:
         return self._started_s is not None and uptime_s() - self._started_s < EAGER_FOR_S
+
+    def _has_a_settled_pace(self) -> bool:
+        if self._estimates is None or self._estimates.metrics.steps_per_s is None:
+            return False
+        return self._estimates.pace.span_s() >= EAGER_FOR_S
 
     def _has_grown(self, stream: str) -> bool:
         before = self._log_sizes[stream]

@@ -67,7 +67,10 @@ class Pace(Record, frozen=True, kw_only=True):
         steady = _steady_part(_after_fast_forward(self.samples))
         if len(steady) <= LEAST_INTERVALS or steady[-1].age_s - steady[0].age_s < SHORTEST_SPAN_S:
             return None
-        return _finite(_rate(steady[0], steady[-1]))
+        steps_per_s = _rate(steady[0], steady[-1])
+        if steps_per_s > FAST_FORWARD_FACTOR * max(_rates(self.samples[-3:])):
+            return None  # A fast-forward may just have ended. The next interval will tell.
+        return _finite(steps_per_s)
 
     def first_step_s(self) -> float | None:
         """Return how long start-up, fast-forward and warm-up have kept the job from its pace."""

@@ -48,6 +48,10 @@ def test_there_is_no_pace_until_two_intervals_agree():
     assert pace_of((2, 1, 0.25)).steps_per_s() == 4
 
 
+def test_the_pace_of_a_fast_forward_is_withdrawn_when_the_job_slows_down():
+    assert pace_of((30, 200, 1), (2, 5, 1)).steps_per_s() is None
+
+
 def test_a_long_job_keeps_few_samples_and_its_pauses_count():
     pace = pace_of((1, 5000, 1), *[(9, 10, 1), (1, 10, 11)] * 100)
     assert len(pace.samples) == paces.MOST_SAMPLES
