@@ -68,6 +68,11 @@ class SchedulerBench:
         self.journal.close()
         self._start()
 
+    def reconfigure(self, **changes):
+        """Restart with other fields of the config, such as those that no setting reaches."""
+        self._config = self._config._replace(**changes)
+        self.restart()
+
     def step(self, *events, after_s=0.0):
         self.now_s += after_s
         effects = self.core.step(events, self.now_s)

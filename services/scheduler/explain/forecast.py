@@ -209,8 +209,6 @@ class _Future:
         """
         if job.meeting:
             job = self._twin.skip_gathering(job)
-        if job.state == "running" and job.spec.preemptible:  # Only then can it be paused.
-            job = self._twin.on_started(job, Start(), self._now_s)
         self._plan_its_end(job)
         if job.elastic and job.elastic.out:  # It has given ranks back, and did not start now.
             return True
@@ -232,6 +230,8 @@ class _Future:
         if job.elastic and not job.must_stop():
             for lease in filter(job.must_end, job.open_ranks()):
                 end_lease(twin, twin.jobs[job.id], lease, _STOPPED, now_s, now_s)
+        if job.spec.preemptible:  # A job is paused only once it has started.
+            job = twin.on_started(twin.jobs[job.id], Start(), job.granted_at or now_s)
         age_s = max(now_s - (job.started_at or job.granted_at or 0), 0)
         left_s = 0 if job.must_stop() else twin.predictor.expect_s(job, age_s, now_s) - age_s
         heapq.heappush(self._ends, _PlannedEnd(now_s + max(left_s, 0), job.id, job.attempts))

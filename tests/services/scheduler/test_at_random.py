@@ -11,7 +11,7 @@ from gpubus.messages.hosts import Gpu, GpuUse, HeldLease
 from gpubus.messages.jobs import Selection
 from gpubus.messages.outcomes import Outcome, Start
 from gpubus.messages.specs import JobSpec
-from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS
+from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS, PauseLimits
 from gpubus.services.scheduler.core import SchedulerCore
 from support.bench import SUCCESS, SchedulerBench, bodies, from_host, from_user, inventory
 
@@ -27,6 +27,7 @@ OPTIONS = {
     "failover": (True,),
     "vlan": (10, 20),
 }
+QUICK_PAUSES = PauseLimits(most_pauses=3, runs_per_restart=0.01, longest_pause_s=40.0)
 GPU_OPTIONS = {"gpu_memory_bytes": (6 * GIB, 30 * GIB), "gpu_model": ("t4", "a100")}
 
 
@@ -41,6 +42,8 @@ class Lab(SchedulerBench):
             gang_vlans=rng.choice([(), ((10, 20),)]),
             user=tuple(UserSettings(name, 2.0, most) for name, most in LIMITS.items()),
         )
+        if seed % 2 == 0:  # Only `auto` pauses jobs.
+            self.reconfigure(pause_long_jobs=True, pause_limits=QUICK_PAUSES)
         self.beacons = {f"h{n}": self.new_beacon() for n in range(rng.randint(1, 4))}
         self.silent, self.held, self.ended, self.stopping = set(), {}, set(), set()
 
@@ -63,6 +66,7 @@ class Lab(SchedulerBench):
                     user=g.user,
                     gpus=g.lease.gpus,
                     port=1,
+                    start=Start() if g.spec.preemptible and not g.spec.gang else None,
                     gpu_memory_bytes=g.lease.gpu_memory_bytes,
                     cpus=g.lease.cpus,
                     memory_bytes=g.lease.memory_bytes,
@@ -159,6 +163,7 @@ class Lab(SchedulerBench):
         for job in running:
             spec, was = job.spec, before.get(job.id)
             assert job.attempts == 1 or spec.preemptible or spec.retries or spec.failover
+            assert job.pauses <= QUICK_PAUSES.most_pauses
             assert not job.held and not any(a <= n <= b for a, b in spec.after_any for n in jobs)
             for awaited in (n for low, high in spec.after for n in range(low, high + 1)):
                 assert self.core.state.job(awaited).state == "succeeded"
