@@ -192,7 +192,7 @@ class Lab(SchedulerBench):
         if started and not self.core.state.queue.aside and not self.silent:
             job = waiting[started[0].job_id]  # Only time or lost counts may change the order.
             assert not self.core.state.queue.order.is_strict or job.spec.max_parallel, job
-            assert job.blocked or job.reason.startswith("behind"), job
+            assert job.blocked or job.reason.startswith(("behind", "waiting for another")), job
 
     def let_victims_go(self):
         for _ in range(100):

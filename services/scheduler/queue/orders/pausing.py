@@ -70,9 +70,16 @@ class AutoWithPauses(Auto):
 
     def on_joined(self, lane: Lane, job: Job) -> None:
         super().on_joined(lane, job)
-        if (until_s := job.paused_until()) is not None:
+        if job.pause and job.paused_until() is not None:
             group = (job.user, lane.key.shape.total_gpus())
-            heapq.heappush(self._ends, _PauseEnd(until_s, job.id, group))
+            heapq.heappush(self._ends, _PauseEnd(job.pause.ends_at, job.id, group))
+            self._inputs.predictor.on_paused(job, job.pause.at)
+
+    def on_left(self, lane: Lane, job: Job) -> None:
+        super().on_left(lane, job)
+        if job.paused_until() is not None:
+            self._inputs.predictor.on_stop(job)
+            self.on_prediction_changed(job)
 
     def on_start(self, job: Job, now_s: float) -> None:
         super().on_start(job, now_s)

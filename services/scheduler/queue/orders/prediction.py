@@ -68,6 +68,7 @@ class _Running(NamedTuple):
     speeds: float = 0.0
     starts_s: float = 0.0
     reported_work_s: float = 0.0  # Of the others.
+    paused: int = 0  # So many of the jobs are paused, and are not in fact running.
 
     def plus(self, other: "_Running", times: int) -> "_Running":
         return _Running(
@@ -75,6 +76,7 @@ class _Running(NamedTuple):
             self.speeds + times * other.speeds,
             self.starts_s + times * other.starts_s,
             self.reported_work_s + times * other.reported_work_s,
+            self.paused + times * other.paused,
         )
 
     def expected_work_s(self, now_s: float) -> float:
@@ -105,6 +107,11 @@ class RunTimePredictor:
         done_s = _earlier_work_s(job, self._speeds.of(job)) if job.preemptions else 0.0
         starts_s = speed * (job.granted_at or 0) - done_s
         self._count(job, _Running(jobs=1, speeds=speed, starts_s=starts_s))
+
+    def on_paused(self, job: Job, now_s: float) -> None:
+        """Count a paused job until `on_stop`, since it shows that jobs like it are long."""
+        work_s = _earlier_work_s(job, self._speeds.of(job)) + self.work_left_s(job, now_s)
+        self._count(job, _Running(jobs=1, reported_work_s=work_s, paused=1))
 
     def on_stop(self, job: Job) -> None:
         self._count(job, None)
@@ -154,7 +161,8 @@ class RunTimePredictor:
         return (user, gpus) in self._running
 
     def count_running(self, kind: Hashable) -> int:
-        return self._running.get(kind, _NONE_RUNNING).jobs
+        running = self._running.get(kind, _NONE_RUNNING)
+        return running.jobs - running.paused
 
     def knows(self, kind: Hashable) -> bool:
         return kind in self._past or kind in self._running
