@@ -47,7 +47,8 @@ class BenchHost:
 
 
 class RollbackBench:
-    def __init__(self):
+    def __init__(self, **settings):
+        settings = {"queue": "fifo", "silent_after": SILENT_AFTER_S} | settings
         self.now_s = 1000.0
         self.journal = MemoryJournal()
         self.hosts = {}
@@ -58,7 +59,7 @@ class RollbackBench:
         self.boot = "boot"
         self.epoch = 0
         self.witnessed = self.witnessed_roster = None
-        self._config = SchedulerSettings(queue="fifo", silent_after=SILENT_AFTER_S).config()
+        self._config = SchedulerSettings(**settings).config()
         self._numbers = count(1)
         self._events = deque()
         self.restart()

@@ -87,6 +87,7 @@ class AutoWithPauses(Auto):
             self._changed[job.id] = None
 
     def on_stop(self, job: Job, now_s: float) -> list[Change]:
-        if job.spec.preemptible:
+        # A job that is adopted with no environment ceases to be preemptible while it runs.
+        if job.spec.preemptible or job.lacks_environment:
             self._changed[job.id] = None
         return super().on_stop(job, now_s)

@@ -450,3 +450,16 @@ def test_a_wait_is_refused_if_a_rollback_lost_some_of_its_jobs(gpus, is_whole):
         assert len(head.answer(query).jobs) == gpus
         answer = head.answer(query._replace(must_be_whole=True))
         assert len(answer.jobs) == 2 if is_whole else "was rolled back" in answer.message
+
+
+def test_the_end_of_an_adopted_job_that_was_preemptible_does_not_upset_the_pauses():
+    head = RollbackBench(queue="auto", pause_long_jobs=True)
+    head.add_host("box")
+    backup = head.journal.copy()
+    adopted = head.submit(preemptible=True)
+    head.roll_back(backup)
+    assert not head.show(adopted).spec.preemptible
+    following, last = head.submit(), head.submit()
+    head.end(adopted)
+    head.run(10)
+    assert head.states(adopted, following, last) == ["succeeded", "running", "queued"]
