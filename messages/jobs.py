@@ -107,6 +107,26 @@ class Pause(Record, frozen=True, kw_only=True):
     ends_at: Finite  # From then on the job is the first in the queue.
 
 
+class Move(Record, frozen=True, kw_only=True):
+    """A preemptible job's move to GPUs of a faster model."""
+
+    attempt: Natural  # The attempt that is stopped for it.
+    at: Finite  # When it was decided.
+    from_model: str
+    to_model: str
+    speedup: Finite  # This field and the next two are what was expected at that time.
+    saved_s: Finite
+    cost_s: Finite
+    holds: tuple[Lease, ...] = ()  # While it is under way: each rank's new GPUs, with the number 0.
+    stopped_at: Finite | None = None  # When the job had exited.
+    failure: str | None = None  # Why the job did not get the new GPUs, or could not use them.
+    has_crashed: bool = False  # The job got them, and failed there as it started.
+
+    def in_words(self) -> str:
+        old, new = (model or "an unknown model" for model in (self.from_model, self.to_model))
+        return f"from {old} to {new}, which is about {self.speedup:.1f} times as fast for it"
+
+
 class Job(Record, frozen=True, kw_only=True):
     """All that the scheduler knows of a job. Instants are Unix times on its clock."""
 
@@ -168,6 +188,8 @@ class Job(Record, frozen=True, kw_only=True):
     pauses: Natural = 0  # How many of its preemptions were pauses.
     pause: Pause | None = None  # Its last.
     restart: Restart | None = None  # Its last.
+    move: Move | None = None  # The one that is under way.
+    moves: tuple[Move, ...] = ()  # The earlier ones for which it was stopped, the oldest first.
     # These two are never stored, and are given in listings.
     expected_start_at: Finite | None = None
     blocked: bool = False  # One more host would not start it.
@@ -309,7 +331,7 @@ class Job(Record, frozen=True, kw_only=True):
         """Return the words for a job that has `preempted_for` set."""
         match self.preemption_cause:
             case "move":
-                return "moved to a faster GPU"
+                return f"moving {self.move.in_words()}" if self.move else "its move was given up"
             case "pause":
                 return f"paused for job {self.preempted_for}"
         return f"preempted for job {self.preempted_for}"
@@ -319,6 +341,10 @@ class Job(Record, frozen=True, kw_only=True):
         if self.pause and self.state == "queued" and self.pause.attempt == self.attempts:
             return self.pause.ends_at
         return None
+
+    def move_into(self, attempt: int) -> Move | None:
+        """Return the job's last move, if that was what led to this attempt."""
+        return self.moves[-1] if self.moves and self.moves[-1].attempt + 1 == attempt else None
 
     def starts_over(self) -> bool:
         """Return whether the job was seen to begin its steps again from 0 after a preemption."""

@@ -36,6 +36,7 @@ from gpubus.services.scheduler.members.membership import Membership
 from gpubus.services.scheduler.members.roster_sync import RosterSync
 from gpubus.services.scheduler.members.run_keys import RunKeys
 from gpubus.services.scheduler.members.standbys import Standbys
+from gpubus.services.scheduler.moves.mover import Mover
 from gpubus.services.scheduler.queries.answers import Answers
 from gpubus.services.scheduler.recovery.recovery import Recovery
 from gpubus.services.scheduler.recovery.surroundings import Surroundings
@@ -87,6 +88,7 @@ class SchedulerCore:
         store_refs = count(first_ref(now_s))
         self._pins = SnapshotPins(state, store_refs)
         self._logistics = Logistics(state, store_refs)
+        self._mover = Mover(state, self._logistics)
         self._admission = Admission(state, self._paths, self._pins, ages)
         self._notices = Notices(state)
         self.job_commands = CommandQueue(state, recovered.commands, ages)
@@ -279,7 +281,7 @@ class SchedulerCore:
         return effects
 
     def _schedule(self, now_s: float) -> Effects:
-        """Hand out what is free: to the queue, then ahead of time, and last to elastic gangs."""
+        """Hand out what is free: to the queue, ahead of time, to moves, and to elastic gangs."""
         state = self.state
         effects = Effects() if state.backlog.is_settled() else state.settle_backlog(now_s)
         effects += state.health.review(now_s)
@@ -290,10 +292,14 @@ class SchedulerCore:
         if now_s < self._host_reports.settling_until_s:
             effects.wake_at_s = min(effects.wake_at_s, self._host_reports.settling_until_s)
         elif not state.why_not_granting:
+            if state.moving.job_ids:
+                effects += self._mover.before_granting(now_s)
             if state.queue:
                 effects += self._cycle.run(now_s)
                 if state.just_freed and state.config.grant_ahead_s:
                     effects += grant_ahead(state, now_s)
+            if state.moving.job_ids or (state.preemptible and state.may_move_jobs()):
+                effects += self._mover.after_granting(now_s)
             if state.elastic_gangs:
                 effects += self._autoscaler.adjust(now_s)
         state.end_cycle(now_s)

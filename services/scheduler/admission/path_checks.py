@@ -40,15 +40,20 @@ class PathChecks:
         return _questions(to_ask, paths)
 
     def keep_fresh(self, now_s: float) -> Effects:
-        """Ask again about the paths of queued jobs and of gangs that may grow. Forget the rest."""
+        """Ask again about the paths of the jobs that may need another host. Forget the rest.
+
+        Those are the queued jobs, the gangs that may grow, and the running jobs that may move.
+        """
         state, queue = self._state, self._state.queue
-        if queue.take_new_paths():
+        of_movable = state.moving.paths if state.may_move_jobs() else {}
+        if queue.take_new_paths() or of_movable:
             self._ask_at_s = min(self._ask_at_s, now_s + ASK_EVERY_S)
         if now_s < self._ask_at_s:
             return Effects(wake_at_s=self._ask_at_s)
         gangs = (state.jobs[job_id] for job_id in state.elastic_gangs)
-        shapes = (*queue.shapes, *map(queue.shape_of, gangs))
+        shapes = (*queue.shapes, *map(queue.shape_of, (*gangs, *queue.aside.values())))
         wanted = {path for each in shapes if each.constraints for path in each.constraints.paths()}
+        wanted.update(*of_movable.values())
         hosts = state.hosts.values()
         for host in hosts:
             kept = {

@@ -9,7 +9,7 @@ from gpubus.messages.jobs import Lease
 from gpubus.model.gpu_sizes import is_allowed, nominal_bytes
 from gpubus.services.scheduler.capacity.shape import PLAIN, Resources, Shape, Spot
 
-Claim = Lease | HeldLease  # Whatever takes capacity: a job's lease, or a stray.
+Claim = Lease | HeldLease  # Whatever takes capacity: a job's lease, a stray, or a hold.
 _WHOLE_GPU_BYTES = 2**62  # What a whole-GPU lease takes: so much that no share fits beside it.
 
 

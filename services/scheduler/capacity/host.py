@@ -9,6 +9,7 @@ true without any help from the caller.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple, Protocol
 
 from gpubus.messages import levels
@@ -85,6 +86,8 @@ class Host:
         self._leases: dict[int, JobLease] = {}
         self.leases: Mapping[int, JobLease] = self._leases  # By lease number.
         self.strays: dict[int, HeldLease] = {}  # By lease number.
+        self._holds: dict[int, list[Lease]] = {}
+        self.holds: Mapping[int, Sequence[Lease]] = self._holds  # By each job that is moving.
         self._granted_ahead: dict[tuple[int, ...], set[int]] = {}  # Lease numbers, by their GPUs.
         self._starts_journalled: dict[int, int] = {}  # By job: the attempt whose start is on disk.
         self._observer = observer
@@ -312,7 +315,8 @@ class Host:
     # The host's leases.
 
     def claims(self) -> list[Claim]:
-        return [*(entry.lease for entry in self._leases.values()), *self.strays.values()]
+        leases = [entry.lease for entry in self._leases.values()]
+        return [*leases, *self.strays.values(), *chain.from_iterable(self._holds.values())]
 
     def job_ids(self) -> list[int]:
         return list(dict.fromkeys(entry.job_id for entry in self._leases.values()))
@@ -358,6 +362,18 @@ class Host:
             cpus=lease.cpus,
             memory_bytes=lease.memory_bytes,
         )
+        self._leases_changed()
+
+    def add_hold(self, job_id: int, lease: Lease) -> None:
+        """Keep the capacity of a lease for a job that is moving, which may be granted it later."""
+        hold = lease._replace(number=0)
+        self._holds.setdefault(job_id, []).append(hold)
+        self.free.take(hold)
+        self._leases_changed()
+
+    def drop_holds(self, job_id: int) -> None:
+        for hold in self._holds.pop(job_id, ()):
+            self.free.give_back(hold)
         self._leases_changed()
 
     def count_granted_ahead(self, gpus: tuple[int, ...]) -> int:

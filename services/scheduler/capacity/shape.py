@@ -111,6 +111,8 @@ class Shape(NamedTuple):
     def of(cls, job: Job, *, is_away: bool) -> "Shape":
         """Return the shape of a job's next attempt. `is_away` is as in `Constraints.away`."""
         shape = cls.asked_by(job.spec, job.own_vlan)
+        if job.moves and (move := job.move_into(job.attempts)) and move.has_crashed:
+            shape = shape._replace(resources=shape.resources._replace(gpu_model=move.from_model))
         if is_away:
             shape = shape.constrained(away=job.user)
         if job.ancestors and job.spec.snapshot:  # An older host would not answer its parent.

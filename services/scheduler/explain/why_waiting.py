@@ -111,6 +111,10 @@ class Explainer:
 
     def _describe_waiting(self, job: Job) -> Job:
         shape = self._state.queue.shape_of(job)
+        if job.move:
+            files = self._why_files(job, shape)
+            detail = f": {files.reason}" if files and files.reason else ""
+            return job._replace(reason=f"moving {job.move.in_words()}{detail}", blocked=True)
         why = self._state.backlog.why_not_queued(job) or self._why_not_tried(job, shape)
         is_blocked = True
         if not why:

@@ -58,7 +58,10 @@ class GoingOn:
         return effects
 
     def wanted_copies(self, now_s: float) -> list[CopyFolder]:
-        """Return the folders to copy. On a host that is about to leave, that is all of them."""
+        """Return the folders to copy. On a host that is about to leave, that is all of them.
+
+        The folder of a job that is moving is copied at once too.
+        """
         state = self._state
         most = max(COPIED_AND_WAITING, state.pool.total_gpus)
         copied = (state.jobs[job_id] for job_id in state.files.with_copies if job_id in state.queue)
@@ -73,7 +76,7 @@ class GoingOn:
                 since_s[attempt] = self._since_s.get(attempt, now_s)
                 has_waited = job.id in state.queue and now_s >= since_s[attempt] + PATIENCE_S
                 is_due = has_waited and counts[job.user] < most and job.id not in wanted
-                if is_leaving or (is_due and could_move(state.queue.shape_of(job))):
+                if is_leaving or job.move or (is_due and could_move(state.queue.shape_of(job))):
                     counts[job.user] += 1
                     wanted[job.id] = job
         self._since_s = since_s

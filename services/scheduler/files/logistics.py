@@ -181,18 +181,24 @@ class Logistics:
 
     def _is_stalled(self, supply: Supply) -> bool:
         """Whether a host is away, too old or failing, so that the files may be long in coming."""
-        for request in supply.need.uncopied:
+        stagings = supply.stagings.values()
+        have_all_failed = bool(stagings) and all(each and each.error for each in stagings)
+        return have_all_failed or self.has_stalled_copies(supply.need)
+
+    def has_stalled_copies(self, need: Need) -> bool:
+        """Whether one of the need's folders cannot be copied at present."""
+        for request in need.uncopied:
             host = self._state.hosts.get(request.folder.host)
             copying = self.copies.progress(request)
             if not (host and host.is_live() and host.moves_files()) or (copying and copying.error):
                 return True
-        stagings = supply.stagings.values()
-        return bool(stagings) and all(each and each.error for each in stagings)
+        return False
 
     def _demands(self, now_s: float) -> dict[bytes, Demand]:
         """Return the jobs that wait for files, by key, in the queue's order.
 
-        An elastic gang that may grow counts as a job for each rank that it lacks.
+        An elastic gang that may grow counts as a job for each rank that it lacks. A job that is
+        moving wants its files on its new hosts and no others, even before it has stopped.
         """
         state, queue = self._state, self._state.queue
         demands: dict[bytes, Demand] = {}
@@ -203,8 +209,12 @@ class Logistics:
                 free_shape = shape.with_files_anywhere()
                 demand.jobs[free_shape] = demand.jobs.get(free_shape, 0) + jobs
 
+        for job in (state.jobs[job_id] for job_id in sorted(state.moving.job_ids)):
+            for hold in job.move.holds if job.move else ():
+                add(job, queue.shape_of(job)._replace(nodes=1).constrained(host=hold.host), 1)
         for job in queue.aside.values():
-            add(job, queue.shape_of(job), 1)
+            if not job.move:
+                add(job, queue.shape_of(job), 1)
         queue.rescore(now_s)
         for shape in queue.shapes_in_order():
             lanes = queue.shapes[shape]

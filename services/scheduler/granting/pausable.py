@@ -114,7 +114,7 @@ class PausableJobs:
         return (
             job.pauses < self._limits.most_pauses
             and can_come_back(state, job)
-            and not (job.must_stop() or job.starts_over() or job.is_gathering())
+            and not (job.must_stop() or job.move or job.starts_over() or job.is_gathering())
             and not (job.elastic and job.elastic.is_finishing())
             and len(job.staying()) == len(job.members())  # No rank has finished.
             and not any(h.is_silent() or is_on_its_owners_vlan(state, job, h) for h in hosts)

@@ -131,7 +131,7 @@ class HostReports:
             job = self._state.jobs[ours.job_id]
             effects += self._compare(host, job, ours.lease, held.get(number), now_s)
             if (metrics := host.metrics.get(number)) and ours.lease == job.leases[0]:
-                self._state.on_progress(self._state.jobs[job.id], metrics, now_s)
+                effects += self._state.on_progress(self._state.jobs[job.id], metrics, now_s)
         host.forget_old_starts()
         spared = self._state.rollback.record.spared if self._state.rollback.record else ()
         for stray in host.strays.values():

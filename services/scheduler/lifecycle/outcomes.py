@@ -8,7 +8,8 @@ A host reports how each lease ended in an `Outcome`. `end_lease` takes it throug
 2. The outcome is recorded in the job. A gang keeps its first failure, which makes the scheduler
    stop the other ranks. An elastic gang may go on without the rank instead (`finishers.py`).
 3. Once no rank is left, the attempt is over. The job is queued again if it was fenced or preempted,
-   or if it failed and has retries left. Otherwise it ends, with a sentence that gives the reason.
+   if it failed as it started after a move, or if it failed and has retries left. Otherwise it ends,
+   with a sentence that gives the reason.
 
 So a job never runs again before every process of its last attempt is dead.
 """
@@ -27,6 +28,7 @@ from gpubus.services.scheduler.state.cluster import ClusterState
 from gpubus.services.scheduler.state.doubts import CANCELLED_OR_NOT, CANCELLER, STOPPED, with_doubt
 
 MAX_ATTEMPTS = 10  # A job that takes its machine down must not go round the lab for ever.
+START_AFTER_A_MOVE_S = 600.0  # For so long, a job that reports no steps counts as starting.
 _GIVEN_BACK = "it was given back for another job while it led the gang"
 _LIKELY_CAUSE = {
     "SIGKILL": " (often the kernel, when the machine is out of memory)",
@@ -207,6 +209,8 @@ def _next_attempt(job: Job, outcome: Outcome, why: str, at_s: float) -> Job | No
     was_stopped = outcome.cause == "cancelled" or (job.spec.gang and outcome.cause != "time_limit")
     if job.preempted_for and was_stopped:
         return _after_a_preemption(job, at_s)
+    if _has_failed_for_its_move(job, outcome, at_s):
+        return _after_a_bad_move(job, why, at_s)
     if outcome.cause != "cancelled" and job.failures < job.spec.retries and not outcome.is_hopeless:
         same_folder = job.keeps_folder or job.attempts in job.resumed
         again = after_an_attempt(job, why, at_s, same_folder=same_folder)
@@ -218,7 +222,26 @@ def _after_a_preemption(job: Job, at_s: float) -> Job:
     again = after_an_attempt(job, job.why_preempted(), at_s, same_folder=True)
     if job.preemption_cause == "pause":
         again = again._replace(pauses=job.pauses + 1)
+    elif job.preemption_cause == "move" and job.move:
+        again = again._replace(move=job.move._replace(stopped_at=at_s))
     return again._replace(preemptions=job.preemptions + 1, restart=measure_stop(job, at_s))
+
+
+def _has_failed_for_its_move(job: Job, outcome: Outcome, at_s: float) -> bool:
+    """Whether the job failed as it started on the GPUs that it was moved to, which may be why."""
+    move = job.move_into(job.attempts)
+    if move is None or move.failure or outcome.cause not in ("exited", "fault"):
+        return False
+    has_stepped = job.restart is not None and job.restart.start_s is not None
+    return not has_stepped and at_s - (job.started_at or at_s) <= START_AFTER_A_MOVE_S
+
+
+def _after_a_bad_move(job: Job, why: str, at_s: float) -> Job:
+    """Return the job as queued to go back to its old model. That uses up no retry."""
+    move = job.moves[-1]._replace(failure=f"it failed there as it started: {why}", has_crashed=True)
+    setback = f"{why}, just after its move to {move.to_model}; it goes back to {move.from_model}"
+    again = after_an_attempt(job, setback, at_s, same_folder=True)
+    return again._replace(moves=(*job.moves[:-1], move))
 
 
 def _with_outputs_and_usage(job: Job, outcome: Outcome) -> Job:

@@ -204,7 +204,11 @@ class Backlog:
         """Move on a job that waits for no other, unless it is held."""
         if job.held:
             return
-        if sweep := self._sweep_of(job):
+        if job.move:  # It keeps its place among its sweep's running jobs.
+            self.join_sweep(job)
+            self._queue.add(job)
+            self._queue.set_aside(job)
+        elif sweep := self._sweep_of(job):
             sweep.held_back[job.id] = job
             heapq.heappush(sweep.heap, (-job.spec.priority, job.id))
         else:

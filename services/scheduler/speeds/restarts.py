@@ -19,7 +19,6 @@ from gpubus.messages.outcomes import Metrics, Outputs
 from gpubus.model.command_keys import command_keys
 from gpubus.services.scheduler.capacity.files_key import BYTES_FOR_A_FILE, SMALL_BYTES
 
-UNMEASURED_START_S = 60.0  # For a job that reports no steps.
 LEAST_GUESS_S = 2.0
 START_UPS_IN_A_RESTART = 2  # A job that resumes must load its checkpoint too.
 STARTING_OVER_PART = 0.9  # A job that repeats this much of its steps has not resumed.
@@ -32,7 +31,8 @@ MOST_FAMILIES = 5000
 class RestartCosts:
     """Remembers the last restart of each family of commands, and the cluster's recent ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, unmeasured_start_s: float) -> None:
+        self._unmeasured_start_s = unmeasured_start_s
         self._by_family: OrderedDict[bytes, Restart] = OrderedDict()
         self._recent_s: deque[float] = deque(maxlen=RECENT_KEPT)
         self._recent_copy_rates: deque[float] = deque(maxlen=RECENT_KEPT)  # In bytes a second.
@@ -84,8 +84,8 @@ class RestartCosts:
         if known is None or known.start_s is None:
             return self._guess_s(job, known)
         lost_s = known.lost_s
-        if known.starts_over:
-            lost_s = job.earlier_s + max(now_s - (job.started_at or now_s), 0.0)
+        if known.starts_over and job.started_at is not None:
+            lost_s = job.earlier_s + max(now_s - job.started_at, 0.0)
         return known.stop_s + known.start_s + lost_s
 
     def copy_s(self, job: Job) -> float:
@@ -104,7 +104,7 @@ class RestartCosts:
     def _guess_s(self, job: Job, known: Restart | None) -> float:
         """Guess the cost for a job whose start after a stop has not been measured."""
         if (start_up_s := self._start_ups_s.get(job.id)) is None:
-            start_s = UNMEASURED_START_S
+            start_s = self._unmeasured_start_s
         else:
             start_s = max(START_UPS_IN_A_RESTART * start_up_s, LEAST_GUESS_S)
         stop_s = known.stop_s if known else min(start_s, job.spec.grace_s)

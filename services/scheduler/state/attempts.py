@@ -22,6 +22,7 @@ def unstarted(job: Job) -> Job:
         preempted_for=None,
         preemption_cause="room",
         preempted_at=None,
+        move=None,
         elastic=None,
         metrics_rank=None,
         gpu_models=(),

@@ -50,6 +50,7 @@ from gpubus.services.scheduler.state.attempts import unstarted
 from gpubus.services.scheduler.state.doubts import NO_ENVIRONMENT
 from gpubus.services.scheduler.state.file_uses import FileUses
 from gpubus.services.scheduler.state.job_phases import check_transition
+from gpubus.services.scheduler.state.moving import MovingJobs
 from gpubus.services.scheduler.state.origins import sealed_origin
 from gpubus.services.scheduler.state.rollback import RollbackState
 from gpubus.services.scheduler.state.sources import sources_for
@@ -105,7 +106,7 @@ class ClusterState:
         self.quotas = Quotas(config)
         self.speeds = speeds or SpeedKnowledge(config, recovered)
         self._learns_speeds = speeds is None
-        self.restarts = RestartCosts()
+        self.restarts = RestartCosts(config.move_times.unmeasured_start_s)
         self.predictor = RunTimePredictor(self.speeds)
         self.health = HostHealth(self._hosts, self._jobs, self.pool, self.predictor)
         inputs = OrderInputs(
@@ -115,6 +116,7 @@ class ClusterState:
         self.queue = JobQueue(order, self._users_away)
         self.backlog = Backlog(self.queue, self._jobs)
         self.large_gpus = LargeGpus(self.queue, self.pool, self.quotas)
+        self.moving = MovingJobs(self._hosts, self.quotas)
 
         # How many leases of preemptible jobs each host has, by the jobs' priority and own VLAN.
         self._preemptible: dict[_PriorityAndVlan, Counter[str]] = {}
@@ -243,6 +245,10 @@ class ClusterState:
     def env_of(self, job_id: int) -> bytes | None:
         """Return the job's packed environment, or None if it has been erased."""
         return self._new_envs[job_id] if job_id in self._new_envs else self.archive.env_of(job_id)
+
+    def may_move_jobs(self) -> bool:
+        """Whether a preemptible job could ever be moved to a faster GPU."""
+        return self.speeds.is_mixed and self.config.move_jobs
 
     def gpus_of(self, lease: Lease) -> float:
         """Return the lease's number of GPUs. A shared one counts as a fraction."""
@@ -384,6 +390,8 @@ class ClusterState:
         self.large_gpus.on_submitted(job)
         if job.spec.snapshot:
             self.files.add(job)
+        if job.move:
+            self.moving.on_job_changed(job)
         if job.state == "queued":
             self._recall_dependencies(job)
             self.backlog.add(job)
@@ -416,6 +424,8 @@ class ClusterState:
         """
         if before := self._jobs.get(job.id):
             self.backlog.remove(before)
+            job = job._replace(move=None)
+            self.moving.on_job_changed(job)
             self.rollback.on_job_changed(job)
             if before.spec.snapshot:
                 self.files.remove(before)
@@ -623,6 +633,8 @@ class ClusterState:
             self.rollback.on_job_changed(job)
         if job.spec.snapshot:
             self.files.on_changed(before, job)
+        if job.move or before.move:
+            self.moving.on_job_changed(job)
 
     # A job stops.
 
@@ -700,6 +712,8 @@ class ClusterState:
         job = job._replace(state=state, reason=reason, finished_at=max(at_s, job.submitted_at))
         if job.copies or job.checkpoints:
             job = job_folders.on_end(job)
+        if job.move:
+            job = job._replace(move=None)
         effects += self.update(job)
         self._remove_job(job)
         if job.spec.notify:
@@ -761,6 +775,7 @@ class ClusterState:
             self._gathering[job.id] = now_s
         self.quotas.charge(job.user, job.gpus_held())
         self._count_slots(job)
+        self.moving.on_attempt_begun(job)
         self.queue.order.on_start(job, now_s)
 
     def _count_slots(self, job: Job) -> None:
@@ -771,6 +786,7 @@ class ClusterState:
         self._gathering.pop(job.id, None)
         self.predictor.on_attempt_over(job)
         self.restarts.on_attempt_over(job)
+        self.moving.on_attempt_over(job)
         self.quotas.charge(job.user, -job.gpus_held())
         if not job.spec.gpus:
             self.quotas.set_slots(job, ())

@@ -174,6 +174,7 @@ class SchedulerSettings:
     owned_vlans: Annotated[tuple[int, ...], list_of(vlan_id)] = ()
     grant_ahead: Seconds = 0.05
     pause_long_jobs: Annotated[bool, boolean] = False
+    move_jobs: Annotated[bool, boolean] = True
     user: tuple[UserSettings, ...] = ()
     gpu: tuple[GpuSettings, ...] = ()
 
@@ -199,6 +200,7 @@ class SchedulerSettings:
             grant_ahead_s=self.grant_ahead,
             gpu_speeds=tuple((gpu.model, gpu.speed) for gpu in self.gpu),
             pause_long_jobs=self.pause_long_jobs,
+            move_jobs=self.move_jobs,
         )
 
     def _allowance(self, user: UserSettings) -> Allowance:

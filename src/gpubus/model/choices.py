@@ -35,6 +35,15 @@ class PauseLimits(NamedTuple):
     most_waited_s: float = 3 * 86400.0  # A pause is over once all the job's waits add up to this.
 
 
+class MoveTimes(NamedTuple):
+    """The durations that govern moves to faster GPUs. The fault simulation shortens them."""
+
+    least_run_s: float = 10.0  # Before a move, for a job that reports no total.
+    unmeasured_start_s: float = 60.0  # What a job that reports no steps is taken to need.
+    copy_patience_s: float = 60.0  # How long a copy may take, besides the time for its size.
+    rest_after_failure_s: float = 600.0
+
+
 class SchedulerConfig(NamedTuple):
     """The scheduler's settings, as `SchedulerSettings.policy` makes them from gpubus.toml.
 
@@ -61,4 +70,6 @@ class SchedulerConfig(NamedTuple):
     grant_ahead_s: float = 0.0
     pause_long_jobs: bool = False  # Only the order `auto` can.
     pause_limits: PauseLimits = PauseLimits()
+    move_jobs: bool = True
+    move_times: MoveTimes = MoveTimes()
     gpu_speeds: tuple[tuple[str, float], ...] = ()  # The admin's, by a part of a model's name.

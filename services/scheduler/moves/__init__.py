@@ -1,0 +1,1 @@
+"""Moves preemptible jobs to faster GPUs that have fallen idle."""
