@@ -1,6 +1,6 @@
 """Replays Gavel's traces on unequal GPUs, and prints the mean JCTs beside an independent replay's.
 
-The scheduler is not told the jobs' speeds. The independent replay either ignores them, or knows all.
+The scheduler is not told the jobs' speeds. The independent replay ignores them, or knows them.
 """
 
 import argparse

@@ -44,13 +44,18 @@ class NoHostSeesTheFolder(Exception):
 
 def require(core: ClientCore, feature: levels.Feature) -> Operation[None]:
     """Refuse to go on if the scheduler is too old: it would skip the feature and do the rest."""
-    yield from _learn_level(core, feature)
-    if not feature.is_known_at(core.level):
+    if not (yield from can_do(core, feature)):
         raise GpubusError(
             f"the cluster's services are older than gpubus {feature.release}, and cannot do that.\n"
             "Upgrade gpubus on the head and on any router, and run `gpubus restart` there; "
             "jobs keep running."
         )
+
+
+def can_do(core: ClientCore, feature: levels.Feature) -> Operation[bool]:
+    """Return whether the scheduler, and any router on the way, is new enough for the feature."""
+    yield from _learn_level(core, feature)
+    return feature.is_known_at(core.level)
 
 
 def _learn_level(core: ClientCore, feature: levels.Feature) -> Operation[None]:

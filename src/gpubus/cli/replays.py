@@ -1,6 +1,7 @@
 """Turns the options of `simulate --trace` into a trace, clusters, and the way the jobs behave."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,18 +11,26 @@ from gpubus.cli.connection import connect
 from gpubus.cluster.scenarios.scenario_files import read_scenario
 from gpubus.home.paths import Home
 from gpubus.home.settings import read_settings
-from gpubus.messages.hosts import Gpu
-from gpubus.messages.jobs import Selection
+from gpubus.messages import levels
+from gpubus.messages.jobs import Job, Selection
+from gpubus.messages.speeds import SpeedPage
+from gpubus.model.emulated_gpus import as_offered
 from gpubus.model.errors import InputError
+from gpubus.model.text import printable
 from gpubus.model.units import parse_duration
 from gpubus.services.client import operations
-from gpubus.sim.replay.cluster import Cluster, parse_hosts
+from gpubus.services.client.speeds import list_speeds
+from gpubus.sim.replay.cluster import Cluster, Hosts, models_of, parse_hosts
+from gpubus.sim.replay.demands import match_demands
 from gpubus.sim.replay.hosts import Behaviour
-from gpubus.sim.replay.speeds import TrueSpeeds
+from gpubus.sim.replay.live_cluster import commonest_model, like_the_live_ones, live_hosts
+from gpubus.sim.replay.model_names import is_named
+from gpubus.sim.replay.speed_sources import find_speeds
 from gpubus.sim.replay.speeds_file import read_speeds
 from gpubus.sim.simulation import check_slots
 from gpubus.sim.traces.files import read_trace
-from gpubus.sim.traces.trace import Trace, history_trace
+from gpubus.sim.traces.history import history_trace
+from gpubus.sim.traces.trace import Trace
 
 LIVE = "live"
 # The options that `add_behaviour_options` adds. Each is None unless it is given.
@@ -56,27 +65,60 @@ def add_behaviour_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+class _Live(NamedTuple):
+    """What the live cluster has and has learnt, and its history if that is the trace."""
+
+    hosts: Hosts
+    learnt: SpeedPage | None
+    jobs: list[Job]
+
+
 def prepare_replays(arguments: argparse.Namespace, specs: Sequence[str]) -> Replays:
     """Read the trace and the speeds for the clusters that `specs`, from --cluster, describe."""
-    if arguments.restart_cost is not None and not arguments.preemptible:
-        raise InputError("--restart-cost goes only with --preemptible: no other job restarts.")
-    clusters = [_cluster_of(spec) for spec in specs]
-    trace = _trace_of(arguments.trace, arguments.columns)
-    behaviour = Behaviour(
-        speeds=read_speeds(arguments.speeds) if arguments.speeds else TrueSpeeds(),
-        is_preemptible=bool(arguments.preemptible),
-        restart_cost_s=arguments.restart_cost or 0.0,
-    )
-    return Replays(trace, clusters, behaviour, list(trace.notices))
-
-
-def _trace_of(source: str, columns: str | None) -> Trace:
-    if source != LIVE:
-        return read_trace(Path(source), columns.split(",") if columns else None)
-    if columns:
+    is_history = arguments.trace == LIVE
+    if is_history and arguments.columns:
         raise InputError("--columns goes only with a trace in a file.")
+    file = read_speeds(arguments.speeds) if arguments.speeds else None
+    live = _Live(hosts={}, learnt=None, jobs=[])
+    if is_history or any(LIVE in _terms(spec) for spec in specs):
+        live = _ask_the_cluster(with_jobs=is_history)
+    described = [_cluster_of(spec, live.hosts) for spec in specs]
+    trace = _history_of(live) if is_history else _file_trace(arguments.trace, arguments.columns)
+    trace, clusters, notices_of_demands = match_demands(trace, described)
+    speeds, notices_of_speeds = find_speeds(trace, clusters, file, live.learnt)
+    behaviour = Behaviour(
+        speeds=speeds,
+        is_preemptible=bool(arguments.preemptible),
+        restart_cost_s=arguments.restart_cost,
+    )
+    if arguments.restart_cost is not None and not behaviour.may_stop_some(trace):
+        raise InputError(
+            "--restart-cost would have no effect, since no job is preemptible.\nAdd --preemptible."
+        )
+    notices = [*trace.notices, *notices_of_demands, *_notices_of_added_gpus(specs, live.hosts)]
+    notices += notices_of_speeds
+    if arguments.preemptible and not trace.is_live:
+        notices += _notices_of_preemption(clusters, arguments.queue, arguments.restart_cost)
+    return Replays(trace, clusters, behaviour, notices)
+
+
+def _ask_the_cluster(*, with_jobs: bool) -> _Live:
     with connect() as session:
-        trace = history_trace(session.run(operations.list_jobs(session.core, Selection())))
+        core = session.core
+        views = session.run(operations.list_hosts(core))
+        jobs = session.run(operations.list_jobs(core, Selection())) if with_jobs else []
+        learnt = None
+        if session.run(operations.can_do(core, levels.SPEEDS)):
+            learnt = session.run(list_speeds(core))
+    return _Live(hosts=live_hosts(views, learnt), learnt=learnt, jobs=jobs)
+
+
+def _file_trace(path: str, columns: str | None) -> Trace:
+    return read_trace(Path(path), columns.split(",") if columns else None)
+
+
+def _history_of(live: _Live) -> Trace:
+    trace = history_trace(live.jobs, live.hosts)
     if not trace.jobs:
         raise InputError(
             "this cluster has not finished any GPU job yet, so there is none to replay."
@@ -84,25 +126,49 @@ def _trace_of(source: str, columns: str | None) -> Trace:
     return trace
 
 
-def _cluster_of(spec: str) -> Cluster:
+def _terms(spec: str) -> list[str]:
+    return [term.strip() for term in spec.split(",")]
+
+
+def _cluster_of(spec: str, live: Hosts) -> Cluster:
     """Return the cluster that --cluster names: a scenario's, a shape, the live one, or both."""
-    if spec.endswith(".toml") or Path(spec).is_file():
+    terms = _terms(spec)
+    if LIVE in terms:
+        added = parse_hosts([term for term in terms if term != LIVE], prefix="added")
+        if not live and not added:
+            raise InputError("this cluster has no GPU.\nGive --cluster a shape, such as 2x4.")
+        scheduler = read_settings(Home.locate().settings).scheduler
+        return Cluster(live | like_the_live_ones(added, live), scheduler.config())
+    if spec.endswith(".toml") or os.path.isfile(spec):
         scenario = read_scenario(Path(spec), needs_work=False)
         check_slots(scenario, Path(spec))
         hosts = {
-            host.name: tuple(Gpu(index=index) for index in range(host.emulated))
+            host.name: as_offered(host.name, host.emulated_gpus())
             for host in scenario.host
             if host.enabled
         }
         return Cluster(hosts, scenario.scheduler.config())
-    terms = [term.strip() for term in spec.split(",")]
-    if LIVE not in terms:
-        return Cluster(parse_hosts(terms))
-    added = parse_hosts([term for term in terms if term != LIVE], prefix="added")
-    with connect() as session:
-        views = session.run(operations.list_hosts(session.core))
-    hosts = {view.name: tuple(each.gpu for each in view.gpus) for view in views}
-    if not hosts and not added:
-        raise InputError("this cluster has no host.\nGive --cluster a shape, such as 2x4.")
-    scheduler = read_settings(Home.locate().settings).scheduler
-    return Cluster(hosts | added, scheduler.config())
+    return Cluster(parse_hosts(terms))
+
+
+def _notices_of_added_gpus(specs: Sequence[str], live: Hosts) -> list[str]:
+    added = [
+        term for spec in specs if LIVE in _terms(spec) for term in _terms(spec) if term != LIVE
+    ]
+    has_unnamed = not all(map(is_named, models_of([Cluster(parse_hosts(added))])))
+    if has_unnamed and len(models_of([Cluster(live)])) > 1:
+        model = printable(commonest_model(live))
+        return [f"added GPUs of no model are taken to be {model}, this cluster's commonest."]
+    return []
+
+
+def _notices_of_preemption(
+    clusters: Sequence[Cluster], orders: Sequence[str] | None, cost_s: float | None
+) -> list[str]:
+    orders = orders or [cluster.policy.queue for cluster in clusters]
+    if "auto" not in orders and all(len(models_of([cluster])) < 2 for cluster in clusters):
+        return [
+            "--preemptible changes nothing here. Jobs are moved only where there are several "
+            "models, and are paused only under --queue auto."
+        ]
+    return ["a restart costs nothing, unless you give --restart-cost."] if cost_s is None else []

@@ -1,7 +1,10 @@
 """Which GPUs a job's options allow, and how much of one it should ask for."""
 
 import re
+from collections.abc import Iterable
 from math import ceil
+
+from gpubus.messages.limits import MAX_NAME_CHARS
 
 _GIB = 2**30
 # GPUs of these sizes are sold that report a sixteenth less, most of them because ECC takes it.
@@ -28,8 +31,17 @@ def nominal_bytes(memory_bytes: int | None, model: str | None = None) -> int:
 
 def is_allowed(model: str | None, memory_bytes: int | None, wanted: str, least_bytes: int) -> bool:
     """Return whether a GPU suits a job's --gpu-model and --min-gpu-memory."""
-    has_the_name = wanted.casefold() in (model or "").casefold()
+    has_the_name = wanted.casefold() in (model or "").casefold() or f"|{model}|" in wanted
     return has_the_name and (not least_bytes or nominal_bytes(memory_bytes, model) >= least_bytes)
+
+
+def only_models(models: Iterable[str]) -> str:
+    """Return a --gpu-model that allows exactly these models, or as many as it has room for.
+
+    A replay needs this. A trace's job may ask for either of two models, or for an A10 and no A100.
+    """
+    listed = "|" + "".join(f"{model}|" for model in models)
+    return listed[:MAX_NAME_CHARS]
 
 
 def suggested_bytes(peak_bytes: int) -> int:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from gpubus.model.errors import InputError
 from gpubus.sim.traces.files import read_trace
 
+GIB = 2**30
 JOBS = [(0, 1500.5, 1), (3600, 90, 8), (86400 * 14, 12000, 2)]
 ORIGIN = datetime(2024, 2, 1, 13, 5)
 CLEAN = "submit,duration,gpus\n" + "".join(f"{s},{d},{g}\n" for s, d, g in JOBS)
@@ -232,7 +233,7 @@ def test_other_names_for_the_number_of_gpus(read, title):
 def test_gpus_that_are_given_for_each_worker_are_multiplied(read, titles, gpus):
     trace = read(f"{titles},submit_time,duration\n2.0,16,0,5\n0.5,4,1,5\n")
     assert [job.gpus for job in trace.jobs] == gpus
-    assert "part of a GPU takes a whole one" in trace.notices[-1]
+    assert [job.share for job in trace.jobs] == [1, 0.5]
 
 
 def test_a_row_with_no_number_of_workers_is_left_out(read):
@@ -253,3 +254,45 @@ def test_columns_replace_a_header_of_other_names(read):
         CLEAN.replace("submit,duration,gpus", "t0,len,n"), columns=["submit", "duration", "gpus"]
     )
     assert (essence(trace), left_out(trace)) == (JOBS, {})
+
+
+@pytest.mark.parametrize(
+    ("title", "cell"),
+    [
+        ("gpu_memory", "24G"),
+        ("GPU memory (GB)", "24"),
+        ("gpu_mem_mib", "24576"),
+        ("vram", "24 GiB"),
+        ("min_gpu_memory_bytes", str(24 * GIB)),
+        ("gpu_mem_mb", "24Gi"),
+    ],
+)
+def test_gpu_memory_has_the_unit_of_its_cell_or_else_of_its_column(read, title, cell):
+    trace = read(f"submit,duration,gpus,{title}\n0,5,1,{cell}\n1,5,1,\n")
+    assert ([job.min_gpu_memory_bytes for job in trace.jobs], trace.notices) == ([24 * GIB, 0], ())
+
+
+@pytest.mark.parametrize(("cell", "unit"), [(24, "GiB"), (24576, "MiB"), (24 * GIB, "bytes")])
+def test_the_unit_that_is_guessed_for_gpu_memory_is_named(read, cell, unit):
+    trace = read(f"submit,duration,gpus,gpu_memory\n0,5,1,{cell}\n")
+    assert trace.jobs[0].min_gpu_memory_bytes == 24 * GIB
+    assert f"read in {unit}" in trace.notices[0]
+
+
+def test_alibabas_columns_give_shares_and_a_choice_of_models(read):
+    trace = read(
+        "name,memory_mib,num_gpu,gpu_milli,gpu_spec,creation_time,deletion_time,scheduled_time\n"
+        "a,16384,1,460,,0,9,0\nb,16384,2,1000,V100M16|V100M32,1,9,1\nc,1,1,1001,,2,9,2\n"
+    )
+    found = [
+        (job.gpus, job.share, job.asked_models, job.min_gpu_memory_bytes) for job in trace.jobs
+    ]
+    assert found == [(1, 0.46, (), 0), (2, 1, ("V100M16", "V100M32"), 0)]
+    assert list(left_out(trace).values()) == [4]
+
+
+def test_slurms_allocation_says_where_a_job_ran_and_its_request_what_it_needs(read):
+    one_model, two_models = read(SACCT).jobs
+    assert (one_model.ran_on, one_model.asked_models) == ("a100", ())
+    assert (one_model.min_gpu_memory_bytes, two_models.ran_on) == (80 * GIB, "")
+    assert read(SACCT.replace("AllocTRES", "ReqTRES")).jobs[0].asked_models == ("a100",)

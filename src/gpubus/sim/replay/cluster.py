@@ -1,11 +1,12 @@
 """The cluster on which a trace is replayed, and the terms of `--cluster` that describe one."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
-from gpubus.messages.hosts import Gpu
+from gpubus.messages import levels
+from gpubus.messages.hosts import Gpu, Inventory
 from gpubus.messages.limits import MAX_GPUS
 from gpubus.model.choices import SchedulerConfig
 from gpubus.model.errors import InputError
@@ -15,6 +16,7 @@ MAX_HOSTS = 10_000
 MAX_MODEL_CHARS = 100
 SMALLEST_GPU_BYTES = 2**20  # A smaller size must have lost its unit.
 UNLIMITED = 2**62
+VLAN = 10  # Of every host and user.
 Hosts = dict[str, tuple[Gpu, ...]]  # By name.
 
 
@@ -30,6 +32,7 @@ class Cluster(NamedTuple):
         lost_after_s=inf,
         keep_env_s=inf,
     )
+    assumed_bytes: Mapping[str, int] = {}  # By model: the memory of a GPU that gives none.
 
     def under(self, queue: str | None = None, placement: str | None = None) -> "Cluster":
         """Return the cluster with another queue order or placement rule."""
@@ -41,6 +44,25 @@ class Cluster(NamedTuple):
 
     def gpus(self) -> list[Gpu]:
         return [gpu for gpus in self.hosts.values() for gpu in gpus]
+
+    def inventories(self) -> dict[str, Inventory]:
+        """Return what each host tells the scheduler that it has, in the order of their names."""
+        return {
+            name: Inventory(
+                machine=name,
+                boot="",
+                ledger="",
+                vlan=VLAN,
+                gpus=tuple(map(self._with_a_size, gpus)),
+                level=levels.LEVEL,
+            )
+            for name, gpus in sorted(self.hosts.items())
+        }
+
+    def _with_a_size(self, gpu: Gpu) -> Gpu:
+        if gpu.memory_bytes or not self.assumed_bytes:
+            return gpu
+        return gpu._replace(memory_bytes=self.assumed_bytes.get(gpu.model_name()))
 
 
 def models_of(clusters: Iterable[Cluster]) -> list[str]:

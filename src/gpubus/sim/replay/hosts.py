@@ -13,17 +13,16 @@ from math import inf
 from typing import NamedTuple
 from zlib import crc32
 
-from gpubus.messages import levels
 from gpubus.messages.frames import Beacon, Frame, JobDone, LeaseGrant, StopLease
-from gpubus.messages.hosts import HeldLease, Inventory
+from gpubus.messages.hosts import HeldLease
 from gpubus.messages.members import SCHEDULER
 from gpubus.messages.outcomes import Metrics, Outcome, Start
-from gpubus.sim.replay.cluster import Cluster, models_of
+from gpubus.sim.replay.cluster import VLAN, Cluster, models_of
 from gpubus.sim.replay.speeds import TrueSpeeds
-from gpubus.sim.traces.trace import TraceJob
+from gpubus.sim.traces.trace import Trace, TraceJob
 
-VLAN = 10
 PACE_KNOWN_AFTER_S = 5.0  # From an attempt's first step to the beacon that gives its pace.
+_PORT = 29500  # A gang starts once each of its hosts has given some port.
 _START = Start()
 
 
@@ -32,68 +31,67 @@ class Behaviour(NamedTuple):
 
     speeds: TrueSpeeds = TrueSpeeds()
     is_preemptible: bool = False  # Every job is.
-    restart_cost_s: float = 0.0
+    restart_cost_s: float | None = None  # By default, a job's own overhead if it is known, or 0.
+
+    def may_stop_some(self, trace: Trace) -> bool:
+        """Whether any job of the trace is preemptible."""
+        return self.is_preemptible or any(j.live and j.live.spec.preemptible for j in trace.jobs)
 
 
 @dataclass(slots=True)
 class _Attempt:
-    job: TraceJob
     grants: Sequence[LeaseGrant]  # One for each host.
     started_s: float
-    startup_s: float | None  # The cost of a restart. A first attempt's is part of the job's work.
+    # How long it holds its GPUs before its first step. A trace file does not say how much of a
+    # duration that is, so its jobs' first attempts have None.
+    overhead_s: float | None
+    steps_per_s: float | None  # None if it has no pace to report.
     speed: float
     work_s: float  # What was left when the attempt started.
     is_stopped: bool = False
     is_over: bool = False
 
     def first_step_at_s(self) -> float:
-        return self.started_s + (self.startup_s or 0.0)
+        return self.started_s + (self.overhead_s or 0.0)
 
     def whole_run_s(self) -> float:
-        return (self.startup_s or 0.0) + self.work_s / self.speed
+        return (self.overhead_s or 0.0) + self.work_s / self.speed
 
     def work_left_s(self, now_s: float) -> float:
         return max(self.work_s - self.speed * max(now_s - self.first_step_at_s(), 0.0), 0.0)
 
-    def metrics(self) -> Metrics:
+    def metrics(self) -> Metrics | None:
         """Return the attempt's pace. It has no total, which would give its duration away."""
-        return Metrics(steps_per_s=self.speed / _step_s(self.job), first_step_s=self.startup_s)
+        if self.steps_per_s is None:
+            return None
+        return Metrics(steps_per_s=self.steps_per_s, first_step_s=self.overhead_s)
 
 
-def _step_s(job: TraceJob) -> float:
+def _step_s(name: str) -> float:
     """Return the work of one step. It is arbitrary, so that only ratios of paces tell anything."""
-    return 0.01 + crc32(job.name.encode(errors="backslashreplace")) / 2**32
+    return 0.01 + crc32(name.encode(errors="backslashreplace")) / 2**32
 
 
 class _Due(NamedTuple):
     at_s: float
     serial: int  # What is due at one instant comes in the order in which it was planned.
     attempt: _Attempt
-    is_end: bool  # If not, the attempt's pace has become known.
+    is_end: bool  # If not, its hosts' beacons have news of the attempt.
 
 
 class ReplayedHosts:
     """All the hosts. They send only the frames that tell the scheduler something new."""
 
-    def __init__(self, cluster: Cluster, behaviour: Behaviour) -> None:
+    def __init__(self, trace: Trace, cluster: Cluster, behaviour: Behaviour) -> None:
         self._behaviour = behaviour
-        self._inventories = {
-            name: Inventory(
-                machine=name,
-                boot="",
-                ledger="",
-                vlan=VLAN,
-                gpus=gpus,
-                level=levels.LEVEL,
-            )
-            for name, gpus in sorted(cluster.hosts.items())
-        }
+        self._handover_s = trace.handover_s
+        self._inventories = cluster.inventories()
         self._models = {
             name: {gpu.index: gpu.model_name() for gpu in gpus}
             for name, gpus in cluster.hosts.items()
         }
         # A pace is of use only to a scheduler that has a choice of models, or may stop a job.
-        self._is_pace_of_use = behaviour.is_preemptible or len(models_of([cluster])) > 1
+        self._is_pace_of_use = behaviour.may_stop_some(trace) or len(models_of([cluster])) > 1
         self._attempts: dict[int, _Attempt] = {}  # The running ones, by job id.
         self._held: dict[str, dict[int, LeaseGrant]] = {name: {} for name in cluster.hosts}
         self._work_left_s: dict[int, float] = {}  # Of the jobs that were stopped, by id.
@@ -111,18 +109,38 @@ class ReplayedHosts:
             lease = grant.lease
             self._held[lease.host][lease.number] = grant
             models.update(map(self._models[lease.host].__getitem__, lease.gpus))
-        is_restart = job_id in self._work_left_s
+        speed = min(self._behaviour.speeds.of(job, model) for model in models)
         attempt = self._attempts[job_id] = _Attempt(
-            job=job,
             grants=grants,
             started_s=now_s,
-            startup_s=self._behaviour.restart_cost_s if is_restart else None,
-            speed=min(self._behaviour.speeds.of(job, model) for model in models),
+            overhead_s=self._overhead_s(job, is_restart=job_id in self._work_left_s),
+            steps_per_s=self._steps_per_s(job, speed) if self._is_pace_of_use else None,
+            speed=speed,
             work_s=self._work_left_s.pop(job_id, job.duration_s),
         )
-        self._plan(attempt, now_s + attempt.whole_run_s(), is_end=True)
-        if self._is_pace_of_use:
+        if grants[0].rank:
+            self._plan(attempt, now_s, is_end=False)
+        self._plan(attempt, now_s + attempt.whole_run_s() + self._handover_s, is_end=True)
+        if attempt.steps_per_s:
             self._plan(attempt, attempt.first_step_at_s() + PACE_KNOWN_AFTER_S, is_end=False)
+
+    def is_running(self, job_id: int) -> bool:
+        return job_id in self._attempts
+
+    def _overhead_s(self, job: TraceJob, *, is_restart: bool) -> float | None:
+        if is_restart and self._behaviour.restart_cost_s is not None:
+            return self._behaviour.restart_cost_s
+        if job.live:
+            return job.live.launch_s + job.live.startup_s
+        return 0.0 if is_restart else None
+
+    def _steps_per_s(self, job: TraceJob, speed: float) -> float | None:
+        """Return the job's pace at that speed. A live job has one only if it reported one."""
+        if not job.live:
+            return speed / _step_s(job.name)
+        if not job.live.steps_per_s:
+            return None
+        return job.live.steps_per_s * speed / self._behaviour.speeds.of(job, job.ran_on)
 
     def stop(self, stop: StopLease, now_s: float) -> None:
         """End a job's attempt now, unless it is about to finish anyway."""
@@ -141,13 +159,13 @@ class ReplayedHosts:
     def take_reports(self, now_s: float) -> list[Frame]:
         """Return the frames that are due: the attempts' ends, and then the beacons."""
         reports: list[Frame] = []
-        with_news = set()
+        with_news: set[str] = set()
         while self.next_report_s() <= now_s:
             due = heapq.heappop(self._due)
             if due.is_end:
                 reports += self._end(due.attempt, now_s)
             else:
-                with_news.add(due.attempt.grants[0].lease.host)
+                with_news.update(grant.lease.host for grant in due.attempt.grants)
         return reports + [self._beacon(name, now_s) for name in sorted(with_news)]
 
     def _plan(self, attempt: _Attempt, at_s: float, *, is_end: bool) -> None:
@@ -157,8 +175,8 @@ class ReplayedHosts:
         job_id = attempt.grants[0].job_id
         attempt.is_over = True
         del self._attempts[job_id]
-        has_pace = self._is_pace_of_use and now_s > attempt.first_step_at_s()
-        metrics = attempt.metrics() if has_pace else None
+        metrics = attempt.metrics() if now_s > attempt.first_step_at_s() else None
+        age_s = 0.0 if attempt.is_stopped else self._handover_s
         if attempt.is_stopped:
             self._work_left_s[job_id] = attempt.work_left_s(now_s)
             run_s = now_s - attempt.started_s
@@ -172,7 +190,9 @@ class ReplayedHosts:
         for grant in attempt.grants:
             lease = grant.lease
             del self._held[lease.host][lease.number]
-            done = JobDone(job_id=job_id, user=grant.user, number=lease.number, outcome=outcome)
+            done = JobDone(
+                job_id=job_id, user=grant.user, number=lease.number, outcome=outcome, age_s=age_s
+            )
             reports.append(_from_host(lease.host, done))
         return reports
 
@@ -190,6 +210,7 @@ class ReplayedHosts:
             gpus=grant.lease.gpus,
             gpu_memory_bytes=grant.lease.gpu_memory_bytes,
             start=_START,
+            port=_PORT if grant.rank else 0,
             running_s=now_s - attempt.started_s,
             time_s=grant.spec.time_s,
             metrics=attempt.metrics() if has_pace else None,

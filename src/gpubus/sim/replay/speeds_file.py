@@ -1,19 +1,27 @@
 """Reads the file of `--speeds`: a CSV whose rows give a job's name, a model and a speed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from gpubus.home.delimited import possible_headers, split_rows
 from gpubus.home.texts import BadLine, errors_in, read_text
 from gpubus.model.errors import InputError
-from gpubus.sim.replay.speeds import ANY_NAME, TrueSpeeds
+from gpubus.sim.replay.speeds import ANY_NAME, SpeedByModel
 from gpubus.sim.traces import cells
 from gpubus.sim.traces.headers import Column
 
 MAX_BYTES = 64 * 2**20
 SLOWEST, FASTEST = 0.0001, 10_000
 _TITLES = ("name", "model", "speed")
+
+
+class SpeedsFile(NamedTuple):
+    name: str
+    speeds: Mapping[str, SpeedByModel]  # By a job's name. A model is spelt as in its first row.
+
+    def models(self) -> list[str]:
+        return list(dict.fromkeys(model for row in self.speeds.values() for model in row))
 
 
 class _Row(NamedTuple):
@@ -23,8 +31,7 @@ class _Row(NamedTuple):
     speed: str
 
 
-def read_speeds(path: Path) -> TrueSpeeds:
-    """Return a file's speeds. Each model is spelt as in its first row."""
+def read_speeds(path: Path) -> SpeedsFile:
     lines = read_text(path, MAX_BYTES).split("\n")
     with errors_in(path):
         delimiter, rows = _table(lines)
@@ -46,7 +53,7 @@ def read_speeds(path: Path) -> TrueSpeeds:
                     f"an earlier row gives {row.name!r:.60} the speed {earlier:g} on "
                     f"{model!r:.60}.\nKeep one of the two.",
                 )
-    return TrueSpeeds(by_name)
+    return SpeedsFile(name=str(path), speeds=by_name)
 
 
 def _table(lines: list[str]) -> tuple[str, list[_Row]]:

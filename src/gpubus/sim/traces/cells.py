@@ -106,7 +106,7 @@ def instant_reader(column: Column, cells: Cells, delimiter: str) -> Reader:
     if are_compact_dates or 2 * len(dates) > len(sample):
         return date_reader(column.title, cells)
     read = duration_reader(column, cells, delimiter, slurm=False)
-    readings = [(line, value) for line, text in sample if (value := _read_or_none(read, text))]
+    readings = [(line, value) for line, text in sample if (value := read_or_none(read, text))]
     if column.unit_s or not readings:
         return read
     lines, values = zip(*readings, strict=True)
@@ -135,7 +135,7 @@ def _is_relative(text: str) -> bool:
     )
 
 
-def _read_or_none(read: Reader, text: str) -> float | None:
+def read_or_none(read: Reader, text: str) -> float | None:
     try:
         return read(text)
     except ValueError:

@@ -1,18 +1,19 @@
 """Makes jobs of a table's rows: CSV of any common layout, and Slurm's sacct output."""
 
-import re
 from collections.abc import Iterator
 from math import ceil
+from typing import NamedTuple
 
 from gpubus.home.texts import BadLine
 from gpubus.sim.traces import cells
+from gpubus.sim.traces.gpu_kinds import MemoryReader, SlurmGpus, models_in
 from gpubus.sim.traces.headers import Header, header_of
 from gpubus.sim.traces.tables import Table
 from gpubus.sim.traces.trace import LeftOut, Trace, TraceJob
 
 UNREADABLE_SHARE = 0.1  # With more than this, the file is at fault and not a few of its rows.
 MOST_TITLES_NAMED = 8
-_TEXT = ("user", "name", "id", "state", "tres")
+_TEXT = ("user", "name", "id", "state", "tres", "asked_tres", "asked_model", "ran_on")
 _INSTANTS = ("submit", "start", "end")
 _NOT_ENDED = ("RUNNING", "PENDING", "SUSPENDED")
 
@@ -27,6 +28,15 @@ class _Unreadable(Exception):
     def __init__(self, title: str, text: str) -> None:
         self.title = title
         self.text = text
+
+
+class _Kind(NamedTuple):
+    """What a row says of its GPUs besides their number. The fields are as in a TraceJob."""
+
+    share: float = 1.0
+    min_gpu_memory_bytes: int = 0
+    asked_models: tuple[str, ...] = ()
+    ran_on: str = ""
 
 
 def read_jobs(name: str, table: Table) -> Trace:
@@ -49,13 +59,15 @@ def read_jobs(name: str, table: Table) -> Trace:
         raise BadLine(
             line,
             f"cannot read {text!r:.40} in {title} ({len(unreadable):,} such rows).\n"
-            "Write numbers as 90, durations as 90s or 01:30:00, and dates as 2024-02-01 13:00:00.",
+            "Write numbers as 90, durations as 90s or 01:30:00, dates as 2024-02-01 13:00:00, "
+            "sizes as 24G, and shares as 0.5.",
         )
     notices = _notices_of_gpu_columns(table.header)
     if first := reader.first_bad_estimate:
         notices.append(f"an estimate that cannot be read counts as none (first on line {first}).")
-    if "share" in table.header.columns or reader.has_rounded_gpus_up:
-        notices.append("a job that asks for part of a GPU takes a whole one.")
+    if reader.has_rounded_gpus_up:
+        notices.append("a number of GPUs such as 1.5 is rounded up.")
+    notices += _notices_of_demands(table.header, jobs, reader.guessed_memory_unit())
     return Trace.of(name, jobs, left_out, *notices)
 
 
@@ -78,6 +90,20 @@ def _notices_of_gpu_columns(header: Header) -> list[str]:
         if source and "parts" not in columns:
             notice += f" The numbers of GPUs come from {source.title}."
         notices.append(notice)
+    return notices
+
+
+def _notices_of_demands(header: Header, jobs: list[TraceJob], unit: str | None) -> list[str]:
+    """Say how the columns of models and of memory are understood. Traces differ in that."""
+    notices = []
+    if (column := header.columns.get("asked_model")) and any(job.asked_models for job in jobs):
+        notices.append(
+            f"a job runs only on the model in its {column.title}. If that is merely where it "
+            "happened to run, rename the column `ran_on`."
+        )
+    if unit:
+        title = header.columns["gpu_memory"].title
+        notices.append(f"{title} is read in {unit}. End its name in _gb or _mb to say which.")
     return notices
 
 
@@ -123,6 +149,10 @@ class _RowReader:
         self.first_bad_estimate: int | None = None
         self.has_rounded_gpus_up = False
 
+    def guessed_memory_unit(self) -> str | None:
+        read = self._readers.get("gpu_memory")
+        return read.guessed_unit if isinstance(read, MemoryReader) else None
+
     def _new_reader(self, meaning: str) -> cells.Reader:
         column = self._columns[meaning]
         delimiter = self._delimiter
@@ -132,8 +162,10 @@ class _RowReader:
         if meaning == "submit" and "duration" in self._places:
             places = places[:1]  # The others may never be needed, and may be in any state.
         given = [(line, row[place]) for line, row in self._rows for place in places if row[place]]
-        if meaning in ("gpus", "parts"):
+        if meaning in ("gpus", "parts", "share", "thousandths"):
             read = cells.number_reader(column, given, delimiter)
+        elif meaning == "gpu_memory":
+            read = MemoryReader(column, given, delimiter)
         elif meaning in _INSTANTS:
             read = cells.instant_reader(column, given, delimiter)
         else:
@@ -152,15 +184,22 @@ class _RowReader:
         except _Unreadable:
             estimate_s = None
             self.first_bad_estimate = self.first_bad_estimate or line
+        duration_s = self._duration_s(row)
+        gpus = self._gpus(row)
+        kind = self._kind(row)
         return TraceJob(
             submit_s=submit_s,
-            duration_s=self._duration_s(row),
-            gpus=self._gpus(row),
+            duration_s=duration_s,
+            gpus=gpus,
             estimate_s=estimate_s if estimate_s and estimate_s > 0 else None,
             user=self._text(row, "user") or "trace",
             name=self._text(row, "name") or self._text(row, "id"),
             id=self._text(row, "id"),
             line=line,
+            share=kind.share,
+            min_gpu_memory_bytes=kind.min_gpu_memory_bytes,
+            asked_models=kind.asked_models,
+            ran_on=kind.ran_on,
         )
 
     def _duration_s(self, row: tuple[str, ...]) -> float:
@@ -180,17 +219,41 @@ class _RowReader:
             gpus = self._value(row, "gpus")
             if gpus is None:
                 raise _Unusable("does not say how many GPUs")
-            self.has_rounded_gpus_up |= gpus != ceil(gpus)
+            self.has_rounded_gpus_up |= gpus > 1 and gpus != ceil(gpus)
             return ceil(gpus) * self._parts(row)
         if "tres" not in self._columns:
             return 1
         tres = self._text(row, "tres")
         if tres.endswith("+"):
             raise _Unusable("has its resources cut short; save it with sacct --parsable2")
-        # The untyped count already includes the typed ones beside it.
-        untyped = re.findall(r"(?:^|,)(?:gres/)?gpu[=:]([0-9]{1,9})(?=,|$)", tres)
-        typed = re.findall(r"(?:^|,)(?:gres/)?gpu:[^,=:]+[=:]([0-9]{1,9})(?=,|$)", tres)
-        return sum(map(int, untyped or typed))
+        return SlurmGpus.listed_in(tres).number
+
+    def _kind(self, row: tuple[str, ...]) -> _Kind:
+        memory_bytes = ceil(self._value(row, "gpu_memory") or 0)
+        asked = models_in(self._text(row, "asked_model"))
+        ran_on = models_in(self._text(row, "ran_on"))
+        if "tres" in self._columns:  # Slurm's allocation is no demand, though its request is.
+            given = SlurmGpus.listed_in(self._text(row, "tres"))
+            wanted = SlurmGpus.listed_in(self._text(row, "asked_tres"))
+            memory_bytes = memory_bytes or wanted.memory_bytes or given.memory_bytes
+            asked = asked or wanted.models
+            ran_on = ran_on or given.models
+        return _Kind(
+            share=self._share(row),
+            min_gpu_memory_bytes=memory_bytes,
+            asked_models=asked,
+            ran_on=ran_on[0] if len(ran_on) == 1 else "",
+        )
+
+    def _share(self, row: tuple[str, ...]) -> float:
+        """Return the part of each GPU that the job asks for. A 0 means that none is given."""
+        for meaning, whole in (("share", 1), ("thousandths", 1000)):
+            if part := self._value(row, meaning):
+                if not 0 < part <= whole:
+                    raise _Unreadable(self._columns[meaning].title, self._text(row, meaning))
+                return part / whole
+        gpus = self._value(row, "gpus")
+        return gpus if gpus and 0 < gpus < 1 else 1.0
 
     def _parts(self, row: tuple[str, ...]) -> int:
         """Return how many workers or nodes the job has, where its GPUs are given for each."""

@@ -17,7 +17,14 @@ NAMES = {
     " gpualloc gpurequest gpurequests gpusrequest gpurequested requestedgpus requestedgpu"
     " requestgpus reqgpus reqgpu gpureq gpusreq",
     "tres": "alloctres reqtres allocgres reqgres",
-    "share": "gpumilli",
+    "asked_tres": "reqtres reqgres",
+    "share": "gpushare gpufraction",
+    "thousandths": "gpumilli",
+    "asked_model": "gpuspec requestedgputype requestedgpumodel reqgputype requiredgputype"
+    " gpuconstraint gputype gpumodel gpuname gpukind cardtype cardmodel acceleratortype",
+    "ran_on": "ranon measuredon",
+    "gpu_memory": "mingpumemory mingpumem gpumemory gpumem gpuram vram requestedgpumemory"
+    " gpumemoryrequest gpumemrequest reqgpumem memorypergpu peakgpumemory maxgpumemory",
     "estimate": "timelimitraw estimate timelimit requestedtime estimatedduration",
     "user": "user username userid client owner",
     "name": "jobname name",
@@ -43,6 +50,11 @@ _UNITS_S = {
     **dict.fromkeys(("h", "hr", "hrs", "hours"), 3600.0),
     **dict.fromkeys(("d", "days"), 86400.0),
 }
+_UNITS_BYTES = {
+    **dict.fromkeys(("b", "bytes"), 1),
+    **dict.fromkeys(("m", "mb", "mib"), 2**20),
+    **dict.fromkeys(("g", "gb", "gib"), 2**30),
+}
 # Only sacct prints columns of these names.
 _SLURMS = {"alloctres", "reqtres", "allocgres", "reqgres", "jobidraw", "elapsedraw", "alloccpus"}
 
@@ -51,6 +63,7 @@ class Column(NamedTuple):
     position: int
     title: str
     unit_s: float | None  # Where its name gives one, as in `duration (min)`.
+    unit_bytes: int | None = None  # The same, as in `gpu_memory_gb`.
 
 
 class Header(NamedTuple):
@@ -74,7 +87,8 @@ def header_of(titles: Sequence[str]) -> Header:
     by_name: dict[str, Column] = {}
     for position, title in enumerate(titles):
         name, unit_s = _name_and_unit(title)
-        by_name.setdefault(name, Column(position, title.strip(), unit_s))
+        name, unit_bytes = _name_and_size_unit(name)
+        by_name.setdefault(name, Column(position, title.strip(), unit_s, unit_bytes))
     columns = {
         meaning: by_name[name]
         for meaning, names in NAMES.items()
@@ -106,6 +120,14 @@ def _name_and_unit(title: str) -> tuple[str, float | None]:
         return name, 60.0 if name == "timelimitraw" else _UNITS_S[words[-1]]
     # Only a time has a unit: `GPU(s)` is a plural, and `gpu_hours` is no count of GPUs.
     return name if "(s)" in spaced.lower() else "_".join(words), None
+
+
+def _name_and_size_unit(name: str) -> tuple[str, int | None]:
+    """Take the unit off a name of GPU memory, and return it as its number of bytes."""
+    for unit, unit_bytes in _UNITS_BYTES.items():
+        if name.endswith(unit) and name.removesuffix(unit) in NAMES["gpu_memory"].split():
+            return name.removesuffix(unit), unit_bytes
+    return name, None
 
 
 def _gpus_by_part(by_name: dict[str, Column], columns: dict[str, Column]) -> dict[str, Column]:

@@ -4,10 +4,22 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple, Self
 
-from gpubus.messages.jobs import Job
 from gpubus.messages.limits import MAX_DURATION_S
+from gpubus.messages.specs import JobSpec
 
 _FARTHEST_S = 30_000 * 365 * 86400  # Further out, a float's steps near a millisecond.
+
+
+class LiveRecord(NamedTuple):
+    """What a live cluster knows of one of its jobs, and a trace file would not."""
+
+    id: int
+    spec: JobSpec
+    sweep: int | None
+    launch_s: float  # From its grant to the start of its process.
+    startup_s: float  # From there to its first step. Neither of the two is part of its duration.
+    steps_per_s: float | None  # On the model that it ran on, if it reported its progress.
+    parts: tuple[tuple[str, float], ...]  # Each model that it ran on, with its part of the time.
 
 
 class TraceJob(NamedTuple):
@@ -21,6 +33,16 @@ class TraceJob(NamedTuple):
     name: str = ""
     id: str = ""
     line: int | None = None
+    share: float = 1.0  # The part of each of its GPUs that it asks for.
+    share_bytes: int = 0  # That part as memory, once it is known. With 0, its GPUs are whole.
+    min_gpu_memory_bytes: int = 0
+    asked_models: tuple[str, ...] = ()  # If there are any, it runs only on one of these.
+    ran_on: str = ""  # The model on which its duration was measured. It may run on any other.
+    live: LiveRecord | None = None
+
+    def own_model(self) -> str:
+        """Return the model that the job ran on or else asked for, or "" if there is none."""
+        return self.ran_on or next(iter(self.asked_models), "")
 
 
 class LeftOut:
@@ -52,6 +74,11 @@ class Trace(NamedTuple):
     jobs: list[TraceJob]  # In the order of their submit times.
     left_out: LeftOut
     notices: tuple[str, ...] = ()
+    handover_s: float = 0.0  # How long a job's GPUs stood idle before the next job could have them.
+
+    @property
+    def is_live(self) -> bool:
+        return bool(self.jobs and self.jobs[0].live)
 
     @property
     def has_estimates(self) -> bool:
@@ -83,27 +110,3 @@ def _in_order(jobs: list[TraceJob]) -> list[TraceJob]:
         if all(a.submit_s <= b.submit_s for a, b in pairwise(candidate)):
             return candidate
     return sorted(jobs, key=lambda job: (job.submit_s, len(job.id), job.id))
-
-
-def history_trace(jobs: Iterable[Job]) -> Trace:
-    """Return a live cluster's own ended jobs as a trace."""
-    left_out = LeftOut()
-    found = []
-    for job in jobs:
-        spec = job.spec
-        run_s = job.outcome.run_s if job.outcome else None
-        if run_s is None:
-            left_out.add("never ran, or has not ended", None)
-        else:
-            estimate_s = spec.time_s if spec.estimate_s is None else spec.estimate_s
-            found.append(
-                TraceJob(
-                    submit_s=job.submitted_at,
-                    duration_s=run_s,
-                    gpus=spec.total_gpus(),
-                    estimate_s=estimate_s,
-                    user=job.user,
-                    name=spec.name,
-                )
-            )
-    return Trace.of("live", found, left_out)
