@@ -212,3 +212,16 @@ def test_a_live_cluster_runs_the_shortest_estimate_first(blank):
     blank.release("job")
     blank.ok("wait", "--all")
     assert (blank.work / "order").read_text().split() == ["minute", "hour", "none"]
+
+
+def test_a_mixed_runs_own_list_of_jobs_replays_as_the_run_did(lab):
+    trace = "submit,duration,gpus,name\n0,100,0.5,a\n0,100,0.5,a\n1,100,1,b\n2,50,1,b\n"
+    (lab.work / "trace.csv").write_text(trace)
+    (lab.work / "speeds.csv").write_text("name,model,speed\n*,V100,1\na,K80,0.5\nb,K80,0.25\n")
+    options = ("--cluster", "1x1:V100:16G,1x1:K80:16G", "--speeds", "speeds.csv")
+
+    first = lab.json("simulate", "--trace", "trace.csv", *options, "--out", "run")
+    again = lab.json("simulate", "--trace", "run/jobs.csv", *options)
+
+    assert first["jobs"]["mean_jct_s"] == (100 + 100 + 400 + 148) / 4
+    assert again["jobs"] == first["jobs"]

@@ -177,7 +177,7 @@ class _Comparer:
             yield f"The scheduler's settings of {ascii_uppercase[lender]} hold on {letters} too."
         behaviour = self._replays.behaviour
         if behaviour.is_preemptible:
-            cost = time_in_words(behaviour.restart_cost_s)
+            cost = time_in_words(behaviour.restart_cost_s or 0)
             yield f"Every job can be stopped and go on later or elsewhere, which costs it {cost}."
 
 

@@ -105,13 +105,23 @@ def record_run(
 
 
 def _write_jobs(file: TextIO, history: History) -> None:
-    """Write a row for each job. On a mixed cluster, a last column has its last GPUs' models."""
+    """Write a row for each job, with the further columns that a replay of this run would need."""
     jobs = history.jobs.values()
+    further: dict[str, Callable[[JobStory], object]] = {}
+    if any(job.share < 1 for job in jobs):
+        further["gpu_share"] = lambda job: job.share
+    if any(job.earlier for job in jobs):
+        further["run_s"] = _run_s
     if history.is_mixed():
-        rows = ((*_job_row(job), _models_of(job, history)) for job in jobs)
-        write_csv(file, (*JOB_COLUMNS, "model"), rows)
-    else:
-        write_csv(file, JOB_COLUMNS, map(_job_row, jobs))
+        further["name"] = lambda job: job.name
+        further["model"] = lambda job: _models_of(job, history)
+    rows = ((*_job_row(job), *(cell(job) for cell in further.values())) for job in jobs)
+    write_csv(file, (*JOB_COLUMNS, *further), rows)
+
+
+def _run_s(job: JobStory) -> float | None:
+    """Return how long the job ran, over all its attempts."""
+    return None if job.jct_s is None or job.wait_s is None else job.jct_s - job.wait_s
 
 
 def _job_row(job: JobStory) -> tuple[object, ...]:

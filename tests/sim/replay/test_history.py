@@ -127,7 +127,9 @@ def test_a_preempted_job_goes_on_where_it_stopped_after_the_cost_of_a_restart():
     assert (run.jcts_s(), run.jobs()[0].wait_s) == ([117, 10], 10)
 
 
-def test_the_scheduler_sees_jobs_as_alike_as_it_did_and_a_pace_only_where_there_was_one(monkeypatch):
+def test_the_scheduler_sees_jobs_as_alike_as_it_did_and_a_pace_only_where_there_was_one(
+    monkeypatch,
+):
     seen = {}
     step = SchedulerCore.step
 
@@ -145,7 +147,9 @@ def test_the_scheduler_sees_jobs_as_alike_as_it_did_and_a_pace_only_where_there_
     play(jobs, "1x1:V100,1x1:K80")
 
     keys = command_keys("ann", jobs[0].spec)
-    assert [(command_keys(job.user, job.spec), job.sweep) for job in seen.values()] == [(keys, 1)] * 2
+    assert [(command_keys(job.user, job.spec), job.sweep) for job in seen.values()] == [
+        (keys, 1)
+    ] * 2
     assert (seen[1].metrics.steps_per_s, seen[2].metrics) == (3.0, None)
 
 

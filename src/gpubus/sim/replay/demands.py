@@ -29,11 +29,9 @@ def match_demands(trace: Trace, clusters: Sequence[Cluster]) -> Matched:
     notices = _notices_of_models(trace, clusters)
     if not any(job.share < 1 or job.share_bytes or job.min_gpu_memory_bytes for job in trace.jobs):
         return Matched(trace, list(clusters), notices)
-    known = _sizes_by_model(clusters)
     given_bytes = (gpu.memory_bytes or 0 for each in clusters for gpu in each.gpus())
     largest_bytes = max(_GIB, *given_bytes, *map(_size_shown_by, trace.jobs))
-    sizes = {model: known.get(model, largest_bytes) for model in models_of(clusters)}
-    assumed = {model: size if is_named(model) else largest_bytes for model, size in sizes.items()}
+    assumed = dict.fromkeys(models_of(clusters), largest_bytes) | _sizes_by_model(clusters)
     sized = [cluster._replace(assumed_bytes=assumed) for cluster in clusters]
     has_unsized_gpus = any(not gpu.memory_bytes for each in clusters for gpu in each.gpus())
     if has_unsized_gpus and any(job.share_bytes or job.min_gpu_memory_bytes for job in trace.jobs):
@@ -43,7 +41,8 @@ def match_demands(trace: Trace, clusters: Sequence[Cluster]) -> Matched:
             "which is enough for any job. Write sizes as in 2x4:V100:16G."
         )
     if fractions := sum(job.share < 1 and not job.share_bytes for job in trace.jobs):
-        trace = _with_shares_in_bytes(trace, sizes)
+        sizes = [g.memory_bytes or assumed[g.model_name()] for c in clusters for g in c.gpus()]
+        trace = _with_shares_in_bytes(trace, assumed, first_bytes=sizes[0])
         notices.append(_notice_of_fractions(fractions, sizes))
     return Matched(trace, sized, notices)
 
@@ -59,11 +58,11 @@ def _notices_of_models(trace: Trace, clusters: Sequence[Cluster]) -> list[str]:
 
 
 def _sizes_by_model(clusters: Sequence[Cluster]) -> dict[str, int]:
-    """Return the size of the first GPU of each model that has one."""
+    """Return the size of the first GPU of each named model that has one."""
     sizes: dict[str, int] = {}
     for cluster in clusters:
         for gpu in cluster.gpus():
-            if gpu.memory_bytes:
+            if gpu.memory_bytes and is_named(gpu.model_name()):
                 sizes.setdefault(gpu.model_name(), gpu.memory_bytes)
     return sizes
 
@@ -74,9 +73,8 @@ def _size_shown_by(job: TraceJob) -> int:
     return nominal_bytes(max(shared_bytes, job.min_gpu_memory_bytes))
 
 
-def _with_shares_in_bytes(trace: Trace, sizes: dict[str, int]) -> Trace:
+def _with_shares_in_bytes(trace: Trace, sizes: dict[str, int], first_bytes: int) -> Trace:
     """Make each fraction one of the job's own model, or else of the cluster's first GPU."""
-    first_bytes = next(iter(sizes.values()))
     names = {job.own_model() for job in trace.jobs}
     own_bytes = {name: sizes[twin] for name in names if (twin := closest(name, named(sizes)))}
 
@@ -89,11 +87,11 @@ def _with_shares_in_bytes(trace: Trace, sizes: dict[str, int]) -> Trace:
     return trace._replace(jobs=list(map(in_bytes, trace.jobs)))
 
 
-def _notice_of_fractions(jobs: int, sizes: dict[str, int]) -> str:
+def _notice_of_fractions(jobs: int, sizes: list[int]) -> str:
     notice = f"part of a GPU is enough for {counted(jobs, 'job')}. Sharing one costs no speed."
-    if len(set(sizes.values())) > 1:
+    if len(set(sizes)) > 1:
         notice += (
             " A job takes its part of the memory of its own model, or else of the first GPU of "
-            f"--cluster ({format_size(next(iter(sizes.values())))})."
+            f"--cluster ({format_size(sizes[0])})."
         )
     return notice

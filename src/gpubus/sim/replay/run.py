@@ -5,7 +5,7 @@ happens at one instant is one batch. The scheduler starts with no knowledge of t
 never told their true speeds.
 """
 
-from math import inf
+from math import inf, ulp
 
 from gpubus.messages import frames
 from gpubus.messages.frames import Frame
@@ -22,6 +22,8 @@ from gpubus.sim.replay.requests import ReplayedUsers
 from gpubus.sim.traces.trace import Trace, TraceJob
 
 _AS_TRACED = Behaviour()
+# The scheduler takes an instant of 0 for none, as no real clock shows it. This is 0 in every sum.
+_START_S = ulp(0.0)
 
 
 def replay(trace: Trace, cluster: Cluster, sink: Sink, behaviour: Behaviour = _AS_TRACED) -> None:
@@ -80,7 +82,7 @@ class _Replay:
         """Return the time of the last event. The first job arrives at time 0."""
         jobs = self._trace.jobs
         times_s = [*(job.submit_s - jobs[0].submit_s for job in jobs), inf]
-        now_s = 0.0
+        now_s = _START_S
         wake_at_s = inf
         arrived = 0
         while arrived < len(jobs) or self._unfinished:

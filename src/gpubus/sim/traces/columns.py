@@ -231,7 +231,7 @@ class _RowReader:
     def _kind(self, row: tuple[str, ...]) -> _Kind:
         memory_bytes = ceil(self._value(row, "gpu_memory") or 0)
         asked = models_in(self._text(row, "asked_model"))
-        ran_on = models_in(self._text(row, "ran_on"))
+        ran_on = models_in(self._text(row, "ran_on").replace(" + ", "|"))  # As in jobs.csv.
         if "tres" in self._columns:  # Slurm's allocation is no demand, though its request is.
             given = SlurmGpus.listed_in(self._text(row, "tres"))
             wanted = SlurmGpus.listed_in(self._text(row, "asked_tres"))

@@ -96,6 +96,8 @@ def header_of(titles: Sequence[str]) -> Header:
         if name in by_name
     }
     columns |= _gpus_by_part(by_name, columns)
+    if {"model", "jct_s", "client"} <= by_name.keys():  # Elsewhere, a model is a neural network.
+        columns.setdefault("ran_on", by_name["model"])
     is_slurms = bool(_SLURMS & by_name.keys()) or {"JobID", "Submit"} <= {*map(str.strip, titles)}
     read = {column.position for column in columns.values()}
     unread_gpu_titles = tuple(
