@@ -3,9 +3,11 @@
 gpubus submit --preemptible -- python examples/resumable.py --steps 200000
 
 It is plain PyTorch: no gpubus import. A preempted job comes back in the same working directory.
+It reports its steps, from which gpubus learns whether a move to a faster GPU would pay.
 """
 
 import argparse
+import json
 import os
 import signal
 import time
@@ -16,6 +18,7 @@ import torch
 from torch import nn
 
 SAVE_EVERY_S = 60.0  # A power cut sends no SIGTERM.
+REPORT_EVERY_STEPS = 20
 
 
 def save(state: dict[str, Any], path: Path) -> None:
@@ -26,6 +29,11 @@ def save(state: dict[str, Any], path: Path) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
+
+
+def report(**numbers: float) -> None:
+    with Path(os.environ.get("GPUBUS_METRICS", os.devnull)).open("a") as file:
+        print(json.dumps(numbers), file=file)
 
 
 def main() -> None:
@@ -64,6 +72,8 @@ def main() -> None:
         loss_on(torch.randn(128, 2, generator=batches)).backward()  # type: ignore[no-untyped-call]
         optimizer.step()
         step += 1
+        if step % REPORT_EVERY_STEPS == 0 or step == arguments.steps:
+            report(step=step, total=arguments.steps)
         must_stop = bool(signals)
         if must_stop or step == arguments.steps or time.monotonic() - saved_s > SAVE_EVERY_S:
             parts = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}

@@ -130,7 +130,7 @@ class _Future:
         yield from self._choose(jobs, chosen)
         for job in (job for job in jobs if job.id in chosen):
             if job.state != "queued" or chosen.issuperset(real.backlog.pending(job)):
-                twin.add_job(job._replace(meeting=None), self._now_s)
+                twin.add_job(job._replace(meeting=None, move=None), self._now_s)
                 if job.spec.snapshot and job.state == "queued":
                     self._assume_its_files_come(job)
                 self._plan_its_end(job)

@@ -55,6 +55,14 @@ class Checkpoint(TypedDict):
     bytes: int
 
 
+class Move(TypedDict):
+    attempt: int
+    from_model: str
+    to_model: str
+    speedup: float
+    failure: str | None
+
+
 class JobResult(SimpleNamespace):
     """A job's request and its state, with the fields of `gpubus show --json` as attributes.
 
@@ -101,6 +109,7 @@ class JobResult(SimpleNamespace):
     priority: int
     preemptible: bool
     preemptions: int
+    moves: list[Move]
     retries: int
     held: bool
     sweep: int | None
@@ -190,6 +199,16 @@ def _other_fields(job: Job) -> dict[str, Any]:
         "run_s": outcome and outcome.run_s,
         "jct_s": _between(job.submitted_at, job.finished_at),
         "preemptions": job.preemptions,
+        "moves": [
+            Move(
+                attempt=move.attempt,
+                from_model=move.from_model,
+                to_model=move.to_model,
+                speedup=move.speedup,
+                failure=move.failure,
+            )
+            for move in job.moves
+        ],
         "held": job.held,
         "sweep": job.sweep,
         "array_index": spec.array_index,

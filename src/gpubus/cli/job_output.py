@@ -75,8 +75,12 @@ class JobOutput:
         self._told = (job.id, job.state)
 
     def tell_setback(self, job: Job, attempt: int) -> None:
-        """Say that an attempt is over. The job's record has the reason only for the latest one."""
-        how = f": {job.setback}" if job.setback and attempt == len(job.earlier) else "."
+        """Say that an attempt is over. A record has the reason only for the latest, and moves."""
+        how = "."
+        if job.setback and attempt == len(job.earlier):
+            how = f": {job.setback}"
+        elif move := next((each for each in job.moves if each.attempt == attempt), None):
+            how = f": moving {move.in_words()}"
         say(f"attempt {attempt} of job {job.id} is over{how}")
 
     def tell_restart(self, job_id: int, attempt: int, host: str) -> None:

@@ -95,6 +95,9 @@ class _Printer:
         reporter = JobOutput({})
         if not self._names_jobs or job.state in ("unknown", "lost"):
             reporter.tell_status(job)
+        if not self._names_jobs and (move := job.move_into(attempt)) and not move.failure:
+            earlier = f"gpubus logs {job.id} --attempt {move.attempt}"
+            say(f"job {job.id} moved {move.in_words()}. Its output from before: {earlier}")
         if self._follows(job):
             follower = Follower(core, core.watch_from(job), reader, reporter, job)
             if job.state == "unknown":

@@ -11,7 +11,7 @@ from gpubus.cli.connection import connect
 from gpubus.cli.main import Action
 from gpubus.cli.tables import print_fields, print_json
 from gpubus.messages.hosts import HostView
-from gpubus.messages.jobs import Job
+from gpubus.messages.jobs import Job, Move
 from gpubus.messages.specs import JobSpec
 from gpubus.model.gpu_sizes import as_option
 from gpubus.model.units import counted, format_duration, format_size
@@ -82,6 +82,8 @@ def fields_in_words(record: Job, hosts: tuple[HostView, ...]) -> dict[str, objec
         "after": format_ids(record.spec.after) or None,
         "after any": format_ids(record.spec.after_any) or None,
         "attempts": _attempts(job),
+        "moves": _moves(record),
+        "last restart": _last_restart(record),
         "last setback": record.setback,
         "resumed from": _resumed_from(record),
         "placed on": "; ".join(places) or None,
@@ -267,6 +269,35 @@ def _attempts(job: JobResult) -> str | None:
     if job.preemptions:
         return f"{job.attempts} ({counted(job.preemptions, 'preemption')})"
     return str(job.attempts)
+
+
+def _moves(job: Job) -> str | None:
+    moves = [f"after attempt {move.attempt}, {_move(move)}" for move in job.moves]
+    if job.move:
+        moves.append(f"now, {_move(job.move)}")
+    return "; ".join(moves) or None
+
+
+def _move(move: Move) -> str:
+    if move.failure:
+        return f"{move.in_words()}, but {move.failure}"
+    saved, cost = (format_duration(round(each)) for each in (move.saved_s, move.cost_s))
+    return f"{move.in_words()}, to save about {saved} at a cost of {cost}"
+
+
+def _last_restart(job: Job) -> str | None:
+    """Return what the job's last preemption cost it, as far as that was measured."""
+    if (restart := job.restart) is None:
+        return None
+    parts_s = {
+        "to stop": restart.stop_s,
+        "to copy its folder": restart.copy_s,
+        "to reach a step": restart.start_s,
+        "of steps done again": restart.lost_s if restart.lost_s >= 1 else None,
+    }
+    parts = [f"{format_duration(s)} {words}" for words, s in parts_s.items() if s is not None]
+    remark = "; it began again from step 0, so it is not moved or paused any more"
+    return ", ".join(parts) + (remark if restart.starts_over else "")
 
 
 def _peak_memory(job: JobResult) -> str | None:
