@@ -28,6 +28,13 @@ def philly_by_virtual_cluster(data: Path, scratch: Path) -> list[Replay]:
     return [(scratch / f"{name}.csv", f"{count}x8") for name, count in hosts.items()]
 
 
+def september(data: Path) -> list[Replay]:
+    """Return the month of Venus that papers report on, as a replay for each virtual cluster."""
+    with (data / "hosts.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    return [(data / f"{row['file']}.csv.xz", f"{row['hosts']}x8") for row in rows]
+
+
 def print_row(title: str, runs: list[dict[str, Any]], orders: list[str]) -> None:
     """Print each order's mean JCT and longest wait, over all the runs together."""
     cells = []
@@ -41,16 +48,23 @@ def print_row(title: str, runs: list[dict[str, Any]], orders: list[str]) -> None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with venus/, swf/ and philly/")
+    parser.add_argument(
+        "data", type=Path, help="a folder with venus/, venus-september/, swf/ and philly/"
+    )
     parser.add_argument("--queue", default=ORDERS)
     parser.add_argument("--placement", default="pack")
-    parser.add_argument("--only", choices=("Venus", "KTH", "Philly"))
+    parser.add_argument("--only", choices=("Venus", "September", "KTH", "Philly"))
+    parser.add_argument(
+        "--restart-cost", metavar="T", help="make all jobs preemptible, so that auto pauses them"
+    )
     parser.add_argument("--each", action="store_true", help="a row for each file too")
     arguments = parser.parse_args()
     data, orders = arguments.data, arguments.queue.split(",")
 
     def replay(job: Replay) -> Any:
-        options = ("--queue", arguments.queue, "--placement", arguments.placement)
+        options = ["--queue", arguments.queue, "--placement", arguments.placement]
+        if arguments.restart_cost:
+            options += ["--preemptible", "--restart-cost", arguments.restart_cost]
         trace, cluster = job
         runs = gpubus("simulate", "--trace", trace, "--cluster", cluster, *options)
         return runs if len(orders) > 1 else {orders[0]: runs}
@@ -61,6 +75,7 @@ def main() -> None:
             "Venus": [
                 (data / f"venus/{name}.csv.xz", f"{hosts}x8") for name, (hosts, *_) in VENUS.items()
             ],
+            "September": september(data / "venus-september"),
             "KTH": [(data / "swf/KTH-SP2_filtered.swf.xz", "1x100")],
             "Philly": philly_by_virtual_cluster(data / "philly", Path(scratch)),
         }
