@@ -33,6 +33,7 @@ def test_settings_as_editors_save_them(tmp_path, saved):
     [
         ('[scheduler]\nplacment = "first-fit"', "Did you mean 'placement'"),
         ('[scheduler]\nplacement = "firstfit"', "Did you mean 'first-fit'"),
+        ('[scheduler]\nqueue = "fair"\npause_long_jobs = true', 'line 3.* needs .* "auto"'),
         ('[host]\nname = "box"', r"\[\[host\]\]"),
         ("[[host]]\nvlan = 10", "number 1: name is missing"),
         ('[[host]]\nname = "a.b"', "not a name"),

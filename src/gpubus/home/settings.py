@@ -339,6 +339,12 @@ def parse_settings(text: str, path: Path) -> Settings:
         if key in document:
             home = "the head" if settings.joined else "a home that has joined"
             raise InputError(f"{Place(path).of(key)}: {key} is a setting only for {home}.")
+    if settings.scheduler.pause_long_jobs and settings.scheduler.queue != "auto":
+        raise InputError(
+            f"{Place(path, 'scheduler').of('pause_long_jobs')}: pause_long_jobs needs the queue "
+            f'order "auto", and the order is "{settings.scheduler.queue}".\n'
+            'In that file, set queue = "auto", or remove pause_long_jobs.'
+        )
     return settings
 
 
