@@ -7,7 +7,7 @@ from gpubus.api.speeds import most_run_first, speeds_in_json
 from gpubus.cli.arguments import add_json
 from gpubus.cli.connection import connect
 from gpubus.cli.main import Action
-from gpubus.cli.tables import print_json, print_line, print_table
+from gpubus.cli.tables import drop_to_fit, print_json, print_line, print_table
 from gpubus.cli.terminal import say
 from gpubus.messages.speeds import Basis, CommandSpeeds, ModelSpeed, Source, SpeedOn, SpeedPage
 from gpubus.model.text import printable
@@ -74,18 +74,18 @@ def _matches(command: CommandSpeeds, text: str | None, user: str | None) -> bool
 
 def _print_models(models: Sequence[ModelSpeed]) -> None:
     print_line("In general, on a scale where a V100 has 1 at first:")
-    rows = [
-        (
-            model.model or UNNAMED,
-            model.gpus,
-            _figure(model.starting_speed),
-            _figure(model.speed),
-            _how_sure(model.speed, model.uncertainty),
-            _evidence(model),
-        )
-        for model in models
-    ]
-    print_table(("MODEL", "GPUS", "AT FIRST", "SPEED", "HOW SURE", "GOING BY"), rows)
+    _print_rows([_model_row(model) for model in models], spare=("GPUS", "AT FIRST"))
+
+
+def _model_row(model: ModelSpeed) -> dict[str, object]:
+    return {
+        "MODEL": model.model or UNNAMED,
+        "GPUS": model.gpus,
+        "AT FIRST": _figure(model.starting_speed),
+        "SPEED": _figure(model.speed),
+        "HOW SURE": _how_sure(model.speed, model.uncertainty),
+        "GOING BY": _evidence(model),
+    }
 
 
 def _evidence(model: ModelSpeed) -> str:
@@ -111,8 +111,8 @@ def _print_commands(page: SpeedPage, arguments: argparse.Namespace, own_user: st
     for command in shown:
         print()
         print_line(printable(_heading(command)))
-        header = ("MODEL", "SPEED", "HOW SURE", "GOING BY", "RUNS", "MEASURED")
-        print_table(header, [_row(command, speed) for speed in command.speeds])
+        rows = [_row(command, speed) for speed in command.speeds]
+        _print_rows(rows, spare=("RUN TIME", "STEPS/S", "LAST RUNS"))
     if left_out := len(commands) - len(shown):
         say(f"{counted(left_out, 'more command')}: add --all, or a word of the one that you want.")
 
@@ -128,21 +128,24 @@ def _heading(command: CommandSpeeds) -> str:
     return f"{command.command} ({', '.join(remarks)}), where its fastest model is 1:"
 
 
-def _row(command: CommandSpeeds, speed: SpeedOn) -> tuple[object, ...]:
+def _row(command: CommandSpeeds, speed: SpeedOn) -> dict[str, object]:
     is_of_its_own_runs = command.is_family and speed.basis == "similar"
-    measured = []
-    if speed.steps_per_s:
-        measured.append(f"{_figure(speed.steps_per_s)} steps/s")
-    if speed.run_s:
-        measured.append(f"{format_duration(speed.run_s)} a run")
-    return (
-        speed.model or UNNAMED,
-        _figure(speed.speed),
-        _how_sure(speed.speed, speed.uncertainty),
-        "their runs" if is_of_its_own_runs else _BASIS_IN_WORDS[speed.basis],
-        speed.runs,
-        ", ".join(measured) or None,
-    )
+    return {
+        "MODEL": speed.model or UNNAMED,
+        "SPEED": _figure(speed.speed),
+        "HOW SURE": _how_sure(speed.speed, speed.uncertainty),
+        "GOING BY": "their runs" if is_of_its_own_runs else _BASIS_IN_WORDS[speed.basis],
+        "LAST RUNS": speed.runs,
+        "STEPS/S": _figure(speed.steps_per_s) if speed.steps_per_s else None,
+        "RUN TIME": format_duration(speed.run_s) if speed.run_s else None,
+    }
+
+
+def _print_rows(rows: Sequence[dict[str, object]], spare: Sequence[str]) -> None:
+    """Print a table. On a narrow terminal, the `spare` columns are left out in that order."""
+    columns = {title: [row[title] for row in rows] for title in rows[0]}
+    drop_to_fit(columns, spare)
+    print_table(list(columns), list(zip(*columns.values(), strict=True)), is_fitted=True)
 
 
 def _how_sure(speed: float, uncertainty: float) -> str:

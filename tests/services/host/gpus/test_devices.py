@@ -38,7 +38,7 @@ def test_a_job_gets_uuids_only_if_nvml_does_not_count_in_pci_order(blank, driver
 def test_among_mixed_cards_a_job_gets_the_one_that_show_names(blank, driver):
     driver.card("Quadro P400", 2), driver.card("NVIDIA RTX A5000", 24)
     blank.up()
-    blank.blocker("first")
+    blank.blocker("first", "--gpu-model", "P400")
     parse = "import os; print(*map(int, os.environ['CUDA_VISIBLE_DEVICES'].split(',')))"
     seen = blank.ok("run", "--", "python", "-c", parse, env={"CUDA_VISIBLE_DEVICES": "0"}).stdout
     assert [int(seen)] == blank.show(2)["placement"][0]["gpus"] == [1]
