@@ -12,7 +12,9 @@ from math import log
 
 from gpubus.services.scheduler.speeds.comparison import COMMAND_VARIANCE, Belief, Comparison
 
-FITTING_ROUNDS = 12
+FITTING_ROUNDS = 8
+CERTAIN = 0.05**2  # A starting speed with no more variance than this is never doubted.
+DISTRUST = 2.0  # A first fit goes only part of the way, and so understates a surprise.
 # A command whose rates lie further apart than this did different work on each model. It would
 # mislead every other command, and is left out.
 LARGEST_LEAD = log(100)
@@ -51,7 +53,25 @@ class GeneralSpeeds:
             self.commands[model] += times
 
     def fit(self, starting: Mapping[str, Belief]) -> dict[str, Belief]:
-        """Return the general speed of each model in `starting`."""
+        """Return the general speed of each model in `starting`.
+
+        If the starting speeds of the compared models have proved to be further off than they were
+        thought to be, all the starting speeds are trusted that much less, except the admin's.
+        """
+        beliefs = self._fit(starting)
+        guessed = {model: each for model, each in starting.items() if each.variance > CERTAIN}
+        surprises = [
+            (beliefs[model].mean - each.mean) ** 2 / each.variance
+            for model, each in guessed.items()
+            if self.commands[model]
+        ]
+        distrust = DISTRUST * sum(surprises) / max(len(surprises) - 1, 1)
+        if distrust <= 1:
+            return beliefs
+        doubted = {m: Belief(each.mean, distrust * each.variance) for m, each in guessed.items()}
+        return self._fit({**starting, **doubted})
+
+    def _fit(self, starting: Mapping[str, Belief]) -> dict[str, Belief]:
         means = {model: belief.mean for model, belief in starting.items()}
         compared = [model for model in starting if self.commands[model]]
         beliefs = dict(starting)

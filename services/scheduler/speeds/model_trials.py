@@ -2,8 +2,13 @@
 
 In a busy cluster every command soon runs on every model. In a quiet one a command would always get
 the model that seems best, and a wrong starting speed would never be found out. A **model trial**
-puts that right, at the price of one job that may be slow. So a trial is made only for a family of
-commands that is run again and again, and only if its past run times show that the price is small.
+puts that right, at the price of one job that may be slow. There are two kinds:
+
+- **For the model**, if no command has yet been compared on it, and it could be the best. All later
+  jobs gain from the answer. The job must be of a command whose steps a second are known on another
+  model, so that the answer comes within moments.
+- **For a family of commands** that is run again and again, if its past run times show that the
+  price is small.
 """
 
 from collections import OrderedDict
@@ -21,7 +26,9 @@ TRIALS_OF_A_MODEL = 2
 NEGLIGIBLE_LOSS_S = 60.0
 # A trial of a model that may well be the best can lose this part of the family's recent run time.
 AFFORDABLE_LOSS = 0.25
+HOPE = 2  # By so many standard deviations, a model that was never compared may beat its estimate.
 MOST_REMEMBERED = 5000
+_EVERY_FAMILY = b""
 
 
 class _Made(NamedTuple):
@@ -41,11 +48,29 @@ class ModelTrials:
 
     def is_due(self, job: Job, model: str, *, instead_of: str) -> bool:
         """Whether the job should go to `model`, though `instead_of` seems to be the better one."""
+        if job.attempts or job.spec.max_nodes:
+            return False
+        is_due_for_the_model = self._is_due_for_the_model(job, model)
+        return is_due_for_the_model or self._is_due_for_the_family(job, model, instead_of)
+
+    def _is_due_for_the_model(self, job: Job, model: str) -> bool:
+        made = self._made.get((_EVERY_FAMILY, model))
+        if self._speeds.general.commands[model] or (made and made.trials >= TRIALS_OF_A_MODEL):
+            return False
+        if job.spec.time_s:  # Nothing shows that the job would end in time there.
+            return False
+        command = self._speeds.runs.get(command_keys(job.user, job.spec).command)
+        runs = command.record.runs if command else ()
+        if not any(run.steps_per_s and run.model != model for run in runs):
+            return False
+        estimate = self._speeds.of(job)
+        at_best = estimate.speeds[model] * estimate.uncertainties[model] ** HOPE
+        return at_best >= 1  # That is the speed of the job's fastest model.
+
+    def _is_due_for_the_family(self, job: Job, model: str, instead_of: str) -> bool:
         family_key = command_keys(job.user, job.spec).family
         family = self._speeds.runs.get(family_key)
-        if family is None or job.attempts or job.spec.max_nodes:
-            return False
-        runs = family.record.runs
+        runs = family.record.runs if family else ()
         runs_there = sum(run.model == model for run in runs)
         made = self._made.get((family_key, model))
         if runs_there >= TRIALS_OF_A_MODEL or (made and not self._allows_another(made)):
@@ -66,10 +91,11 @@ class ModelTrials:
         return loss_s <= max(NEGLIGIBLE_LOSS_S, AFFORDABLE_LOSS * sum(works_s))
 
     def on_begun(self, job: Job, model: str) -> None:
-        key = (command_keys(job.user, job.spec).family, model)
-        before = self._made.get(key)
-        self._made[key] = _Made(trials=before.trials + 1 if before else 1, last_job_id=job.id)
-        if len(self._made) > MOST_REMEMBERED:
+        for family_key in (_EVERY_FAMILY, command_keys(job.user, job.spec).family):
+            before = self._made.pop((family_key, model), None)
+            trials = before.trials + 1 if before else 1
+            self._made[family_key, model] = _Made(trials, last_job_id=job.id)
+        while len(self._made) > MOST_REMEMBERED:
             self._made.popitem(last=False)
 
     def _allows_another(self, made: _Made) -> bool:

@@ -1,12 +1,13 @@
 """The speed that each model of GPU starts with, before any job has run on it."""
 
 from collections.abc import Iterable, Mapping
-from math import log
+from math import log, sqrt
 from statistics import geometric_mean
 from typing import NamedTuple
 
 from gpubus.messages.hosts import Gpu
 from gpubus.messages.speeds import ModelsMeasured, Source
+from gpubus.model.gpu_sizes import nominal_bytes
 from gpubus.model.gpu_speeds import names_model, speed_by_name
 from gpubus.services.scheduler.speeds.comparison import Belief
 
@@ -37,6 +38,7 @@ class StartingSpeeds:
         # The admin names a model by some words of its name. The longest text that matches counts.
         self._set_speeds = sorted(set_speeds, key=lambda each: -len(each[0]))
         self._rated: dict[str, float | None] = {}  # What NVML's figures suggest, by model.
+        self._sizes_bytes: dict[str, int] = {}  # By model, where that is known.
 
     def on_gpus(self, gpus: Iterable[Gpu]) -> bool:
         """Take note of a host's GPUs. Return whether they tell anything new."""
@@ -44,6 +46,8 @@ class StartingSpeeds:
         for gpu in gpus:
             model = gpu.model_name()
             self._rated[model] = self._rated.get(model) or _if_positive(gpu.rated_speed)
+            if gpu.memory_bytes:
+                self._sizes_bytes.setdefault(model, nominal_bytes(gpu.memory_bytes, model))
         if is_new := self._rated != before:
             self._work_out()
         return is_new
@@ -66,11 +70,15 @@ class StartingSpeeds:
         )
 
     def _work_out(self) -> None:
-        """Give each model its speed. One of which nothing is known is taken to be average."""
         found = {model: self._from_the_best_source(model) for model in sorted(self._rated)}
         average = geometric_mean([each.speed for each in found.values() if each] or [1.0])
-        unknown = StartingSpeed(average, "unknown")
-        self.by_model = {model: each or unknown for model, each in found.items()}
+        self.by_model = {m: each or self._guess(m, average) for m, each in found.items()}
+
+    def _guess(self, model: str, average: float) -> StartingSpeed:
+        """Take an unknown model to be average, or faster if it is larger, as most such GPUs are."""
+        if size_bytes := self._sizes_bytes.get(model):
+            average *= sqrt(size_bytes / geometric_mean(self._sizes_bytes.values()))
+        return StartingSpeed(average, "unknown")
 
     def _from_the_best_source(self, model: str) -> StartingSpeed | None:
         set_speed = next((s for typed, s in self._set_speeds if names_model(typed, model)), None)

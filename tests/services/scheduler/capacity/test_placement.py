@@ -35,9 +35,10 @@ def test_shares_fill_one_card_and_leave_the_others_whole(new_bench, placement):
 
 
 @every_rule
-def test_a_job_that_could_run_anywhere_leaves_the_only_big_card(new_bench, placement):
+def test_a_job_leaves_the_only_big_card_if_that_is_no_faster(new_bench, placement):
     bench = new_bench(placement=placement)
-    bench.beacon("a", gpus_of_sizes(80, 24)), bench.beacon("b", gpus_of_sizes(24))
+    big, small = (gpu._replace(model="Card") for gpu in gpus_of_sizes(80, 24))
+    bench.beacon("a", (big, small)), bench.beacon("b", (small,))
     bench.submit(), bench.submit(), bench.submit(min_gpu_memory_bytes=40 * GIB)
     assert places(bench)[2] == ("a", 0)
 

@@ -92,6 +92,36 @@ def test_a_long_job_is_not_tried_on_a_model_that_is_surely_slower(lab):
     assert went_to == {"H100"}
 
 
+def test_a_job_that_has_only_just_started_is_not_taken_for_a_short_one(lab):
+    lab.host("more", *["H100"] * 3, size_gib=80)
+    for _ in range(3):
+        lab.report(lab.start(), steps_per_s=5.0)
+
+    assert lab.model_of(lab.start()) == "H100"
+
+
+def test_a_quiet_cluster_soon_finds_out_that_its_starting_speeds_are_all_wrong(new_lab):
+    lab = new_lab()
+    steps_per_s = {"V100": 1.0, "P100": 4.0, "K80": 8.0}
+    for model in steps_per_s:
+        lab.host(model, *[model] * 8)
+    went_to = []
+    for command in ["train"] * 3 + ["one", "two", "three"]:
+        job_id = lab.start(command)
+        went_to.append(lab.model_of(job_id))
+        lab.report(job_id, steps_per_s=steps_per_s[went_to[-1]])
+
+    assert went_to == ["V100", "P100", "K80", "K80", "K80", "K80"]
+
+
+def test_of_models_that_nobody_knows_the_larger_is_taken_to_be_faster(new_lab):
+    lab = new_lab()
+    lab.host("a", "Small", size_gib=12)
+    lab.host("b", "Large", size_gib=48)
+
+    assert lab.model_of(lab.start()) == "Large"
+
+
 def test_a_trial_is_made_by_one_job_at_a_time(new_lab):
     lab = new_lab(queue="auto")
     lab.host("a", *["V100"] * 4)
