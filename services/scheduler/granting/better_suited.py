@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from gpubus.services.scheduler.capacity.placement_rules import Offer
 from gpubus.services.scheduler.queue.lanes import Lane
 from gpubus.services.scheduler.queue.walk import Stop
-from gpubus.services.scheduler.speeds.knowledge import Estimate
 from gpubus.services.scheduler.state.cluster import ClusterState
 
 LANES_SEARCHED = 8
@@ -36,8 +35,7 @@ def better_suited_lane(
     models = {model for offer in offers[:OFFERS_SEARCHED] for model in free[offer.host]}
 
     def speed_of(lane: Lane) -> float:
-        estimate = state.speeds.of(lane.head)
-        return max(_hoped_speed(estimate, model) for model in models)
+        return max(map(state.speeds.of(lane.head).hoped_speed_on, models))
 
     def cost_of(lane: Lane) -> float:
         # Speed counts twice: a slow job ends late itself, and keeps the GPU from the rest longer.
@@ -48,10 +46,3 @@ def better_suited_lane(
         return None
     best = min((lane for lane in later if speed_of(lane) >= least_speed), key=cost_of, default=None)
     return best if best and cost_of(best) <= cost_of(stop.lane) else None
-
-
-def _hoped_speed(estimate: Estimate, model: str) -> float:
-    """Return a command's speed, with the benefit of the doubt if it was never compared there."""
-    if estimate.bases[model] != "general":
-        return estimate.speeds[model]
-    return min(estimate.speeds[model] * estimate.uncertainties[model], 1.0)

@@ -33,6 +33,7 @@ SHORTEST_RUN_S = 0.1  # A shorter run is all start-up, and says nothing of its G
 SMALLEST_CHANGE = 0.02  # In a logarithm. A smaller change is not worth working anything out anew.
 LARGEST_RATIO = 1000.0  # No model is taken to be slower than another by more than this.
 REFIT_AFTER = 0.1  # So many runs, as a part of the commands that the last fit rested on.
+HOPE = 2  # By so many standard deviations, an untried model may beat its estimate.
 MOST_ESTIMATES = 5000  # That are cached.
 
 
@@ -47,6 +48,12 @@ class Estimate(NamedTuple):
     def speed_on(self, models: Iterable[str]) -> float:
         """Return the speed of a job on GPUs of these models, which the slowest of them sets."""
         return min((self.speeds.get(model, 1.0) for model in models), default=1.0)
+
+    def hoped_speed_on(self, model: str) -> float:
+        """Return the speed, or the best that it could be if no run there was compared."""
+        if self.bases[model] != "general":
+            return self.speeds[model]
+        return min(self.speeds[model] * self.uncertainties[model] ** HOPE, 1.0)
 
 
 ALL_EQUAL = Estimate(speeds={}, uncertainties={}, bases={})

@@ -26,7 +26,6 @@ TRIALS_OF_A_MODEL = 2
 NEGLIGIBLE_LOSS_S = 60.0
 # A trial of a model that may well be the best can lose this part of the family's recent run time.
 AFFORDABLE_LOSS = 0.25
-HOPE = 2  # By so many standard deviations, a model that was never compared may beat its estimate.
 MOST_REMEMBERED = 5000
 _EVERY_FAMILY = b""
 
@@ -63,9 +62,7 @@ class ModelTrials:
         runs = command.record.runs if command else ()
         if not any(run.steps_per_s and run.model != model for run in runs):
             return False
-        estimate = self._speeds.of(job)
-        at_best = estimate.speeds[model] * estimate.uncertainties[model] ** HOPE
-        return at_best >= 1  # That is the speed of the job's fastest model.
+        return self._speeds.of(job).hoped_speed_on(model) >= 1  # It could be the fastest.
 
     def _is_due_for_the_family(self, job: Job, model: str, instead_of: str) -> bool:
         family_key = command_keys(job.user, job.spec).family

@@ -72,4 +72,4 @@ class SchedulerConfig(NamedTuple):
     pause_limits: PauseLimits = PauseLimits()
     move_jobs: bool = True
     move_times: MoveTimes = MoveTimes()
-    gpu_speeds: tuple[tuple[str, float], ...] = ()  # The admin's, by a part of a model's name.
+    gpu_speeds: tuple[tuple[str, float], ...] = ()  # The admin's, by some words of a model's name.

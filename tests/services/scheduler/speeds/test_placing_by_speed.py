@@ -1,10 +1,12 @@
 """Which model of GPU a job gets, and the reason that it is given."""
 
+from collections import Counter
+
 import pytest
 
 from gpubus.messages.asking import ListJobs
 from gpubus.messages.jobs import Selection
-from support.bench import GIB, from_user
+from support.bench import GIB, SUCCESS, from_user
 from support.speeds_bench import SpeedsBench
 
 
@@ -84,6 +86,29 @@ def test_two_commands_find_their_own_models_within_ten_jobs(new_lab, models, arg
     for its, own in zip(went_to.values(), models, strict=True):
         assert its.count(own) >= 6
         assert its[-4:] == [own] * 4
+
+
+@pytest.mark.parametrize("models", [("Alpha", "Beta"), ("V100", "K80"), ("K80", "V100")])
+def test_two_sweeps_that_wait_together_mostly_get_their_own_models(new_lab, models):
+    lab = new_lab(queue="auto")
+    for model in models:
+        lab.host(model, model, model)
+    own_of = {}
+    for name, own in zip(["first", "second"], models, strict=True):
+        own_of |= dict.fromkeys(lab.sweep(10, name=name), own)
+    ends = {}
+    at_home = Counter()
+    while running := lab.running():
+        for job_id in set(running) - ends.keys():
+            is_at_home = lab.model_of(job_id) == own_of[job_id]
+            at_home[own_of[job_id]] += is_at_home
+            run_s = 10 if is_at_home else 30
+            ends[job_id] = (lab.now_s + run_s, run_s)
+        job_id = min(running, key=ends.get)
+        end_s, run_s = ends[job_id]
+        lab.step(lab.done_frame(job_id, SUCCESS._replace(run_s=run_s)), after_s=end_s - lab.now_s)
+
+    assert min(at_home.values()) >= 7
 
 
 def test_a_long_job_is_not_tried_on_a_model_that_is_surely_slower(lab):
