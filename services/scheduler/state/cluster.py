@@ -514,7 +514,7 @@ class ClusterState:
     def on_progress(self, job: Job, metrics: Metrics, now_s: float) -> Effects:
         """Learn from the pace, the time left and the start-up that a running job reports."""
         is_news = bool(metrics.steps_per_s and self.speeds.on_pace(job, metrics.steps_per_s))
-        if metrics.left_s is not None and self.predictor.on_progress(job, metrics.left_s, now_s):
+        if self.predictor.on_progress(job, metrics.left_s, now_s):
             is_news = True
         if is_news:
             self.queue.order.on_prediction_changed(job)

@@ -116,8 +116,16 @@ class RunTimePredictor:
     def on_stop(self, job: Job) -> None:
         self._count(job, None)
 
-    def on_progress(self, job: Job, left_s: float, now_s: float) -> bool:
-        """Take a running job's word on its time left. Return whether predictions have changed."""
+    def on_progress(self, job: Job, left_s: float | None, now_s: float) -> bool:
+        """Take a running job's word on its time left. Return whether predictions have changed.
+
+        None withdraws any earlier word, as when a bar turns out to be only one epoch's.
+        """
+        if left_s is None:
+            if self._ends_at_s.pop(job.id, None) is None or job.id not in self._counted:
+                return False
+            self.on_start(job)
+            return True
         end_s = self._ends_at_s[job.id] = now_s + min(max(left_s, 0), MAX_DURATION_S)
         if (counted := self._counted.get(job.id)) is None:  # The queue order does not predict.
             return False

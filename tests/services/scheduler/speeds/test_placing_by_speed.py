@@ -254,6 +254,18 @@ def test_an_expected_start_goes_by_the_running_jobs_own_progress(new_lab):
     assert expected_start_s(lab, waiting) == pytest.approx(5000, abs=1)
 
 
+@pytest.mark.parametrize("queue", ["fifo", "auto"])
+def test_a_time_left_that_is_withdrawn_no_longer_sets_the_expected_start(new_lab, queue):
+    lab = new_lab(queue=queue)
+    lab.host("a", "V100")
+    running = lab.start(estimate_s=600)
+    waiting = lab.start()
+    lab.report(running, step=10, total=100, left_s=90.0, steps_per_s=1.0)
+    lab.report(running, steps_per_s=1.0)
+
+    assert expected_start_s(lab, waiting) == pytest.approx(600, abs=1)
+
+
 def test_a_sweep_gives_way_as_soon_as_one_of_its_jobs_reports_a_long_way_to_go(new_lab):
     lab = new_lab(queue="auto")
     lab.host("a", "V100", "V100")
