@@ -109,6 +109,8 @@ class JobResult(SimpleNamespace):
     priority: int
     preemptible: bool
     preemptions: int
+    pauses: int
+    paused_until: float | None
     moves: list[Move]
     retries: int
     held: bool
@@ -199,6 +201,8 @@ def _other_fields(job: Job) -> dict[str, Any]:
         "run_s": outcome and outcome.run_s,
         "jct_s": _between(job.submitted_at, job.finished_at),
         "preemptions": job.preemptions,
+        "pauses": job.pauses,
+        "paused_until": job.paused_until(),
         "moves": [
             Move(
                 attempt=move.attempt,

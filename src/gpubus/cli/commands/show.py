@@ -58,6 +58,7 @@ def fields_in_words(record: Job, hosts: tuple[HostView, ...]) -> dict[str, objec
         "warning": job.warning,
         "progress": progress_of(record, with_steps=True),
         "expected start": _expected(job),
+        "paused until": job.paused_until and f"{_instant(job.paused_until)} at the latest",
         "exit code": job.exit_code,
         "signal": job.signal,
         "command": shlex.join(job.argv),
@@ -266,9 +267,10 @@ def _sweep(job: JobResult) -> str | None:
 def _attempts(job: JobResult) -> str | None:
     if not (job.failover or job.retries or job.preemptible):
         return None
-    if job.preemptions:
-        return f"{job.attempts} ({counted(job.preemptions, 'preemption')})"
-    return str(job.attempts)
+    if not job.preemptions:
+        return str(job.attempts)
+    pauses = f", with {counted(job.pauses, 'pause')} for short jobs" if job.pauses else ""
+    return f"{job.attempts} ({counted(job.preemptions, 'preemption')}{pauses})"
 
 
 def _moves(job: Job) -> str | None:
