@@ -70,6 +70,13 @@ class Pool:
         self._hosts: dict[Host, int] = {}  # The serving hosts, each with its number of GPUs.
         self._caches: dict[tuple[str, Shape], HostCache[Any]] = {}
         self._stale_sets: list[set[Host]] = []  # Those of the caches that follow leases.
+        self._watchers: list[set[Host]] = []
+
+    def watch_changes(self) -> set[Host]:
+        """Return a set to which each host is added when it changes. The caller empties it."""
+        changed: set[Host] = set()
+        self._watchers.append(changed)
+        return changed
 
     def on_host_changed(self, host: Host) -> None:
         """Drop all that is cached about the host."""
@@ -89,6 +96,8 @@ class Pool:
             self._set_free_models(host, models)
         for stale in self._stale_sets:
             stale.add(host)
+        for changed in self._watchers:
+            changed.add(host)
 
     def _set_free_models(self, host: Host, models: frozenset[str]) -> None:
         for model in self.with_free_gpus.pop(host, _NO_MODELS):

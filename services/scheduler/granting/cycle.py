@@ -197,7 +197,7 @@ class _Pass:
     # The steps.
 
     def _start_after_eviction(self) -> Effects | None:
-        for reservation in self.reservations:  # So far there are only the evictions'.
+        for reservation in self._evictions.unsettled():
             job = self._state.jobs[reservation.job_id]
             offers, _ = self._offers(job, reservation.shape, vlan=None)
             offers = [offer for offer in offers if offer.host not in reservation.barred]

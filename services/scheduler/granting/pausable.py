@@ -19,7 +19,6 @@ from gpubus.services.scheduler.granting.preemption import can_come_back, is_on_i
 from gpubus.services.scheduler.state.cluster import ClusterState
 
 LEAST_RESTART_S = 0.5  # Even a job that resumes at once must be stopped, and granted again.
-FIRST_REVIEW_S = 2.0  # By then a quick job has reported how long it takes to start.
 REVIEW_PER_AGE = 0.5  # The next review comes after this part of the time that the job has run.
 REVIEWS_IN_A_STEP = 8  # A review that changes something makes the pool ask the job's hosts again.
 
@@ -40,6 +39,7 @@ class PausableJobs:
     def __init__(self, state: ClusterState) -> None:
         self._state = state
         self._limits = state.config.pause_limits
+        self._earliest_s = self._limits.runs_per_restart * LEAST_RESTART_S  # In any attempt.
         self._lengths: dict[int, float] = {}  # By pausable job.
         self._sorted_lengths: list[float] = []
         self._review_at_s: dict[int, float] = {}  # By job.
@@ -67,12 +67,13 @@ class PausableJobs:
             limits.longest_pause_s, limits.pause_per_run * run_s, limits.most_waited_s - waited_s
         )
 
-    def on_started_or_stopped(self, job_id: int, now_s: float) -> None:
+    def on_changed(self, job_id: int) -> None:
+        """Forget a job's last review, since it has started, stopped or reported its start-up."""
         self._set_length(job_id, None)
         self._review_at_s.pop(job_id, None)
         job = self._state.jobs.get(job_id)
         if job and job.state == "running" and job.spec.gpus:
-            self._plan_review(job_id, (job.granted_at or now_s) + FIRST_REVIEW_S)
+            self._plan_review(job_id, (job.granted_at or 0) + self._earliest_s)
 
     def next_review_s(self) -> float:
         reviews = self._reviews
@@ -93,8 +94,8 @@ class PausableJobs:
         least_s = self._limits.runs_per_restart * restart_s
         attempt_s = _attempt_s(job, now_s)
         length = None
-        if attempt_s < least_s:  # The cost may yet prove to be less than is thought.
-            wait_s = min(least_s - attempt_s, now_s - (job.granted_at or now_s))
+        if attempt_s < least_s:
+            wait_s = least_s - attempt_s
         else:
             wait_s = REVIEW_PER_AGE * (job.earlier_s + attempt_s)
             left_s = state.predictor.work_left_s(job, now_s)

@@ -61,7 +61,7 @@ class Pauses:
 
     def run_timers(self, now_s: float) -> None:
         """Do what the passing of time calls for. Whatever changes makes the cycle look again."""
-        self._follow_attempts(now_s)
+        self._follow_attempts()
         self._pausable.review_a_slice(now_s)
         while self._patience_ends and self._patience_ends[0][0] <= now_s:
             _, job_id = heapq.heappop(self._patience_ends)
@@ -73,13 +73,15 @@ class Pauses:
 
     def next_timer_s(self, now_s: float) -> float:
         """Return when the passing of time may next let a waiting job start."""
-        self._follow_attempts(now_s)
+        self._follow_attempts()
         patience_s = self._patience_ends[0][0] if self._patience_ends else inf
         return max(min(patience_s, self._pausable.next_review_s(), self._order.next_end_s()), now_s)
 
-    def _follow_attempts(self, now_s: float) -> None:
+    def _follow_attempts(self) -> None:
         for job_id in self._order.take_started_and_stopped():
-            self._pausable.on_started_or_stopped(job_id, now_s)
+            self._pausable.on_changed(job_id)
+        for job_id in self._state.restarts.take_newly_timed():
+            self._pausable.on_changed(job_id)
 
     def begin(
         self, lane: Lane, shape: Shape, ahead: list[Reservation], now_s: float

@@ -6,7 +6,7 @@ job is set aside from the queue, and a reservation keeps their room for it.
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from gpubus.messages import levels
@@ -67,9 +67,29 @@ class Evictions:
     def __init__(self, state: ClusterState) -> None:
         self._state = state
         self._reservations: dict[int, Reservation] = {}  # By the job that each is for.
+        self._changed_hosts = state.pool.watch_changes()
+        self._unsettled: set[int] = set()  # The jobs whose room may have changed since last tried.
 
     def reservations(self) -> list[Reservation]:
         return list(self._reservations.values())
+
+    def unsettled(self) -> list[Reservation]:
+        """Return the evictions whose jobs may be able to start, or may have nothing to wait for.
+
+        Those are the ones with a change on their own hosts, or with new room on an unreserved one.
+        """
+        changed = self._changed_hosts
+        if changed and self._reservations:
+            reserved = {host for each in self._reservations.values() for host in each.hosts}
+            unreserved = [host for host in changed - reserved if host.is_open()]
+            has_room = cache(lambda shape: any(host.ranks_now(shape) for host in unreserved))
+            for job_id, each in self._reservations.items():
+                if not changed.isdisjoint(each.hosts) or (unreserved and has_room(each.shape)):
+                    self._unsettled.add(job_id)
+        changed.clear()
+        if not self._unsettled:
+            return []
+        return [each for each in self._reservations.values() if each.job_id in self._unsettled]
 
     def of_user(self, user: str) -> list[Reservation]:
         jobs = self._state.jobs
@@ -92,6 +112,7 @@ class Evictions:
         state = self._state
         state.queue.set_aside(job)
         self._reservations[job.id] = plan.reservation
+        self._unsettled.add(job.id)
         effects = Effects()
         for victim_id in plan.victims:
             effects += state.preempt(state.jobs[victim_id], job.id, now_s)
@@ -106,15 +127,16 @@ class Evictions:
         """Put the job back in the queue, and return True, if it has nothing left to wait for."""
         hosts = reservation.hosts
         if all(host.is_open() for host in hosts) and any(map(self._has_leases_ending, hosts)):
+            self._unsettled.discard(reservation.job_id)
             return False
         self._state.queue.put_back(reservation.job_id)
         return True
 
     def drop_finished(self) -> None:
         """Forget the evictions whose jobs have started, ended or gone back in the queue."""
-        for job_id in list(self._reservations):
-            if job_id not in self._state.queue.aside:
-                del self._reservations[job_id]
+        for job_id in self._reservations.keys() - self._state.queue.aside.keys():
+            self._changed_hosts.update(self._reservations.pop(job_id).hosts)
+            self._unsettled.discard(job_id)
 
     def _has_leases_ending(self, host: Host) -> bool:
         jobs = self._state.jobs
@@ -221,7 +243,7 @@ def leavers_for(state: ClusterState, host: Host, job: Job) -> list[Leaver]:
         elif lease in spare_leases(state, other) and (tier, priority) <= waiting_standing:
             tier = _SPARE
             seniority = -lease.number
-        elif can_come_back(state, other) and (tier, priority) < waiting_standing:
+        elif (tier, priority) < waiting_standing and can_come_back(state, other):
             seniority = -(other.granted_at or 0)
         else:
             continue

@@ -10,6 +10,7 @@ a cautious guess, from the job's own start-up and from the restarts of other com
 """
 
 from collections import OrderedDict, deque
+from collections.abc import Iterable
 from copy import copy
 from statistics import median
 
@@ -37,6 +38,7 @@ class RestartCosts:
         self._recent_s: deque[float] = deque(maxlen=RECENT_KEPT)
         self._recent_copy_rates: deque[float] = deque(maxlen=RECENT_KEPT)  # In bytes a second.
         self._start_ups_s: dict[int, float] = {}  # By running job: from its grant to a first step.
+        self._newly_timed: dict[int, None] = {}
 
     def carry_on_from(self, other: "RestartCosts") -> None:
         """Copy what another has measured, for a forecast."""
@@ -63,6 +65,8 @@ class RestartCosts:
         if metrics.first_step_s is None or job.started_at is None or not job.spec.preemptible:
             return None
         set_up_s = job.started_at - (job.granted_at or job.started_at)
+        if job.id not in self._start_ups_s:
+            self._newly_timed[job.id] = None
         start_s = self._start_ups_s[job.id] = _within_reason(set_up_s + metrics.first_step_s)
         restart = job.restart
         if restart is None or restart.start_s is not None or restart.attempt + 1 != job.attempts:
@@ -75,6 +79,13 @@ class RestartCosts:
 
     def on_attempt_over(self, job: Job) -> None:
         self._start_ups_s.pop(job.id, None)
+        self._newly_timed.pop(job.id, None)
+
+    def take_newly_timed(self) -> Iterable[int]:
+        """Return the running jobs that have reported their start-ups since the last call."""
+        job_ids = self._newly_timed
+        self._newly_timed = {}
+        return job_ids
 
     # Estimating.
 
