@@ -42,13 +42,13 @@ def test_two_fast_gpus_beat_four_slow_ones_and_the_page_opens_by_saying_so(simul
     jobs = [(0, 6, 1)] * 4
     said = simulate(jobs, [FOUR_SLOW, TWO_FAST], "--speeds", "speeds.csv", "--out", "out")
     assert "time to finish, on average 6 hours 3 hours" in said
-    assert "wait for a GPU, on average no time 60 minutes" in said
-    assert "B (2 Fast) finishes jobs sooner." in said and "B is 3 hours sooner" in said
+    assert "wait for a GPU, on average no time 1 hour" in said
+    assert "Option B (2 x Fast) finishes jobs sooner." in said and "B is 3 hours sooner" in said
 
     words = words_of("out/comparison.html")
-    assert words.startswith("Which GPUs should we buy? B (2 Fast) finishes jobs sooner.")
+    assert words.startswith("Which GPUs should we buy? Option B (2 x Fast) finishes jobs sooner.")
     assert "Fast 20 minutes" in words  # What an hour's work was taken to need.
-    assert not re.search("JCT|p99|makespan|utilization", words)
+    assert not re.search("estimate|JCT|p99|makespan|utilization", words)
     assert not re.search(r"<script|src=|href=|url\(", Path("out/comparison.html").read_text())
 
 
@@ -72,7 +72,15 @@ def test_a_cluster_does_not_win_by_leaving_out_the_large_jobs(simulate):
     said = simulate(jobs, ["1x1", "1x4"])
     assert "Only B (4 GPUs) can run all the jobs." in said
     assert "A (1 GPU) cannot run 1 of the 3 jobs at all. That is over 99% of the work." in said
-    assert "Given only the 2 jobs that every option can run, a job on B is finished 60 min" in said
+    assert "Given only the 2 jobs that every option can run, a job on B is finished 1 hour" in said
+
+
+def test_the_verdict_names_a_quicker_cluster_that_lacks_some_jobs(simulate):
+    said = simulate([(0, 1, 4), (9, 6, 1)], [FOUR_SLOW, TWO_FAST], "--speeds", "speeds.csv")
+    assert (
+        "Only A (4 x Slow) can run all the jobs. "
+        "Option B (2 x Fast) is quicker, but cannot do 40% of the work."
+    ) in said
 
 
 def test_those_that_run_everything_are_compared_on_everything(simulate):
@@ -91,7 +99,7 @@ def test_clusters_that_can_run_nothing_give_no_times(simulate):
 def test_a_near_tie_and_a_cluster_that_falls_behind_are_called_that(simulate):
     said = simulate([(hour, 2, 1) for hour in range(40)], ["1x1", "1x2", "1x3"])
     assert "B (2 GPUs) and C (3 GPUs) finish jobs about equally soon" in said
-    assert "A cannot keep up with this much work." in said
+    assert "Option A (1 GPU) cannot keep up with this much work." in said
 
 
 def test_several_orders_give_a_column_and_a_folder_each(simulate):
@@ -109,6 +117,21 @@ def test_a_bare_shape_takes_the_settings_of_the_scenario_beside_it(simulate):
     Path("lab.toml").write_text(f'[scheduler]\nqueue = "sjf"\n{host}')
     found = simulate([(0, 3, 1)], [FOUR_SLOW, "lab.toml"], "--speeds", "speeds.csv", "--json")
     assert [each["queue"] for each in found.values()] == ["sjf", "sjf"]
+    assert found["lab.toml"]["comparison"]["gpus"] == "2 x Fast 24 GB"
+    assert found["lab.toml"]["jobs"]["mean_jct_s"] == HOUR_S
+
+
+def test_each_scenarios_sizes_and_speeds_hold_and_unmeasured_speeds_are_flagged(simulate):
+    for model, size, speed in (("Old", "8G", 1), ("New", "80G", 4)):
+        host = f'[[host]]\nname = "box"\nemulate_gpus = "1x{size}:{model}"\n'
+        Path(f"{model}.toml").write_text(
+            f'[[scheduler.gpu]]\nmodel = "{model}"\nspeed = {speed}\n{host}'
+        )
+    Path("large.csv").write_text("submit,duration,gpus,gpu_memory\n0,14400,1,4G\n1,60,1,70G\n")
+    said = simulate([], ["Old.toml", "New.toml"], "--trace", "large.csv")
+    assert "Option A (1 x Old 8 GB) cannot run 1 of the 2 jobs" in said
+    assert "time to finish, on average 4 hours 1 hour" in said
+    assert "have not been timed on New, so their speed there is an estimate" in said
 
 
 def test_a_models_name_stays_text_on_the_page_and_in_the_folders(simulate):

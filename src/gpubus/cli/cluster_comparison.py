@@ -21,14 +21,22 @@ from gpubus.reports.clusters import tables
 from gpubus.reports.clusters.conclusion import conclude
 from gpubus.reports.clusters.options import Comparison, ModelSpeed, Option, as_json, outcome_of
 from gpubus.reports.clusters.page import clusters_page
-from gpubus.reports.clusters.words import gpus_in_words, listed, time_in_words
+from gpubus.reports.clusters.words import gpus_in_words, time_in_words
 from gpubus.sim.replay.cluster import Cluster, models_of, parse_hosts
+from gpubus.sim.replay.model_names import closest, is_named, named
 from gpubus.sim.replay.run import replay, runnable
 from gpubus.sim.traces.trace import LeftOut, Trace, TraceJob
 
 SAME_JOBS = "same-jobs"  # The folder of an option's second replay, inside that of its first.
 _FOLDER_CHARS = 40
 _LINE_CHARS = 100
+_ORDER_IN_WORDS = {
+    "auto": "jobs that are expected to be short go first",
+    "fifo": "jobs start in the order in which they were sent in",
+    "sjf": "the shortest job goes first",
+    "backfill": "jobs start in order, but a short one may use a gap",
+    "fair": "the person who has used the GPUs least goes first",
+}
 
 
 def run_folders(out: Path, specs: Sequence[str], orders: Sequence[str] | None) -> Iterator[Path]:
@@ -78,10 +86,7 @@ def compare_clusters(arguments: argparse.Namespace) -> None:
 
 def _print_comparison(comparison: Comparison) -> None:
     print_fields(
-        {
-            option.letter: f"{option.gpus}, in {counted(option.hosts, 'machine')} ({option.spec})"
-            for option in comparison.options
-        }
+        {option.letter: f"{option.hardware} ({option.spec})" for option in comparison.options}
     )
     print()
     header, rows = tables.side_by_side(comparison)
@@ -104,7 +109,7 @@ class _Comparer:
         self._out: Path | None = arguments.out
         self._replays = replays
         self._trace = replays.trace
-        self._clusters = _with_like_settings(replays.clusters)
+        self._clusters = replays.clusters
         usable = self._trace._replace(left_out=LeftOut())
         self._runnable = [runnable(usable, cluster) for cluster in self._clusters]
         self._cannot_run = [_missing(self._trace, each) for each in self._runnable]
@@ -139,12 +144,13 @@ class _Comparer:
             same_jobs = outcome_of(self._replay(trace, cluster, out and out / SAME_JOBS).history)
         cannot_run = self._cannot_run[number]
         jobs = self._trace.jobs
+        machines = counted(len(cluster.hosts), "machine")
         all_work = sum(map(_work_of, jobs))
         return Option(
             letter=letter,
             spec=spec,
             gpus=_gpus_of(spec, cluster),
-            hosts=len(cluster.hosts),
+            hardware=f"{gpus_in_words(cluster.gpus())}, in {machines}",
             queue=cluster.policy.queue,
             cannot_run=cannot_run,
             why_not=self._runnable[number].left_out.as_fields(),
@@ -163,48 +169,31 @@ class _Comparer:
         speeds = [self._replays.behaviour.speeds.of(job, model) for job in jobs]
         time_s = sum(_work_of(job) / speed for job, speed in zip(jobs, speeds, strict=True))
         overall = sum(map(_work_of, jobs)) / time_s if time_s else speeds[0]
-        return ModelSpeed(model=model, overall=overall, slowest=min(speeds), fastest=max(speeds))
+        return ModelSpeed(
+            model=model,
+            overall=overall,
+            slowest=min(speeds),
+            fastest=max(speeds),
+            is_guess=self._is_guess(model),
+        )
+
+    def _is_guess(self, model: str) -> bool:
+        """Return whether neither a speeds file nor any job's recorded time speaks for the model."""
+        speeds = self._replays.behaviour.speeds
+        if not is_named(model) or any(model in row for row in speeds.by_name.values()):
+            return False
+        timed_on = {job.own_model() or speeds.usual_model for job in self._trace.jobs}
+        return closest(model, named(timed_on)) is None
 
     def _assumptions(self, rounds: list[list[Option]]) -> Iterator[str]:
         orders = dict.fromkeys(option.queue for options in rounds for option in options)
-        for order in orders:
+        for order in filter(_ORDER_IN_WORDS.get, orders):
             yield f"Under the queue order {order}, {_ORDER_IN_WORDS[order]}."
-        given = self._replays.clusters
-        borrowers = [n for n, each in enumerate(given) if each.policy != self._clusters[n].policy]
-        if borrowers:
-            lender = next(n for n, each in enumerate(given) if _has_own_settings(each))
-            letters = listed([ascii_uppercase[n] for n in borrowers])
-            yield f"The scheduler's settings of {ascii_uppercase[lender]} hold on {letters} too."
         behaviour = self._replays.behaviour
         if behaviour.is_preemptible:
-            cost = time_in_words(behaviour.restart_cost_s or 0)
-            yield f"Every job can be stopped and go on later or elsewhere, which costs it {cost}."
-
-
-_ORDER_IN_WORDS = {
-    "auto": "jobs that are expected to be short go first",
-    "fifo": "jobs start in the order in which they were sent in",
-    "sjf": "the shortest job goes first",
-    "backfill": "jobs start in order, but a short one may use a gap",
-    "fair": "the person who has used the GPUs least goes first",
-}
-
-
-def _has_own_settings(cluster: Cluster) -> bool:
-    """Return whether the cluster is a scenario's or the live one, and not a bare shape."""
-    return cluster.policy != Cluster(hosts={}).policy
-
-
-def _with_like_settings(clusters: Sequence[Cluster]) -> list[Cluster]:
-    """Give each bare shape the settings of the first cluster that has its own.
-
-    Otherwise a purchase would be run under another queue order than the cluster that it replaces.
-    """
-    lender = next(filter(_has_own_settings, clusters), clusters[0])
-    return [
-        cluster if _has_own_settings(cluster) else cluster._replace(policy=lender.policy)
-        for cluster in clusters
-    ]
+            yield "Every job can be stopped, and go on later or on another GPU."
+        if behaviour.restart_cost_s:
+            yield f"A job that is stopped needs {time_in_words(behaviour.restart_cost_s)} to go on."
 
 
 def _missing(trace: Trace, part: Trace) -> frozenset[int]:
@@ -214,7 +203,7 @@ def _missing(trace: Trace, part: Trace) -> frozenset[int]:
 
 
 def _work_of(job: TraceJob) -> float:
-    return job.gpus * job.duration_s
+    return job.gpus * job.share * job.duration_s
 
 
 def _gpus_of(spec: str, cluster: Cluster) -> str:
@@ -223,7 +212,7 @@ def _gpus_of(spec: str, cluster: Cluster) -> str:
         return gpus_in_words(cluster.gpus())
     if added := parse_hosts([term for term in terms if term != LIVE]):
         return f"today's GPUs + {gpus_in_words(Cluster(added).gpus())}"
-    return f"today's {gpus_in_words(cluster.gpus())}"
+    return "today's GPUs"
 
 
 def _as_sentence(notice: str) -> str:

@@ -82,7 +82,9 @@ def prepare_replays(arguments: argparse.Namespace, specs: Sequence[str]) -> Repl
     live = _Live(hosts={}, learnt=None, jobs=[])
     if is_history or any(LIVE in _terms(spec) for spec in specs):
         live = _ask_the_cluster(with_jobs=is_history)
-    described = [_cluster_of(spec, live.hosts) for spec in specs]
+    described, notices_of_settings = _with_like_settings(
+        {spec: _cluster_of(spec, live.hosts) for spec in specs}
+    )
     trace = _history_of(live) if is_history else _file_trace(arguments.trace, arguments.columns)
     trace, clusters, notices_of_demands = match_demands(trace, described)
     speeds, notices_of_speeds = find_speeds(trace, clusters, file, live.learnt)
@@ -96,7 +98,7 @@ def prepare_replays(arguments: argparse.Namespace, specs: Sequence[str]) -> Repl
             "--restart-cost would have no effect, since no job is preemptible.\nAdd --preemptible."
         )
     notices = [*trace.notices, *notices_of_demands, *_notices_of_added_gpus(specs, live.hosts)]
-    notices += notices_of_speeds
+    notices += [*notices_of_speeds, *_notices_of_scenarios(specs), *notices_of_settings]
     if arguments.preemptible and not trace.is_live:
         notices += _notices_of_preemption(clusters, arguments.queue, arguments.restart_cost)
     return Replays(trace, clusters, behaviour, notices)
@@ -139,7 +141,7 @@ def _cluster_of(spec: str, live: Hosts) -> Cluster:
             raise InputError("this cluster has no GPU.\nGive --cluster a shape, such as 2x4.")
         scheduler = read_settings(Home.locate().settings).scheduler
         return Cluster(live | like_the_live_ones(added, live), scheduler.config())
-    if spec.endswith(".toml") or os.path.isfile(spec):
+    if _is_scenario(spec):
         scenario = read_scenario(Path(spec), needs_work=False)
         check_slots(scenario, Path(spec))
         hosts = {
@@ -149,6 +151,38 @@ def _cluster_of(spec: str, live: Hosts) -> Cluster:
         }
         return Cluster(hosts, scenario.scheduler.config())
     return Cluster(parse_hosts(terms))
+
+
+def _is_scenario(spec: str) -> bool:
+    return LIVE not in _terms(spec) and (spec.endswith(".toml") or os.path.isfile(spec))
+
+
+def _with_like_settings(clusters: dict[str, Cluster]) -> tuple[list[Cluster], list[str]]:
+    """Give each bare shape the scheduler's settings of the first cluster that has its own.
+
+    Otherwise a purchase would be run under another queue order than the cluster that it replaces.
+    The clusters are given by their specs, and are returned with a notice if any was changed.
+    """
+    with_own = [spec for spec in clusters if LIVE in _terms(spec) or _is_scenario(spec)]
+    bare = [spec for spec in clusters if spec not in with_own]
+    if not with_own or not bare:
+        return list(clusters.values()), []
+    policy = clusters[with_own[0]].policy
+    changed = clusters | {spec: clusters[spec]._replace(policy=policy) for spec in bare}
+    notice = f"the scheduler's settings of {with_own[0]} also hold for {' and '.join(bare)}."
+    return list(changed.values()), [notice]
+
+
+def _notices_of_scenarios(specs: Sequence[str]) -> list[str]:
+    notices = []
+    for spec in filter(_is_scenario, specs):
+        scenario = read_scenario(Path(spec), needs_work=False)
+        if any(table.speeds for table in (*scenario.client, *scenario.job)):
+            notices.append(
+                f"the speeds in {spec} are those of its own jobs, which are not played. For the "
+                "trace's jobs, add [[scheduler.gpu]] tables there, or give --speeds."
+            )
+    return notices
 
 
 def _notices_of_added_gpus(specs: Sequence[str], live: Hosts) -> list[str]:

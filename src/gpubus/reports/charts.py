@@ -16,6 +16,7 @@ COLOURS = 7  # The style sheet has one more, in grey, for all the rest.
 MAX_BOXES = 4000
 MAX_LANES = 64
 MAX_LANE_LABELS = 32
+LABEL_CHARS = 20  # Of a lane's label. A longer one loses its beginning.
 BINS = 200  # A chart with too many points shows the means of this many periods.
 MODEL_BINS = 40
 WIDE = 1080  # The width of a chart that spans the page.
@@ -52,11 +53,13 @@ def legend_of(names: Sequence[str]) -> tuple[str, ...]:
     return (*names[:COLOURS], "others") if len(names) > COLOURS else tuple(names)
 
 
-def _lane_chart(labels: list[str], x: Axis) -> Chart:
-    lanes = lane_axis([label[-20:] for label in labels])
+def _lane_chart(labels: list[str], x: Axis, label_chars: int = LABEL_CHARS) -> Chart:
+    lanes = lane_axis([label[-label_chars:] for label in labels])
     every = ceil(len(labels) / MAX_LANE_LABELS) or 1
     height = 36 + max(min(24 * len(labels), 520), 48)
-    return Chart(x, lanes._replace(ticks=lanes.ticks[::every]), WIDE, height, left=130)
+    return Chart(
+        x, lanes._replace(ticks=lanes.ticks[::every]), WIDE, height, left=10 + 6 * label_chars
+    )
 
 
 def placement(history: History, x: Axis) -> Panel:
@@ -68,10 +71,12 @@ def placement(history: History, x: Axis) -> Panel:
         return _load_by_host(history, spans, x)
     # Lanes are numbered from the bottom, and the first GPU goes at the top.
     lanes = {slot: len(slots) - n - 1 for n, slot in enumerate(sorted(slots))}
-    labels = [f"{host}:{gpu}" for host, gpu in lanes]
     if history.is_mixed():
-        labels = [f"{host}:{gpu} {history.model_of(host, gpu)}".strip() for host, gpu in lanes]
-    chart = _lane_chart(labels, x)
+        labels = [f"{host}:{n} {history.model_of(host, n)[-LABEL_CHARS:]}" for host, n in lanes]
+        longest = max(map(len, labels))
+        chart = _lane_chart(labels, x, label_chars=min(longest + 4, 2 * LABEL_CHARS))
+    else:
+        chart = _lane_chart([f"{host}:{gpu}" for host, gpu in lanes], x)
     busiest = [name for name, _ in Counter(span.job.client for span in spans).most_common()]
     coloured = sorted(busiest[:COLOURS])
     for span in spans:

@@ -15,6 +15,7 @@ from gpubus.reports.clusters.words import listed, number_in_words, percent, time
 
 # An option falls behind if its jobs still queue for this part of the trace's period after its end.
 FALLS_BEHIND = 0.25
+TYPICAL_GAP = 1.25  # Medians that contradict the means by this factor are worth a caution.
 FEWEST_JOBS = 30  # Fewer than these are too few to judge by.
 Timed = Sequence[tuple[Option, Outcome]]  # Options that ran the same jobs, the quickest first.
 
@@ -37,7 +38,8 @@ def conclude(comparison: Comparison) -> Conclusion:
     for race in races(comparison):
         reasons.append(f"{_how_soon(race)} {_how_long_people_wait(race.timed)}")
     reasons += _under_other_orders(comparison)
-    return Conclusion(_verdict(comparison.options), reasons, list(_cautions(comparison)))
+    verdict = " ".join([_verdict(comparison.options), *_quicker_but_lacking(comparison.options)])
+    return Conclusion(verdict, reasons, list(_cautions(comparison)))
 
 
 def races(comparison: Comparison) -> list[Race]:
@@ -77,6 +79,12 @@ def _leaders(timed: Timed) -> list[Option]:
     return [option for option, outcome in timed if outcome.mean_jct_s <= within_s]
 
 
+def _named(options: Sequence[Option]) -> str:
+    """Return the options as the subject of a sentence, where a bare "A" would be misread."""
+    names = listed(sorted(option.name() for option in options))
+    return f"Option {names}" if len(options) == 1 else f"Options {names}"
+
+
 def _verdict(options: Sequence[Option]) -> str:
     fullest = _timed_on_their_own_jobs(options)
     if not fullest:
@@ -88,17 +96,27 @@ def _verdict(options: Sequence[Option]) -> str:
             "so the choice depends on which jobs matter most."
         )
     leaders = _leaders(fullest)
-    names = listed([option.name() for option in leaders])
+    names = _named(leaders)
     if len(fullest) == len(options):
         if len(leaders) > 1:
             return f"{names} finish jobs about equally soon, so let the price decide."
         return f"{names} finishes jobs {'soonest' if len(options) > 2 else 'sooner'}."
     work = "the most jobs" if best.cannot_run else "all the jobs"
     if len(fullest) == 1:
-        return f"Only {names} can run {work}." if not best.cannot_run else f"{names} runs {work}."
+        return f"{names} runs {work}." if best.cannot_run else f"Only {best.name()} can run {work}."
     if len(leaders) > 1:
         return f"{names} can run {work}, and finish them about equally soon."
-    return f"Of the options that can run {work}, {names} finishes them soonest."
+    return f"Of the options that can run {work}, {best.name()} finishes them soonest."
+
+
+def _quicker_but_lacking(options: Sequence[Option]) -> Iterator[str]:
+    """Name the option that is clearly quickest on the same jobs, if it runs fewer than the best."""
+    if timed := _timed_on_the_same_jobs(options):
+        fewest = min(len(option.cannot_run) for option in options)
+        leaders = _leaders(timed)
+        if all(len(option.cannot_run) > fewest for option in leaders):
+            lacking = percent(leaders[0].work_left_out)
+            yield f"{_named(leaders[:1])} is quicker, but cannot do {lacking} of the work."
 
 
 def _what_cannot_run(comparison: Comparison) -> Iterator[str]:
@@ -109,7 +127,7 @@ def _what_cannot_run(comparison: Comparison) -> Iterator[str]:
             alike.setdefault(option.cannot_run, []).append(option)
     for jobs, options in alike.items():
         first = options[0]
-        names = listed([option.name() for option in options])
+        names = _named(options)
         if len(jobs) == comparison.jobs:
             sentence = f"{names} cannot run any of the jobs."
         else:
@@ -176,6 +194,11 @@ def _cautions(comparison: Comparison) -> Iterator[str]:
             "Every model of GPU was taken to be equally fast, so this compares only their number "
             "and their size. Give their speeds with --speeds."
         )
+    elif guessed := [each.model for each in speeds if each.is_guess]:
+        yield (
+            f"These jobs have not been timed on {listed(guessed)}, so their speed there is an "
+            "estimate. Before you buy, time a typical job on a rented one."
+        )
     if not comparison.same_jobs() and any(option.own_jobs for option in options):
         yield "There is no job that all the options can run, so their times cannot all be compared."
     if len({option.queue for option in options}) > 1:
@@ -196,9 +219,9 @@ def _cautions(comparison: Comparison) -> Iterator[str]:
 def _typical_job_differs(timed: Timed) -> Iterator[str]:
     best, quickest = timed[0]
     option, outcome = min(timed, key=lambda each: each[1].median_jct_s)
-    if ABOUT_EQUAL * outcome.median_jct_s < quickest.median_jct_s:
+    if TYPICAL_GAP * outcome.median_jct_s < quickest.median_jct_s:
         yield (
-            f"The average does not tell all. Half the jobs are finished within "
+            f"The typical job does better on {option.letter}. Half the jobs are finished within "
             f"{time_in_words(outcome.median_jct_s)} on {option.letter}, and within "
             f"{time_in_words(quickest.median_jct_s)} on {best.letter}."
         )
@@ -209,13 +232,14 @@ def _falling_behind(options: Sequence[Option]) -> Iterator[str]:
     for option in options:
         if outcome := option.own_jobs:
             late_s = outcome.last_start_s - outcome.last_submit_s
-            # Jobs that all came at once have no rate to keep up with.
-            if late_s > FALLS_BEHIND * outcome.last_submit_s > 0:
-                behind.append((option.letter, time_in_words(late_s)))
+            # Jobs that all came within one job's run time have no rate to keep up with.
+            is_steady = outcome.last_submit_s > outcome.mean_jct_s - outcome.mean_wait_s
+            if is_steady and late_s > FALLS_BEHIND * outcome.last_submit_s:
+                behind.append((option, time_in_words(late_s)))
     if behind:
+        delays = listed([f"{late} on {option.letter}" for option, late in behind])
         yield (
-            f"{listed([letter for letter, _ in behind])} cannot keep up with this much work. After "
-            "the last job is sent in, jobs are still waiting to start for another "
-            f"{listed([f'{late} on {letter}' for letter, late in behind])}. "
+            f"{_named([option for option, _ in behind])} cannot keep up with this much work. "
+            f"After the last job is sent in, jobs are still waiting to start for {delays}. "
             "If work kept coming at this rate, the waits would keep growing."
         )

@@ -65,8 +65,8 @@ class Option(NamedTuple):
 
     letter: str
     spec: str  # As it was given to --cluster.
-    gpus: str  # In words, as in "2 V100 + 4 K80".
-    hosts: int
+    gpus: str  # In words, as in "2 x V100 + 4 x K80".
+    hardware: str  # The same in full, with its machines. For the live cluster, `gpus` is brief.
     queue: str
     cannot_run: frozenset[int]  # The positions in the trace of the jobs that it can never run.
     why_not: Reasons
@@ -86,6 +86,7 @@ class ModelSpeed(NamedTuple):
     overall: float  # The speed at which all the trace's work would be done there.
     slowest: float
     fastest: float
+    is_guess: bool  # Nobody has measured these jobs on the model.
 
 
 class Comparison(NamedTuple):

@@ -88,8 +88,7 @@ def _options(comparison: Comparison) -> str:
         "on each of these."
     )
     rows: list[tuple[object, ...]] = [
-        (option.letter, f"{option.gpus}, in {counted(option.hosts, 'machine')}", option.spec)
-        for option in comparison.options
+        (option.letter, option.hardware, option.spec) for option in comparison.options
     ]
     options = _table(Table(("option", "GPUs", "given as"), rows), "words")
     return _section("The options", _paragraphs([method]), options)
@@ -148,6 +147,6 @@ def _assumptions(comparison: Comparison) -> str:
     speeds = ""
     if any(each.model for each in comparison.speeds):
         speeds = _note("An hour's work is what took an hour in the record of the jobs.")
-        speeds = _table(tables.speeds(comparison)) + speeds
+        speeds = _table(tables.speeds(comparison), "words") + speeds
     sentences = _paragraphs([*comparison.assumptions, *unusable, *_METHOD])
     return _section("What was assumed", speeds, sentences)

@@ -39,7 +39,9 @@ def side_by_side(comparison: Comparison) -> Table:
         rows += _time_rows(own, _TIMES)
     else:
         if same_jobs := comparison.same_jobs():
-            rows.append((f"Given the {counted(same_jobs, 'job')} that all can run:", *blanks))
+            rows.append(
+                (f"Given the {counted(same_jobs, 'job')} that every option can run:", *blanks)
+            )
             rows += _time_rows([option.same_jobs for option in options], _TIMES)
         rows.append(("Given all the jobs that it can run:", *blanks))
         rows.append(("jobs", *(f"{outcome.jobs if outcome else 0:,}" for outcome in own)))
@@ -82,5 +84,9 @@ def speeds(comparison: Comparison) -> Table:
     for each in sorted(comparison.speeds, key=lambda each: -each.overall):
         shortest, longest = time_in_words(3600 / each.fastest), time_in_words(3600 / each.slowest)
         spread = "the same for all" if shortest == longest else f"{shortest} to {longest}"
-        rows.append((each.model or "not named", time_in_words(3600 / each.overall), spread))
-    return Table(("model", "an hour's work takes", "from job to job"), rows)
+        model = f"{each.model} (estimated)" if each.is_guess else each.model or "not named"
+        rows.append((model, time_in_words(3600 / each.overall), spread))
+    header = ("model", "an hour's work takes")
+    if all(each.slowest == each.fastest for each in comparison.speeds):
+        return Table(header, [(model, time) for model, time, _ in rows])
+    return Table((*header, "from job to job"), rows)

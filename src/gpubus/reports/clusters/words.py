@@ -7,7 +7,7 @@ from gpubus.messages.hosts import UNNAMED_EMULATED_MODEL, Gpu
 from gpubus.model.gpu_sizes import nominal_bytes
 
 # Each unit, its length, and how many of it are too many.
-_UNITS = (("second", 1, 90), ("minute", 60, 90), ("hour", 3600, 48))
+_UNITS = (("second", 1, 59.5), ("minute", 60, 59.5), ("hour", 3600, 48))
 
 
 def time_in_words(seconds: float) -> str:
@@ -41,13 +41,15 @@ def listed(items: Sequence[str]) -> str:
 
 
 def gpus_in_words(gpus: Iterable[Gpu]) -> str:
-    """Return how many GPUs there are of each model and size, as in "2 V100 16 GB + 4 K80"."""
+    """Return the GPUs of each model and size, as in "2 x V100 16 GB + 4 x K80"."""
     counts = Counter((gpu.model, nominal_bytes(gpu.memory_bytes, gpu.model)) for gpu in gpus)
     groups = []
     for (model, size_bytes), count in counts.items():
         size = f"{size_bytes // 2**30} GB" if size_bytes else ""
         if model and model != UNNAMED_EMULATED_MODEL:
-            groups.append(f"{count:,} {model} {size}".rstrip())
+            if size.replace(" ", "") in model:  # As in "Tesla V100-SXM2-16GB".
+                size = ""
+            groups.append(f"{count:,} x {model} {size}".rstrip())
         else:
             noun = "GPU" if count == 1 else "GPUs"
             groups.append(f"{count:,} {noun} of {size}" if size else f"{count:,} {noun}")

@@ -151,7 +151,7 @@ def _by_model(
     on_the_scale = [e.model for e in learnt.models if e.source != "unknown"] if learnt else []
     by_their_names = {}
     if on_the_scale or not trace.is_live:
-        by_their_names = _starting_speeds([*models, *of_the_trace], clusters[0])
+        by_their_names = _starting_speeds([*models, *of_the_trace], clusters)
     live_twins = {m: twin for m in [*models, *of_the_trace] if (twin := closest(m, [*of_live]))}
 
     def table(live_speeds: SpeedByModel) -> dict[str, float]:
@@ -182,9 +182,10 @@ def _by_model(
     return FoundSpeeds(speeds, _notices_of_a_trace_file(speeds, models, of_the_trace, live_twins))
 
 
-def _starting_speeds(models: Sequence[str], cluster: Cluster) -> dict[str, float]:
+def _starting_speeds(models: Sequence[str], clusters: Sequence[Cluster]) -> dict[str, float]:
     """Return the speed that the scheduler starts with, for each model that it knows by name."""
-    starting = StartingSpeeds(cluster.policy.gpu_speeds, ModelsMeasured())
+    set_speeds = [each for cluster in clusters for each in cluster.policy.gpu_speeds]
+    starting = StartingSpeeds(set_speeds, ModelsMeasured())
     starting.on_gpus(Gpu(index=0, model=model) for model in models)
     return {m: each.speed for m, each in starting.by_model.items() if each.source != "unknown"}
 
