@@ -209,7 +209,8 @@ def test_gpu_jobs_get_cores_first_unless_another_has_a_higher_priority(new_bench
 @every_order
 def test_a_job_that_waits_for_the_small_cards_leaves_the_big_one_to_others(new_bench, queue):
     bench = lab(new_bench, queue, gpus_of_sizes(12, 12, 80))
-    first, _ = bench.submit(), bench.submit(gpus=2, gpu_model="12", priority=1)
+    first = bench.submit(gpu_model="12")
+    bench.submit(gpus=2, gpu_model="12", priority=1)
     anywhere = bench.submit()
     assert (bench.running(), bench.grants[-1].lease.gpus) == ([first, anywhere], (2,))
 
