@@ -215,8 +215,8 @@ class RunTimePredictor:
     def work_left_s(self, job: Job, now_s: float) -> float:
         """Return the work that is left of a job which is running, or has been preempted.
 
-        Unless it says otherwise, a job is taken to be half done. It has less left if its command's
-        longer runs were not much longer.
+        Unless it says otherwise, a job is taken to be half done. It has less left if the
+        similar jobs that ran for longer did not run for much longer.
         """
         estimate = self._speeds.of(job)
         done_s = _earlier_work_s(job, estimate) if job.preemptions else 0.0
@@ -234,8 +234,8 @@ class RunTimePredictor:
         if left_s is None and (job.spec.estimate_s or 0) > done_s:
             left_s = (job.spec.estimate_s or 0) - done_s
         if left_s is None:
-            command, _, _ = kinds_of(job)
-            runs_s = (_work_s(run, estimate) for run in self._past.get(command, _NO_PAST).runs)
+            closest = next(filter(None, map(self._past.get, kinds_of(job))), _NO_PAST)
+            runs_s = (_work_s(run, estimate) for run in closest.runs)
             lefts_s = [done_s, *(run_s - done_s for run_s in runs_s if run_s > done_s)]
             left_s = min(done_s, sum(lefts_s) / len(lefts_s))
         return min(left_s, limit_s)

@@ -171,6 +171,23 @@ def test_a_job_whose_progress_shows_it_nearly_done_is_left_alone(lab):
     assert not lab.is_paused_for_a_short_job(user="cy")
 
 
+def test_a_job_is_left_alone_when_others_of_its_name_ended_at_about_its_age(lab):
+    for seed in range(8):
+        lab.bench.ran(HOUR_S + 200, name=f"train{seed}")
+    lab.long("train8")
+    lab.wait(HOUR_S)
+    assert not lab.is_paused_for_a_short_job()
+
+
+def test_a_job_is_not_paused_for_one_that_it_submitted(lab):
+    parent = lab.long()
+    lab.wait(HOUR_S)
+    child = lab.job(lab.short(user="ann"))
+    lab.bench.core.state.amend(child._replace(ancestors=(parent,)))
+    lab.wait(HOUR_S)
+    assert lab.pausing() == []
+
+
 def test_jobs_of_one_command_do_not_pause_each_other(lab):
     first, _ = lab.long(), lab.long()
     lab.wait(HOUR_S)
