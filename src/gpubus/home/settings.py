@@ -343,7 +343,7 @@ def parse_settings(text: str, path: Path) -> Settings:
         raise InputError(
             f"{Place(path, 'scheduler').of('pause_long_jobs')}: pause_long_jobs needs the queue "
             f'order "auto", and the order is "{settings.scheduler.queue}".\n'
-            'In that file, set queue = "auto", or remove pause_long_jobs.'
+            'Keep to queue = "auto", or remove pause_long_jobs from that file.'
         )
     return settings
 

@@ -83,6 +83,7 @@ def fields_in_words(record: Job, hosts: tuple[HostView, ...]) -> dict[str, objec
         "after": format_ids(record.spec.after) or None,
         "after any": format_ids(record.spec.after_any) or None,
         "attempts": _attempts(job),
+        "pauses": job.pauses or None,
         "moves": _moves(record),
         "last restart": _last_restart(record),
         "last setback": record.setback,
@@ -267,10 +268,9 @@ def _sweep(job: JobResult) -> str | None:
 def _attempts(job: JobResult) -> str | None:
     if not (job.failover or job.retries or job.preemptible):
         return None
-    if not job.preemptions:
-        return str(job.attempts)
-    pauses = f", with {counted(job.pauses, 'pause')} for short jobs" if job.pauses else ""
-    return f"{job.attempts} ({counted(job.preemptions, 'preemption')}{pauses})"
+    if job.preemptions:
+        return f"{job.attempts} ({counted(job.preemptions, 'preemption')})"
+    return str(job.attempts)
 
 
 def _moves(job: Job) -> str | None:
