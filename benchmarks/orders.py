@@ -6,12 +6,14 @@ import lzma
 import tempfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from math import ceil, floor
 from pathlib import Path
 from typing import Any
 
 from prediction import VENUS, gpubus
 
 ORDERS = "fifo,sjf,backfill,fair,auto"
+ROUNDINGS = {"up": ceil, "down": floor}
 Replay = tuple[Path, str]  # A trace, and the cluster that it runs on.
 
 
@@ -33,6 +35,12 @@ def september(data: Path) -> list[Replay]:
     with (data / "hosts.csv").open() as file:
         rows = list(csv.DictReader(file))
     return [(data / f"{row['file']}.csv.xz", f"{row['hosts']}x8") for row in rows]
+
+
+def two_thirds_of(cluster: str, rounding: str) -> str:
+    """Return a cluster such as 9x8 with a third fewer hosts, but at least one."""
+    hosts, _, gpus = cluster.partition("x")
+    return f"{max(ROUNDINGS[rounding](int(hosts) * 2 / 3), 1)}x{gpus}"
 
 
 def print_row(title: str, runs: list[dict[str, Any]], orders: list[str]) -> None:
@@ -57,6 +65,11 @@ def main() -> None:
     parser.add_argument(
         "--restart-cost", metavar="T", help="make all jobs preemptible, so that auto pauses them"
     )
+    parser.add_argument(
+        "--overload",
+        choices=ROUNDINGS,
+        help="keep two thirds of each cluster's hosts, rounded up or down",
+    )
     parser.add_argument("--each", action="store_true", help="a row for each file too")
     arguments = parser.parse_args()
     data, orders = arguments.data, arguments.queue.split(",")
@@ -66,6 +79,8 @@ def main() -> None:
         if arguments.restart_cost:
             options += ["--preemptible", "--restart-cost", arguments.restart_cost]
         trace, cluster = job
+        if arguments.overload:
+            cluster = two_thirds_of(cluster, arguments.overload)
         runs = gpubus("simulate", "--trace", trace, "--cluster", cluster, *options)
         return runs if len(orders) > 1 else {orders[0]: runs}
 

@@ -139,6 +139,8 @@ class JobQueue:
 
     def rescore(self, now_s: float) -> None:
         """Score the lanes that have a new head, and those whose score may have fallen."""
+        for job in self.order.take_changed_kinds():
+            self._change_lane(job)
         for user, gpus in self.order.needs_rescoring(self._lanes, now_s):
             for key, lanes in self._lanes.get(user, {}).items():
                 if gpus is None or gpus == key.shape.total_gpus():
@@ -161,6 +163,18 @@ class JobQueue:
         insort(lanes, lane, key=_SORT_KEY)
         return True
 
+    def _change_lane(self, job: Job) -> None:
+        """Move a job to the lane of its present kind. To the queue order, it never left."""
+        old = self._lane_of[job.id]
+        new = self._lane_of[job.id] = self._lane_in(old.siblings, old.key, job)
+        entry = old.entries.pop(bisect_left(old.entries, (self.order.key_in_lane(job), job.id)))
+        insort(new.entries, entry)
+        for lane in (old, new):
+            self._unscored[lane] = None
+            lane.shortest_s = -inf
+        if not old.entries:
+            self._close(old)
+
     def _lane_of_its_sweep(self, job: Job) -> Lane | None:
         """Return the previous job's lane, if this one asks the same. It is only a short cut."""
         if job.sweep and (lane := self._lane_of.get(job.id - 1)):
@@ -177,8 +191,11 @@ class JobQueue:
 
     def _lane_for(self, job: Job) -> Lane:
         key = LaneKey(job.user, self.shape_of(job), job.spec.priority)
+        return self._lane_in(self._lanes.setdefault(job.user, {}).setdefault(key, {}), key, job)
+
+    def _lane_in(self, lanes: dict[Hashable, Lane], key: LaneKey, job: Job) -> Lane:
+        """Return the lane for the job's kind among the lanes of its key, and open it if need be."""
         kind = self.order.kind(job)
-        lanes = self._lanes.setdefault(job.user, {}).setdefault(key, {})
         if kind not in lanes and len(lanes) >= MAX_LANES:
             kind = None
         if kind not in lanes:

@@ -19,6 +19,19 @@ late, and are overdue only by the count of starts, because in a sweep a long wai
 
 Waiting is measured by counting starts, which unlike a clock suits jobs of any length. The counts
 are not stored, and begin again when the scheduler restarts.
+
+These rules assume that few jobs wait long. In an **overloaded** cluster (`overload.py`), the jobs
+with the most work pile up whatever the order, and soon all of them would be late or overdue. They
+would then take every GPU that came free, and the short jobs would wait behind them. So while the
+overload lasts:
+
+- Rounds are not counted, and no further job becomes late.
+- Jobs become overdue in turn, `passes_allowed` starts apart. `LONGEST_WAIT_S` is counted from when
+  a job became its user's oldest of its shape.
+- Only a job of one GPU is a newcomer.
+- Small jobs never run out, so room for a large one would never come free by itself. The first job
+  that does not fit gets a reservation like a late job's, if many others of its size wait too and
+  can use the room after it.
 """
 
 from collections import Counter, OrderedDict
@@ -29,6 +42,7 @@ from gpubus.messages.jobs import Job
 from gpubus.services.scheduler.journal.changes import Change, Recovered
 from gpubus.services.scheduler.queue.lanes import Lane, LaneKey, Score
 from gpubus.services.scheduler.queue.orders.base import JobGroup, OrderInputs, QueueOrder, stated_s
+from gpubus.services.scheduler.queue.orders.overload import Demand
 from gpubus.services.scheduler.queue.orders.prediction import kinds_of
 
 SWEEP_JOBS = 20
@@ -37,6 +51,7 @@ PASSES_PER_GPU = 20
 LONGEST_WAIT_S = 30 * 86400.0  # After this a job is overdue, however few have passed it.
 FEWEST_ROUNDS = 8
 GPUS_PER_ROUND = 3
+JOBS_WORTH_ROOM = 10  # Under overload, room is gathered for a size of which so many jobs wait.
 RESCORE_ALL_EVERY_S = 3600.0
 OVERDUE, LATE, _NEWCOMER, _IDLE_SWEEP, _OTHERS = range(5)  # The tiers. A score starts with one.
 
@@ -66,6 +81,9 @@ class Auto(QueueOrder):
             False: OrderedDict(),
         }
         self._overdue: dict[LaneKey, int] = {}  # A key moves here, with that count.
+        self._next_turn = 0  # Under overload, no GPU job becomes overdue before so many starts.
+        self._oldest_since_s: dict[LaneKey, float] = {}  # As `_oldest_since`, but by the clock.
+        self._now_s = -inf  # Of the last rescoring. Jobs from before a restart keep their age.
 
         # For late jobs.
         self._rounds = 0.0
@@ -73,6 +91,11 @@ class Auto(QueueOrder):
         self._arrivals: OrderedDict[int, tuple[float, JobGroup]] = OrderedDict()
         self._late: set[int] = set()  # A job moves here.
 
+        # Each user's last job of each size to join, while it is in a lane. The next ends its gap.
+        self._newest: dict[JobGroup, Job] = {}
+        self._gaps_ended: dict[int, Job] = {}  # Such a job moves here, to change its lane.
+
+        self._demand = Demand()
         self._waiting: Counter[str] = Counter()  # Each user's number of jobs in the queue.
         self._sweeps = 0  # How many users have SWEEP_JOBS or more.
         self._to_rescore: dict[JobGroup, None] = {}
@@ -84,39 +107,52 @@ class Auto(QueueOrder):
         is_distinct = job.sweep or self._inputs.predictor.knows(command)
         # Stated times count as alike if they lie between the same two powers of two.
         _, magnitude = frexp(stated_s(job.spec))
-        return command if is_distinct else name, magnitude, job.spec.estimate_s is None
+        is_predicted = job.spec.estimate_s is None
+        if is_distinct:
+            return command, magnitude, is_predicted
+        # A job whose gap is still open waits with the shortest gaps, since most turn out short.
+        band = self._inputs.predictor.gaps.final_band(job) if is_predicted else None
+        return name, magnitude, is_predicted, band or 0
+
+    def take_changed_kinds(self) -> Iterable[Job]:
+        jobs = self._gaps_ended.values()
+        self._gaps_ended = {}
+        return jobs
 
     def score(self, lane: Lane, now_s: float) -> Score:
         job, key = lane.head, lane.key
         has_a_sweep = self._waiting[key.user] >= SWEEP_JOBS
         if self._overdue and key in self._overdue:
             return (OVERDUE, self._overdue[key])
-        if now_s - job.submitted_at >= LONGEST_WAIT_S and not has_a_sweep:
+        if not has_a_sweep and self._has_waited_longest(lane, now_s):
             return (OVERDUE, inf)
         if job.id in self._late and not has_a_sweep:
             return (LATE,)
         tier = _OTHERS
-        if self._sweeps and key.shape.nodes == 1 and not self._inputs.quotas.in_use(key.user):
+        if self._sweeps and self._is_newcomer(key):
             tier = _IDLE_SWEEP if has_a_sweep else _NEWCOMER
         # By time alone, large jobs would crowd out many small; by GPU time they would never run.
         work = self._inputs.predictor.predict_s(job, now_s) * sqrt(max(key.shape.total_gpus(), 1))
         return (tier, work, stated_s(job.spec))
 
     def fresh_for_s(self, lane: Lane) -> float:
-        """Return 0 while similar jobs run, since the prediction grows with their age."""
-        key = lane.key
-        return 0 if self._inputs.predictor.is_running(key.user, key.shape.total_gpus()) else inf
+        """Return 0 while the prediction grows, with the age of similar jobs or with the gap."""
+        key, predictor = lane.key, self._inputs.predictor
+        if predictor.is_running(key.user, key.shape.total_gpus()):
+            return 0
+        return 0 if predictor.gaps.is_open(lane.head) else inf
 
     def may_swap(self, lane: Lane, later: Lane) -> bool:
         return _tier_of(lane) == _tier_of(later) > LATE
 
     def reserves_for(self, lane: Lane) -> bool:
-        return _tier_of(lane) in (OVERDUE, LATE)
+        return _tier_of(lane) in (OVERDUE, LATE) or self._is_worth_gathering_room(lane.key)
 
     def lends(self, lane: Lane) -> bool:
-        return _tier_of(lane) == LATE
+        return _tier_of(lane) != OVERDUE and self.reserves_for(lane)
 
     def needs_rescoring(self, waiting_users: Iterable[str], now_s: float) -> Iterable[JobGroup]:
+        self._now_s = now_s
         if self._oldest_since[True] or self._oldest_since[False]:
             self._find_overdue()
         if self._arrivals:
@@ -133,8 +169,11 @@ class Auto(QueueOrder):
         is_the_only_one = len(lane.siblings) == 1 and len(lane.entries) == 1
         if is_the_only_one:
             self._start_counting(lane.key)
+        group = (job.user, shape.total_gpus())
         if shape.gpus:
-            self._arrivals[job.id] = (self._rounds, (job.user, shape.total_gpus()))
+            self._arrivals[job.id] = (self._rounds, group)
+            self._demand.count(lane.key, 1)
+            self._note_gap(job, group)
         self._count_waiting(job.user, 1)
 
     def on_left(self, lane: Lane, job: Job) -> None:
@@ -144,8 +183,15 @@ class Auto(QueueOrder):
             if self._oldest_since[key.shape.gpus > 0].pop(key, None) is None:
                 del self._overdue[key]
                 self._to_rescore[key.user, key.shape.total_gpus()] = None
+            del self._oldest_since_s[key]
             if lane.siblings:
                 self._start_counting(key)
+        if key.shape.gpus:
+            self._demand.count(key, -1)
+            self._gaps_ended.pop(job.id, None)
+            group = (job.user, key.shape.total_gpus())
+            if group in self._newest and self._newest[group].id == job.id:
+                del self._newest[group]
         self._arrivals.pop(job.id, None)
         self._late.discard(job.id)
         self._count_waiting(job.user, -1)
@@ -153,12 +199,13 @@ class Auto(QueueOrder):
     def on_reshaped(self, old_key: LaneKey, key: LaneKey) -> None:
         self._oldest_since[key.shape.gpus > 0].pop(old_key, None)
         self._overdue.pop(old_key, None)
+        self._oldest_since_s.pop(old_key, None)
         self._start_counting(key)
 
     def on_start(self, job: Job, now_s: float) -> None:
         self._inputs.predictor.on_start(job)
         self._starts[job.spec.gpus > 0] += 1
-        if job.spec.gpus:
+        if job.spec.gpus and not self._is_overloaded():
             # The divisor is the number of GPU jobs that were waiting, with this one.
             self._rounds += 1 / (1 + len(self._arrivals) + len(self._late))
         is_users_only_job = self._inputs.quotas.in_use(job.user) <= job.gpus_held()
@@ -176,6 +223,9 @@ class Auto(QueueOrder):
     def carry_on_from(self, other: QueueOrder) -> None:
         assert isinstance(other, Auto)
         self._starts = other._starts.copy()
+        self._next_turn = other._next_turn
+        for key in self._oldest_since_s.keys() & other._oldest_since_s.keys():
+            self._oldest_since_s[key] = other._oldest_since_s[key]
         for on_gpus, ours in self._oldest_since.items():
             theirs = other._overdue | other._oldest_since[on_gpus]
             counts = {key: theirs.get(key, self._starts[on_gpus]) for key in ours}
@@ -189,12 +239,48 @@ class Auto(QueueOrder):
         )
         self._rescore_all_at_s = -inf
 
+    def _is_overloaded(self) -> bool:
+        """Whether the cluster is overloaded now. Scores follow within `RESCORE_ALL_EVERY_S`."""
+        return self._demand.overloads(self._inputs.pool.total_gpus)
+
+    def _has_waited_longest(self, lane: Lane, now_s: float) -> bool:
+        """Whether the lane's head is overdue by the clock."""
+        if now_s - lane.head.submitted_at < LONGEST_WAIT_S:
+            return False
+        if lane.key.shape.gpus and self._is_overloaded():
+            return now_s - self._oldest_since_s[lane.key] >= LONGEST_WAIT_S
+        return True
+
+    def _is_worth_gathering_room(self, key: LaneKey) -> bool:
+        gpus = key.shape.total_gpus()
+        are_many = self._demand.jobs_of_size(gpus) >= JOBS_WORTH_ROOM
+        return gpus > 1 and are_many and self._is_overloaded()
+
+    def _is_newcomer(self, key: LaneKey) -> bool:
+        if key.shape.nodes > 1 or self._inputs.quotas.in_use(key.user):
+            return False
+        return key.shape.gpus <= 1 or not self._is_overloaded()
+
+    def _note_gap(self, job: Job, group: JobGroup) -> None:
+        """Open the job's gap. That ends the gap of an earlier job, which may still be waiting."""
+        gaps = self._inputs.predictor.gaps
+        gaps.on_queued(job)
+        if gaps.is_open(job):
+            if earlier := self._newest.get(group):
+                self._gaps_ended[earlier.id] = earlier
+            self._newest[group] = job
+
     def _find_overdue(self) -> None:
         passes = passes_allowed(self._inputs.pool.total_gpus)
         for on_gpus, since in self._oldest_since.items():
-            while since and next(iter(since.values())) + passes <= self._starts[on_gpus]:
-                key, starts = since.popitem(last=False)
-                self._overdue[key] = starts
+            starts = self._starts[on_gpus]
+            while since and next(iter(since.values())) + passes <= starts:
+                if on_gpus:
+                    if starts < self._next_turn and self._is_overloaded():
+                        break
+                    self._next_turn = starts + passes
+                key, its_count = since.popitem(last=False)
+                self._overdue[key] = its_count
                 self._to_rescore[key.user, key.shape.total_gpus()] = None
 
     def _find_late(self) -> None:
@@ -220,6 +306,7 @@ class Auto(QueueOrder):
     def _start_counting(self, key: LaneKey) -> None:
         on_gpus = key.shape.gpus > 0
         self._oldest_since[on_gpus][key] = self._starts[on_gpus]
+        self._oldest_since_s[key] = self._now_s
 
     def _count_waiting(self, user: str, change: int) -> None:
         """Count one job more or one less for the user, who may thereby gain or lose a sweep."""

@@ -49,6 +49,10 @@ class QueueOrder:
         """Return the job's kind. Each kind gets its own lane, and so can overtake the others."""
         return None
 
+    def take_changed_kinds(self) -> Iterable[Job]:
+        """Return the jobs in lanes whose kinds may have changed since the last call."""
+        return ()
+
     def key_in_lane(self, job: Job) -> float:
         """Return what sorts the job within its lane. It must not change while the job waits."""
         return 0

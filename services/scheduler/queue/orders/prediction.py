@@ -4,6 +4,9 @@ Each job is of three **kinds**, from the closest likeness to the loosest. A pred
 the closest kind of which any job has run. The predictor never sees a job's end before it comes,
 not even in a replay.
 
+If the job's command has never run, the looser kinds say little. The prediction then also goes by
+how soon the user submitted their next job, as `submit_gaps.py` explains.
+
 Runs on unequal GPUs are made comparable as **work**, which is the time that a run would have taken
 on the job's fastest model. Past runs are kept as seconds on each model, and become work only when a
 prediction is made, so that they gain from all that has been learnt of the speeds since.
@@ -16,12 +19,14 @@ from typing import NamedTuple
 
 from gpubus.messages.jobs import Job, SecondsByModel
 from gpubus.messages.limits import MAX_DURATION_S
+from gpubus.services.scheduler.queue.orders.submit_gaps import FACTORS, SubmitGaps
 from gpubus.services.scheduler.speeds.knowledge import Estimate, SpeedKnowledge
 
 WINDOW = 20  # Run times kept for each kind of job.
 MAX_KINDS = 20_000
 AGE_FACTOR = 2  # A running job is taken to be half done, unless it has reported its total.
 NOVELTY = 0.5  # A new kind is hoped to be shorter than similar jobs, or it would never be tried.
+FIRST_GUESS_RUNS = 5  # The first guess at a band of gaps counts as so many of the band's runs.
 UNKNOWN_S = 60.0  # What a forecast assumes when there is nothing to go by.
 FEWEST_MEASURED = 8  # How many runs make a mean that is good enough for granting ahead.
 SMALLEST_REVISION = 0.1  # A running job's work is revised once it is off by this part.
@@ -91,7 +96,10 @@ class RunTimePredictor:
     """Remembers each kind's last run times, and the jobs of the kind that are running."""
 
     def __init__(self, speeds: SpeedKnowledge) -> None:
+        self.gaps = SubmitGaps()
         self._speeds = speeds
+        # For each job that was predicted by its gap when it started: its name's kind, and its band.
+        self._gap_kinds: dict[int, Hashable] = {}
         self._past: OrderedDict[Hashable, _Past] = OrderedDict()
         self._running: dict[Hashable, _Running] = {}
         self._counted: dict[int, _Running] = {}  # What each running job adds to its kinds' sums.
@@ -103,6 +111,11 @@ class RunTimePredictor:
         self._ends_at_s = other._ends_at_s.copy()
 
     def on_start(self, job: Job) -> None:
+        band = self.gaps.band(job, job.granted_at or 0)
+        if band is not None and job.id not in self._counted:
+            command, name, _ = kinds_of(job)
+            if not self.knows(command):
+                self._gap_kinds[job.id] = (name, band)
         speed = self.speed_of(job)
         done_s = _earlier_work_s(job, self._speeds.of(job)) if job.preemptions else 0.0
         starts_s = speed * (job.granted_at or 0) - done_s
@@ -145,7 +158,7 @@ class RunTimePredictor:
         before = self._counted.pop(job.id, None)
         if counted:
             self._counted[job.id] = counted
-        for kind in kinds_of(job):
+        for kind in self._kinds_to_learn(job):
             running = self._running.pop(kind, _NONE_RUNNING)
             if before:
                 running = running.plus(before, times=-1)
@@ -156,14 +169,21 @@ class RunTimePredictor:
 
     def learn(self, job: Job) -> None:
         """Remember how long a job that has ended ran, over all its attempts."""
+        kinds = self._kinds_to_learn(job)
+        self._gap_kinds.pop(job.id, None)
+        self.gaps.on_ended(job)
         if job.outcome is None or job.outcome.run_s is None:
             return
         past = self._past
         run = job.seconds_by_model(max(job.outcome.run_s, 0))
-        for kind in kinds_of(job):
+        for kind in kinds:
             past[kind] = past.pop(kind, _NO_PAST).with_run(run)
         while len(past) > MAX_KINDS:
             past.popitem(last=False)
+
+    def _kinds_to_learn(self, job: Job) -> tuple[Hashable, ...]:
+        gap_kind = self._gap_kinds.get(job.id)
+        return (*kinds_of(job), gap_kind) if gap_kind else kinds_of(job)
 
     def is_running(self, user: str, gpus: int) -> bool:
         return (user, gpus) in self._running
@@ -202,15 +222,35 @@ class RunTimePredictor:
         if job.spec.estimate_s is not None:
             return job.spec.estimate_s
         estimate = self._speeds.of(job)
-        hope = 1.0
-        for kind in kinds_of(job):
-            past = self._past.get(kind, _NO_PAST)
-            running = self._running.get(kind, _NONE_RUNNING)
-            if jobs := len(past.runs) + running.jobs:
-                total_s = past.total_work_s(estimate) + running.expected_work_s(now_s)
-                return min(hope * total_s / jobs, job.spec.time_s or inf)
+        command, _, _ = kinds_of(job)
+        jobs, total_s = self._jobs_and_work_s(command, estimate, now_s)
+        work_s = total_s / jobs if jobs else self._predict_new_command_s(job, estimate, now_s)
+        return min(work_s, job.spec.time_s or inf)
+
+    def _predict_new_command_s(self, job: Job, estimate: Estimate, now_s: float) -> float:
+        _, name, size = kinds_of(job)
+        hope = NOVELTY
+        jobs, total_s = self._jobs_and_work_s(name, estimate, now_s)
+        if not jobs:
             hope *= NOVELTY
-        return 0.0
+            jobs, total_s = self._jobs_and_work_s(size, estimate, now_s)
+        if not jobs:
+            return 0.0
+        mean_s = total_s / jobs
+        if (band := self.gaps.band(job, now_s)) is not None:
+            guess_s = mean_s * FACTORS[band]
+            jobs, total_s = self._jobs_and_work_s((name, band), estimate, now_s)
+            mean_s = (total_s + FIRST_GUESS_RUNS * guess_s) / (jobs + FIRST_GUESS_RUNS)
+        return hope * mean_s
+
+    def _jobs_and_work_s(
+        self, kind: Hashable, estimate: Estimate, now_s: float
+    ) -> tuple[int, float]:
+        """Return the number of the kind's past and running jobs, and their work in all."""
+        past = self._past.get(kind, _NO_PAST)
+        running = self._running.get(kind, _NONE_RUNNING)
+        work_s = past.total_work_s(estimate) + running.expected_work_s(now_s)
+        return len(past.runs) + running.jobs, work_s
 
     def work_left_s(self, job: Job, now_s: float) -> float:
         """Return the work that is left of a job which is running, or has been preempted.
