@@ -31,6 +31,7 @@ from gpubus.model.errors import InputError
 from gpubus.model.ranges import merged
 from gpubus.model.units import format_duration, format_size, parse_duration, parse_size
 from gpubus.services.client.ids import format_ids, parse_ids
+from gpubus.sim.replay.speeds_file import read_speeds
 from gpubus.sim.traces.files import read_trace
 
 TOKEN = [1, "cluster", "host", "box", 10, "tcp://127.0.0.1:15000", bytes(32), bytes(range(32))]
@@ -43,6 +44,7 @@ TRACES = [
     b"JobID|User|State|Submit|Start|Elapsed|Timelimit|AllocTRES\n"
     b"7|ann|FAILED|2024-02-01T00:00:00|2024-02-01T00:00:09|1-00:00:01|UNLIMITED|gres/gpu=2\n"
     b"8|bob|COMPLETED|2024-02-01T00:01:00|2024-02-01T00:01:00|05:30|10:00|gres/gpu:t4=1\n",
+    b"submit,duration,gpus,gpu_milli,gpu_type,gpu_memory\n0,9,1,460,T4|V100,24G\n1,9,0.5,,,70\n",
     b"; SWF\n1 0 5 100 4 -1 -1 4 200 -1 1 3 1 1 1 1 -1 -1\n"
     b"2 9 0 50 2 -1 -1 -1 -1 -1 1 4 1 1 1 1 0 0\n",
 ]
@@ -156,6 +158,14 @@ def _read_trace(data):
             assert job.estimate_s is None or isfinite(job.estimate_s)
 
 
+def _read_speeds(data):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(data)
+        file.flush()
+        for row in read_speeds(Path(file.name)).speeds.values():
+            assert all(isfinite(speed) and speed > 0 for speed in row.values())
+
+
 def _from(*examples):
     return lambda dice: damaged(dice, dice.choice(examples))
 
@@ -168,6 +178,7 @@ TARGETS = {
     "array": Target(_from(b"1-100", b"1,3,5-9", b"0-20:5 7"), _read_array),
     "ids": Target(_from(b"7", b"7-66", b"1,2 9-12\n40"), _read_ids),
     "trace": Target(_make_trace, _read_trace),
+    "speeds": Target(_from(b'name,model,speed\n*,V100,1\n"a, b",K80,0.25\n'), _read_speeds),
     "data": Target(file_targets.make_data_tree, file_targets.read_data_tree, Malformed),
     "metrics": Target(_from(*file_targets.METRICS), file_targets.read_metrics),
     "log": Target(_from(*file_targets.LOGS), file_targets.read_log),

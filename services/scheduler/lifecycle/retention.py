@@ -46,7 +46,8 @@ class Retention:
         effects = Effects()
         if now_s >= self._expire_at_s:
             keep_s = min(config.keep_env_s, config.keep_jobs_s)
-            self._expire_at_s = now_s + min(EXPIRE_EVERY_S, max(keep_s, 1))
+            every_s = min(EXPIRE_EVERY_S, max(keep_s, 1)) if keep_s < inf else inf
+            self._expire_at_s = now_s + every_s
             ended_before = self._ages.expiry_cutoff(config.keep_env_s, now_s)
             effects.persist.append(EnvironmentsExpired(ended_before))
             if config.keep_jobs_s < inf:

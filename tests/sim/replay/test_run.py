@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from gpubus.reports.summary import summarize
+from gpubus.services.scheduler.core import SchedulerCore
 from gpubus.sim.replay.cluster import Cluster, parse_hosts
 from gpubus.sim.replay.run import replay
 from gpubus.sim.traces.files import read_trace
@@ -69,3 +70,16 @@ def test_auto_and_fair_never_read_a_waiting_jobs_duration():
     for queue in ("auto", "fair"):
         assert first_to_start(queue, (1000, 1)) == first_to_start(queue, (1, 1000))
     assert first_to_start("sjf", (1000, 1)) != first_to_start("sjf", (1, 1000))
+
+
+def test_the_scheduler_is_not_stepped_while_nothing_happens(monkeypatch):
+    instants_s = []
+    step = SchedulerCore.step
+
+    def counted(core, events, now_s):
+        instants_s.append(round(now_s))
+        return step(core, events, now_s)
+
+    monkeypatch.setattr(SchedulerCore, "step", counted)
+    replayed([(0, 10**6, 1), (10**7, 1, 1)], "1x1", "auto")
+    assert instants_s[1:] == [0, 10**6, 10**7, 10**7 + 1]

@@ -79,13 +79,13 @@ def test_with_no_file_models_are_as_fast_as_their_names_say_beside_the_first(pla
     ratio = speed_by_name("H100") / speed_by_name("K80")
     run = play(TRACE, "1x1:K80", "1x1:H100")
     assert run.jcts_s() == pytest.approx([120 / ratio] * 2, abs=0.001)
-    assert "duration on K80" in run.notices and f"H100 {ratio:.3g}" in run.notices
+    assert "duration on K80" in run.notices and f"H100 = {ratio:.3g}" in run.notices
     assert play(TRACE, "1x1:H100").jcts_s() == [120, 120]
 
 
 def test_a_model_of_an_unknown_name_is_taken_for_equal_and_the_user_is_told(play):
     run = play(TRACE, "1x1:K80", "1x1:Marvel")
-    assert run.jcts_s() == [120, 120] and "cannot tell how fast Marvel" in run.notices
+    assert run.jcts_s() == [120, 120] and "nothing shows how Marvel" in run.notices
 
 
 def test_the_scheduler_learns_that_a_name_is_faster_on_the_model_that_it_thought_slower(play):

@@ -49,3 +49,8 @@ class TrueSpeeds(NamedTuple):
             return self.general
         keys = command_keys(job.user, job.live.spec)
         return self.learnt.get(keys.command) or self.learnt.get(keys.family) or self.general
+
+
+class FoundSpeeds(NamedTuple):
+    speeds: TrueSpeeds
+    notices: list[str]  # Where they come from and what was assumed, for the user to be told.
