@@ -120,14 +120,12 @@ def hold_as_stopped(state: ClusterState, job: Job, at_s: float, now_s: float) ->
 
 def _was_stopped_by_a_lost_history(state: ClusterState, job: Job, outcome: Outcome) -> bool:
     """Whether the job obeyed a stop that neither this journal nor a closing host has asked for."""
-    if (
-        not state.rollback.record
-        or outcome.cause != "cancelled"
-        or job.cancelled_by
-        or job.preempted_for
-    ):
+    record = state.rollback.record
+    if not record or outcome.cause != "cancelled" or job.cancelled_by or job.preempted_for:
         return False
-    if job.submitted_at > state.rollback.record.report.noticed_at and not job.lacks_environment:
+    # The date alone would not do: it may be from the clock of a head that has been replaced.
+    is_new = job.submitted_at > record.report.noticed_at and job.id > record.highest_id
+    if is_new and not job.lacks_environment:
         return False  # The lost history never knew this job.
     hosts = (state.hosts.get(lease.host) for lease in job.leases)
     return not any(host and host.phase == "closing" for host in hosts)

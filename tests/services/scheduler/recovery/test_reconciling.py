@@ -104,6 +104,15 @@ def test_a_job_that_may_have_been_preempted_or_cancelled_is_held(head):
     assert head.show(job_id).attempts == 2
 
 
+def test_a_late_stop_is_put_down_to_the_lost_history_though_the_old_heads_clock_was_ahead(head):
+    job_id = head.submit(preemptible=True)
+    backup = head.journal.copy()
+    backup.jobs[job_id] = backup.jobs[job_id]._replace(submitted_at=head.now_s + 5)
+    head.roll_back(backup)
+    head.end(job_id, STOPPED)
+    assert head.states(job_id) == ["held"]
+
+
 def test_a_longer_time_limit_of_the_lost_history_is_kept(head):
     job_id = head.submit(time_s=60.0)
     backup = head.journal.copy()
