@@ -9,14 +9,23 @@ from gpubus.home.settings import UserSettings
 from gpubus.messages import asking, frames
 from gpubus.messages.hosts import Gpu, GpuUse, HeldLease
 from gpubus.messages.jobs import Selection
-from gpubus.messages.outcomes import Outcome, Start
+from gpubus.messages.outcomes import Metrics, Outcome, Start
 from gpubus.messages.specs import JobSpec
-from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS, PauseLimits
+from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS, MoveTimes, PauseLimits
 from gpubus.services.scheduler.core import SchedulerCore
 from support.bench import SUCCESS, SchedulerBench, bodies, from_host, from_user, inventory
 
 GIB, USERS, LIMITS = 2**30, ("ann", "bob", "cy"), {"bob": 2, "cy": 4}
-CARDS = (("T4", 16 * GIB), ("A100", 80 * GIB))
+MODELS = (("T4", 16 * GIB), ("V100", 32 * GIB), ("A100", 80 * GIB))
+PACES = {  # Steps a second, by command and model. One command goes against the models' ratings.
+    b"true": {},
+    b"resnet": {"T4": 1.0, "V100": 3.0, "A100": 8.0},
+    b"contrary": {"T4": 4.0, "V100": 2.0, "A100": 1.0},
+}
+# Each queue order, and whether it pauses long jobs.
+ORDERS = [*((order, False) for order in QUEUE_ORDERS), ("auto", True)]
+TOTAL_STEPS = 10**5
+QUICK_MOVES = MoveTimes(least_run_s=1.0, unmeasured_start_s=1.0, rest_after_failure_s=20.0)
 OPTIONS = {
     "cpus": (2, 4, 8),
     "memory_bytes": (32 * GIB,),
@@ -34,23 +43,26 @@ GPU_OPTIONS = {"gpu_memory_bytes": (6 * GIB, 30 * GIB), "gpu_model": ("t4", "a10
 class Lab(SchedulerBench):
     def __init__(self, path, seed):
         rng = self.rng = Random(seed)
+        queue, pauses = ORDERS[seed % len(ORDERS)]
         super().__init__(
             path,
-            queue=QUEUE_ORDERS[seed % len(QUEUE_ORDERS)],
+            queue=queue,
+            pause_long_jobs=pauses,
             placement=rng.choice(PLACEMENTS),
             owned_vlans=rng.choice([(), (10,), (10, 20)]),
             gang_vlans=rng.choice([(), ((10, 20),)]),
             user=tuple(UserSettings(name, 2.0, most) for name, most in LIMITS.items()),
         )
-        if seed % 2 == 0:  # Only `auto` pauses jobs.
-            self.reconfigure(pause_long_jobs=True, pause_limits=QUICK_PAUSES)
+        self.reconfigure(move_times=QUICK_MOVES, pause_limits=QUICK_PAUSES)
+        self.submit_weight = rng.choice([10, 30])  # Only a short queue leaves GPUs to move to.
+        self.causes = set()  # Of the preemptions so far.
         self.beacons = {f"h{n}": self.new_beacon() for n in range(rng.randint(1, 4))}
         self.silent, self.held, self.ended, self.stopping = set(), {}, set(), set()
 
     def new_beacon(self):
-        cards = self.rng.choices(CARDS, k=self.rng.choice([1, 2, 4, 8]))
+        models = self.rng.choices(MODELS, k=self.rng.choice([1, 2, 4, 8]))
         gpus = tuple(
-            Gpu(index=n, model=model, memory_bytes=size) for n, (model, size) in enumerate(cards)
+            Gpu(index=n, model=model, memory_bytes=size) for n, (model, size) in enumerate(models)
         )
         vlan = self.rng.choice([10, 20])
         return frames.Beacon(
@@ -70,12 +82,26 @@ class Lab(SchedulerBench):
                     gpu_memory_bytes=g.lease.gpu_memory_bytes,
                     cpus=g.lease.cpus,
                     memory_bytes=g.lease.memory_bytes,
+                    metrics=self.metrics_of(g),
                 )
                 for (host, number), g in self.held.items()
                 if host == name
             )
             if name not in self.silent:
                 yield from_host(name, beacon._replace(leases=leases))
+
+    def metrics_of(self, grant):
+        """Return the progress of a job that reports any. A later attempt is further on."""
+        lease, paces = grant.lease, PACES[grant.spec.argv[0]]
+        gpus = [gpu for gpu in self.beacons[lease.host].inventory.gpus if gpu.index in lease.gpus]
+        if not (paces and gpus) or lease.after:
+            return None
+        pace = min(paces[gpu.model] for gpu in gpus)
+        step = 1000.0 * grant.attempt
+        left_s = (TOTAL_STEPS - step) / pace
+        return Metrics(
+            step=step, total=TOTAL_STEPS, left_s=left_s, steps_per_s=pace, first_step_s=0.5
+        )
 
     def step(self, *events, after_s=0.0):
         effects = super().step(*events, after_s=after_s)
@@ -110,19 +136,18 @@ class Lab(SchedulerBench):
             spec |= {"nodes": rng.randint(2, 3), "gang": "nodes" if gpus > 1 else "ranks"}
         if last and rng.random() < 0.15:
             spec[rng.choice(["after", "after_any"])] = ((max(last - rng.randint(0, 2), 1), last),)
+        spec["argv"] = (rng.choice(list(PACES)),)
         user, vlan = rng.choice(USERS), rng.choice([10, 20])
         keys = [str(next(self._keys)) for _ in range(rng.choice([1, 1, 4]))]
         for key in keys:
-            body = frames.JobRequest(
-                key=key, spec=JobSpec(argv=(b"true",), gpus=gpus, **spec), sweep=keys[0]
-            )
+            body = frames.JobRequest(key=key, spec=JobSpec(gpus=gpus, **spec), sweep=keys[0])
             yield from_user(body, user)._replace(path=(vlan,))
 
     def some_events(self):
         rng, name = self.rng, self.rng.choice(list(self.beacons))
         beacon, low = self.beacons[name], rng.choice([1, *self.core.state.jobs])
         some, ours = Selection(ranges=((low, low + rng.choice([0, 3])),)), self.reachable()
-        match rng.choices(range(9), [30, 30, 10, 3, 2, 2, 3, 3, 1])[0]:
+        match rng.choices(range(9), [self.submit_weight, 30, 10, 3, 2, 2, 3, 3, 1])[0]:
             case 0:
                 return list(self.submissions())
             case 1:
@@ -146,7 +171,7 @@ class Lab(SchedulerBench):
             case 7:
                 away = tuple(rng.sample(USERS, rng.randint(0, 1)))
                 self.beacons[name], body = beacon._replace(away=away), None
-            case _:  # It loses a card.
+            case _:  # It loses a GPU.
                 fewer = beacon.inventory._replace(gpus=beacon.inventory.gpus[:-1])
                 self.beacons[name], body = beacon._replace(inventory=fewer), None
         return [from_user(body, "admin", "admin")] if body else []
@@ -163,14 +188,29 @@ class Lab(SchedulerBench):
         for job in running:
             spec, was = job.spec, before.get(job.id)
             assert job.attempts == 1 or spec.preemptible or spec.retries or spec.failover
-            assert job.pauses <= QUICK_PAUSES.most_pauses
             assert not job.held and not any(a <= n <= b for a, b in spec.after_any for n in jobs)
             for awaited in (n for low, high in spec.after for n in range(low, high + 1)):
                 assert self.core.state.job(awaited).state == "succeeded"
             if spec.max_parallel and was and was.state == "queued" and was.spec == spec:
                 assert sum(each.sweep == job.sweep for each in running) <= spec.max_parallel
+        for job in jobs.values():
+            self.check_moves_and_pauses(job)
         for user, most in LIMITS.items():
             assert sum(job.gpus_held() for job in running if job.user == user) <= most + 1e-6
+
+    def check_moves_and_pauses(self, job):
+        if job.preempted_for:
+            self.causes.add(job.preemption_cause)
+        assert job.spec.preemptible or not (job.move or job.moves or job.pause)
+        assert job.pauses <= QUICK_PAUSES.most_pauses
+        if job.pause:
+            assert self._config.pause_long_jobs
+            assert job.pause.ends_at - job.pause.at <= QUICK_PAUSES.longest_pause_s + 1e-6
+        models_left = set()
+        for move in filter(None, (*job.moves, job.move)):
+            assert move.to_model not in models_left
+            if not move.failure:
+                models_left.add(move.from_model)
 
     def waiting(self):
         ask = from_user(asking.ListJobs(selection=Selection(unfinished=True), foresee=True))
@@ -202,9 +242,9 @@ class Lab(SchedulerBench):
         raise AssertionError("preemption never ends")
 
 
-@pytest.mark.parametrize("seed", range(*map(int, os.getenv("GPUBUS_SEEDS", "0:5").split(":"))))
-def test_whatever_happens_the_rules_hold_and_the_queue_empties(tmp_path, seed):
-    lab = Lab(tmp_path / "journal.db", seed)
+def play(path, seed):
+    """Play one seed to its end, and return the causes for which jobs were preempted."""
+    lab = Lab(path, seed)
     lab.turn()
     for _ in range(50):
         if lab.rng.random() < 0.03:
@@ -222,4 +262,21 @@ def test_whatever_happens_the_rules_hold_and_the_queue_empties(tmp_path, seed):
     state = lab.core.state
     for job in lab.waiting().values():
         assert job.blocked or not state.pool.is_worth_waiting_for(state.queue.shape_of(job)), job
+    assert not any(host.holds for host in state.hosts.values())
+    assert not any(map(state.quotas.in_use, USERS))
     lab.journal.close()
+    return lab.causes
+
+
+@pytest.mark.parametrize("seed", range(*map(int, os.getenv("GPUBUS_SEEDS", "0:5").split(":"))))
+def test_whatever_happens_the_rules_hold_and_the_queue_empties(tmp_path, seed):
+    play(tmp_path / "journal.db", seed)
+
+
+def test_the_random_work_has_moves_and_pauses(tmp_path):
+    causes = set()
+    for seed in (0, *range(len(ORDERS) - 1, 100, len(ORDERS))):  # All but the first pause jobs.
+        causes |= play(tmp_path / f"{seed}.db", seed)
+        if causes >= {"pause", "move"}:
+            return
+    pytest.fail(f"jobs were preempted only for {causes}")

@@ -24,6 +24,7 @@ from gpubus.services.store.changes import Change, Quotas
 from gpubus.services.store.core import StoreCore
 from gpubus.services.store.shelf import MIGRATIONS, SqliteShelf
 from gpubus.sim.driver import Driver
+from gpubus.sim.faults.trainings import Submission
 from gpubus.sim.faults.work import short_specs, some_spec
 from gpubus.sim.files.folders import MODEL, OPTIMIZER, Files, entries_of
 from gpubus.sim.network import Node
@@ -33,6 +34,7 @@ LAPTOP = "laptop"
 SUBMITS = 7
 SUBMITS_WITHIN_S = 18.0
 _PLENTY = 2**40
+_Adapt = Callable[[JobSpec], JobSpec]
 
 
 class Store:
@@ -92,6 +94,11 @@ class Laptop:
             at_s = self._dice.uniform(0, 1 if is_a_burst else SUBMITS_WITHIN_S)
             self._clock.at(at_s, self._errands.begin, self._submit_and_wait(is_a_burst))
 
+    def plan_trainings(self, submissions: Sequence[Submission]) -> None:
+        self._submissions_left = len(submissions)
+        for at_s, adapt in submissions:
+            self._clock.at(at_s, self._errands.begin, self._submit_and_wait(False, adapt))
+
     def step(self, events: Sequence[object], now_s: float) -> Effects:
         self._errands.step(events)
         return Effects()
@@ -136,9 +143,13 @@ class Laptop:
         """Return a job to submit now that these have ended. A plain laptop submits none."""
         return None
 
-    def _some_requests(self, snapshot: bytes, is_a_burst: bool) -> list[JobRequest]:
+    def _some_requests(
+        self, snapshot: bytes, is_a_burst: bool, adapt: _Adapt | None
+    ) -> list[JobRequest]:
         """Return a burst, or one job, or now and then a sweep of two that run one at a time."""
         spec = self._some_spec()._replace(snapshot=snapshot)
+        if adapt:
+            spec = adapt(spec)
         key = self._core.new_key()
         if is_a_burst:
             return self._sweep(self._core.new_key(), short_specs(self._dice, snapshot))
@@ -153,10 +164,11 @@ class Laptop:
             for key, spec in zip(keys, specs, strict=True)
         ]
 
-    def _submit_and_wait(self, is_a_burst: bool) -> Operation[None]:
+    def _submit_and_wait(self, is_a_burst: bool, adapt: _Adapt | None = None) -> Operation[None]:
         """Submit some jobs, and then any that follow from them, and wait for all to end."""
         packed = self._some_snapshot()
-        ended = yield from self._see_through(packed, self._some_requests(packed.root, is_a_burst))
+        requests = self._some_requests(packed.root, is_a_burst, adapt)
+        ended = yield from self._see_through(packed, requests)
         while request := self._follow_up(ended):
             ended = yield from self._see_through(packed, [request])
         self._submissions_left -= 1

@@ -1,7 +1,8 @@
 """Checks gpubus's promises, such as that no job starts twice, during a fault simulation.
 
 The judge goes by what the simulated machines really ran, and not by what the cores believe.
-`file_judge.py` and `store_judge.py` have the promises about jobs' files.
+`file_judge.py` and `store_judge.py` have the promises about jobs' files, and
+`preemption_judge.py` has those about moves and pauses.
 """
 
 from collections import Counter, defaultdict
@@ -17,6 +18,7 @@ from gpubus.services.scheduler.state.notice_specs import is_a_notice
 from gpubus.sim.disks import MemoryJournal
 from gpubus.sim.faults.file_judge import FileJudge
 from gpubus.sim.faults.guests import Laptop, Store
+from gpubus.sim.faults.preemption_judge import PreemptionJudge
 from gpubus.sim.faults.store_judge import StoreJudge
 from gpubus.sim.faults.violations import check
 from gpubus.sim.faults.work import GPU_BYTES
@@ -28,15 +30,18 @@ MOST_HANDED_BACK = 30
 
 
 class WatchedJournal(MemoryJournal):
-    """A journal that shows each change of a job's record to `on_changed`, before and after."""
+    """A journal that shows each new job to `on_added`, and each change of one to `on_changed`."""
 
     def __init__(self) -> None:
         super().__init__()
+        self.on_added: Callable[[Job], None] = lambda job: None
         self.on_changed: Callable[[Job, Job], None] = lambda before, after: None
 
     def commit(self, batch: list[changes.Change]) -> None:
         for change in batch:
-            if isinstance(change, changes.JobChanged):
+            if isinstance(change, changes.JobAdded):
+                self.on_added(change.job)
+            elif isinstance(change, changes.JobChanged):
                 self.on_changed(self.jobs[change.job.id], change.job)
             super().commit([change])
 
@@ -50,8 +55,10 @@ class Judge:
         scenario: Scenario,
         store: Store,
         laptop: Laptop,
+        preemption_judge: PreemptionJudge,
         counts: Counter[str],
     ) -> None:
+        self._preemption_judge = preemption_judge
         self._machines = simulation.machines
         self._jobs = simulation.journal.jobs
         self._laptop = laptop
@@ -84,6 +91,7 @@ class Judge:
             self._on_handed_back(event["job"])
 
     def on_journalled(self, before: Job, after: Job) -> None:
+        self._preemption_judge.on_journalled(after)
         if after.spec.snapshot:
             self._file_judge.on_journalled(before, after)
             self.store_judge.on_journalled(before, after)
@@ -120,6 +128,7 @@ class Judge:
                 self._counts["spare ranks"] += 1
         if run.folder:
             self._file_judge.on_start(host, run)
+        self._preemption_judge.on_start(run)
         self._ran[job_id].append(run)
 
     def _check_room(self, host: str, run: Run) -> None:
@@ -151,7 +160,8 @@ class Judge:
                 and not (spec.failover or spec.gang)
             ):
                 check(other.outcome.exit_code, f"job {job_id} ran again after it had succeeded")
-                failed.add(other.lease.attempt)
+                if not self._preemption_judge.is_after_a_move(other):
+                    failed.add(other.lease.attempt)
         check(len(failed) <= spec.retries, f"job {job_id} was retried too often")
         # These earlier attempts all worked in the run's folder.
         attempts = range(run.grant.folder or run.lease.attempt, run.lease.attempt)
@@ -193,7 +203,7 @@ class Judge:
         for job in self._jobs.values():
             self._counts[job.state] += 1
             self._counts.update(retried=job.failures, preempted=job.preemptions)
-            self._counts["failed over"] += len(job.earlier) - job.failures - job.preemptions
+            self._counts["failed over"] += len(job.fenced)
             self._check_ending(job)
             self._file_judge.check_ending(job)
 

@@ -58,7 +58,7 @@ class MemoryFolder:
             self.files = self.left_by[lease.attempt] = dict(self.files)
         stamp = _stamp(lease)
         self.files[b"rank.%d" % rank] = b"%s, rank %d" % (stamp, rank)
-        self.files[b"result.%d.%d.%d" % (lease.job_id, lease.attempt, rank)] = stamp
+        self.files[result_of(lease, rank)] = stamp
 
     def on_save(self, lease: LeaseRecord, step: int) -> None:
         """Write a checkpoint, and delete the one before."""
@@ -66,6 +66,11 @@ class MemoryFolder:
             del self.files[path]
         stamp = b"%s, step %d" % (_stamp(lease), step)
         self.files.update(dict.fromkeys((MODEL, OPTIMIZER, b"ckpt.step.%d" % step), stamp))
+
+
+def result_of(lease: LeaseRecord, rank: int) -> bytes:
+    """Return the path of the file that only this rank of this attempt writes."""
+    return b"result.%d.%d.%d" % (lease.job_id, lease.attempt, rank)
 
 
 def _stamp(lease: LeaseRecord) -> bytes:

@@ -6,11 +6,12 @@ from typing import Literal
 
 from gpubus.cluster.scenarios.scenario import Work
 from gpubus.messages.frames import Frame
-from gpubus.messages.hosts import Gpu, Inventory
+from gpubus.messages.hosts import Inventory
 from gpubus.messages.joining import RosterHeld
 from gpubus.messages.levels import LEVEL, LEVEL_OF_0_3
 from gpubus.messages.members import SCHEDULER, Member, Roster
 from gpubus.model.effects import Effects, Send
+from gpubus.model.emulated_gpus import EmulatedGpu, as_offered
 from gpubus.services.host import records
 from gpubus.services.host.core import HostCore
 from gpubus.services.host.ledger import Essentials
@@ -34,6 +35,7 @@ class Host:
         self.name = member.name
         self.is_old = is_old  # It has the level of release 0.3.
         self.gpus = gpus
+        self.models: Sequence[str | None] = [None] * gpus  # Of each GPU.
         true_time = partial(world.weather.true_time, member.name)
         self.machine = Machine(world.clock, Devices(world.clock, 0), Work(), true_time)
         self.ledger = Ledger()
@@ -124,7 +126,7 @@ class Host:
             ledger=ledger.id,
             first_ledger="" if ledger.first_id == ledger.id else ledger.first_id,
             vlan=VLAN,
-            gpus=tuple(Gpu.emulated_as(self.name, index, GPU_BYTES) for index in range(self.gpus)),
+            gpus=as_offered(self.name, (EmulatedGpu(GPU_BYTES, model) for model in self.models)),
             level=LEVEL_OF_0_3,
             full_level=0 if self.is_old else LEVEL,
             lines_up=True,

@@ -18,6 +18,7 @@ from gpubus.services.scheduler.recovery.job_ids import ROUND_IDS
 from gpubus.services.scheduler.state.doubts import CANCELLER
 from gpubus.sim.faults.disasters.head import Head
 from gpubus.sim.faults.disasters.host import Host, Loss
+from gpubus.sim.faults.preemption_judge import PreemptionJudge
 from gpubus.sim.faults.violations import check
 from gpubus.sim.faults.work import GPU_BYTES
 from gpubus.sim.machine import Run
@@ -28,7 +29,14 @@ _FirstLease = tuple[int, str, int]  # A job's id, and the host and number of a l
 class Judge:
     """Follows every head's commits and every machine's runs. It knows each job by its name."""
 
-    def __init__(self, head: Head, hosts: Mapping[str, Host], counts: Counter[str]) -> None:
+    def __init__(
+        self,
+        head: Head,
+        hosts: Mapping[str, Host],
+        preemption_judge: PreemptionJudge,
+        counts: Counter[str],
+    ) -> None:
+        self._preemption_judge = preemption_judge
         self._head = head  # The one of the newest epoch.
         self._hosts = hosts
         self._counts = counts
@@ -84,6 +92,7 @@ class Judge:
                 record and record.report.is_asking
             )
         self._head = head
+        self._preemption_judge.on_rolled_back()
         self._was_copied_back |= is_a_copy_back
         self._in_the_journal &= {job.spec.name for job in head.jobs()}
         self._forget_lost_revocations()
@@ -154,6 +163,7 @@ class Judge:
                     if isinstance(change, JobAdded):
                         self._on_added(job, is_current=is_current)
                     self._on_journalled(job, is_current=is_current)
+                    self._preemption_judge.on_journalled(job, is_current=is_current)
 
     def _on_gone_on_blindly(self, signs: set[str]) -> None:
         """Check that nothing could have told the head of its rollback."""
@@ -243,6 +253,7 @@ class Judge:
             check(exception, f"{name} {why}")
             self._counts[f"ran again: {exception}"] += 1
         self._check_turn(name, run)
+        self._preemption_judge.on_start(run)
         self._ran[name].append(run)
         (self._forgotten if host.is_old else self._in_a_history[host.name]).add(name)
 
@@ -269,7 +280,8 @@ class Judge:
             if other.outcome and has_exited and not (spec.failover or spec.gang):
                 if other.outcome.is_success():
                     return "ran again after it had succeeded"
-                failed.add(self._attempt_of(other))
+                if not self._preemption_judge.is_after_a_move(other):
+                    failed.add(self._attempt_of(other))
         return "was retried too often" if len(failed) > spec.retries else None
 
     def _exception_for(self, name: str) -> str | None:

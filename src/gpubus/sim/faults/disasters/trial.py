@@ -1,6 +1,7 @@
 """One seed's disasters: a small cluster on one VLAN, its work, and all that happens to it."""
 
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from itertools import count
 from random import Random
@@ -15,23 +16,35 @@ from gpubus.messages.members import SCHEDULER, Member, Role, Roster, Standby
 from gpubus.messages.outcomes import Outcome
 from gpubus.messages.specs import JobSpec
 from gpubus.model.choices import PLACEMENTS, QUEUE_ORDERS, SchedulerConfig
+from gpubus.model.events import Event
 from gpubus.services.scheduler.recovery.claims import UNKNOWN_SPEC
+from gpubus.sim.faults.ambushes import AMBUSH_SHARE, is_in_a_move_or_a_pause, some_ambush_delay_s
 from gpubus.sim.faults.disasters.head import SCHEDULER_MEMBER, VLAN, Head, HomeCopy, Witness
 from gpubus.sim.faults.disasters.host import Host, Loss
 from gpubus.sim.faults.disasters.judge import Judge
 from gpubus.sim.faults.disasters.port import Port
 from gpubus.sim.faults.disasters.user import User
+from gpubus.sim.faults.preemption_judge import PreemptionJudge
 from gpubus.sim.faults.storm import Storm
+from gpubus.sim.faults.trainings import (
+    LONGEST_STORM_S,
+    Trainings,
+    hastened,
+    some_models,
+    some_submissions,
+)
 from gpubus.sim.faults.violations import check
 from gpubus.sim.faults.work import short_specs, some_spec
 from gpubus.sim.network import Weather, World
 
 STORMS_S = (15.0, 15.0, 15.0, 30.0, 30.0, 70.0)
-SETTLE_WITHIN_S = 300.0
+MIXED_STORMS_S = (30.0, 45.0, 70.0)
+SETTLE_WITHIN_S = 900.0
 LOOK_EVERY_S = 0.5
 OLDEST_STANDBY_COPY_S = 60.0
 COPIES = 4
 SUBMITS = 14
+SUBMITS_BESIDE_TRAININGS = 2
 BURST_JOBS = 25
 USERS = ("ann", "bob", "eve")  # All but the first may be revoked.
 
@@ -39,19 +52,23 @@ USERS = ("ann", "bob", "eve")  # All but the first may be revoked.
 class DisasterTrial:
     """One seed's run. The first head is on the first host's machine, or on one of its own."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, *, is_mixed: bool = False) -> None:
+        """A mixed trial has GPUs of several models, and trainings that are moved and paused."""
         self.counts: Counter[str] = Counter()
-        dice = self._dice = Random(f"disasters/{seed}")
-        self._storm_s = dice.choice(STORMS_S)
+        dice = self._dice = Random(f"mixed disasters/{seed}" if is_mixed else f"disasters/{seed}")
+        self._is_mixed = is_mixed
+        self._storm_s = dice.choice(MIXED_STORMS_S if is_mixed else STORMS_S)
         self._has_a_standby = dice.random() < 0.5
         # A host of release 0.3 follows no takeover.
         has_old_hosts = not self._has_a_standby and dice.random() < 0.3
         names = [f"host{number}" for number in range(dice.randint(2, 3))]
         self._storm = Storm(dice, names)  # For the hosts' clocks and crashes.
         self._storm.on_crash = self._crash_host
-        world = World(lambda event: None, self._storm)
+        world = World(self._on_event, self._storm)
         self._clock = world.clock
         config = _some_config(dice)
+        if is_mixed:
+            config = hastened(dice, config)
         self._first, self._second = (
             Head(machine, world, Storm(dice, [SCHEDULER], punctual=USERS), config)
             for machine in (dice.choice((names[0], "head")), names[-1])
@@ -66,14 +83,29 @@ class DisasterTrial:
             for each in self._members
             if each.role == "host"
         }
+        self._trainings = Trainings(self._clock)
+        if is_mixed:
+            self._give_the_gpus_models()
         self._users = [User(world.under(Weather()), m) for m in self._members if m.role == "user"]
-        self._judge = Judge(self._first, self._hosts, self.counts)
+        preemption_judge = PreemptionJudge(
+            self._clock, config, self._trainings, self._job_of, self.counts
+        )
+        self._judge = Judge(self._first, self._hosts, preemption_judge, self.counts)
         self._ports: dict[str, Port] = {}
         self._copies: list[HomeCopy] = []  # Of the head of the newest epoch.
         self._epochs = count(1)
         self._refs = count(1)
         self._are_heads_apart = False
         self._connect()
+
+    def _give_the_gpus_models(self) -> None:
+        models = some_models(self._dice, self._slots())
+        for host, of_host in zip(self._hosts.values(), models, strict=True):
+            host.models = of_host
+            self._trainings.add_machine(host.name, host.machine, of_host)
+
+    def _slots(self) -> list[int]:
+        return [host.gpus for host in self._hosts.values()]
 
     def _connect(self) -> None:
         heads = {head.address.endpoint: head for head in (self._first, self._second)}
@@ -104,6 +136,8 @@ class DisasterTrial:
         """Play the storm and the calm after it. Return how often each kind of thing happened."""
         self._plan()
         self._clock.run(self._storm_s)
+        while self._is_mixed and self._clock.now_s < LONGEST_STORM_S and self._runs_any_job():
+            self._clock.run(self._clock.now_s + 5)
         for storm in (self._storm, self._first.storm, self._second.storm):
             storm.raging = False
         self._are_heads_apart = False
@@ -138,8 +172,11 @@ class DisasterTrial:
             plan.append(self._take_over)
         for happening in plan:
             self._clock.at(dice.uniform(0, self._storm_s), happening)
+        if self._is_mixed:
+            for at_s, adapt in some_submissions(dice, self._slots()):
+                self._clock.at(at_s, self._submit_a_training, adapt)
         # Most jobs and copies come early, so that a copy has a queue which then goes on.
-        for _ in range(SUBMITS):
+        for _ in range(SUBMITS_BESIDE_TRAININGS if self._is_mixed else SUBMITS):
             self._clock.at(self._storm_s * dice.random() ** 4, self._submit)
         for happening in [self._copy_the_head, self._copy_a_ledger] * COPIES:
             self._clock.at(self._storm_s * dice.random() ** 2, happening)
@@ -166,7 +203,7 @@ class DisasterTrial:
 
     def _submit(self) -> None:
         user = self._dice.choice((self._users[0], *self._users))
-        spec = some_spec(self._dice, [host.gpus for host in self._hosts.values()], user.job_ids)
+        spec = some_spec(self._dice, self._slots(), user.job_ids)
         host = self._dice.choice([*self._hosts]) if self._dice.random() < 0.2 else None
         if self._dice.random() < 0.4:  # Such a job has no excuse for running twice.
             spec = JobSpec(argv=(b"train",), wait_for_host=True)
@@ -177,11 +214,43 @@ class DisasterTrial:
         )
         user.submit([spec])
 
+    def _submit_a_training(self, adapt: Callable[[JobSpec], JobSpec]) -> None:
+        user = self._dice.choice((self._users[0], *self._users))
+        spec = some_spec(self._dice, self._slots(), user.job_ids)
+        user.submit([adapt(spec._replace(notify=False, host=None))])
+
     def _submit_a_burst(self) -> None:
         specs = short_specs(self._dice, snapshot=None)[:BURST_JOBS]
         self._users[0].submit(specs)
 
     # The disasters.
+
+    def _on_event(self, event: Event) -> None:
+        if self._storm.raging and is_in_a_move_or_a_pause(event):
+            self._perhaps_ambush(event["job"])
+
+    def _perhaps_ambush(self, job_id: int) -> None:
+        """Deal a fault in the middle of a move or a pause, or copy the head just then."""
+        dice = self._dice
+        if dice.random() < AMBUSH_SHARE:
+            self._clock.after(0, self._copy_the_head)
+        if dice.random() < AMBUSH_SHARE:
+            self.counts["ambushes"] += 1
+            cancel = CancelJobs(selection=Selection(ranges=((job_id, job_id),)))
+            faults: list[Callable[[], None]] = [
+                *[self._roll_back] * 3,
+                partial(self._as_the_admin, cancel),
+                self._lose_a_ledger,
+                self._crash_any,
+                self._reboot_a_host,
+                self._cut,
+                self._drain,
+            ]
+            self._clock.after(some_ambush_delay_s(dice), self._in_the_storm, dice.choice(faults))
+
+    def _in_the_storm(self, fault: Callable[[], None]) -> None:
+        if self._storm.raging:
+            fault()
 
     def _copy_the_head(self) -> None:
         self._copies.append(self._head.copy())
@@ -331,6 +400,10 @@ class DisasterTrial:
 
     # The admin.
 
+    def _job_of(self, job_id: int) -> Job | None:
+        state = self._head.state()
+        return state.jobs.get(job_id) if state else None
+
     def _unfinished(self) -> list[Job]:
         state = self._head.state()
         return list(state.jobs.values()) if state else []
@@ -395,6 +468,9 @@ class DisasterTrial:
                 if job.state == "queued" and job.held:
                     self._release(job)
 
+    def _runs_any_job(self) -> bool:
+        return any(host.machine.running() for host in self._hosts.values())
+
     def _has_settled(self) -> bool:
         """Whether one head is left, every job has ended, and every GPU is free again."""
         state = self._head.state()
@@ -402,8 +478,9 @@ class DisasterTrial:
             state is not None
             and (self._head is self._first or self._first.is_fenced())
             and not (state.jobs or state.rollback.unreached or state.why_not_granting)
+            and not any(map(state.quotas.in_use, USERS))
             and not any(user.unanswered for user in self._users)
-            and not any(host.machine.running() for host in self._hosts.values())
+            and not self._runs_any_job()
             and len(state.hosts) == len(self._hosts)
             and all(
                 host.is_live()
