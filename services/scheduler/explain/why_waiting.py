@@ -25,7 +25,7 @@ from gpubus.services.scheduler.granting.cycle import GrantingCycle
 from gpubus.services.scheduler.granting.reservations import Reservation
 from gpubus.services.scheduler.lifecycle.elastic import heard_leases
 from gpubus.services.scheduler.lifecycle.liveness import fence_s
-from gpubus.services.scheduler.lifecycle.metrics import with_latest_metrics
+from gpubus.services.scheduler.lifecycle.metrics import with_latest_metrics, with_latest_usage
 from gpubus.services.scheduler.queue.lanes import LaneKey
 from gpubus.services.scheduler.state import user_limits
 from gpubus.services.scheduler.state.attempts import unstarted
@@ -80,10 +80,7 @@ class Explainer:
 
     def _describe_running(self, job: Job) -> Job:
         hosts = self._state.hosts
-        job = with_latest_metrics(self._state, job)
-        for lease in job.open_leases():
-            if usage := hosts[lease.host].usage.get(lease.number):
-                job = job._replace(usage=usage.merged(job.usage))
+        job = with_latest_usage(self._state, with_latest_metrics(self._state, job))
         if silent := [lease for lease in job.open_leases() if hosts[lease.host].is_silent()]:
             fact = f"its host {silent[0].host} is silent"
             if (

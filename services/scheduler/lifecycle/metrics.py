@@ -37,3 +37,11 @@ def with_latest_metrics(state: ClusterState, job: Job) -> Job:
     if job.metrics:
         found.append(job.metrics)
     return job._replace(metrics=min(found, key=lambda metrics: metrics.is_from_log))
+
+
+def with_latest_usage(state: ClusterState, job: Job) -> Job:
+    """Return a running job with the use of GPUs and memory that its hosts' last beacons give."""
+    for lease in job.open_leases():
+        if usage := state.hosts[lease.host].usage.get(lease.number):
+            job = job._replace(usage=usage.merged(job.usage))
+    return job

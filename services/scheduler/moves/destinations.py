@@ -122,15 +122,11 @@ class Destinations:
 
     def _least_gpu_bytes(self, job: Job) -> int:
         """Return the size of the smallest GPU that is known to hold what the job has used."""
-        least_bytes = 0
-        for lease in job.leases:
-            host = self._state.hosts[lease.host]
-            usage = host.usage.get(lease.number)
-            if usage and usage.peak_gpu_memory_bytes:
-                has_bytes = min(host.free.gpu_bytes.get(gpu, 0) for gpu in lease.gpus)
-                needs_bytes = min(suggested_bytes(usage.peak_gpu_memory_bytes), has_bytes)
-                least_bytes = max(least_bytes, needs_bytes)
-        return least_bytes
+        if not job.usage or not job.usage.peak_gpu_memory_bytes:
+            return 0
+        hosts = self._state.hosts
+        sizes = (hosts[e.host].free.gpu_bytes.get(gpu, 0) for e in job.leases for gpu in e.gpus)
+        return min(suggested_bytes(job.usage.peak_gpu_memory_bytes), max(sizes))
 
 
 def shape_for_a_move(state: ClusterState, job: Job) -> Shape:

@@ -13,6 +13,7 @@ from gpubus.messages.jobs import Job, Move
 from gpubus.model.effects import Effects
 from gpubus.services.scheduler.capacity.placement import Place
 from gpubus.services.scheduler.files.logistics import Logistics
+from gpubus.services.scheduler.lifecycle.metrics import with_latest_usage
 from gpubus.services.scheduler.moves import gains
 from gpubus.services.scheduler.moves.candidates import Candidate, Candidates, Group
 from gpubus.services.scheduler.moves.destinations import Destinations
@@ -93,17 +94,17 @@ class Mover:
             return effects
         candidates.rate_if_stale(best, now_s)
         if best == candidates.best_in(group):
-            job_id = best.job_id
-            job = state.jobs[job_id]
+            job = state.jobs[best.job_id]
             offers = destinations.idle_offers(job, group.model)
             if sum(offer.ranks for offer in offers) < job.spec.nodes:
                 return effects
-            places = destinations.places_among(job, group.model, offers)
-            if move := self._plan(job, group.model, best.speedup, places, now_s):
+            with_usage = with_latest_usage(state, job)
+            places = destinations.places_among(with_usage, group.model, offers)
+            if move := self._plan(with_usage, group.model, best.speedup, places, now_s):
                 effects += self._under_way.begin(job, move)
-                candidates.rate(job_id, now_s)
+                candidates.rate(job.id, now_s)
             else:
-                candidates.put_off(job_id, group, self._look_at_s(job, now_s))
+                candidates.put_off(job.id, group, self._look_at_s(job, now_s))
         self._add_pending(group)
         return effects
 

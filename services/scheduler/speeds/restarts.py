@@ -23,6 +23,7 @@ from gpubus.services.scheduler.capacity.files_key import BYTES_FOR_A_FILE, SMALL
 LEAST_GUESS_S = 2.0
 START_UPS_IN_A_RESTART = 2  # A job that resumes must load its checkpoint too.
 STARTING_OVER_PART = 0.9  # A job that repeats this much of its steps has not resumed.
+CHECKPOINT_PART = 0.25  # Of its peak GPU memory, a job is guessed to save so much.
 COPY_OVERHEAD_S = 2.0
 UNMEASURED_COPY_BYTES_PER_S = 25e6  # To the Store, and from there to the new host.
 RECENT_KEPT = 9
@@ -51,14 +52,17 @@ class RestartCosts:
         if (restart := job.restart) is None:
             return
         family = command_keys(job.user, job.spec).family
-        self._by_family.pop(family, None)
-        self._by_family[family] = restart
+        before = self._by_family.pop(family, restart)
+        knows_less = restart.start_s is None and before.start_s is not None
+        self._by_family[family] = before if knows_less else restart
         if len(self._by_family) > MOST_FAMILIES:
             self._by_family.popitem(last=False)
         if restart.start_s is not None:
             self._recent_s.append(restart.stop_s + restart.start_s)
         if restart.copy_s and restart.folder_bytes > SMALL_BYTES:
-            self._recent_copy_rates.append(restart.folder_bytes / restart.copy_s)
+            bytes_per_s = restart.folder_bytes / restart.copy_s
+            if bytes_per_s not in self._recent_copy_rates:  # A restart is learnt in two halves.
+                self._recent_copy_rates.append(bytes_per_s)
 
     def on_progress(self, job: Job, metrics: Metrics, now_s: float) -> Restart | None:
         """Note a running job's report. Return its restart if the report completes the measure."""
@@ -126,7 +130,8 @@ class RestartCosts:
         sizes = [each.copy.size_bytes for each in job.checkpoints[:1]]
         if known := job.restart or self._known(job):
             sizes.append(known.folder_bytes)
-        return max(sizes, default=0)
+        peak_bytes = job.usage.peak_gpu_memory_bytes if job.usage else None
+        return max(sizes, default=int(CHECKPOINT_PART * (peak_bytes or 0)))
 
 
 def measure_stop(job: Job, at_s: float) -> Restart:

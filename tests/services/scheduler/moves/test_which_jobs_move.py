@@ -166,6 +166,13 @@ def test_a_large_checkpoint_counts_in_the_cost_of_a_move_to_another_host(lab):
     assert not lab.job(job).must_stop()
 
 
+def test_a_job_that_fills_its_gpu_is_guessed_to_have_a_large_folder(lab):
+    job = lab.start(left_s=500.0)
+    lab.change_lease(job, usage=Usage(peak_gpu_memory_bytes=14 * GIB))
+    lab.host("new", "fast")
+    assert not lab.job(job).must_stop()
+
+
 def test_a_waiting_job_gets_the_gpu_first(lab):
     job = lab.start()
     waiting = lab.submit()
