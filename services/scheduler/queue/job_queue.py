@@ -15,7 +15,7 @@ bound, until a walk reaches its lane.
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Iterator
 from math import inf
 from operator import attrgetter
 
@@ -142,9 +142,11 @@ class JobQueue:
         for job in self.order.take_changed_kinds():
             self._change_lane(job)
         for user, gpus in self.order.needs_rescoring(self._lanes, now_s):
-            for key, lanes in self._lanes.get(user, {}).items():
-                if gpus is None or gpus == key.shape.total_gpus():
-                    self._unscored.update(dict.fromkeys(lanes.values()))
+            self._unscored.update(dict.fromkeys(self._lanes_of(user, gpus)))
+        for job in self.order.take_new_evidence():
+            for lane in self._lanes_of(job.user, job.spec.total_gpus()):
+                if self.order.is_predicted_by(lane, job):
+                    self._unscored[lane] = None
         for lane in self._unscored:
             self.rescore_lane(lane, now_s)
         self._unscored.clear()
@@ -162,6 +164,12 @@ class JobQueue:
         lane.sort_key = sort_key
         insort(lanes, lane, key=_SORT_KEY)
         return True
+
+    def _lanes_of(self, user: str, gpus: int | None) -> Iterator[Lane]:
+        """Yield the user's lanes of so many GPUs in all, or with None all their lanes."""
+        for key, lanes in self._lanes.get(user, {}).items():
+            if gpus is None or gpus == key.shape.total_gpus():
+                yield from lanes.values()
 
     def _change_lane(self, job: Job) -> None:
         """Move a job to the lane of its present kind. To the queue order, it never left."""

@@ -43,7 +43,7 @@ from gpubus.services.scheduler.journal.changes import Change, Recovered
 from gpubus.services.scheduler.queue.lanes import Lane, LaneKey, Score
 from gpubus.services.scheduler.queue.orders.base import JobGroup, OrderInputs, QueueOrder, stated_s
 from gpubus.services.scheduler.queue.orders.overload import Demand
-from gpubus.services.scheduler.queue.orders.prediction import kinds_of
+from gpubus.services.scheduler.queue.orders.prediction import command_of, kinds_of
 
 SWEEP_JOBS = 20
 FEWEST_PASSES = 32
@@ -99,6 +99,7 @@ class Auto(QueueOrder):
         self._waiting: Counter[str] = Counter()  # Each user's number of jobs in the queue.
         self._sweeps = 0  # How many users have SWEEP_JOBS or more.
         self._to_rescore: dict[JobGroup, None] = {}
+        self._evidence: dict[Hashable, Job] = {}  # A job of each command that started or stopped.
         self._rescore_all_at_s = -inf
 
     def kind(self, job: Job) -> Hashable:
@@ -138,9 +139,22 @@ class Auto(QueueOrder):
     def fresh_for_s(self, lane: Lane) -> float:
         """Return 0 while the prediction grows, with the age of similar jobs or with the gap."""
         key, predictor = lane.key, self._inputs.predictor
+        command = command_of(lane.head)
+        if predictor.knows(command):
+            return 0 if predictor.count_running(command) else inf
         if predictor.is_running(key.user, key.shape.total_gpus()):
             return 0
         return 0 if predictor.gaps.is_open(lane.head) else inf
+
+    def take_new_evidence(self) -> Iterable[Job]:
+        jobs = self._evidence.values()
+        self._evidence = {}
+        return jobs
+
+    def is_predicted_by(self, lane: Lane, job: Job) -> bool:
+        """A command that has run is predicted by its own runs alone."""
+        command = command_of(lane.head)
+        return command == command_of(job) or not self._inputs.predictor.knows(command)
 
     def may_swap(self, lane: Lane, later: Lane) -> bool:
         return _tier_of(lane) == _tier_of(later) > LATE
@@ -184,6 +198,8 @@ class Auto(QueueOrder):
                 del self._overdue[key]
                 self._to_rescore[key.user, key.shape.total_gpus()] = None
             del self._oldest_since_s[key]
+            if self._now_s - job.submitted_at >= LONGEST_WAIT_S:  # The others' wait begins again.
+                self._to_rescore[key.user, key.shape.total_gpus()] = None
             if lane.siblings:
                 self._start_counting(key)
         if key.shape.gpus:
@@ -297,11 +313,13 @@ class Auto(QueueOrder):
     def _rescore_jobs_like(self, job: Job, is_users_only_job: bool) -> None:
         """Mark the jobs whose scores change when this one starts or stops.
 
-        Those are its user's jobs of its size, whose predictions change. If it is the user's only
+        Those are its user's jobs of its size that are predicted by it. If it is the user's only
         running job, then any of theirs may cease to be a newcomer, or become one.
         """
-        gpus = None if is_users_only_job and self._sweeps else job.spec.total_gpus()
-        self._to_rescore[job.user, gpus] = None
+        if is_users_only_job and self._sweeps:
+            self._to_rescore[job.user, None] = None
+        elif self._waiting[job.user]:
+            self._evidence[command_of(job)] = job
 
     def _start_counting(self, key: LaneKey) -> None:
         on_gpus = key.shape.gpus > 0

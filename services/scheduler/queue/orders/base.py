@@ -69,6 +69,14 @@ class QueueOrder:
         """Return the jobs whose scores may have fallen since the last call."""
         return ()
 
+    def take_new_evidence(self) -> Iterable[Job]:
+        """Return the jobs whose runs have changed predictions since the last call."""
+        return ()
+
+    def is_predicted_by(self, lane: Lane, job: Job) -> bool:
+        """Whether such a job bears on the score of a lane of its own user and size."""
+        return False
+
     def may_swap(self, lane: Lane, later: Lane) -> bool:
         """Whether a later lane's head may go first, because the free GPUs suit it better."""
         return False

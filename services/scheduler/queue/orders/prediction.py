@@ -38,10 +38,15 @@ def kinds_of(job: Job) -> tuple[Hashable, Hashable, Hashable]:
 
     They are those of its command or sweep, those of its name less any digits, and all of them.
     """
+    command = command_of(job)
+    size, _ = command
+    return command, (size, job.spec.name.translate(_NO_DIGITS)), size
+
+
+def command_of(job: Job) -> tuple[Hashable, int]:
+    """Return the closest of the job's kinds, which is quicker to find than all three."""
     spec = job.spec
-    size = (job.user, spec.total_gpus())
-    command = job.sweep or hash((spec.name, spec.argv))
-    return (size, command), (size, spec.name.translate(_NO_DIGITS)), size
+    return (job.user, spec.total_gpus()), job.sweep or hash((spec.name, spec.argv))
 
 
 class _Past(NamedTuple):
@@ -222,8 +227,7 @@ class RunTimePredictor:
         if job.spec.estimate_s is not None:
             return job.spec.estimate_s
         estimate = self._speeds.of(job)
-        command, _, _ = kinds_of(job)
-        jobs, total_s = self._jobs_and_work_s(command, estimate, now_s)
+        jobs, total_s = self._jobs_and_work_s(command_of(job), estimate, now_s)
         work_s = total_s / jobs if jobs else self._predict_new_command_s(job, estimate, now_s)
         return min(work_s, job.spec.time_s or inf)
 

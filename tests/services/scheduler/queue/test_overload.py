@@ -152,3 +152,14 @@ def test_a_command_that_has_run_is_predicted_by_its_runs_whatever_its_gap(new_be
     bench.submit(name="train"), bench.submit(name="train")
     bench.done(blocker)
     assert bench.running() == [short]
+
+
+def test_a_short_run_at_once_moves_up_its_commands_waiting_job(new_bench):
+    bench = lab(new_bench, 3)
+    bench.ran(100, name="eval", gpus=2)
+    bench.ran(150, name="train", gpus=2)
+    quick = bench.submit(name="train", gpus=2)
+    bench.step(after_s=100)
+    _, train = bench.submit(name="eval", gpus=2), bench.submit(name="train", gpus=2)
+    bench.done(quick)
+    assert bench.running() == [train]
