@@ -19,7 +19,6 @@ from gpubus.services.scheduler.capacity.shape import Shape
 from gpubus.services.scheduler.moves.gains import faster_models
 from gpubus.services.scheduler.state.cluster import ClusterState
 
-RATED_IN_A_STEP = 8
 RATING_LASTS_S = 1.0
 
 
@@ -55,16 +54,16 @@ class Candidates:
         self._looks: list[tuple[float, int]] = []  # A heap: when to rate the jobs that are put off.
         self._look_at_s: dict[int, float] = {}  # The same by job. The heap's other entries are old.
 
-    def rate_a_few(self, now_s: float) -> None:
+    def rate_a_few(self, most: int, now_s: float) -> None:
         """Rate the jobs that have started or are due a look, and then those rated longest ago."""
-        job_ids = self._state.moving.take_newly_running(RATED_IN_A_STEP)
-        while self._looks and self._looks[0][0] <= now_s and len(job_ids) < RATED_IN_A_STEP:
+        job_ids = self._state.moving.take_newly_running(most)
+        while self._looks and self._looks[0][0] <= now_s and len(job_ids) < most:
             at_s, job_id = heapq.heappop(self._looks)
             if self._look_at_s.get(job_id) == at_s:
                 del self._look_at_s[job_id]
                 job_ids.append(job_id)
         for job_id, rating in self._ratings.items():
-            if len(job_ids) >= RATED_IN_A_STEP or now_s < rating.at_s + RATING_LASTS_S:
+            if len(job_ids) >= most or now_s < rating.at_s + RATING_LASTS_S:
                 break
             job_ids.append(job_id)
         for job_id in job_ids:

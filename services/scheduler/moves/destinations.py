@@ -4,9 +4,9 @@ A GPU is **idle** if it is wholly free, and no waiting job could use it even onc
 jobs had gone. That rule respects every reservation, and also the waiting jobs which have none.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 
 from gpubus.messages.jobs import Job
 from gpubus.model.gpu_sizes import suggested_bytes
@@ -26,6 +26,15 @@ class Destinations:
     def __init__(self, state: ClusterState) -> None:
         self._state = state
         self._pool = state.pool
+
+    def may_have_any(self) -> bool:
+        """Whether any GPU might be idle. On a busy cluster, the first waiting shape settles it."""
+        hosts: Set[Host] = self._pool.with_free_gpus.keys()
+        shapes = self._waiting_shapes()
+        while hosts and (shape := next(shapes, None)):
+            with_spare = self._pool.ask_all("spare", shape, _has_spare_gpus, follows_leases=False)
+            hosts = with_spare.answers.keys() & hosts
+        return bool(hosts)
 
     def idle_offers(self, job: Job, model: str) -> list[Offer]:
         """Return some offers of idle GPUs of that model, which suit any job of this one's shape."""
@@ -77,15 +86,22 @@ class Destinations:
 
     @cached_property
     def _waiting(self) -> list[tuple[Shape, Mapping[Host, Prospect]]]:
-        """The shapes that wait for other jobs or for their files, with where each could run."""
+        return [(shape, self._pool.prospects(shape)) for shape in self._waiting_shapes()]
+
+    def _waiting_shapes(self) -> Iterator[Shape]:
+        """Yield the shapes that wait for nothing but other jobs, or their files."""
         queue, pool, quotas = self._state.queue, self._pool, self._state.quotas
-        shapes = [queue.shape_of(job) for job in queue.aside.values() if not job.move]
-        for shape, lanes in queue.shapes.items():
-            gpus = pool.gpu_count(shape)
-            if any(quotas.may_have(lane.key.user, gpus) for lane in lanes):
-                shapes.append(shape)
-        with_files = dict.fromkeys(shape.constrained(files=None) for shape in shapes)
-        return [(s, pool.prospects(s)) for s in with_files if pool.is_worth_waiting_for(s)]
+        within_limits = (
+            shape
+            for shape, lanes in queue.shapes.items()
+            if any(quotas.may_have(lane.key.user, pool.gpu_count(shape)) for lane in lanes)
+        )
+        evicting = (queue.shape_of(job) for job in queue.aside.values() if not job.move)
+        for shape in chain(within_limits, evicting):
+            if shape.constraints and shape.constraints.files:
+                shape = shape.constrained(files=None)
+            if pool.is_worth_waiting_for(shape):
+                yield shape
 
     def _idle(self, offers: Iterable[Offer], shape: Shape, own_vlans: set[int]) -> Iterator[Offer]:
         for offer in offers:
@@ -127,6 +143,11 @@ class Destinations:
         hosts = self._state.hosts
         sizes = (hosts[e.host].free.gpu_bytes.get(gpu, 0) for e in job.leases for gpu in e.gpus)
         return min(suggested_bytes(job.usage.peak_gpu_memory_bytes), max(sizes))
+
+
+def _has_spare_gpus(host: Host, shape: Shape) -> bool:
+    """Whether the host has GPUs that a job of this shape could never use."""
+    return not host.ranks_if_idle(shape) or len(host.idle.gpus_for(shape)) < len(host.idle.gpus)
 
 
 def shape_for_a_move(state: ClusterState, job: Job) -> Shape:

@@ -20,6 +20,8 @@ from gpubus.services.scheduler.moves.destinations import Destinations
 from gpubus.services.scheduler.moves.under_way import MovesUnderWay
 from gpubus.services.scheduler.state.cluster import ClusterState
 
+RATED_IN_A_STEP = 8
+RATED_IN_A_BUSY_STEP = 2  # While no GPU is idle.
 TRIED_IN_A_STEP = 4
 MOST_UNDER_WAY = 32
 
@@ -53,8 +55,11 @@ class Mover:
         destinations = Destinations(state)
         effects = Effects()
         if state.may_move_jobs():
-            self._candidates.rate_a_few(now_s)
-            effects += self._search_a_little(destinations, now_s)
+            if destinations.may_have_any():
+                self._candidates.rate_a_few(RATED_IN_A_STEP, now_s)
+                effects += self._search_a_little(destinations, now_s)
+            else:
+                self._candidates.rate_a_few(RATED_IN_A_BUSY_STEP, now_s)
         if state.moving.job_ids:
             effects += self._under_way.advance_the_running(destinations, now_s)
         return effects
@@ -62,9 +67,6 @@ class Mover:
     def _search_a_little(self, destinations: Destinations, now_s: float) -> Effects:
         state, candidates = self._state, self._candidates
         effects = Effects()
-        if not state.pool.with_free_gpus:
-            self._pending.clear()
-            return effects
         if not self._pending and self._searched_at != self._versions():
             self._searched_at = self._versions()
             for group in candidates.groups_for(sorted(state.pool.free_models())):

@@ -269,7 +269,8 @@ def _attempts(job: JobResult) -> str | None:
     if not (job.failover or job.retries or job.preemptible):
         return None
     if job.preemptions:
-        return f"{job.attempts} ({counted(job.preemptions, 'preemption')})"
+        for_moves = f", {len(job.moves)} for a move" if job.moves else ""
+        return f"{job.attempts} ({counted(job.preemptions, 'preemption')}{for_moves})"
     return str(job.attempts)
 
 
