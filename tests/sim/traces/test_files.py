@@ -287,8 +287,18 @@ def test_alibabas_columns_give_shares_and_a_choice_of_models(read):
     found = [
         (job.gpus, job.share, job.asked_models, job.min_gpu_memory_bytes) for job in trace.jobs
     ]
-    assert found == [(1, 0.46, (), 0), (2, 1, ("V100M16", "V100M32"), 0)]
-    assert list(left_out(trace).values()) == [4]
+    assert found == [(1, 0.46, (), 0), (2, 1, ("V100M16", "V100M32"), 0), (1, 1, (), 0)]
+
+
+@pytest.mark.parametrize(
+    ("title", "cell"), [("gpu_mem", "55%"), ("vram", "-5"), ("gpu_share", "50"), ("gpu_share", "x")]
+)
+def test_jobs_that_release_0_3_replayed_are_not_lost_to_a_column_that_it_ignored(read, title, cell):
+    trace = read(f"submit,duration,gpus,{title}\n0,5,1,{cell}\n1,5,1,{cell}\n")
+    assert [(job.share, job.min_gpu_memory_bytes) for job in trace.jobs] == [(1, 0)] * 2
+    assert trace.notices == (
+        f"a value in '{title}' that cannot be read counts as none (first on line 2).",
+    )
 
 
 def test_slurms_allocation_says_where_a_job_ran_and_its_request_what_it_needs(read):

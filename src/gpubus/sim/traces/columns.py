@@ -59,12 +59,13 @@ def read_jobs(name: str, table: Table) -> Trace:
         raise BadLine(
             line,
             f"cannot read {text!r:.40} in {title} ({len(unreadable):,} such rows).\n"
-            "Write numbers as 90, durations as 90s or 01:30:00, dates as 2024-02-01 13:00:00, "
-            "sizes as 24G, and shares as 0.5.",
+            "Write numbers as 90, durations as 90s or 01:30:00, and dates as 2024-02-01 13:00:00.",
         )
     notices = _notices_of_gpu_columns(table.header)
-    if first := reader.first_bad_estimate:
-        notices.append(f"an estimate that cannot be read counts as none (first on line {first}).")
+    for meaning, first in reader.first_unreadable_line.items():
+        title = table.header.columns[meaning].title
+        subject = "an estimate" if meaning == "estimate" else f"a value in {title!r:.60}"
+        notices.append(f"{subject} that cannot be read counts as none (first on line {first}).")
     if reader.has_rounded_gpus_up:
         notices.append("a number of GPUs such as 1.5 is rounded up.")
     notices += _notices_of_demands(table.header, jobs, reader.guessed_memory_unit())
@@ -146,7 +147,7 @@ class _RowReader:
         self._readers: dict[str, cells.Reader] = {}
         self._rows = rows
         self._delimiter = table.delimiter
-        self.first_bad_estimate: int | None = None
+        self.first_unreadable_line: dict[str, int] = {}  # By the meaning of an optional column.
         self.has_rounded_gpus_up = False
 
     def guessed_memory_unit(self) -> str | None:
@@ -179,14 +180,10 @@ class _RowReader:
             raise _Unusable("has no submit time")
         if self._slurm and self._text(row, "state").upper() in _NOT_ENDED:
             raise _Unusable("had not ended")
-        try:
-            estimate_s = self._value(row, "estimate")
-        except _Unreadable:
-            estimate_s = None
-            self.first_bad_estimate = self.first_bad_estimate or line
+        estimate_s = self._optional_value(line, row, "estimate")
         duration_s = self._duration_s(row)
         gpus = self._gpus(row)
-        kind = self._kind(row)
+        kind = self._kind(line, row)
         return TraceJob(
             submit_s=submit_s,
             duration_s=duration_s,
@@ -228,8 +225,8 @@ class _RowReader:
             raise _Unusable("has its resources cut short; save it with sacct --parsable2")
         return SlurmGpus.listed_in(tres).number
 
-    def _kind(self, row: tuple[str, ...]) -> _Kind:
-        memory_bytes = ceil(self._value(row, "gpu_memory") or 0)
+    def _kind(self, line: int, row: tuple[str, ...]) -> _Kind:
+        memory_bytes = ceil(self._optional_value(line, row, "gpu_memory") or 0)
         asked = models_in(self._text(row, "asked_model"))
         ran_on = models_in(self._text(row, "ran_on").replace(" + ", "|"))  # As in jobs.csv.
         if "tres" in self._columns:  # Slurm's allocation is no demand, though its request is.
@@ -239,19 +236,19 @@ class _RowReader:
             asked = asked or wanted.models
             ran_on = ran_on or given.models
         return _Kind(
-            share=self._share(row),
+            share=self._share(line, row),
             min_gpu_memory_bytes=memory_bytes,
             asked_models=asked,
             ran_on=ran_on[0] if len(ran_on) == 1 else "",
         )
 
-    def _share(self, row: tuple[str, ...]) -> float:
+    def _share(self, line: int, row: tuple[str, ...]) -> float:
         """Return the part of each GPU that the job asks for. A 0 means that none is given."""
         for meaning, whole in (("share", 1), ("thousandths", 1000)):
-            if part := self._value(row, meaning):
-                if not 0 < part <= whole:
-                    raise _Unreadable(self._columns[meaning].title, self._text(row, meaning))
-                return part / whole
+            if part := self._optional_value(line, row, meaning):
+                if 0 < part <= whole:
+                    return part / whole
+                self.first_unreadable_line.setdefault(meaning, line)
         gpus = self._value(row, "gpus")
         return gpus if gpus and 0 < gpus < 1 else 1.0
 
@@ -269,6 +266,14 @@ class _RowReader:
 
     def _text(self, row: tuple[str, ...], meaning: str) -> str:
         return row[self._places[meaning]] if meaning in self._places else ""
+
+    def _optional_value(self, line: int, row: tuple[str, ...], meaning: str) -> float | None:
+        """Do as `_value` does, for a cell without which the job can still be replayed."""
+        try:
+            return self._value(row, meaning)
+        except _Unreadable:
+            self.first_unreadable_line.setdefault(meaning, line)
+            return None
 
     def _value(self, row: tuple[str, ...], meaning: str) -> float | None:
         """Return the number in a row's cell, or None if it is empty or there is no such column."""

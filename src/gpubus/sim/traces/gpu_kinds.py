@@ -54,7 +54,7 @@ class MemoryReader:
         self.guessed_unit: str | None = None
         self._unit_bytes = column.unit_bytes or 1
         numbers = (cells.read_or_none(self._number, text) or 0 for _, text in bare)
-        if not column.unit_bytes and (largest := max(numbers, default=0)):
+        if not column.unit_bytes and (largest := max(numbers, default=0)) > 0:
             self.guessed_unit, self._unit_bytes = _likely_unit(largest)
 
     def __call__(self, text: str) -> float:
