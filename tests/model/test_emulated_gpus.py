@@ -30,6 +30,11 @@ def test_doubtful_emulated_gpus_are_refused(text):
         parse_emulated_gpus(text)
 
 
+def test_a_size_is_not_taken_for_the_name_of_a_model():
+    with pytest.raises(InputError, match="has a size where the model belongs"):
+        parse_emulated_gpus("2:24G")
+
+
 def test_a_host_numbers_its_groups_in_order():
     gpus = as_offered("box", [EmulatedGpu(model="V100"), EmulatedGpu()])
     assert [(gpu.index, gpu.model) for gpu in gpus] == [(0, "V100"), (1, "emulated")]

@@ -1,5 +1,6 @@
 """Reads the text that describes a host's emulated GPUs, such as `2x24G:V100,2x12G:K80`."""
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -42,8 +43,15 @@ def as_offered(host: str, emulated: Iterable[EmulatedGpu]) -> tuple[Gpu, ...]:
     )
 
 
+def is_a_size(text: str) -> bool:
+    """Return whether text that stands in the place of a model is a size, such as 24G."""
+    return re.fullmatch(r"[0-9.]+ ?[mgt](i?b)?", text.lower()) is not None
+
+
 def _model(text: str, group: str) -> str:
     model = " ".join(text.split())
+    if is_a_size(model):
+        raise InputError(f"{group.strip()!r} has a size where the model belongs.\n{_EXAMPLES}")
     if not model or ":" in model or not model.isprintable() or len(model) > LONGEST_MODEL:
         raise InputError(
             f"{group.strip()!r} does not end in the name of one model, "

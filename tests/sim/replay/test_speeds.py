@@ -88,6 +88,15 @@ def test_a_model_of_an_unknown_name_is_taken_for_equal_and_the_user_is_told(play
     assert run.jcts_s() == [120, 120] and "nothing shows how Marvel" in run.notices
 
 
+def test_a_model_of_an_unknown_name_does_not_make_the_known_ones_equal(play):
+    on_a_k80_s = pytest.approx([120 / speed_by_name("K80")], abs=0.001)
+    listed_first = play("submit,duration\n0,120\n", "1x1:Marvel", "1x1:V100", "1x1:K80")
+    assert listed_first.jcts_s() == on_a_k80_s
+    assert "the speed of V100 is assumed" in listed_first.notices
+    ran_on_it = play("submit,duration,ran_on\n0,120,MISC\n", "1x1:V100", "1x1:K80")
+    assert ran_on_it.jcts_s() == on_a_k80_s
+
+
 def test_the_scheduler_learns_that_a_name_is_faster_on_the_model_that_it_thought_slower(play):
     burst = "".join(f"{second},100,1,a\n" for second in (0, 0, 1000, 1000))
     later = "".join(f"{second},100,1,a\n" for second in range(2000, 9000, 1000))

@@ -10,7 +10,7 @@ from statistics import geometric_mean
 
 from gpubus.messages.hosts import Gpu
 from gpubus.messages.speeds import ModelsMeasured, SpeedPage
-from gpubus.model.text import some_of
+from gpubus.model.text import printable, some_of
 from gpubus.services.scheduler.speeds.starting import StartingSpeeds
 from gpubus.sim.replay.cluster import Cluster, models_of
 from gpubus.sim.replay.model_names import closest, named
@@ -37,13 +37,15 @@ class AssumedSpeeds:
         can_compare = bool(self._rated) or not trace.is_live
         self._by_name = _starting_speeds(self._names, clusters) if can_compare else {}
         commands = learnt.commands if trace.is_live else ()
+        general = self._on_every_model(self._live_speeds)
         self.speeds = TrueSpeeds(
             learnt={
                 command.key: self._on_every_model({on.model: on.speed for on in command.speeds})
                 for command in commands
             },
-            general=self._on_every_model(self._live_speeds),
+            general=general,
             usual_model=self._models[0],
+            stand_in=next((name for name in self._names if name in general), ""),
         )
 
     def _on_every_model(self, on_live_models: SpeedByModel) -> dict[str, float]:
@@ -94,13 +96,14 @@ class AssumedSpeeds:
         notices = [f"each job is taken to need its duration on {measured_on}."]
         models = list(dict.fromkeys(self._cluster_twins.get(name, name) for name in self._names))
         known = self._known(models)
-        if len(known) > 1 and (self._traces_models or self.speeds.usual_model in known):
+        if len(known) > 1:
             source = "this cluster has learnt, or that " if self._live_twins else ""
             notices.append(
                 f"the models have the speeds that {source}their names suggest: "
                 f"{self._ratios(known)}. {ADVICE}"
             )
-        return notices + _notices_of_unknown([model for model in models if model not in known])
+        unknown = [model for model in models if model not in known]
+        return notices + _notices_of_unknown(unknown, stand_in=self.speeds.stand_in)
 
     def _known(self, models: Sequence[str]) -> list[str]:
         return [model for model in models if model in self.speeds.general]
@@ -125,10 +128,11 @@ def _starting_speeds(models: Sequence[str], clusters: Sequence[Cluster]) -> dict
     return {m: each.speed for m, each in starting.by_model.items() if each.source != "unknown"}
 
 
-def _notices_of_unknown(models: Sequence[str]) -> list[str]:
+def _notices_of_unknown(models: Sequence[str], stand_in: str = "") -> list[str]:
     if not models:
         return []
+    guess = f"the speed of {printable(stand_in)} is assumed" if stand_in else "they count as equal"
     return [
-        f"nothing shows how {some_of(models)} and the other models compare in speed, so they are "
-        f"taken for equal. {ADVICE}"
+        f"nothing shows how {some_of(models)} and the other models compare in speed, so {guess}. "
+        f"{ADVICE}"
     ]

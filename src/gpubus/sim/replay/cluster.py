@@ -9,11 +9,11 @@ from gpubus.messages import levels
 from gpubus.messages.hosts import Gpu, Inventory
 from gpubus.messages.limits import MAX_GPUS
 from gpubus.model.choices import SchedulerConfig
+from gpubus.model.emulated_gpus import LONGEST_MODEL, is_a_size
 from gpubus.model.errors import InputError
 from gpubus.model.units import parse_size
 
 MAX_HOSTS = 10_000
-MAX_MODEL_CHARS = 100
 SMALLEST_GPU_BYTES = 2**20  # A smaller size must have lost its unit.
 UNLIMITED = 2**62
 VLAN = 10  # Of every host and user.
@@ -102,15 +102,15 @@ def parse_hosts(terms: Sequence[str], prefix: str = "host") -> Hosts:
 
 
 def _check_model(term: str, counts: str, model: str) -> None:
-    if re.fullmatch(r"[0-9.]+ ?[mgt](i?b)?", model.lower()):
+    if is_a_size(model):
         raise InputError(
             f"--cluster {term!r} has a size where the model belongs.\n"
             f"Write {counts}:MODEL:{model}, or {counts}::{model} for GPUs of no particular model."
         )
-    if len(model) > MAX_MODEL_CHARS or not model.isprintable():
+    if len(model) > LONGEST_MODEL or not model.isprintable():
         raise InputError(
             f"--cluster {term!r} does not name a model.\n"
-            f"Write one such as V100, in up to {MAX_MODEL_CHARS} printable characters."
+            f"Write one such as V100, in up to {LONGEST_MODEL} printable characters."
         )
 
 

@@ -42,12 +42,14 @@ def find_speeds(
         speeds = speeds._replace(by_name=given.speeds.by_name)
         notices = given.notices + notices
     if len(models) < len(models_of(clusters)):
-        notices.append(_notice_of_unnamed(trace, models, has_a_file=file is not None))
+        notices.append(_notice_of_unnamed(trace, models, speeds, has_a_file=file is not None))
     return FoundSpeeds(speeds, notices)
 
 
-def _notice_of_unnamed(trace: Trace, models: list[str], *, has_a_file: bool) -> str:
-    if has_a_file or any(is_named(job.ran_on) for job in trace.jobs):
+def _notice_of_unnamed(
+    trace: Trace, models: list[str], speeds: TrueSpeeds, *, has_a_file: bool
+) -> str:
+    if has_a_file or (trace.is_live and any(is_named(job.ran_on) for job in trace.jobs)):
         return "on GPUs of no model, the jobs take their durations."
-    other = some_of(models) if trace.is_live else models[0]
+    other = some_of(models) if trace.is_live else speeds.stand_in or models[0]
     return f"GPUs of no model are taken to be as fast as {other}. {ADVICE}"

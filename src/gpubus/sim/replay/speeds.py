@@ -23,6 +23,8 @@ class TrueSpeeds(NamedTuple):
     general: Mapping[str, float] = {}
     # With `general`: the model on which durations were measured, unless a job says otherwise.
     usual_model: str = ""
+    # In a trace file, a model that `general` lacks is taken to be as fast as this one.
+    stand_in: str = ""
 
     def given(self, name: str, model: str) -> float | None:
         """Return what the speeds file says of a job's name on a model."""
@@ -39,10 +41,16 @@ class TrueSpeeds(NamedTuple):
         if given := self.given(job.name, model):
             return given / (self.given(job.name, ran_on) or 1.0)
         speeds = self._table_of(job)
-        measured_on = ran_on if job.live else job.own_model() or self.usual_model
+        measured_on = ran_on
+        if not job.live:
+            measured_on = self._known(job.own_model() or self.usual_model)
+            model = self._known(model)
         if model in speeds and measured_on in speeds:
             return speeds[model] / speeds[measured_on]
         return 1.0
+
+    def _known(self, model: str) -> str:
+        return model if model in self.general else self.stand_in
 
     def _table_of(self, job: TraceJob) -> SpeedByModel:
         if not job.live:
