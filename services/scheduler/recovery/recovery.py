@@ -24,6 +24,7 @@ from gpubus.messages.job_keys import JobAddress
 from gpubus.messages.joining import ListMembers, RosterHeld
 from gpubus.messages.members import EVERYONE, Roster
 from gpubus.messages.recovery import History, RecoveryReport, Rollback
+from gpubus.messages.speeds import ListSpeeds
 from gpubus.model.effects import Effects, Send, answer, first_ref, warning
 from gpubus.services.scheduler.journal.changes import HostMarked, Recovered
 from gpubus.services.scheduler.journal.recovery_records import Mark, RecoveryRecord, Suspect
@@ -46,7 +47,7 @@ NEXT_PAGE_S = 2.0  # A pause lasts at least this long after each page of a histo
 LONGEST_PAUSES = 6  # But never longer than this many times `silent_after`.
 _WHY_CHECKING = "the head has just started, and waits a moment to hear from its hosts"
 _WHY_ASKING = "the head was rolled back, and is asking its hosts what they ran"
-_HARMLESS = (asking.ListHosts, asking.ListEnded, ListMembers, RosterHeld)
+_HARMLESS = (asking.ListHosts, asking.ListEnded, ListSpeeds, ListMembers, RosterHeld)
 _FOR_LEASES = (frames.LeaseGrant, frames.StopLease)
 
 

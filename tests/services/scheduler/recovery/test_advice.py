@@ -5,6 +5,7 @@ import pytest
 from gpubus.messages.asking import ForgetHost
 from gpubus.messages.joining import Revoke
 from gpubus.messages.members import SCHEDULER, Member, Roster
+from gpubus.messages.speeds import ListSpeeds, SpeedPage
 from support.rollback_bench import SILENT_AFTER_S
 
 ROLES = {SCHEDULER: "scheduler", "box": "host", "ann": "user"}
@@ -36,3 +37,11 @@ def test_nobody_is_told_to_wait_for_a_host_that_the_admin_has_given_up_on(head, 
     )
     assert head.show(lost).message.endswith("Submit it again.")
     assert (head.report().unreached, head.report().held) == ((), 1)
+
+
+def test_the_doctors_question_about_speeds_is_answered_while_the_hosts_are_asked(head):
+    head.submit()
+    head.hosts["box"].is_cut_off = True
+    head.roll_back(head.journal.copy())
+    assert head.report().is_asking
+    assert isinstance(head.answer(ListSpeeds()), SpeedPage)
