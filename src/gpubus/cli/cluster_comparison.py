@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from string import ascii_uppercase
 
-from gpubus.cli.replays import LIVE, Replays, prepare_replays
-from gpubus.cli.tables import print_fields, print_json, print_wide_table
+from gpubus.cli.replays import LIVE, Replays, prepare_replays, terms_of
+from gpubus.cli.tables import print_fields, print_json, print_line, print_wide_table
 from gpubus.cli.terminal import say
 from gpubus.model.errors import InputError
 from gpubus.model.text import printable
@@ -19,7 +19,7 @@ from gpubus.model.units import counted
 from gpubus.reports import folder
 from gpubus.reports.clusters import tables
 from gpubus.reports.clusters.conclusion import conclude
-from gpubus.reports.clusters.options import Comparison, ModelSpeed, Option, as_json, outcome_of
+from gpubus.reports.clusters.options import AssumedSpeed, Comparison, Option, as_json, figures_of
 from gpubus.reports.clusters.page import clusters_page
 from gpubus.reports.clusters.words import gpus_in_words, time_in_words
 from gpubus.sim.replay.cluster import Cluster, models_of, parse_hosts
@@ -93,10 +93,9 @@ def _print_comparison(comparison: Comparison) -> None:
     print_wide_table((header[0].upper(), *header[1:]), rows)
     conclusion = conclude(comparison)
     width = min(shutil.get_terminal_size((_LINE_CHARS, 0)).columns, _LINE_CHARS)
-    encoding = sys.stdout.encoding
     for paragraph in (conclusion.verdict, *conclusion.reasons, *conclusion.cautions):
-        shown = printable(paragraph).encode(encoding, "backslashreplace").decode(encoding)
-        print("", textwrap.fill(shown, width, break_on_hyphens=False), sep="\n")
+        print()
+        print_line(textwrap.fill(printable(paragraph), width, break_on_hyphens=False))
 
 
 class _Comparer:
@@ -138,10 +137,10 @@ class _Comparer:
         if sys.stderr.isatty():
             say(f"replaying on {spec} under {cluster.policy.queue}.")
         run = self._replay(self._trace, cluster, out)
-        own_jobs = same_jobs = outcome_of(run.history)
+        own_jobs = same_jobs = figures_of(run.history)
         if len(self._same_jobs) < len(self._runnable[number].jobs):
             trace = self._trace._replace(jobs=self._same_jobs, left_out=LeftOut())
-            same_jobs = outcome_of(self._replay(trace, cluster, out and out / SAME_JOBS).history)
+            same_jobs = figures_of(self._replay(trace, cluster, out and out / SAME_JOBS).history)
         cannot_run = self._cannot_run[number]
         jobs = self._trace.jobs
         machines = counted(len(cluster.hosts), "machine")
@@ -164,12 +163,12 @@ class _Comparer:
         play = partial(replay, trace, cluster, behaviour=self._replays.behaviour)
         return folder.record_run(play, out)
 
-    def _speed_on(self, model: str) -> ModelSpeed:
+    def _speed_on(self, model: str) -> AssumedSpeed:
         jobs = self._trace.jobs
         speeds = [self._replays.behaviour.speeds.of(job, model) for job in jobs]
         time_s = sum(_work_of(job) / speed for job, speed in zip(jobs, speeds, strict=True))
         overall = sum(map(_work_of, jobs)) / time_s if time_s else speeds[0]
-        return ModelSpeed(
+        return AssumedSpeed(
             model=model,
             overall=overall,
             slowest=min(speeds),
@@ -207,7 +206,7 @@ def _work_of(job: TraceJob) -> float:
 
 
 def _gpus_of(spec: str, cluster: Cluster) -> str:
-    terms = [term.strip() for term in spec.split(",")]
+    terms = terms_of(spec)
     if LIVE not in terms:
         return gpus_in_words(cluster.gpus())
     if added := parse_hosts([term for term in terms if term != LIVE]):

@@ -80,7 +80,7 @@ def prepare_replays(arguments: argparse.Namespace, specs: Sequence[str]) -> Repl
         raise InputError("--columns goes only with a trace in a file.")
     file = read_speeds(arguments.speeds) if arguments.speeds else None
     live = _Live(hosts={}, learnt=None, jobs=[])
-    if is_history or any(LIVE in _terms(spec) for spec in specs):
+    if is_history or any(LIVE in terms_of(spec) for spec in specs):
         live = _ask_the_cluster(with_jobs=is_history)
     described, notices_of_settings = _with_like_settings(
         {spec: _cluster_of(spec, live.hosts) for spec in specs}
@@ -128,13 +128,14 @@ def _history_of(live: _Live) -> Trace:
     return trace
 
 
-def _terms(spec: str) -> list[str]:
+def terms_of(spec: str) -> list[str]:
+    """Return the parts of one --cluster, such as `live` and `1x4:H100`."""
     return [term.strip() for term in spec.split(",")]
 
 
 def _cluster_of(spec: str, live: Hosts) -> Cluster:
     """Return the cluster that --cluster names: a scenario's, a shape, the live one, or both."""
-    terms = _terms(spec)
+    terms = terms_of(spec)
     if LIVE in terms:
         added = parse_hosts([term for term in terms if term != LIVE], prefix="added")
         if not live and not added:
@@ -154,7 +155,7 @@ def _cluster_of(spec: str, live: Hosts) -> Cluster:
 
 
 def _is_scenario(spec: str) -> bool:
-    return LIVE not in _terms(spec) and (spec.endswith(".toml") or os.path.isfile(spec))
+    return LIVE not in terms_of(spec) and (spec.endswith(".toml") or os.path.isfile(spec))
 
 
 def _with_like_settings(clusters: dict[str, Cluster]) -> tuple[list[Cluster], list[str]]:
@@ -163,7 +164,7 @@ def _with_like_settings(clusters: dict[str, Cluster]) -> tuple[list[Cluster], li
     Otherwise a purchase would be run under another queue order than the cluster that it replaces.
     The clusters are given by their specs, and are returned with a notice if any was changed.
     """
-    with_own = [spec for spec in clusters if LIVE in _terms(spec) or _is_scenario(spec)]
+    with_own = [spec for spec in clusters if LIVE in terms_of(spec) or _is_scenario(spec)]
     bare = [spec for spec in clusters if spec not in with_own]
     if not with_own or not bare:
         return list(clusters.values()), []
@@ -187,7 +188,7 @@ def _notices_of_scenarios(specs: Sequence[str]) -> list[str]:
 
 def _notices_of_added_gpus(specs: Sequence[str], live: Hosts) -> list[str]:
     added = [
-        term for spec in specs if LIVE in _terms(spec) for term in _terms(spec) if term != LIVE
+        term for spec in specs if LIVE in terms_of(spec) for term in terms_of(spec) if term != LIVE
     ]
     has_unnamed = not all(map(is_named, models_of([Cluster(parse_hosts(added))])))
     if has_unnamed and len(models_of([Cluster(live)])) > 1:

@@ -16,7 +16,7 @@ from gpubus.services.host.workshop.progress.pace import Pace
 SHORTEST_LAP = 4  # Below this, a step back is more likely to come from a second rank.
 
 
-class Key(Record, frozen=True, kw_only=True):
+class CounterKey(Record, frozen=True, kw_only=True):
     """What tells one counter from the others in a log."""
 
     stream: str
@@ -34,8 +34,10 @@ class Epoch(Record, frozen=True, kw_only=True):
     first: Finite = 1.0  # Some jobs count from 0.
 
 
-class Counter(Record, frozen=True, kw_only=True):
-    key: Key
+class LogCounter(Record, frozen=True, kw_only=True):
+    """What is known of one counter, after the last line that has shown it."""
+
+    key: CounterKey
     step: Finite  # As last printed.
     highest: Finite  # The highest that was ever printed.
     done: Finite  # The steps of all laps.
@@ -46,12 +48,12 @@ class Counter(Record, frozen=True, kw_only=True):
     runs_through: bool = False
     has_rerun_epochs: bool = False  # As in cross-validation, so its epochs are not all of the job.
     is_training: bool = False  # Its lines name a loss, or the like.
-    outer: Key | None = None  # The bar that this one is nested in.
+    outer: CounterKey | None = None  # The bar that this one is nested in.
     is_after_gap: bool = False  # Lines have been skipped since `step`.
     has_had_gap: bool = False
 
     @classmethod
-    def starting_at(cls, key: Key, step: float, epoch: Epoch | None) -> Self:
+    def starting_at(cls, key: CounterKey, step: float, epoch: Epoch | None) -> Self:
         pace = Pace(first_step=step)
         return cls(key=key, step=step, highest=step, done=step, pace=pace, epoch=epoch)
 

@@ -21,7 +21,7 @@ from collections.abc import Iterable
 from gpubus.messages.outcomes import Metrics
 from gpubus.messages.records import Record
 from gpubus.model.log_numbers import Count, Place, is_a_quality, place_in
-from gpubus.services.host.workshop.progress.counters import Counter, Epoch, Key
+from gpubus.services.host.workshop.progress.counters import CounterKey, Epoch, LogCounter
 from gpubus.services.host.workshop.progress.pace import Estimates
 
 MOST_COUNTERS = 12
@@ -42,7 +42,9 @@ _WORD = re.compile(rf"[a-z]{{1,{LONGEST_TITLE_CHARS}}}")
 
 
 class Saved(Record, frozen=True, kw_only=True):
-    counters: tuple[Counter, ...] = ()
+    """The state of a LogProgress, from which the next workshop goes on."""
+
+    counters: tuple[LogCounter, ...] = ()
     epoch: Epoch | None = None
 
     def is_sound(self) -> bool:
@@ -92,7 +94,7 @@ class LogProgress:
             names_epoch = False
         else:
             names_epoch = place.epoch is not None
-        counter = self._take(key) or Counter.starting_at(key, place.step.value, epoch)
+        counter = self._take(key) or LogCounter.starting_at(key, place.step.value, epoch)
         self._counters[key] = counter.with_line(
             place.step.value, epoch, names_epoch=names_epoch
         )._replace(
@@ -107,19 +109,21 @@ class LogProgress:
         self._epoch = Epoch(number=count.value, total=count.total or before.total, first=first)
         is_summary = bool(place.metrics) and place.step is None  # The epoch is over, then.
         title = "summary" if is_summary else "heading"
-        key = Key(stream=stream, kind="epoch", title=title, total=count.total)
+        key = CounterKey(stream=stream, kind="epoch", title=title, total=count.total)
         epochs_done = count.value
         if count.total:
             epochs_done = max(count.value - first + (1 if is_summary else 0), 0)
-        counter = self._take(key) or Counter.starting_at(key, epochs_done, epoch=None)
+        counter = self._take(key) or LogCounter.starting_at(key, epochs_done, epoch=None)
         counter = counter.with_line(epochs_done, epoch=None, names_epoch=False)
         self._counters[key] = counter._replace(is_training=True)
 
-    def _key_of(self, stream: str, place: Place, count: Count) -> Key:
+    def _key_of(self, stream: str, place: Place, count: Count) -> CounterKey:
         """Return the key of the counter that a line goes on with, or else a new key."""
         words = _WORD.findall(place.title) or [""]
         title = words[0] if place.kind == "bar" else words[-1]
-        key = Key(stream=stream, kind=place.kind, title=title, total=count.total, depth=place.depth)
+        key = CounterKey(
+            stream=stream, kind=place.kind, title=title, total=count.total, depth=place.depth
+        )
         # A nested bar that stays on the screen is drawn for the last time at the top level.
         is_full = not key.depth and count.value == count.total
         if is_full and (nested := key._replace(depth=1)) in self._counters:
@@ -128,14 +132,14 @@ class LogProgress:
             return key
         return next((known for known in self._counters if _differ_a_little(known, key)), key)
 
-    def _outer_bar(self, inner: Key) -> Counter | None:
+    def _outer_bar(self, inner: CounterKey) -> LogCounter | None:
         if not inner.depth:
             return None
         latest_first = reversed(self._counters.values())
         bars = (each for each in latest_first if each.key.kind == "bar" and not each.key.depth)
         return next(bars, None)
 
-    def _take(self, key: Key) -> Counter | None:
+    def _take(self, key: CounterKey) -> LogCounter | None:
         """Remove a counter, to be put back as the latest. For a new one, make room."""
         if key not in self._counters and len(self._counters) >= MOST_COUNTERS:
             longest = max(self._counters.values(), key=_weight)
@@ -165,7 +169,7 @@ class LogProgress:
             or Estimates(metrics, pace)
         )
 
-    def _candidates(self) -> list[Counter]:
+    def _candidates(self) -> list[LogCounter]:
         """Return the counters that have moved, with only one of each two nested bars."""
         passed_over = set()
         for inner in self._counters.values():
@@ -188,33 +192,33 @@ def _is_training(place: Place) -> bool:
     return any(map(is_a_quality, place.metrics))
 
 
-def _differ_a_little(known: Key, key: Key) -> bool:
+def _differ_a_little(known: CounterKey, key: CounterKey) -> bool:
     if not known.total or not key.total or known._replace(total=key.total) != key:
         return False
     return abs(known.total - key.total) <= SAME_TOTAL_SHARE * known.total
 
 
-def _weight(counter: Counter) -> tuple[bool, float]:
+def _weight(counter: LogCounter) -> tuple[bool, float]:
     return counter.is_training, counter.pace.span_s()
 
 
-def _fineness(counter: Counter) -> tuple[bool, bool, bool, int, float]:
+def _fineness(counter: LogCounter) -> tuple[bool, bool, bool, int, float]:
     kind = counter.key.kind
     return kind != "epoch", counter.is_training, kind == "bar", counter.key.depth, counter.done
 
 
-def _runs_alongside(counter: Counter, main: Counter) -> bool:
+def _runs_alongside(counter: LogCounter, main: LogCounter) -> bool:
     own, mains = counter.pace.samples, main.pace.samples
     overlaps = own[-1].age_s > mains[0].age_s and own[0].age_s < mains[-1].age_s
     return overlaps and counter.pace.span_s() >= main.pace.span_s() / 2
 
 
-def _with_latest_end(metrics: Metrics, counters: list[Counter]) -> Estimates | None:
+def _with_latest_end(metrics: Metrics, counters: list[LogCounter]) -> Estimates | None:
     with_totals = filter(None, (_with_total(metrics, counter) for counter in counters))
     return max(with_totals, key=lambda each: each.metrics.left_s or 0, default=None)
 
 
-def _with_total(metrics: Metrics, counter: Counter) -> Estimates | None:
+def _with_total(metrics: Metrics, counter: LogCounter) -> Estimates | None:
     """Add a counter's step, total and time left, if the counter stands for the whole job."""
     key = counter.key
     if key.title and not counter.is_training:  # A bar for something else, such as "Indexing".

@@ -126,7 +126,7 @@ class GpuKeys:
     gpu_memory: Annotated[int, _gpu_size] = 0  # A share. This and the next two are as for `submit`.
     min_gpu_memory: Annotated[int, _gpu_size] = 0
     gpu_model: Annotated[str, _short_text] = ""
-    speeds: Annotated[tuple[tuple[str, float], ...], _speeds] = ()  # By model, in lower case.
+    speeds: Annotated[tuple[tuple[str, float], ...], _speeds] = ()  # By model.
 
     def kind(self, name: str = SYNTHETIC_NAME) -> JobKind:
         return JobKind(

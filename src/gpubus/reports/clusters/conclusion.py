@@ -7,8 +7,8 @@ from gpubus.model.units import counted
 from gpubus.reports.clusters.options import (
     ABOUT_EQUAL,
     Comparison,
+    Figures,
     Option,
-    Outcome,
     ranked,
 )
 from gpubus.reports.clusters.words import listed, number_in_words, percent, time_in_words
@@ -17,7 +17,7 @@ from gpubus.reports.clusters.words import listed, number_in_words, percent, time
 FALLS_BEHIND = 0.25
 TYPICAL_GAP = 1.25  # Medians that contradict the means by this factor are worth a caution.
 FEWEST_JOBS = 30  # Fewer than these are too few to judge by.
-Timed = Sequence[tuple[Option, Outcome]]  # Options that ran the same jobs, the quickest first.
+Timed = Sequence[tuple[Option, Figures]]  # Options that ran the same jobs, the quickest first.
 
 
 class Race(NamedTuple):
@@ -76,7 +76,7 @@ def _timed_on_their_own_jobs(options: Sequence[Option]) -> Timed:
 def _leaders(timed: Timed) -> list[Option]:
     """Return the quickest option, with those that are about as quick."""
     within_s = ABOUT_EQUAL * timed[0][1].mean_jct_s
-    return [option for option, outcome in timed if outcome.mean_jct_s <= within_s]
+    return [option for option, figures in timed if figures.mean_jct_s <= within_s]
 
 
 def _named(options: Sequence[Option]) -> str:
@@ -149,21 +149,21 @@ def _how_soon(race: Race) -> str:
     sentences = [f"{opening} on {best.letter} is finished {time} after it is sent in, on average."]
     if len(leaders) > 1:
         sentences.append(f"It is about the same on {listed([o.letter for o in leaders[1:]])}.")
-    for option, outcome in race.timed[len(leaders) :]:
-        later_s = outcome.mean_jct_s - quickest.mean_jct_s
-        if 0 < 2 * quickest.mean_jct_s <= outcome.mean_jct_s:
-            ratio = f"{number_in_words(outcome.mean_jct_s / quickest.mean_jct_s)} times as quick"
+    for option, figures in race.timed[len(leaders) :]:
+        later_s = figures.mean_jct_s - quickest.mean_jct_s
+        if 0 < 2 * quickest.mean_jct_s <= figures.mean_jct_s:
+            ratio = f"{number_in_words(figures.mean_jct_s / quickest.mean_jct_s)} times as quick"
         else:
-            ratio = f"{percent(later_s / outcome.mean_jct_s)} less time"
+            ratio = f"{percent(later_s / figures.mean_jct_s)} less time"
         sentences.append(
-            f"On {option.name()} that takes {time_in_words(outcome.mean_jct_s)}, "
+            f"On {option.name()} that takes {time_in_words(figures.mean_jct_s)}, "
             f"so {best.letter} is {time_in_words(later_s)} sooner ({ratio})."
         )
     return " ".join(sentences)
 
 
 def _how_long_people_wait(timed: Timed) -> str:
-    if all(outcome.max_wait_s == 0 for _, outcome in timed):
+    if all(figures.max_wait_s == 0 for _, figures in timed):
         return "None of those jobs ever has to wait for a free GPU."
     waits = [f"{time_in_words(each.mean_wait_s)} on {option.letter}" for option, each in timed]
     return f"Of that time, waiting for a free GPU takes {listed(waits)}."
@@ -177,11 +177,11 @@ def _under_other_orders(comparison: Comparison) -> Iterator[str]:
     at_first = {option.letter for option in _leaders(fullest)}
     for options in others:
         timed = _timed_on_their_own_jobs(options)
-        best, outcome = timed[0]
+        best, figures = timed[0]
         letters = sorted(option.letter for option in _leaders(timed))
         answer = "is the same" if set(letters) == at_first else "changes"
         who = f"{listed(letters)} are about equal" if len(letters) > 1 else f"{best.letter} is best"
-        time = time_in_words(outcome.mean_jct_s)
+        time = time_in_words(figures.mean_jct_s)
         sentences.append(f"Under {best.queue} the answer {answer}: {who}, at {time} a job.")
     yield " ".join(sentences)
 
@@ -208,9 +208,9 @@ def _cautions(comparison: Comparison) -> Iterator[str]:
             "To compare the GPUs alone, give one with --queue."
         )
     for race in races(comparison)[:1]:
-        _, outcome = race.timed[0]
-        if outcome.jobs < FEWEST_JOBS:
-            jobs = counted(outcome.jobs, "job")
+        _, figures = race.timed[0]
+        if figures.jobs < FEWEST_JOBS:
+            jobs = counted(figures.jobs, "job")
             yield f"The times rest on only {jobs}. Other jobs might well give another answer."
         yield from _typical_job_differs(race.timed)
     yield from _falling_behind(options)
@@ -218,11 +218,11 @@ def _cautions(comparison: Comparison) -> Iterator[str]:
 
 def _typical_job_differs(timed: Timed) -> Iterator[str]:
     best, quickest = timed[0]
-    option, outcome = min(timed, key=lambda each: each[1].median_jct_s)
-    if TYPICAL_GAP * outcome.median_jct_s < quickest.median_jct_s:
+    option, figures = min(timed, key=lambda each: each[1].median_jct_s)
+    if TYPICAL_GAP * figures.median_jct_s < quickest.median_jct_s:
         yield (
             f"The typical job does better on {option.letter}. Half the jobs are finished within "
-            f"{time_in_words(outcome.median_jct_s)} on {option.letter}, and within "
+            f"{time_in_words(figures.median_jct_s)} on {option.letter}, and within "
             f"{time_in_words(quickest.median_jct_s)} on {best.letter}."
         )
 
@@ -230,11 +230,11 @@ def _typical_job_differs(timed: Timed) -> Iterator[str]:
 def _falling_behind(options: Sequence[Option]) -> Iterator[str]:
     behind = []
     for option in options:
-        if outcome := option.own_jobs:
-            late_s = outcome.last_start_s - outcome.last_submit_s
+        if figures := option.own_jobs:
+            late_s = figures.last_start_s - figures.last_submit_s
             # Jobs that all came within one job's run time have no rate to keep up with.
-            is_steady = outcome.last_submit_s > outcome.mean_jct_s - outcome.mean_wait_s
-            if is_steady and late_s > FALLS_BEHIND * outcome.last_submit_s:
+            is_steady = figures.last_submit_s > figures.mean_jct_s - figures.mean_wait_s
+            if is_steady and late_s > FALLS_BEHIND * figures.last_submit_s:
                 behind.append((option, time_in_words(late_s)))
     if behind:
         delays = listed([f"{late} on {option.letter}" for option, late in behind])

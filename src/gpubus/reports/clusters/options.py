@@ -2,8 +2,8 @@
 
 A small cluster leaves out the jobs that it can never run. Those are the large ones, so its means
 would look best, both because they lack those jobs and because its other jobs never wait behind
-them. So each option has two outcomes: one from a replay of all that it can run, and one from a
-replay of just the **same jobs**, which are those that every option can run.
+them. So each option has two sets of figures: one from a replay of all that it can run, and one
+from a replay of just the **same jobs**, which are those that every option can run.
 """
 
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ ABOUT_EQUAL = 1.05  # A replay cannot be trusted to tell apart means that are cl
 Reasons = Sequence[Mapping[str, Any]]  # Why jobs were left out, as in a summary's `left_out`.
 
 
-class Outcome(NamedTuple):
+class Figures(NamedTuple):
     """How the jobs of one replay fared."""
 
     jobs: int
@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
     utilization: Mapping[str, float]  # By model.
 
 
-def outcome_of(history: History) -> Outcome | None:
+def figures_of(history: History) -> Figures | None:
     """Return the replay's figures, or None if it completed no job."""
     jobs = [job for job in history.jobs.values() if job.completed]
     if not jobs:
@@ -46,7 +46,7 @@ def outcome_of(history: History) -> Outcome | None:
     jcts_s = jcts_of(jobs)
     waits_s = [job.wait_s or 0.0 for job in jobs]
     starts_s = (job.earlier[0].started_s if job.earlier else job.started_s or 0.0 for job in jobs)
-    return Outcome(
+    return Figures(
         jobs=len(jobs),
         mean_jct_s=fmean(jcts_s),
         median_jct_s=percentile(jcts_s, 0.5),
@@ -71,15 +71,15 @@ class Option(NamedTuple):
     cannot_run: frozenset[int]  # The positions in the trace of the jobs that it can never run.
     why_not: Reasons
     work_left_out: float  # Those jobs' part of the trace's GPU time.
-    own_jobs: Outcome | None
-    same_jobs: Outcome | None
+    own_jobs: Figures | None
+    same_jobs: Figures | None
     summary: Summary  # Of the replay of its own jobs.
 
     def name(self) -> str:
         return f"{self.letter} ({self.gpus})"
 
 
-class ModelSpeed(NamedTuple):
+class AssumedSpeed(NamedTuple):
     """How fast the trace's jobs were taken to be on one model. A job's duration is at speed 1."""
 
     model: str
@@ -97,7 +97,7 @@ class Comparison(NamedTuple):
     period_s: float  # From the first job's submission to the last's.
     unusable: Reasons  # Of the trace's rows that are no jobs to replay.
     rounds: Sequence[Sequence[Option]]
-    speeds: Sequence[ModelSpeed]
+    speeds: Sequence[AssumedSpeed]
     assumptions: Sequence[str]
 
     @property
@@ -123,8 +123,8 @@ def ranked(options: Sequence[Option]) -> list[Option]:
     def standing(option: Option) -> tuple[int, float]:
         left_out = len(option.cannot_run)
         peers = {each.cannot_run for each in options if len(each.cannot_run) == left_out}
-        outcome = option.own_jobs if len(peers) == 1 else option.same_jobs
-        return left_out, outcome.mean_jct_s if outcome else 0.0
+        figures = option.own_jobs if len(peers) == 1 else option.same_jobs
+        return left_out, figures.mean_jct_s if figures else 0.0
 
     return sorted(options, key=standing)
 

@@ -101,16 +101,16 @@ def _how_soon(comparison: Comparison) -> str:
 
 
 def _race_chart(race: Race) -> str:
-    longest_s = max(outcome.mean_jct_s for _, outcome in race.timed) or 1
+    longest_s = max(figures.mean_jct_s for _, figures in race.timed) or 1
     bars = []
-    for option, outcome in sorted(race.timed, key=lambda each: each[0].letter):
-        waiting = outcome.mean_wait_s / longest_s
-        running = max(outcome.mean_jct_s / longest_s - waiting, 0)
+    for option, figures in sorted(race.timed, key=lambda each: each[0].letter):
+        waiting = figures.mean_wait_s / longest_s
+        running = max(figures.mean_jct_s / longest_s - waiting, 0)
         label = f"{option.letter}: {option.gpus}"
         if race.scope and option.cannot_run:
             label += f" (cannot run {counted(len(option.cannot_run), 'other job')})"
         parts = [(_WAITING, waiting), (_RUNNING, running)]
-        bars.append(_bar(label, time_in_words(outcome.mean_jct_s), parts))
+        bars.append(_bar(label, time_in_words(figures.mean_jct_s), parts))
     scope = f"{race.scope}, on average." if race.scope else "On average."
     return _note(f"{scope} Shorter is better.") + "".join(bars)
 

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from gpubus.model.units import counted
-from gpubus.reports.clusters.options import Comparison, Option, Outcome
+from gpubus.reports.clusters.options import Comparison, Figures, Option
 from gpubus.reports.clusters.words import percent, time_in_words
 from gpubus.reports.figures import Table
 
 NOT_APPLICABLE = "-"
 Row = tuple[object, ...]
-_TIMES: dict[str, Callable[[Outcome], float]] = {
-    "time to finish, on average": lambda outcome: outcome.mean_jct_s,
-    "half the jobs finish within": lambda outcome: outcome.median_jct_s,
-    "19 in 20 finish within": lambda outcome: outcome.p95_jct_s,
-    "wait for a GPU, on average": lambda outcome: outcome.mean_wait_s,
-    "longest wait": lambda outcome: outcome.max_wait_s,
-    "all the work is done after": lambda outcome: outcome.makespan_s,
+_TIMES: dict[str, Callable[[Figures], float]] = {
+    "time to finish, on average": lambda figures: figures.mean_jct_s,
+    "half the jobs finish within": lambda figures: figures.median_jct_s,
+    "19 in 20 finish within": lambda figures: figures.p95_jct_s,
+    "wait for a GPU, on average": lambda figures: figures.mean_wait_s,
+    "longest wait": lambda figures: figures.max_wait_s,
+    "all the work is done after": lambda figures: figures.makespan_s,
 }
 
 
@@ -44,7 +44,7 @@ def side_by_side(comparison: Comparison) -> Table:
             )
             rows += _time_rows([option.same_jobs for option in options], _TIMES)
         rows.append(("Given all the jobs that it can run:", *blanks))
-        rows.append(("jobs", *(f"{outcome.jobs if outcome else 0:,}" for outcome in own)))
+        rows.append(("jobs", *(f"{figures.jobs if figures else 0:,}" for figures in own)))
         means = {label: of for label, of in _TIMES.items() if label.endswith("on average")}
         rows += _time_rows(own, means)
     rows += _busy_rows(own)
@@ -52,14 +52,14 @@ def side_by_side(comparison: Comparison) -> Table:
 
 
 def _time_rows(
-    outcomes: Sequence[Outcome | None], times: dict[str, Callable[[Outcome], float]]
+    of_options: Sequence[Figures | None], times: dict[str, Callable[[Figures], float]]
 ) -> Iterator[Row]:
     for label, of in times.items():
-        yield label, *(time_in_words(of(each)) if each else NOT_APPLICABLE for each in outcomes)
+        yield label, *(time_in_words(of(each)) if each else NOT_APPLICABLE for each in of_options)
 
 
-def _busy_rows(outcomes: Sequence[Outcome | None]) -> Iterator[Row]:
-    uses = [outcome.utilization if outcome else {} for outcome in outcomes]
+def _busy_rows(of_options: Sequence[Figures | None]) -> Iterator[Row]:
+    uses = [figures.utilization if figures else {} for figures in of_options]
     models = dict.fromkeys(model for use in uses for model in use)
     for model in models:
         name = model or ("other GPUs" if len(models) > 1 else "GPUs")
