@@ -156,3 +156,16 @@ def test_times_and_fractions_are_said_as_a_person_would():
         *("5.2 hours", "48 hours", "2.3 days", "104 days"),
     ]
     assert list(map(percent, (0, 0.001, 0.999, 1))) == ["0%", "under 1%", "over 99%", "100%"]
+
+
+def test_a_scenarios_speed_that_matches_no_gpu_is_pointed_out(simulate, capsys):
+    tables = "".join(
+        f'[[scheduler.gpu]]\nmodel = "{name}"\nspeed = 3\n' for name in ("V10", "H100")
+    )
+    job = '[[job]]\nclient = "ann"\nduration = "1s"\n'
+    Path("lab.toml").write_text(f'[[host]]\nname = "box"\nemulate_gpus = "1:V100"\n{job}{tables}')
+
+    said = simulate([(0, 1, 1)], ["lab.toml", "1x1:H100"])
+    assert "sets a speed for 'V10'" in said and "for 'H100'" not in said
+    assert main(["simulate", "lab.toml"]) == 0
+    assert "sets a speed for 'V10'" in capsys.readouterr().err

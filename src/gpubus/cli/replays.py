@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpubus.cli.arguments import checked
 from gpubus.cli.connection import connect
-from gpubus.cluster.scenarios.scenario_files import read_scenario
+from gpubus.cluster.scenarios.scenario_files import notices_of_unused_speeds, read_scenario
 from gpubus.home.paths import Home
 from gpubus.home.settings import read_settings
 from gpubus.messages import levels
@@ -98,7 +98,7 @@ def prepare_replays(arguments: argparse.Namespace, specs: Sequence[str]) -> Repl
             "--restart-cost would have no effect, since no job is preemptible.\nAdd --preemptible."
         )
     notices = [*trace.notices, *notices_of_demands, *_notices_of_added_gpus(specs, live.hosts)]
-    notices += [*notices_of_speeds, *_notices_of_scenarios(specs), *notices_of_settings]
+    notices += [*notices_of_speeds, *_notices_of_scenarios(specs, clusters), *notices_of_settings]
     if arguments.preemptible and not trace.is_live:
         notices += _notices_of_preemption(clusters, arguments.queue, arguments.restart_cost)
     return Replays(trace, clusters, behaviour, notices)
@@ -174,10 +174,11 @@ def _with_like_settings(clusters: dict[str, Cluster]) -> tuple[list[Cluster], li
     return list(changed.values()), [notice]
 
 
-def _notices_of_scenarios(specs: Sequence[str]) -> list[str]:
+def _notices_of_scenarios(specs: Sequence[str], clusters: Sequence[Cluster]) -> list[str]:
     notices = []
     for spec in filter(_is_scenario, specs):
         scenario = read_scenario(Path(spec), needs_work=False)
+        notices += notices_of_unused_speeds(scenario, models_of(clusters))
         if any(table.speeds for table in (*scenario.client, *scenario.job)):
             notices.append(
                 f"the speeds in {spec} are those of its own jobs, which are not played. For the "

@@ -15,7 +15,11 @@ from gpubus.cli.signals import treat_termination_as_ctrl_c
 from gpubus.cli.summaries import add_seed, print_summary
 from gpubus.cli.terminal import say
 from gpubus.cluster.scenarios import emulate
-from gpubus.cluster.scenarios.scenario_files import check_ends, keys_not_emulated
+from gpubus.cluster.scenarios.scenario_files import (
+    check_ends,
+    keys_not_emulated,
+    notices_of_unused_speeds,
+)
 from gpubus.reports.folder import check_writable
 from gpubus.reports.summary import Summary
 
@@ -42,6 +46,8 @@ def _emulate(arguments: argparse.Namespace) -> int:
     check_ends(run.scenario, run.path)
     if keys := keys_not_emulated(run.scenario):
         say(f"an emulation has its real costs, so it does not use [work]'s {', '.join(keys)}.")
+    for notice in notices_of_unused_speeds(run.scenario):
+        say(notice)
     if arguments.out:  # A bad folder is an error before the run, and not after it.
         check_writable(arguments.out)
         arguments.out.mkdir(parents=True, exist_ok=True)

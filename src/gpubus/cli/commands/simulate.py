@@ -26,6 +26,7 @@ from gpubus.cluster.scenarios.scenario_files import (
     check_ends,
     check_no_pausing,
     keys_not_simulated,
+    notices_of_unused_speeds,
     read_document,
     read_scenario,
     scenario_of,
@@ -164,6 +165,8 @@ def _play_scenario(arguments: argparse.Namespace) -> None:
     choice = {key: values[0] for key, values in settings.items()}
     plain = scenario_with(choice)
     _say_what_is_not_simulated([plain])
+    for notice in notices_of_unused_speeds(plain):
+        say(notice)
     orders = arguments.queue or [plain.scheduler.queue]
     arguments.out = arguments.out or folder.new_folder(f"{path.stem}-simulated-{plain.seed}")
     scenarios = {order: scenario_with({**choice, "scheduler.queue": order}) for order in orders}

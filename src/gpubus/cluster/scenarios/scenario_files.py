@@ -1,6 +1,6 @@
 """Reads a scenario file, and checks that it can be run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from gpubus.home.texts import read_text
 from gpubus.messages.hosts import UNNAMED_EMULATED_MODEL
 from gpubus.messages.limits import MAX_GPUS
 from gpubus.model.errors import InputError
+from gpubus.model.gpu_speeds import names_model
 from gpubus.model.units import counted
 
 MAX_LOSS = 0.9
@@ -160,3 +161,17 @@ def keys_not_simulated(scenario: Scenario) -> list[str]:
 def keys_not_emulated(scenario: Scenario) -> list[str]:
     """Return the keys of `[work]` that the scenario sets, and that only a simulation can act on."""
     return [key for key, value in vars(scenario.work).items() if value and key != "share"]
+
+
+def notices_of_unused_speeds(scenario: Scenario, other_models: Iterable[str] = ()) -> list[str]:
+    """Name each `[[scheduler.gpu]]` table that matches no GPU, of the scenario's or the others."""
+    hosts = [host for host in scenario.host if host.enabled]
+    if not all(host.emulated for host in hosts):
+        return []  # What the real GPUs are is not known yet.
+    own = {gpu.model or UNNAMED_EMULATED_MODEL for host in hosts for gpu in host.emulated_gpus()}
+    models = own.union(other_models)
+    return [
+        f"[[scheduler.gpu]] sets a speed for {table.model!r}, and no GPU has that in its name."
+        for table in scenario.scheduler.gpu
+        if not any(names_model(table.model, model) for model in models)
+    ]
