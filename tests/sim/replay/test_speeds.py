@@ -27,8 +27,9 @@ def play(tmp_path):
         SPEEDS.replace(",", "\t").encode("utf-16"),
         "Our speeds\r\n\r\n" + SPEEDS.replace("name,model,speed", "Name, Model ,SPEED") + ",,\n",
         "speed,model,name,note\n0.25,k80,a,measured\n0.5,K80,*,\n",
+        SPEEDS.replace("*,K80", "*,NVIDIA Tesla k-80"),
     ],
-    ids=["clean", "semicolons", "utf-16", "a title", "other columns"],
+    ids=["clean", "semicolons", "utf-16", "a title", "other columns", "two spellings"],
 )
 def test_a_job_takes_its_duration_divided_by_its_speed(play, speeds):
     assert play(TRACE, "1x1:Tesla K80", speeds=speeds).jcts_s() == [480, 240]

@@ -11,6 +11,7 @@ from itertools import combinations
 from gpubus.messages.hosts import UNNAMED_EMULATED_MODEL
 
 MOST_WORDS = 12
+_BRANDS = frozenset({"nvidia", "tesla", "geforce"})
 
 
 def is_named(model: str) -> bool:
@@ -19,6 +20,11 @@ def is_named(model: str) -> bool:
 
 def named(models: Iterable[str]) -> list[str]:
     return list(filter(is_named, models))
+
+
+def without_spelling(model: str) -> str:
+    """Return a key that is the same for "Tesla K80", "k80" and "K-80"."""
+    return "".join(word for word in _words(model) if word not in _BRANDS) or model
 
 
 def all_meant_by(name: str, models: Sequence[str]) -> list[str]:

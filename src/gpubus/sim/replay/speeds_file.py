@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gpubus.home.delimited import possible_headers, split_rows
 from gpubus.home.texts import BadLine, errors_in, read_text
 from gpubus.model.errors import InputError
+from gpubus.sim.replay.model_names import without_spelling
 from gpubus.sim.replay.speeds import ANY_NAME, SpeedByModel
 from gpubus.sim.traces import cells
 from gpubus.sim.traces.headers import Column
@@ -18,7 +19,7 @@ _TITLES = ("name", "model", "speed")
 
 class SpeedsFile(NamedTuple):
     name: str
-    speeds: Mapping[str, SpeedByModel]  # By a job's name. A model is spelt as in its first row.
+    speeds: Mapping[str, SpeedByModel]  # By a job's name. A model has its shortest spelling.
 
     def models(self) -> list[str]:
         return list(dict.fromkeys(model for row in self.speeds.values() for model in row))
@@ -42,9 +43,10 @@ def read_speeds(path: Path) -> SpeedsFile:
         column = Column(position=0, title="speed", unit_s=None)
         read = cells.number_reader(column, [(row.line, row.speed) for row in rows], delimiter)
         by_name: dict[str, dict[str, float]] = {}
-        spellings: dict[str, str] = {}
+        longest_first = sorted((row.model for row in rows), key=len, reverse=True)
+        spellings = {without_spelling(model): model for model in longest_first}
         for row in rows:
-            model = spellings.setdefault(row.model.casefold(), row.model)
+            model = spellings[without_spelling(row.model)]
             speed = _speed_of(row, read)
             earlier = by_name.setdefault(row.name, {}).setdefault(model, speed)
             if earlier != speed:
