@@ -82,9 +82,7 @@ def prepare_replays(arguments: argparse.Namespace, specs: Sequence[str]) -> Repl
     live = _Live(hosts={}, learnt=None, jobs=[])
     if is_history or any(LIVE in terms_of(spec) for spec in specs):
         live = _ask_the_cluster(with_jobs=is_history)
-    described, notices_of_settings = _with_like_settings(
-        {spec: _cluster_of(spec, live.hosts) for spec in specs}
-    )
+    described, notices_of_settings = _with_like_settings(_clusters_of(specs, live.hosts))
     trace = _history_of(live) if is_history else _file_trace(arguments.trace, arguments.columns)
     trace, clusters, notices_of_demands = match_demands(trace, described)
     speeds, notices_of_speeds = find_speeds(trace, clusters, file, live.learnt)
@@ -133,11 +131,19 @@ def terms_of(spec: str) -> list[str]:
     return [term.strip() for term in spec.split(",")]
 
 
-def _cluster_of(spec: str, live: Hosts) -> Cluster:
+def _clusters_of(specs: Sequence[str], live: Hosts) -> dict[str, Cluster]:
+    """Return the cluster of each spec. A model keeps the letter case that it first had."""
+    clusters: dict[str, Cluster] = {}
+    for spec in specs:
+        clusters[spec] = _cluster_of(spec, live, known_models=models_of(clusters.values()))
+    return clusters
+
+
+def _cluster_of(spec: str, live: Hosts, known_models: Sequence[str]) -> Cluster:
     """Return the cluster that --cluster names: a scenario's, a shape, the live one, or both."""
     terms = terms_of(spec)
     if LIVE in terms:
-        added = parse_hosts([term for term in terms if term != LIVE], prefix="added")
+        added = parse_hosts([term for term in terms if term != LIVE], "added", known_models)
         if not live and not added:
             raise InputError("this cluster has no GPU.\nGive --cluster a shape, such as 2x4.")
         scheduler = read_settings(Home.locate().settings).scheduler
@@ -151,7 +157,7 @@ def _cluster_of(spec: str, live: Hosts) -> Cluster:
             if host.enabled
         }
         return Cluster(hosts, scenario.scheduler.config())
-    return Cluster(parse_hosts(terms))
+    return Cluster(parse_hosts(terms, known=known_models))
 
 
 def _is_scenario(spec: str) -> bool:

@@ -70,10 +70,13 @@ def models_of(clusters: Iterable[Cluster]) -> list[str]:
     return list(dict.fromkeys(gpu.model_name() for each in clusters for gpu in each.gpus()))
 
 
-def parse_hosts(terms: Sequence[str], prefix: str = "host") -> Hosts:
-    """Return the hosts of terms such as 16x8 or 2x4:K80:12G. The names sort in the order given."""
+def parse_hosts(terms: Sequence[str], prefix: str = "host", known: Iterable[str] = ()) -> Hosts:
+    """Return the hosts of terms such as 16x8 or 2x4:K80:12G. The names sort in the order given.
+
+    V100 and v100 are one model. It is spelt as in `known`, or else as in its first term.
+    """
     hosts: list[tuple[Gpu, ...]] = []
-    spellings: dict[str, str] = {}  # V100 and v100 are one model.
+    spellings = {model.casefold(): model for model in known}
     for term in terms:
         counts, _, rest = term.partition(":")
         model, _, memory = (part.strip() for part in rest.partition(":"))
@@ -91,7 +94,7 @@ def parse_hosts(terms: Sequence[str], prefix: str = "host") -> Hosts:
             )
         _check_model(term, counts, model)
         model = spellings.setdefault(model.casefold(), model)
-        memory_bytes = _memory_bytes(term, memory) if memory else None
+        memory_bytes = _memory_bytes(term, memory) if memory else _bytes_in_name(model)
         gpus = tuple(
             Gpu(index=index, model=model or None, memory_bytes=memory_bytes)
             for index in range(int(match[2]))
@@ -112,6 +115,12 @@ def _check_model(term: str, counts: str, model: str) -> None:
             f"--cluster {term!r} does not name a model.\n"
             f"Write one such as V100, in up to {LONGEST_MODEL} printable characters."
         )
+
+
+def _bytes_in_name(model: str) -> int | None:
+    """Return the size that a name such as V100-SXM2-16GB gives."""
+    size = re.search(r"\b[1-9][0-9]{0,2} ?GB\b", model, re.IGNORECASE)
+    return parse_size(size[0]) if size else None
 
 
 def _memory_bytes(term: str, text: str) -> int:

@@ -14,13 +14,14 @@ _MOST_GIB = 1000
 _MOST_MIB = 2**24
 _LARGEST_BYTES = 2**50
 _ANY_MODEL = ("", "any", "*")
+_BETWEEN_MODELS = re.compile(r"[|,;]| or |(?<!\bN)/", re.IGNORECASE)  # Not the slash of N/A.
 
 
 def models_in(cell: str) -> tuple[str, ...]:
     """Return the models in a cell such as V100 or V100|P100. If any will do, there are none."""
     if not cell:
         return ()
-    models = (cells.cleaned(part) for part in cell.split("|"))
+    models = (cells.cleaned(part) for part in _BETWEEN_MODELS.split(cell))
     return tuple(dict.fromkeys(model for model in models if model.lower() not in _ANY_MODEL))
 
 
