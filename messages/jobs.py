@@ -112,7 +112,8 @@ class Move(Record, frozen=True, kw_only=True):
 
     attempt: Natural  # The attempt that is stopped for it.
     at: Finite  # When it was decided.
-    from_model: str
+    from_model: str  # If its old GPUs are of several models, the slowest for it.
+    other_old_models: tuple[str, ...] = ()
     to_model: str
     speedup: Finite  # This field and the next two are what was expected at that time.
     saved_s: Finite

@@ -25,7 +25,8 @@ R = TypeVar("R")
 
 # A record's numbers use these types, and never a bare `int` or `float`, so that nothing absurd gets
 # in. The bound on integers leaves room to count on within SQLite's.
-Natural = Annotated[int, Meta(ge=0, lt=2**62)]
+MAX_NATURAL = 2**62 - 1
+Natural = Annotated[int, Meta(ge=0, lt=MAX_NATURAL + 1)]
 Signed = Annotated[int, Meta(gt=-(2**62), lt=2**62)]
 Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 Measured = Annotated[float, Meta(description="A job's own number, which may be NaN or infinite.")]

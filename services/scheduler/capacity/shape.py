@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from gpubus.messages.jobs import Job
 from gpubus.messages.specs import JobSpec, SharedPath
+from gpubus.model.gpu_sizes import only_models
 from gpubus.services.scheduler.capacity.files_key import files_key, moves_files
 
 
@@ -112,7 +113,10 @@ class Shape(NamedTuple):
         """Return the shape of a job's next attempt. `is_away` is as in `Constraints.away`."""
         shape = cls.asked_by(job.spec, job.own_vlan)
         if job.moves and (move := job.move_into(job.attempts)) and move.has_crashed:
-            shape = shape._replace(resources=shape.resources._replace(gpu_model=move.from_model))
+            old_models = (move.from_model, *move.other_old_models)
+            if all(old_models):  # A model with no name cannot be asked for.
+                resources = shape.resources._replace(gpu_model=only_models(old_models))
+                shape = shape._replace(resources=resources)
         if is_away:
             shape = shape.constrained(away=job.user)
         if job.ancestors and job.spec.snapshot:  # An older host would not answer its parent.

@@ -1,6 +1,7 @@
 """Phrases that say what a shape asks for."""
 
 from gpubus.messages.levels import MOVING_FILES
+from gpubus.model.gpu_sizes import models_listed_in
 from gpubus.model.text import path_text, some_of
 from gpubus.model.units import counted, format_size
 from gpubus.services.scheduler.capacity.shape import Shape
@@ -22,7 +23,9 @@ def describe_gpus(shape: Shape) -> str:
     gpus = counted(shape.gpus, "GPU")
     if resources.min_gpu_memory_bytes:
         gpus += f" of {format_size(resources.min_gpu_memory_bytes)} or more"
-    if resources.gpu_model:
+    if models := models_listed_in(resources.gpu_model):
+        gpus += f" of the model {' or '.join(models)}"
+    elif resources.gpu_model:
         gpus += f" with {resources.gpu_model!r} in {'its' if shape.gpus == 1 else 'their'} name"
     if resources.gpu_memory_bytes:
         on = "on each of" if shape.gpus > 1 else "on"

@@ -5,7 +5,8 @@ The job takes the model on which it is expected to finish soonest. There are fou
 1. GPUs on a VLAN that others own are a last resort, however fast they are.
 2. Models whose speeds are within `TIE` of each other count as equal. Other things then
    decide: where its folder is, its VLAN, the smallest GPU, and the placement rule.
-3. GPUs that other jobs cannot do without are left to them (`queue/large_gpus.py`).
+3. GPUs that other jobs cannot do without are left to them (`queue/large_gpus.py`), unless the
+   job is predicted to pass its time limit elsewhere.
 4. A command that is run again and again is sent once or twice to a model that it has hardly run on
    (`speeds/model_trials.py`).
 
@@ -14,6 +15,7 @@ would be `MIXING_GAIN` times as fast, or no model has enough.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from math import inf
 from typing import NamedTuple
 
 from gpubus.messages.jobs import Job
@@ -114,7 +116,7 @@ class ModelChooser:
         """Return the fastest option that spares the best one's GPUs, if other jobs need those."""
         state = self._state
         for option in options:
-            if option is best:
+            if option is best or self._run_s(job, option, now_s) > (job.spec.time_s or inf):
                 continue
             demand = state.large_gpus.demand_for(
                 best.fit.places,

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from gpubus.messages.jobs import Job, Lease, State
 from gpubus.messages.outcomes import Outcome, Outputs
+from gpubus.messages.records import MAX_NATURAL
 from gpubus.model.effects import Effects
 from gpubus.model.units import format_duration
 from gpubus.services.scheduler.lifecycle import elastic, finishers
@@ -247,8 +248,8 @@ def _with_outputs_and_usage(job: Job, outcome: Outcome) -> Job:
     if outcome.outputs:
         before = job.outputs or Outputs(files=0, size_bytes=0)
         total = Outputs(
-            files=before.files + outcome.outputs.files,
-            size_bytes=before.size_bytes + outcome.outputs.size_bytes,
+            files=min(before.files + outcome.outputs.files, MAX_NATURAL),
+            size_bytes=min(before.size_bytes + outcome.outputs.size_bytes, MAX_NATURAL),
         )
         job = job._replace(outputs=total)
     return job._replace(usage=outcome.usage.merged(job.usage)) if outcome.usage else job

@@ -134,10 +134,12 @@ class Mover:
         more_gpus = sum(map(state.gpus_of, holds)) - job.gpus_held()  # A share's part may grow.
         if not state.quotas.may_have(job.user, more_gpus):
             return None
+        from_model = gains.slowest_model(job, state.speeds.of(job))
         return Move(
             attempt=job.attempts,
             at=now_s,
-            from_model=gains.slowest_model(job, state.speeds.of(job)),
+            from_model=from_model,
+            other_old_models=tuple(each for each in job.gpu_models if each != from_model),
             to_model=model,
             speedup=speedup,
             saved_s=gain.saved_s,

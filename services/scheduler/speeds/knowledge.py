@@ -11,9 +11,13 @@ much as its evidence deserves:
 
 A run counts by its steps a second, which are known while it still runs, or else by its run time. A
 gang on unequal models shows nothing of either, and is left out.
+
+Only the models that some host has get a speed, so a command's fastest model is always one that it
+could get. The runs on a model that has left are kept, and count again if the model returns.
 """
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from math import exp, log, sqrt
 from typing import NamedTuple
 
@@ -51,8 +55,8 @@ class Estimate(NamedTuple):
 
     def hoped_speed_on(self, model: str) -> float:
         """Return the speed, or the best that it could be if no run there was compared."""
-        if self.bases[model] != "general":
-            return self.speeds[model]
+        if self.bases.get(model) != "general":
+            return self.speed_on([model])
         return min(self.speeds[model] * self.uncertainties[model] ** HOPE, 1.0)
 
 
@@ -71,12 +75,14 @@ class SpeedKnowledge:
     """Learns from the jobs that run, and estimates any job's speeds."""
 
     def __init__(self, config: SchedulerConfig, recovered: Recovered) -> None:
-        self.is_mixed = False  # The cluster has had more than one model since the start.
+        self.is_mixed = False  # The cluster has more than one model.
         self.starting = StartingSpeeds(config.gpu_speeds, recovered.measured)
         self.general = GeneralSpeeds()
         self.runs = RunLog(self.general)
         for record in recovered.command_runs:
             self.runs.put(record)
+        self._models_of_host: dict[str, set[str]] = {}
+        self._hosts_with_model: Counter[str] = Counter()
         self._general_beliefs: Mapping[str, Belief] = {}
         self._runs_until_a_fit = 0  # At 0, the general speeds must be fitted again.
         self._estimates: dict[CommandKeys, _Cached] = {}
@@ -85,14 +91,23 @@ class SpeedKnowledge:
 
     # Learning.
 
-    def on_gpus(self, gpus: Iterable[Gpu]) -> None:
-        """Take note of a host's GPUs."""
-        if self.starting.on_gpus(gpus):
+    def on_gpus(self, host_name: str, gpus: Sequence[Gpu]) -> None:
+        """Take note of the GPUs that a host has now. A host that has left has none."""
+        before = self._models_of_host.pop(host_name, set())
+        if models := {gpu.model_name() for gpu in gpus}:
+            self._models_of_host[host_name] = models
+        self._hosts_with_model += Counter(models)
+        self._hosts_with_model -= Counter(before)
+        if gone := before.difference(self._hosts_with_model):
+            self.starting.on_models_gone(gone)
+        if self.starting.on_gpus(gpus) or gone:
             self.is_mixed = len(self.starting.by_model) > 1
             self._start_afresh()
 
     def on_measured(self, measured: ModelsMeasured) -> list[Change]:
-        self.starting.on_measured(measured)
+        """Take in what `doctor --deep` has measured, and return what to journal."""
+        if not self.starting.on_measured(measured):
+            return []
         self._start_afresh()
         return [self.starting.measured]
 

@@ -17,6 +17,7 @@ from statistics import median
 from gpubus.messages.jobs import Job, Restart
 from gpubus.messages.limits import MAX_DURATION_S
 from gpubus.messages.outcomes import Metrics, Outputs
+from gpubus.messages.records import MAX_NATURAL
 from gpubus.model.command_keys import command_keys
 from gpubus.services.scheduler.capacity.files_key import BYTES_FOR_A_FILE, SMALL_BYTES
 
@@ -140,7 +141,7 @@ def measure_stop(job: Job, at_s: float) -> Restart:
     return Restart(
         attempt=job.attempts,
         stop_s=_within_reason(at_s - (job.preempted_at or at_s)),
-        folder_bytes=outputs.size_bytes + outputs.files * BYTES_FOR_A_FILE,
+        folder_bytes=min(outputs.size_bytes + outputs.files * BYTES_FOR_A_FILE, MAX_NATURAL),
         starts_over=job.starts_over(),
     )
 

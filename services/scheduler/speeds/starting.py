@@ -19,6 +19,9 @@ _ERROR: dict[Source, float] = {
     "name": 0.5,
     "unknown": 1.0,
 }
+# A host's or a doctor's figure outside these bounds is a mistake. A V100 is 1.
+LEAST_SPEED = 0.001
+MOST_SPEED = 1000.0
 
 
 class StartingSpeed(NamedTuple):
@@ -30,7 +33,7 @@ class StartingSpeed(NamedTuple):
 
 
 class StartingSpeeds:
-    """Knows every model that a host has had since the scheduler started."""
+    """Knows the models that the cluster's hosts have."""
 
     def __init__(self, set_speeds: Iterable[tuple[str, float]], measured: ModelsMeasured) -> None:
         self.by_model: Mapping[str, StartingSpeed] = {}
@@ -45,21 +48,31 @@ class StartingSpeeds:
         before = dict(self._rated)
         for gpu in gpus:
             model = gpu.model_name()
-            self._rated[model] = self._rated.get(model) or _if_positive(gpu.rated_speed)
+            self._rated[model] = self._rated.get(model) or _if_plausible(gpu.rated_speed)
             if gpu.memory_bytes:
                 self._sizes_bytes.setdefault(model, nominal_bytes(gpu.memory_bytes, model))
         if is_new := self._rated != before:
             self._work_out()
         return is_new
 
-    def on_measured(self, measured: ModelsMeasured) -> None:
-        """Take the measurements of known models, each in the place of any earlier one."""
-        speeds = dict(self.measured.speeds)
-        for model, speed in measured.speeds:
-            if model in self._rated and speed > 0:
-                speeds[model] = speed
-        self.measured = ModelsMeasured(speeds=tuple(speeds.items()))
+    def on_models_gone(self, models: Iterable[str]) -> None:
+        """Drop models that no host has any more. Their measurements are kept for their return."""
+        for model in models:
+            del self._rated[model]
+            self._sizes_bytes.pop(model, None)
         self._work_out()
+
+    def on_measured(self, measured: ModelsMeasured) -> bool:
+        """Take the measurements of known models. Return whether any differs from the last."""
+        before = dict(self.measured.speeds)
+        news = {
+            model: speed
+            for model, speed in measured.speeds
+            if model in self._rated and _if_plausible(speed) and speed != before.get(model)
+        }
+        self.measured = ModelsMeasured(speeds=tuple((before | news).items()))
+        self._work_out()
+        return bool(news)
 
     def unmatched(self) -> tuple[str, ...]:
         """Return the models in the admin's settings that name no GPU."""
@@ -91,5 +104,5 @@ class StartingSpeeds:
         return next((StartingSpeed(speed, source) for source, speed in sources if speed), None)
 
 
-def _if_positive(speed: float | None) -> float | None:
-    return speed if speed is not None and speed > 0 else None
+def _if_plausible(speed: float | None) -> float | None:
+    return speed if speed is not None and LEAST_SPEED <= speed <= MOST_SPEED else None

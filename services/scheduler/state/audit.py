@@ -7,7 +7,7 @@ either, since the job's own record says who made it and when.
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
-from gpubus.messages import asking, files, joining, standby
+from gpubus.messages import asking, files, joining, speeds, standby
 from gpubus.messages.audit import AuditEntry, AuditPage, ListAudit
 from gpubus.messages.frames import Body, Frame, Refused
 from gpubus.messages.job_keys import JobAddress
@@ -24,7 +24,7 @@ RANGES_NAMED = 20
 MOST_READERS = 50
 MOST_CHARS = 300  # Of a subject or a detail that a user or a setting supplies.
 SENDERS_REMEMBERED = 256
-_HOST_ACTIONS = ("drain", "resume", "forget")
+_PUBLIC_ACTIONS = ("drain", "resume", "forget", "doctor")
 
 
 def of_job_command(
@@ -163,6 +163,9 @@ def _entry_for(frame: Frame, effects: Effects, now_s: float) -> AuditEntry | Non
             action = "standby"
         case standby.DismissStandby():
             action, subject, detail = "standby", "the standby", "--off"
+        case speeds.ModelsMeasured() as measured:
+            action, subject = "doctor", "the GPUs' speeds"
+            detail = _describe_measurements(measured, effects)
         case files.Prune() as prune:
             return _entry_for_prune(user, prune, now_s)
         case _:
@@ -173,7 +176,7 @@ def _entry_for(frame: Frame, effects: Effects, now_s: float) -> AuditEntry | Non
         action=action,
         subject=subject,
         detail=detail[:MOST_CHARS],
-        is_public=action in _HOST_ACTIONS,
+        is_public=action in _PUBLIC_ACTIONS,
     )
 
 
@@ -192,6 +195,14 @@ def _entry_for_prune(user: str, prune: files.Prune, now_s: float) -> AuditEntry:
         detail=" ".join(options),
         readers=(owner,) if owner else (),
         is_public=owner is None,
+    )
+
+
+def _describe_measurements(request: speeds.ModelsMeasured, effects: Effects) -> str:
+    """List those of the request's measurements that the scheduler has taken."""
+    (taken,) = [each for each in effects.persist if isinstance(each, speeds.ModelsMeasured)]
+    return ", ".join(
+        f"{model}: {speed:.3g}" for model, speed in request.speeds if (model, speed) in taken.speeds
     )
 
 

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from gpubus.messages import levels
 from gpubus.messages.asking import JobEnded
 from gpubus.messages.frames import Beacon
-from gpubus.messages.hosts import Inventory
+from gpubus.messages.hosts import Gpu, Inventory
 from gpubus.messages.jobs import Elastic, Job, Lease, Meeting, PreemptionCause, Selection, State
 from gpubus.messages.limits import text_bytes
 from gpubus.messages.members import PEOPLE, Roster
@@ -311,7 +311,7 @@ class ClusterState:
     def on_beacon(self, host: Host, beacon: Beacon, now_s: float) -> None:
         away_before = host.away
         if host.on_beacon(beacon, now_s):
-            self.speeds.on_gpus(host.inventory.gpus)
+            self._note_gpus(host.name, host.inventory.gpus)
             for job_id in self._elastic_gangs.intersection(host.job_ids()):
                 self._on_spare_ranks_changed(self._jobs[job_id])
         if host.away != away_before:
@@ -322,6 +322,7 @@ class ClusterState:
         """Drop a forgotten host, unless a job with failover still waits out its term there."""
         if host.is_forgotten() and not host.leases:
             self._retired[host.name] = self._hosts.pop(host.name).last_lease
+            self._note_gpus(host.name, ())
 
     def is_retired(self, name: str) -> bool:
         return name in self._retired
@@ -335,11 +336,15 @@ class ClusterState:
     def _add_host(self, host: Host) -> None:
         is_in_order = host.name > next(reversed(self._hosts), "")
         self._hosts[host.name] = host
-        self.speeds.on_gpus(host.inventory.gpus)
+        self._note_gpus(host.name, host.inventory.gpus)
         if not is_in_order:
             in_order = sorted(self._hosts.items())
             self._hosts.clear()
             self._hosts.update(in_order)
+
+    def _note_gpus(self, host_name: str, gpus: Sequence[Gpu]) -> None:
+        if self._learns_speeds:
+            self.speeds.on_gpus(host_name, gpus)
 
     def _update_users_away(self) -> None:
         away = {user for host in self._hosts.values() for user in host.away}

@@ -38,10 +38,16 @@ def is_allowed(model: str | None, memory_bytes: int | None, wanted: str, least_b
 def only_models(models: Iterable[str]) -> str:
     """Return a --gpu-model that allows exactly these models, or as many as it has room for.
 
-    A replay needs this. A trace's job may ask for either of two models, or for an A10 and no A100.
+    A trace's job may ask for either of two models, or for an A10 and no A100. So may a job that
+    goes back to its old GPUs after a move.
     """
     listed = "|" + "".join(f"{model}|" for model in models)
     return listed[:MAX_NAME_CHARS]
+
+
+def models_listed_in(wanted: str) -> list[str]:
+    """Return the models in a result of `only_models`, and none for any other --gpu-model."""
+    return wanted.split("|")[1:-1] if wanted.startswith("|") else []
 
 
 def suggested_bytes(peak_bytes: int) -> int:

@@ -8,9 +8,11 @@ from gpubus.messages.frames import Frame
 from gpubus.messages.job_keys import JobAddress
 from gpubus.messages.jobs import Selection
 from gpubus.messages.members import BusAddress, Member, Roster
+from gpubus.messages.speeds import ModelsMeasured
 from gpubus.services.scheduler.journal import audit_table
 from gpubus.services.scheduler.state import audit
 from support.bench import bodies, from_user
+from support.speeds_bench import gpus_of_models
 
 ALL = Selection(unfinished=True)
 
@@ -155,3 +157,14 @@ def test_a_changed_setting_is_named_with_both_its_values():
         "scheduler.queue": "fair, was fifo",
         "scheduler.user.ann.max_gpus": "2, was not set",
     }
+
+
+def test_measured_speeds_are_recorded_if_they_change_anything(bench):
+    bench.beacon("box", gpus_of_models("T4", "L4"))
+    for speeds in ((("T4", 0.5), ("L4", 1.25), ("B200", 9.0)), (("T4", 0.5),), (("L4", 1.0),)):
+        bench.answer(from_admin(ModelsMeasured(speeds=speeds)))
+
+    assert trail(bench, "ann") == [
+        "root doctor the GPUs' speeds T4: 0.5, L4: 1.25",
+        "root doctor the GPUs' speeds L4: 1",
+    ]

@@ -180,7 +180,7 @@ class RunTimePredictor:
         if job.outcome is None or job.outcome.run_s is None:
             return
         past = self._past
-        run = job.seconds_by_model(max(job.outcome.run_s, 0))
+        run = job.seconds_by_model(min(max(job.outcome.run_s, 0), MAX_DURATION_S))
         for kind in kinds:
             past[kind] = past.pop(kind, _NO_PAST).with_run(run)
         while len(past) > MAX_KINDS:

@@ -7,6 +7,7 @@ import pytest
 from gpubus.messages import asking, frames
 from gpubus.messages.hosts import HeldLease
 from gpubus.messages.jobs import Selection
+from gpubus.messages.limits import MAX_DURATION_S
 from gpubus.messages.outcomes import Metrics, Start
 from gpubus.model.choices import PauseLimits
 from gpubus.services.scheduler.granting import preemption
@@ -370,3 +371,10 @@ def test_expected_starts_count_on_a_pause_and_on_its_end(lab):
     lab.wait(GUESSED_RESTART_S)
     lab.stop(long)
     assert expected_in_s(lab, long) == pytest.approx(LIMITS.longest_pause_s)
+
+
+def test_a_host_that_reports_an_absurd_run_time_cannot_derail_a_forecast(lab):
+    for _ in range(2):
+        lab.bench.done(lab.bench.submit(), SUCCESS._replace(run_s=1.7e308))
+    _, waiting = lab.bench.submit(), lab.bench.submit()
+    assert expected_in_s(lab, waiting) == pytest.approx(MAX_DURATION_S)

@@ -182,6 +182,43 @@ def test_a_job_that_fails_as_it_starts_on_its_new_gpu_goes_back_once_with_no_ret
     assert lab.job(job).state == "failed"
 
 
+def test_a_gang_of_two_models_that_fails_after_its_move_gets_both_back(new_lab):
+    lab = new_lab()
+    lab.host("old", "slow", "alike")
+    job = lab.start(gpus=2)
+    lab.host("new", "fast", "fast")
+    lab.obey(job)
+    lab.end(job, FAILURE._replace(outputs=SAVED.outputs))
+    lab.run(3)
+    assert lab.hosts_of(job) == ["old"]
+
+
+def test_a_job_that_fails_on_an_a100_goes_back_to_an_a10_and_says_what_it_waits_for(new_lab):
+    lab = new_lab()
+    lab.host("old", "NVIDIA A10")
+    job = lab.start()
+    lab.host("new", "NVIDIA A100")
+    lab.reconfigure(gpu_speeds=(("A10", 1.0), ("A100", 4.0)))
+    lab.run(2)
+    lab.obey(job)
+    blocker = lab.submit(host="old")
+    lab.end(job, FAILURE._replace(outputs=SAVED.outputs))
+    lab.run(3)
+    assert lab.job(job).state == "queued"
+    assert "it goes back to NVIDIA A10" in lab.show(job).reason
+    assert "|" not in lab.show(job).reason
+    lab.finish(blocker)
+    lab.run(3)
+    assert lab.hosts_of(job) == ["old"]
+
+
+def test_a_job_that_reports_an_absurd_number_of_files_stays_readable_in_the_journal(lab):
+    job = told_to_move(lab)
+    lab.obey(job, SAVED._replace(outputs=Outputs(files=2**61, size_bytes=2**61)))
+    lab.restart()
+    assert lab.hosts_of(job) == ["old"]
+
+
 def test_a_job_that_fails_after_steps_on_its_new_gpu_has_failed(lab):
     job = told_to_move(lab)
     lab.obey(job)

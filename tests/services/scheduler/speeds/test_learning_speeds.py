@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from gpubus.messages import frames
+from gpubus.messages import asking, frames
 from gpubus.messages.records import pack, unpack
 from gpubus.messages.speeds import ListSpeeds, ModelsMeasured, SpeedPage
 from gpubus.services.scheduler.speeds import run_log
@@ -182,3 +182,37 @@ def test_one_users_absurd_command_does_not_reorder_the_models_for_others(tmp_pat
     lab.end_after(second, 1.0)
 
     assert lab.model_of(lab.start("train", user="bob")) == "H100"
+
+
+def test_a_model_that_has_left_is_no_longer_the_measure_of_the_others(lab):
+    lab.host("borrowed", "Gamma")
+    lab.run("train", {"Gamma": 10}, gpu_model="Gamma")
+    run_on_both(lab, "train", alpha_s=300, beta_s=100)
+    assert lab.speeds_of("train")["Beta"].speed < 0.2
+
+    lab.core.state.hosts["borrowed"].on_silence(lab.now_s)
+    lab.answer(from_user(asking.ForgetHost(name="borrowed"), "root", "admin"))
+    speeds = lab.speeds_of("train")
+    assert (list(speeds), speeds["Beta"].speed) == (["Beta", "Alpha"], 1)
+
+    lab.host("borrowed", "Gamma")
+    assert lab.speeds_of("train")["Beta"].speed < 0.2
+
+
+def test_a_cluster_whose_odd_gpu_was_replaced_has_one_model_again(lab):
+    lab.host("b", "Alpha")
+
+    assert list(general_speeds(lab)) == ["Alpha"]
+    assert lab.show(lab.start()).why_these_gpus is None
+
+
+@pytest.mark.parametrize("speed", [5e-324, 1.79e308])
+def test_an_absurd_starting_speed_is_ignored(lab, speed):
+    (gpu,) = gpus_of_models("Rated", size_gib=16)
+    lab.host("tiny", "Tiny", size_gib=1)
+    lab.host("huge", "Huge", size_gib=800)
+    lab.beacon("rated", (gpu._replace(rated_speed=speed),))
+    lab.answer(from_user(ModelsMeasured(speeds=(("Alpha", speed),)), "root", "admin"))
+
+    page = unpack(SpeedPage, pack(lab.listing()))
+    assert {each.source for each in page.models} == {"unknown"}

@@ -183,6 +183,14 @@ def test_a_large_gpu_is_left_to_a_job_that_waits_for_it(lab):
     assert lab.show(1).why_these_gpus == "H100 is kept free, since jobs that need it are waiting"
 
 
+def test_a_job_does_not_leave_a_large_gpu_for_one_on_which_it_would_pass_its_time_limit(lab):
+    lab.run("true", {"H100": 3000})
+    limited = lab.request(priority=1, time_s=3600.0)
+    lab.step(limited, lab.request(min_gpu_memory_bytes=70 * GIB))
+
+    assert lab.model_of(2) == "H100"
+
+
 def test_only_as_many_large_gpus_are_kept_as_are_needed(lab):
     lab.host("newer", "H100", size_gib=80)
     lab.step(*[lab.request(priority=1), lab.request(gpu_memory_bytes=70 * GIB)])
