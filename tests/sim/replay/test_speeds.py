@@ -67,6 +67,8 @@ def test_names_that_match_nothing_and_jobs_with_no_speed_are_pointed_out(play):
         (SPEEDS + "b,K80\n", "1x1:K80", "line 6: .* lacks"),
         (SPEEDS + "a,k80,0.3\n", "1x1:K80", "line 6: an earlier row gives 'a' the speed 0.25"),
         (SPEEDS, "1x1:K80,1x1:H100", "no speed on H100"),
+        ("name,model,speed\n*,RTX 2080,2\n", "1x1:RTX 2080 Ti", "no speed on RTX 2080 Ti"),
+        ("name,model,speed\n*,RTX 6000 Ada,2\n", "1x1:RTX 6000", "no speed on RTX 6000"),
         (SPEEDS, "1x1", "--cluster names no model"),
         ("name,model,speed\nresnet,K80,2\n", "1x1:K80", "Their names are a, b"),
     ],

@@ -12,6 +12,7 @@ from gpubus.messages.hosts import UNNAMED_EMULATED_MODEL
 
 MOST_WORDS = 12
 _BRANDS = frozenset({"nvidia", "tesla", "geforce"})
+_VARIANTS = ("ti", "super", "ada")  # With one of these after it, a name is that of another model.
 
 
 def is_named(model: str) -> bool:
@@ -49,7 +50,12 @@ def _longest_parts(name: str, models: Sequence[str]) -> list[str]:
 def _is_part(part: str, whole: str) -> bool:
     """Whether `part` is some neighbouring words of `whole`, however it is spaced."""
     words = _words(whole)
-    runs = ("".join(words[start:end]) for start, end in combinations(range(len(words) + 1), 2))
+    before_a_variant = {position for position, word in enumerate(words) if word in _VARIANTS}
+    runs = (
+        "".join(words[start:end])
+        for start, end in combinations(range(len(words) + 1), 2)
+        if end not in before_a_variant
+    )
     return _run_together(part) in runs
 
 
