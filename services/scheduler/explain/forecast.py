@@ -24,7 +24,7 @@ from gpubus.services.scheduler.state.cluster import ClusterState
 
 FORESEEN_JOBS = 1000
 FEWEST_OF_A_USER = 50  # So many of each user's jobs are copied, when there are too many for all.
-TURNS_IN_A_STEP = 25  # A turn is one move of the twin, or as much other work.
+TURNS_IN_A_STEP = 25  # A turn is one action of the twin, or as much other work.
 JOBS_IN_A_TURN = 200
 FRESH_S = 1.0  # For so long a forecast answers new questions, if no waiting job comes or goes.
 _SUCCESS = Outcome(cause="exited", exit_code=0)
@@ -186,10 +186,10 @@ class _Future:
             twin.settle_backlog(self._now_s)
             if cycle.pauses:
                 cycle.pauses.run_timers(self._now_s)
-            while move := cycle.next_move(self._now_s):
-                for job_id in dict.fromkeys(note.fields["job"] for note in move.notes):
+            while action := cycle.next_action(self._now_s):
+                for job_id in dict.fromkeys(note.fields["job"] for note in action.notes):
                     assert isinstance(job_id, int)
-                    if job_id in twin.jobs and not self._on_move(twin.jobs[job_id]):
+                    if job_id in twin.jobs and not self._on_action(twin.jobs[job_id]):
                         return
                 yield
             if not self._ends:
@@ -202,8 +202,8 @@ class _Future:
                 self._end(heapq.heappop(self._ends))
                 yield
 
-    def _on_move(self, job: Job) -> bool:
-        """Follow up a move that touched the job, and return whether the forecast should go on.
+    def _on_action(self, job: Job) -> bool:
+        """Follow up an action that touched the job. Return whether the forecast should go on.
 
         It stops once enough is known, or once the jobs that were not copied would begin to matter.
         """

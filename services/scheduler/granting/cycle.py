@@ -1,12 +1,12 @@
 """The granting cycle: decides which waiting jobs start now.
 
-The cycle makes one **move** at a time. A move starts one job, or preempts others for one. Any move
-can change what is free and who is next, so after each the cycle begins again from the front of the
-queue. It ends when it finds no move. Beginning again is cheap, because the pool caches the hosts'
-offers and the queue shows only the first job of each shape.
+The cycle takes one **action** at a time. An action starts one job, or preempts others for one. Any
+action can change what is free and who is next, so after each the cycle begins again from the front
+of the queue. It ends when it finds no action. Beginning again is cheap, because the pool caches the
+hosts' offers and the queue shows only the first job of each shape.
 
 Jobs that need a GPU and jobs that need none are two queues, and neither holds up the other. Each
-gets a **pass** in search of a move, the GPU jobs first. A pass has these steps:
+gets a **pass** in search of an action, the GPU jobs first. A pass has these steps:
 
 1. Start a job for which others were preempted, if they have gone.
 2. Stop if every free GPU is reserved, and there is nobody to preempt.
@@ -18,7 +18,7 @@ A **walk** takes the jobs in the queue's order. It skips a job whose user is at 
 starts a job that fits, or else preempts for it if it can. Otherwise the job must wait, and the
 queue order says whether it gets a **reservation**, which keeps room from the jobs behind it.
 A later job may still **backfill**: take reserved room that it is expected to leave in time. See
-`backfill.py`.
+`backfill.py`. `place_choice.py` says where a job starts, and `reserver.py` what is reserved.
 
 A walk does not visit every job. If the first job of a shape does not fit, the others are visited
 only if they might backfill, or if that job is barred from a host that has room because jobs like
@@ -30,29 +30,21 @@ Each pass works out its reservations afresh. Only an eviction's lasts, until its
 """
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from math import inf
 from typing import NamedTuple
 
 from gpubus.messages.jobs import Job
 from gpubus.model.effects import Effects
-from gpubus.services.scheduler.capacity.placement import Place, place, place_as_before
+from gpubus.services.scheduler.capacity.placement import place
 from gpubus.services.scheduler.capacity.placement_rules import Offer
 from gpubus.services.scheduler.capacity.shape import Shape
-from gpubus.services.scheduler.granting.backfill import (
-    reserve_and_lend,
-    reserve_in_time,
-    usable_offers,
-)
 from gpubus.services.scheduler.granting.better_suited import better_suited_lane
-from gpubus.services.scheduler.granting.model_choice import Choice, Fit, ModelChooser
+from gpubus.services.scheduler.granting.model_choice import ModelChooser
 from gpubus.services.scheduler.granting.pauses import Pauses
+from gpubus.services.scheduler.granting.place_choice import PlaceChooser
 from gpubus.services.scheduler.granting.preemption import Evictions
-from gpubus.services.scheduler.granting.reservations import (
-    Reservation,
-    reserve_everything,
-    reserve_nearest,
-)
+from gpubus.services.scheduler.granting.reservations import Reservation
+from gpubus.services.scheduler.granting.reserver import Reserver
 from gpubus.services.scheduler.queue.lanes import Lane, LaneKey
 from gpubus.services.scheduler.queue.orders.pausing import AutoWithPauses
 from gpubus.services.scheduler.queue.walk import Stop, Walk
@@ -79,22 +71,22 @@ class GrantingCycle:
         self._settled_at: tuple[int, int] | None = None  # The queue's version, and the pool's.
 
     def run(self, now_s: float) -> Effects:
-        """Make moves until there is none left."""
+        """Take actions until there is none left."""
         effects = Effects()
         if self.pauses:
             self.pauses.run_timers(now_s)
-        while self._state.queue and (move := self.next_move(now_s)):
-            effects += move
+        while self._state.queue and (action := self.next_action(now_s)):
+            effects += action
         if self.pauses and self._state.queue:
             effects.wake_at_s = min(effects.wake_at_s, self.pauses.next_timer_s(now_s))
         self._state.pool.drop_unused_caches(self._state.queue.shapes)
         return effects
 
-    def next_move(self, now_s: float) -> Effects | None:
-        """Make one move, or return None if there is none.
+    def next_action(self, now_s: float) -> Effects | None:
+        """Take one action, or return None if there is none.
 
-        Empty effects are true, and mean "begin again". Once a search has found no move, the next is
-        made only after the queue or the pool has changed. The passing of time is not enough.
+        Empty effects are true, and mean "begin again". Once a search has found no action, the next
+        is made only after the queue or the pool has changed. The passing of time is not enough.
         """
         queue, pool = self._state.queue, self._state.pool
         if self._settled_at == (queue.version, pool.version):
@@ -102,13 +94,13 @@ class GrantingCycle:
         self._evictions.drop_finished()
         self.reservations = ()
         self.limited = {}
-        if queue and (move := self._pass_over_both_queues(now_s)):
-            return move
+        if queue and (action := self._pass_over_both_queues(now_s)):
+            return action
         self._settled_at = (queue.version, pool.version)
         return None
 
     def _pass_over_both_queues(self, now_s: float) -> Effects | None:
-        """Search the GPU jobs for a move, and then the jobs that need no GPU.
+        """Search the GPU jobs for an action, and then the jobs that need no GPU.
 
         Both queues draw on the same cores and memory. The GPU pass comes first, so it has to go by
         what the other pass reserved last time, which `_for_cores` keeps.
@@ -116,23 +108,23 @@ class GrantingCycle:
         state, evictions, chooser = self._state, self._evictions, self._chooser
         for_cores = [each for each in self._for_cores if each.job_id in state.queue]
         gpu_pass = _Pass(state, evictions, self.pauses, chooser, for_cores, now_s, on_gpus=True)
-        if move := gpu_pass.find_move():
-            return move
+        if action := gpu_pass.find_action():
+            return action
         cpu_pass = _Pass(state, evictions, None, chooser, (), now_s, on_gpus=False)
-        if move := cpu_pass.find_move():
-            return move
+        if action := cpu_pass.find_action():
+            return action
         self._for_cores = [
             each for each in cpu_pass.reservations if not each.shape.gpus and each.takes_cores()
         ]
         if _where(for_cores) != _where(self._for_cores):
-            return Effects()  # The GPU jobs went by reservations that have since moved.
+            return Effects()  # The GPU jobs went by reservations that have since changed.
         self.reservations = gpu_pass.reservations + cpu_pass.reservations
         self.limited = gpu_pass.limited
         return None
 
 
 def _where(reservations: list[Reservation]) -> list[object]:
-    """Return each reservation's job and hosts, for telling whether any has moved."""
+    """Return each reservation's job and hosts, for telling whether any has changed."""
     return [(each.job_id, each.hosts.keys()) for each in reservations]
 
 
@@ -153,7 +145,7 @@ class _FirstAtLimit(NamedTuple):
 
 
 class _Pass:
-    """One search for a move, among the jobs that need a GPU or among the rest."""
+    """One search for an action, among the jobs that need a GPU or among the rest."""
 
     def __init__(
         self,
@@ -175,16 +167,15 @@ class _Pass:
         self._steering = state.health.steering
         self._evictions = evictions
         self._pauses = pauses
-        self._chooser = chooser
-        self._for_cores = for_cores
+        self._places = PlaceChooser(state, chooser, self.reservations, for_cores, now_s)
         self._now_s = now_s
         self._on_gpus = on_gpus
         self._borrowers: list[_Borrower] = []
 
-    def find_move(self) -> Effects | None:
-        """Go through the five steps, as far as the first move."""
-        if move := self._start_after_eviction():
-            return move
+    def find_action(self) -> Effects | None:
+        """Go through the five steps, as far as the first action."""
+        if action := self._start_after_eviction():
+            return action
         if self._is_all_reserved():
             return None
         shapes = self._shapes_in_order()
@@ -199,10 +190,10 @@ class _Pass:
     def _start_after_eviction(self) -> Effects | None:
         for reservation in self._evictions.unsettled():
             job = self._state.jobs[reservation.job_id]
-            offers, _ = self._offers(job, reservation.shape, vlan=None)
+            offers, _ = self._places.offers(job, reservation.shape, vlan=None)
             offers = [offer for offer in offers if offer.host not in reservation.barred]
-            if move := self._start(job, reservation.shape, offers):
-                return move
+            if action := self._start(job, reservation.shape, offers):
+                return action
             if self._evictions.give_up_if_futile(reservation):
                 return Effects()
         return None
@@ -227,8 +218,8 @@ class _Pass:
     def _walk_for_owners(self, shapes: list[list[Lane]]) -> Effects | None:
         for vlan in self._state.config.owned_vlans:
             theirs = [lanes for lanes in shapes if lanes[0].key.shape.own_vlan == vlan]
-            if move := self._walk(theirs, vlan):
-                return move
+            if action := self._walk(theirs, vlan):
+                return action
         return None
 
     def _walk_for_everyone(self, shapes: list[list[Lane]]) -> Effects | None:
@@ -237,10 +228,10 @@ class _Pass:
     def _preempt_for_borrowers(self) -> Effects | None:
         """Preempt after all, since what these jobs hoped to borrow is reserved for others."""
         for each in self._borrowers:
-            if move := self._evictions.begin(
+            if action := self._evictions.begin(
                 each.job, each.shape, each.reservations, each.vlan, self._now_s
             ):
-                return move
+                return action
         return None
 
     # A walk.
@@ -248,7 +239,7 @@ class _Pass:
     def _walk(self, shapes: list[list[Lane]], vlan: int | None) -> Effects | None:
         """Try the jobs of these shapes in order, on the hosts of `vlan` or else on all."""
         walk = Walk(self._state.queue, shapes, self._now_s)
-        reserver = _Reserver(self._state, self.reservations, vlan, self._now_s)
+        reserver = Reserver(self._state, self.reservations, vlan, self._now_s)
         at_limit: dict[str, _FirstAtLimit] = {}  # By user.
         self.limited = {}
         while stop := walk.next_stop():
@@ -260,19 +251,19 @@ class _Pass:
 
             # Start the job if it fits, or else preempt for it.
             shape = self._steering.shape_for(stop.job, lane.key.shape)
-            offers, max_backfill_s = self._offers(stop.job, shape, vlan)
-            allowed = self._allowed_offers(stop.job, offers)
-            if allowed and (move := self._start_a_better_suited(stop, allowed, vlan, at_limit)):
-                return move
-            if move := self._start(stop.job, shape, allowed, lane):
-                return move
+            offers, max_backfill_s = self._places.offers(stop.job, shape, vlan)
+            allowed = self._places.allowed_offers(stop.job, offers)
+            if allowed and (action := self._start_a_better_suited(stop, allowed, vlan, at_limit)):
+                return action
+            if action := self._start(stop.job, shape, allowed, lane):
+                return action
             if allowed != offers and place(offers, shape, self._pool):
                 walk.add_next_lane(stop)  # It must not reserve the slot that is kept for others.
                 continue
             if stop.position is None:  # The job was tried as backfill, and its turn has not come.
                 continue
-            if move := self._preempt(stop.job, shape, vlan) or self._pause(lane, shape, vlan):
-                return move
+            if action := self._preempt(stop.job, shape, vlan) or self._pause(lane, shape, vlan):
+                return action
 
             # The job must wait. One that is not barred as it is, or a shorter one, might not.
             if shape.barred and self._pool.offers(lane.key.shape):
@@ -323,32 +314,6 @@ class _Pass:
 
     # Starting a job.
 
-    def _allowed_offers(self, job: Job, offers: Sequence[Offer]) -> Sequence[Offer]:
-        return offers if self._on_gpus else user_limits.without_kept_slots(self._state, job, offers)
-
-    def _offers(
-        self, job: Job, shape: Shape, vlan: int | None
-    ) -> tuple[Sequence[Offer], float | None]:
-        """Return the job's offers on `vlan`, or on all hosts, as `usable_offers` filters them."""
-        offers = self._pool.best_offers(shape)
-        if vlan is not None:
-            offers = [offer for offer in offers if offer.host.inventory.vlan == vlan]
-        if not offers or not (self.reservations or self._for_cores):
-            return offers, None
-        ahead = self._reservations_ahead_of(job)
-        return usable_offers(self._state, job, shape, offers, ahead, self._now_s)
-
-    def _reservations_ahead_of(self, job: Job) -> list[Reservation]:
-        """Return the reservations that the job must respect.
-
-        Cores go first to the jobs that need a GPU, unless another job has a higher priority.
-        """
-        jobs = self._state.jobs
-        for_cores = [
-            each for each in self._for_cores if jobs[each.job_id].spec.priority > job.spec.priority
-        ]
-        return [each for each in self.reservations + for_cores if each.job_id != job.id]
-
     def _start_a_better_suited(
         self,
         stop: Stop,
@@ -363,7 +328,7 @@ class _Pass:
         if lane is None or self._is_over_limit(lane, dict(at_limit)):
             return None
         shape = self._steering.shape_for(lane.head, lane.key.shape)
-        its_offers, _ = self._offers(lane.head, shape, vlan)
+        its_offers, _ = self._places.offers(lane.head, shape, vlan)
         return self._start(lane.head, shape, its_offers, lane)
 
     def _start(
@@ -372,7 +337,7 @@ class _Pass:
         state = self._state
         if not offers:
             return None
-        places, why = self._choose_places(job, shape, offers)
+        places, why = self._places.choose(job, shape, offers)
         if not places:
             return None
         if lane:
@@ -383,66 +348,15 @@ class _Pass:
         effects.wake_at_s = state.health.on_granted(state.jobs[job.id], self._now_s)
         return effects
 
-    def _choose_places(self, job: Job, shape: Shape, offers: Sequence[Offer]) -> Choice:
-        """Place the job away from the hosts and GPUs that it avoids, if there is room."""
-        for better in self._steering.better_offers(job, shape, offers):
-            if self.reservations or self._for_cores:  # These may be offers of other cards.
-                ahead = self._reservations_ahead_of(job)
-                better, _ = usable_offers(self._state, job, shape, better, ahead, self._now_s)
-            choice = self._choose_among(job, shape, self._allowed_offers(job, better))
-            if choice.places:
-                return choice
-        return self._choose_among(job, shape, offers)
-
-    def _choose_among(self, job: Job, shape: Shape, offers: Sequence[Offer]) -> Choice:
-        if not shape.gpus or not self._state.speeds.is_mixed:
-            return Choice(self._places(job, shape, offers))
-        return self._chooser.choose(job, partial(self._fit, job, shape, offers), self._now_s)
-
-    def _fit(
-        self, job: Job, shape: Shape, offers: Sequence[Offer], models: frozenset[str]
-    ) -> Fit | None:
-        """Return where the job would go on GPUs of these models, on the hosts of `offers`."""
-        narrowed = shape._replace(models=models)
-        if not models >= self._pool.free_models():
-            offers = self._narrowed_offers(job, shape, narrowed, offers)
-        places = self._places(job, narrowed, offers)
-        return Fit(places, offers[0]) if places else None
-
-    def _narrowed_offers(
-        self, job: Job, shape: Shape, narrowed: Shape, offers: Sequence[Offer]
-    ) -> Sequence[Offer]:
-        """Return the offers of the shape's models. A host that has others too makes a new one."""
-        if offers is self._pool.best_offers(shape):  # No offer has been ruled out.
-            return self._pool.best_offers(narrowed)
-        kept = [offer for offer in offers if offer.host.free.models <= narrowed.models]
-        mixed_hosts = {offer.host for offer in offers if len(offer.host.free.models) > 1}
-        if not (mixed_hosts := mixed_hosts - {offer.host for offer in kept}):
-            return kept
-        new: Sequence[Offer] = [
-            offer for offer in self._pool.best_offers(narrowed) if offer.host in mixed_hosts
-        ]
-        for without_avoided_gpus in self._steering.better_offers(job, narrowed, new):
-            new = without_avoided_gpus or new
-        ahead = self._reservations_ahead_of(job)
-        new, _ = usable_offers(self._state, job, narrowed, new, ahead, self._now_s)
-        return sorted([*kept, *new])
-
-    def _places(self, job: Job, shape: Shape, offers: Sequence[Offer]) -> list[Place]:
-        places = []
-        if job.resumed and job.resumes_on():  # It needs no copy where its folder is.
-            places = place_as_before(offers, shape, job.earlier_hosts())
-        return places or place(offers, shape, self._pool)
-
     # A job that does not fit.
 
     def _preempt(self, job: Job, shape: Shape, vlan: int | None) -> Effects | None:
         """Preempt for the job, unless it is an owner's that could borrow room on another VLAN."""
         if not self._evictions.may_begin():
             return None
-        ahead = self._reservations_ahead_of(job)
+        ahead = self._places.reservations_ahead_of(job)
         if vlan is not None:
-            offers_anywhere, _ = self._offers(job, shape, vlan=None)
+            offers_anywhere, _ = self._places.offers(job, shape, vlan=None)
             if place(offers_anywhere, shape, self._pool):  # Borrowing wastes nobody's work.
                 borrower = _Borrower(job=job, shape=shape, reservations=ahead, vlan=vlan)
                 self._borrowers.append(borrower)
@@ -453,65 +367,5 @@ class _Pass:
         """Pause long jobs for the lane's head. An owner's job does so in the walk for everyone."""
         if self._pauses is None or vlan is not None or not self._evictions.may_begin():
             return None
-        return self._pauses.begin(lane, shape, self._reservations_ahead_of(lane.head), self._now_s)
-
-
-class _Reserver:
-    """Makes one walk's reservations, and adds them to those of its pass.
-
-    An order may give a waiting job no reservation, so that others can pass it. Only jobs of the
-    same priority may. So the reservation is **put off** until the walk reaches a lower priority.
-    """
-
-    def __init__(
-        self, state: ClusterState, of_pass: list[Reservation], vlan: int | None, now_s: float
-    ) -> None:
-        self._state = state
-        self._of_pass = of_pass
-        self._vlan = vlan
-        self._now_s = now_s
-        self._of_walk: list[Reservation] = []
-        self._put_off: list[Lane] = []  # All of one priority.
-
-    def put_off(self, lane: Lane) -> None:
-        self._put_off.append(lane)
-
-    def on_priority_reached(self, priority: int) -> None:
-        if self._put_off and priority < self._put_off[0].key.priority:
-            self.reserve_those_put_off()
-
-    def reserve_those_put_off(self) -> None:
-        for lane in self._put_off:
-            self.reserve(lane)
-        self._put_off = []
-
-    def reserve(self, lane: Lane) -> None:
-        """Reserve room for the lane's head, if that is worth waiting for.
-
-        Unless the order is strict, a job gets none if the walk has reserved a host that it could
-        use. Only the first of the jobs that compete for a host is thus protected.
-        """
-        shape = self._state.health.steering.shape_for(lane.head, lane.key.shape)
-        if not self._state.queue.order.is_strict and self._has_reserved_a_host_for(shape):
-            return
-        if self._state.pool.is_worth_waiting_for(shape, self._vlan):
-            reservation = self._reservation_for(lane, shape)
-            self._of_walk.append(reservation)
-            self._of_pass.append(reservation)
-
-    def _has_reserved_a_host_for(self, shape: Shape) -> bool:
-        prospects = self._state.pool.prospects(shape)
-        reserved = (host for each in self._of_walk for host in each.hosts)
-        return any(host in prospects and prospects[host].ranks for host in reserved)
-
-    def _reservation_for(self, lane: Lane, shape: Shape) -> Reservation:
-        """Return the kind of reservation that the queue order asks for."""
-        state, order = self._state, self._state.queue.order
-        job_id = lane.head.id
-        if order.is_strict:
-            return reserve_everything(job_id, shape, state.pool, self._vlan)
-        if order.backfills:
-            return reserve_in_time(job_id, shape, state.pool, self._vlan, state.jobs, self._now_s)
-        if self._vlan is None and order.lends(lane):
-            return reserve_and_lend(job_id, shape, state.pool, state.jobs, self._now_s)
-        return reserve_nearest(job_id, shape, state.pool, self._vlan)
+        ahead = self._places.reservations_ahead_of(lane.head)
+        return self._pauses.begin(lane, shape, ahead, self._now_s)
