@@ -24,6 +24,10 @@ from gpubus.services.scheduler.capacity.files_key import BYTES_FOR_A_FILE, SMALL
 LEAST_GUESS_S = 2.0
 START_UPS_IN_A_RESTART = 2  # A job that resumes must load its checkpoint too.
 STARTING_OVER_PART = 0.9  # A job that repeats this much of its steps has not resumed.
+# The step at which a job resumed is worked back from a later report. That report may be some
+# seconds old, and the pace until then may have been uneven, by this part of the time.
+REPORT_AGE_S = 5.0
+UNEVEN_PART = 0.25
 CHECKPOINT_PART = 0.25  # Of its peak GPU memory, a job is guessed to save so much.
 COPY_OVERHEAD_S = 2.0
 UNMEASURED_COPY_BYTES_PER_S = 25e6  # To the Store, and from there to the new host.
@@ -155,11 +159,14 @@ def _with_lost_steps(
     """
     if not at_stop.step or at_stop.step < 0 or now.step is None:
         return restart
-    resumed_at_step = max(now.step - max(now.steps_per_s or 0.0, 0.0) * stepping_s, 0.0)
+    new_pace = max(now.steps_per_s or 0.0, 0.0)
+    resumed_at_step = max(now.step - new_pace * stepping_s, 0.0)
     lost_steps = at_stop.step - resumed_at_step
     if at_stop.total and now.total:  # Some jobs count only the steps that are left, from 0.
         lost_steps -= max(at_stop.total - now.total, 0.0)
-    if lost_steps <= 0:
+    # A job that is already past its last step may only seem to have repeated a few.
+    doubtful_steps = new_pace * (REPORT_AGE_S + UNEVEN_PART * stepping_s)
+    if lost_steps <= 0 or (now.step >= at_stop.step and lost_steps <= doubtful_steps):
         return restart
     pace = at_stop.steps_per_s or 0.0
     return restart._replace(

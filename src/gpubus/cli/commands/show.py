@@ -86,7 +86,7 @@ def fields_in_words(record: Job, hosts: tuple[HostView, ...]) -> dict[str, objec
         "pauses": job.pauses or None,
         "moves": _moves(record),
         "last restart": _last_restart(record),
-        "last setback": record.setback,
+        "last setback": _last_setback(record),
         "resumed from": _resumed_from(record),
         "placed on": "; ".join(places) or None,
         "GPU model": _models(job),
@@ -286,6 +286,12 @@ def _move(move: Move) -> str:
         return f"{move.in_words()}, but {move.failure}"
     saved, cost = (format_duration(round(each)) for each in (move.saved_s, move.cost_s))
     return f"{move.in_words()}, to save about {saved} at a cost of {cost}"
+
+
+def _last_setback(job: Job) -> str | None:
+    """Return how the attempt before this one ended, unless that was for a move that went well."""
+    has_moved = any(move.attempt == len(job.earlier) and not move.failure for move in job.moves)
+    return None if has_moved else job.setback
 
 
 def _last_restart(job: Job) -> str | None:

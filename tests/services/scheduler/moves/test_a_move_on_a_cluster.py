@@ -57,6 +57,7 @@ def check_that_it_moves(client, job_id, free_the_fast_gpu):
     shown = until(lambda: re.search(rb"last restart.*step.*", client.ok("show", job_id).stdout))
     assert b"to copy its folder" in shown[0]
     assert b"step 0" not in shown[0]
+    assert b"setback" not in shown.string
     client.ok("cancel", job_id)
 
 

@@ -143,6 +143,16 @@ def test_a_job_that_started_over_stays_however_long_it_has_to_go(lab):
     assert (lab.job(job).starts_over(), lab.job(job).must_stop()) == (True, False)
 
 
+@pytest.mark.parametrize(("step", "starts_over"), [(9, False), (2, True)])
+def test_a_job_that_was_moved_after_a_few_steps_has_the_benefit_of_the_doubt(
+    lab, step, starts_over
+):
+    """Hugging Face's Trainer is moved as soon as its bar gives a total."""
+    resumed = {"step": step, "steps_per_s": 4.0, "first_step_s": 0.0}
+    job = move_and_report(lab, {"step": 5, "steps_per_s": 1.0}, resumed)
+    assert lab.job(job).starts_over() == starts_over
+
+
 def test_one_jobs_costly_restart_keeps_the_next_job_of_its_command_in_place(lab):
     first = move_and_report(lab, {}, {"first_step_s": 300.0})
     lab.drain("mid")
