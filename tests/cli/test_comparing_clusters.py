@@ -52,6 +52,12 @@ def test_two_fast_gpus_beat_four_slow_ones_and_the_page_opens_by_saying_so(simul
     assert not re.search(r"<script|src=|href=|url\(", Path("out/comparison.html").read_text())
 
 
+def test_the_page_does_not_label_an_options_unnamed_gpus_as_if_they_were_all_of_them(simulate):
+    simulate([(0, 1, 1)], ["1x1", "1x1,1x1:K80"], "--out", "out")
+    words = words_of("out/comparison.html")
+    assert "A: GPUs" in words and "B: other GPUs" in words
+
+
 def test_each_cluster_has_the_summary_and_the_folder_that_it_would_have_alone(simulate):
     jobs = [(0, 6, 1), (1, 2, 2), (1, 1, 1)]
     both = simulate(jobs, ["1x2", "1x4"], "--json", "--out", "out")

@@ -82,6 +82,17 @@ def test_a_model_that_the_cluster_lacks_has_the_speed_of_its_name():
     assert "guessed from their names" in run.notices
 
 
+def test_a_job_that_does_well_on_an_old_model_gains_no_more_for_that_from_a_new_one():
+    run = play([ended(1)], "1x1:H100")
+    assert run.jcts_s() == [pytest.approx(100 / speed_by_name("H100"), abs=0.001)]
+
+
+def test_a_history_with_failures_gives_the_real_mean_jct_of_the_same_jobs():
+    assert not history_trace([ended(1)], LIVE).notices
+    (notice,) = history_trace([ended(1), ended(2, run_s=2, state="failed")], LIVE).notices
+    assert "1 job that did not succeed" in notice and "51.0 s" in notice
+
+
 def test_a_job_that_was_moved_needs_the_work_of_all_its_attempts():
     job = ended(1, run_s=50, attempts=2, earlier_s=100, earlier_s_on=((K80, 100),))
     assert (play([job], "1x1:V100").jcts_s(), play([job], "1x1:K80").jcts_s()) == ([100], [200])

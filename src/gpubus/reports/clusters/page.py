@@ -116,12 +116,13 @@ def _race_chart(race: Race) -> str:
 
 
 def _how_busy(comparison: Comparison) -> str:
-    bars = [
-        _bar(f"{option.letter}: {model or 'GPUs'}", percent(busy), [(_BUSY, min(busy, 1))])
-        for option in comparison.options
-        if option.own_jobs
-        for model, busy in option.own_jobs.utilization.items()
-    ]
+    bars = []
+    for option in comparison.options:
+        utilization = option.own_jobs.utilization if option.own_jobs else {}
+        unnamed = "other GPUs" if len(utilization) > 1 else "GPUs"
+        for model, busy in utilization.items():
+            label = f"{option.letter}: {model or unnamed}"
+            bars.append(_bar(label, percent(busy), [(_BUSY, min(busy, 1))]))
     note = _note(
         "The part of the time for which they were in use, until the option had finished all the "
         "jobs that it can run. Busy GPUs are good value, but they leave no room for more work."

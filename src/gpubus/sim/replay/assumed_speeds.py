@@ -6,7 +6,7 @@ on some model. Where the trace does not say which, it is the first model of the 
 """
 
 from collections.abc import Collection, Sequence
-from statistics import geometric_mean
+from math import log
 
 from gpubus.messages.hosts import Gpu
 from gpubus.messages.speeds import ModelsMeasured, SpeedPage
@@ -33,8 +33,9 @@ class AssumedSpeeds:
         self._live_twins = _twins(self._names, list(self._live_speeds))
         self._cluster_twins = _twins(self._traces_models, self._models)
         # Only these live models can be compared with one that is known just by its name.
-        self._rated = [each.model for each in learnt.models if each.source != "unknown"]
-        can_compare = bool(self._rated) or not trace.is_live
+        rated = (each for each in learnt.models if each.source != "unknown")
+        self._live_starting_speeds = {each.model: each.starting_speed for each in rated}
+        can_compare = bool(self._live_starting_speeds) or not trace.is_live
         self._by_name = _starting_speeds(self._names, clusters) if can_compare else {}
         commands = learnt.commands if trace.is_live else ()
         general = self._on_every_model(self._live_speeds)
@@ -50,9 +51,7 @@ class AssumedSpeeds:
 
     def _on_every_model(self, on_live_models: SpeedByModel) -> dict[str, float]:
         """Return some speeds on the live models, with the other models added on the same scale."""
-        rated = [model for model in self._rated if model in on_live_models]
-        scale = geometric_mean([on_live_models[m] / self._live_speeds[m] for m in rated] or [1.0])
-        speeds = {model: speed * scale for model, speed in self._by_name.items()}
+        speeds = {model: self._guess(model, on_live_models) for model in self._by_name}
         speeds.update(on_live_models)
         for name, twin in self._live_twins.items():
             if twin in on_live_models:
@@ -63,6 +62,19 @@ class AssumedSpeeds:
             else:
                 speeds.pop(name, None)
         return speeds
+
+    def _guess(self, model: str, on_live_models: SpeedByModel) -> float:
+        """Return a model's speed by its name, relative to the live model that is most like it.
+
+        The mean of all the live models would be a worse yardstick. Jobs that do unexpectedly well
+        on an old model would then seem to gain all the more from a new one.
+        """
+        by_name = self._by_name[model]
+        starting = {m: s for m, s in self._live_starting_speeds.items() if m in on_live_models}
+        if not starting:
+            return by_name
+        nearest = min(starting, key=lambda live: abs(log(starting[live] / by_name)))
+        return on_live_models[nearest] * by_name / starting[nearest]
 
     def notices(self, overridden: Collection[str]) -> list[str]:
         """Say what is assumed of the models, except of those that a speeds file has."""

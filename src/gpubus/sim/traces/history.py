@@ -7,11 +7,12 @@ For a job of a second or two, it is much of the whole.
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from statistics import median
+from statistics import fmean, median
 
 from gpubus.messages.hosts import Gpu
 from gpubus.messages.jobs import Job
 from gpubus.messages.specs import JobSpec
+from gpubus.model.units import counted
 from gpubus.sim.traces.trace import LeftOut, LiveRecord, Trace, TraceJob
 
 LONGEST_HANDOVER_S = 1.0  # If a grant follows an end by more, something else has held it up.
@@ -21,6 +22,7 @@ def history_trace(jobs: Sequence[Job], hosts: Mapping[str, Sequence[Gpu]]) -> Tr
     """Return the jobs that have run and ended, given in the order of their ids."""
     left_out = LeftOut()
     found = []
+    ended = []
     submit_s = float("-inf")
     for job in jobs:
         if job.finished_at is None or job.outcome is None or job.outcome.run_s is None:
@@ -28,7 +30,23 @@ def history_trace(jobs: Sequence[Job], hosts: Mapping[str, Sequence[Gpu]]) -> Tr
         else:
             submit_s = max(submit_s, job.submitted_at)  # The head's clock may have been set back.
             found.append(_trace_job(_with_its_model(job, hosts), submit_s, job.outcome.run_s))
-    return Trace.of("live", found, left_out)._replace(handover_s=_handover_s(jobs))
+            ended.append(job)
+    trace = Trace.of("live", found, left_out, *_notices_of_failures(ended))
+    return trace._replace(handover_s=_handover_s(jobs))
+
+
+def _notices_of_failures(ended: Sequence[Job]) -> tuple[str, ...]:
+    """Give the real mean JCT to compare a replay with, if `gpubus report` has another."""
+    gpu_jobs = [job for job in ended if job.spec.gpus]
+    failures = sum(job.state != "succeeded" for job in gpu_jobs)
+    if not failures:
+        return ()
+    mean_s = fmean(job.finished_at - job.submitted_at for job in gpu_jobs if job.finished_at)
+    return (
+        f"the replay includes {counted(failures, 'job')} that did not succeed, though the means "
+        f"of `gpubus report` do not. Counted in the same way, a job was really finished "
+        f"{mean_s:,.1f} s after it was submitted, on average.",
+    )
 
 
 def _with_its_model(job: Job, hosts: Mapping[str, Sequence[Gpu]]) -> Job:
