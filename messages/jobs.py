@@ -95,7 +95,7 @@ class Restart(Record, frozen=True, kw_only=True):
     copy_s: Finite | None = None  # In a move: how long the folder took to reach the new host.
     start_s: Finite | None = None  # From the next grant to a first step. None until one is seen.
     lost_s: Finite = 0.0  # The time that it had spent on steps which it then did again.
-    starts_over: bool = False  # In this restart or an earlier one, its steps began again from 0.
+    starts_over: bool = False  # In this restart or an earlier one, it evidently did not resume.
 
 
 class Pause(Record, frozen=True, kw_only=True):

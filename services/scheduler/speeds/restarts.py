@@ -146,8 +146,19 @@ def measure_stop(job: Job, at_s: float) -> Restart:
         attempt=job.attempts,
         stop_s=_within_reason(at_s - (job.preempted_at or at_s)),
         folder_bytes=min(outputs.size_bytes + outputs.files * BYTES_FOR_A_FILE, MAX_NATURAL),
-        starts_over=job.starts_over(),
+        starts_over=job.starts_over() or _has_saved_nothing(job),
     )
+
+
+def _has_saved_nothing(job: Job) -> bool:
+    """Whether a job whose steps cannot tell was killed by SIGTERM with no file written.
+
+    Only a snapshot job's files are counted, and with --outputs only some of them.
+    """
+    reports_steps = job.metrics is not None and job.metrics.step is not None
+    was_killed = job.outcome is not None and job.outcome.signal == "SIGTERM"
+    are_files_counted = bool(job.spec.snapshot) and not job.spec.outputs
+    return was_killed and are_files_counted and not job.outputs and not reports_steps
 
 
 def _with_lost_steps(

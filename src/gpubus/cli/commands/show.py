@@ -305,7 +305,7 @@ def _last_restart(job: Job) -> str | None:
         "of steps done again": restart.lost_s if restart.lost_s >= 1 else None,
     }
     parts = [f"{format_duration(s)} {words}" for words, s in parts_s.items() if s is not None]
-    remark = "; it began again from step 0, so it is not moved or paused any more"
+    remark = "; it does not seem to resume, so it is not moved or paused any more"
     return ", ".join(parts) + (remark if restart.starts_over else "")
 
 

@@ -56,7 +56,7 @@ def check_that_it_moves(client, job_id, free_the_fast_gpu):
     assert "moved from K80 to V100" in client.ok("logs", job_id).stderr
     shown = until(lambda: re.search(rb"last restart.*step.*", client.ok("show", job_id).stdout))
     assert b"to copy its folder" in shown[0]
-    assert b"step 0" not in shown[0]
+    assert b"does not seem to resume" not in shown[0]
     assert b"setback" not in shown.string
     client.ok("cancel", job_id)
 

@@ -153,6 +153,25 @@ def test_a_job_that_was_moved_after_a_few_steps_has_the_benefit_of_the_doubt(
     assert lab.job(job).starts_over() == starts_over
 
 
+@pytest.mark.parametrize(
+    ("ending", "starts_over"),
+    [
+        ({"signal": "SIGTERM", "exit_code": None, "outputs": None}, True),
+        ({"signal": "SIGTERM", "exit_code": None}, False),
+        ({"outputs": None}, False),
+    ],
+    ids=["killed with no file", "killed with a checkpoint", "may have saved elsewhere"],
+)
+def test_a_job_with_no_steps_stays_once_a_stop_has_left_nothing_of_it(lab, ending, starts_over):
+    job = lab.start()
+    lab.host("mid", "middling")
+    lab.obey(job, SAVED._replace(**ending))
+    lab.report(job, left_s=100 * DAY_S, first_step_s=1.0)
+    lab.host("new", "fast")
+    lab.run(30)
+    assert lab.is_told_to_move(job) != starts_over
+
+
 def test_one_jobs_costly_restart_keeps_the_next_job_of_its_command_in_place(lab):
     first = move_and_report(lab, {}, {"first_step_s": 300.0})
     lab.drain("mid")
