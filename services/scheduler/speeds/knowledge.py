@@ -165,7 +165,7 @@ class SpeedKnowledge:
     def of_command(self, keys: CommandKeys) -> Estimate:
         if self._runs_until_a_fit <= 0:
             self._fit_again()
-        family, command = self.runs.get(keys.family), self.runs.get(keys.command)
+        family, command = self._similar_to(keys), self.runs.get(keys.command)
         cached = self._estimates.get(keys)
         if cached and cached.family is family and cached.command is command:
             return cached.estimate
@@ -174,6 +174,17 @@ class SpeedKnowledge:
         estimate = _estimate(self._general_beliefs, family, command)
         self._estimates[keys] = _Cached(family, command, estimate)
         return estimate
+
+    def _similar_to(self, keys: CommandKeys) -> Entry | None:
+        """Return the entry that best shows how the other commands of a command's family run.
+
+        A family that has just become varied has no comparison yet. Its first command may have one.
+        """
+        family = self.runs.get(keys.family)
+        if family is None or (family.record.is_varied and family.comparison):
+            return family
+        first_key = family.record.first_command
+        return None if first_key == keys.command else self.runs.get(first_key)
 
     def _fit_again(self) -> None:
         """Renew the general speeds. The more commands they rest on, the less often that is due."""
@@ -218,7 +229,7 @@ def _estimate(
         m: Belief(each.mean, each.variance + COMMAND_VARIANCE) for m, each in general.items()
     }
     bases: dict[str, Basis] = dict.fromkeys(beliefs, "general")
-    if family and family.comparison and (family.record.is_varied or not command):
+    if family and family.comparison:
         beliefs = revised(beliefs, family.comparison)
         bases.update(dict.fromkeys(family.comparison.rates, "similar"))
     if command and command.comparison:

@@ -216,3 +216,12 @@ def test_an_absurd_starting_speed_is_ignored(lab, speed):
 
     page = unpack(SpeedPage, pack(lab.listing()))
     assert {each.source for each in page.models} == {"unknown"}
+
+
+def test_a_new_command_keeps_the_speeds_of_its_familys_first_once_it_has_run(lab):
+    run_on_both(lab, "train --steps 80", alpha_s=300, beta_s=100)
+    lab.run("train --steps 500", {"Beta": 600}, gpu_model="Beta")
+
+    job = lab.show(lab.start("train --steps 500"))
+    assert job.gpu_models == ("Beta",)
+    assert job.why_these_gpus.endswith("going by the runs of similar commands")
