@@ -334,7 +334,8 @@ class Judge:
         successes = Counter(self._attempt_of(run) for run in runs if _is_a_success(run))
         has_succeeded = max(successes.values(), default=0) >= job.spec.nodes
         check(has_succeeded or job.state != "succeeded", f"{name} did not really succeed")
-        is_a_twin = len({each for each, its_name in self._names.items() if its_name == name}) > 1
+        # A request that was accepted twice: this job's own answer may never have arrived.
+        is_a_twin = any(each != job.id and its == name for each, its in self._names.items())
         is_asked = name in self._stopped or is_a_twin or job.spec.name == UNKNOWN_SPEC.name
         check(job.state != "cancelled" or is_asked, f"nobody asked to cancel {name}")
         may_be_unheard = job.spec.failover or job.spec.max_nodes or name in self._forgotten
