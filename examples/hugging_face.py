@@ -96,7 +96,6 @@ def main() -> None:
             save_steps=arguments.save_steps,
             save_total_limit=2,
             logging_steps=100,
-            disable_tqdm=True,
             report_to="none",
         ),
     )
