@@ -44,7 +44,7 @@ class CommandSpeeds(Record, frozen=True, kw_only=True):
     is_family: bool
     user: str
     name: str
-    command: str  # The start of its command line. A family's is that of one of its commands.
+    command: str  # The start of its last job's command line, or its name if that job is pruned.
     gpus: Natural
     speeds: tuple[SpeedOn, ...]  # The fastest first.
 

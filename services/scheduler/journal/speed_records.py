@@ -16,7 +16,10 @@ class Run(Record, frozen=True, kw_only=True):
 
 
 class CommandRuns(Record, frozen=True, kw_only=True):
-    """The last few runs on each model of one command, or of one family of commands."""
+    """The last few runs on each model of one command, or of one family of commands.
+
+    The command line is not here, since it may hold a secret that a prune of its jobs must erase.
+    """
 
     key: bytes  # As in model/command_keys.py.
     family: bytes  # The key of its family. For a family, this is its own.
@@ -24,7 +27,6 @@ class CommandRuns(Record, frozen=True, kw_only=True):
     is_varied: bool = False  # It is a family, and more than one of its commands has run.
     user: str
     name: str
-    command: str  # The start of the command line.
     gpus: Natural
     runs: tuple[Run, ...] = ()  # The oldest first.
 

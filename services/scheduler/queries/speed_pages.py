@@ -13,6 +13,7 @@ from gpubus.services.scheduler.speeds.run_log import Entry
 from gpubus.services.scheduler.state.cluster import ClusterState
 
 PAGE_COMMANDS = 100
+COMMAND_CHARS = 200
 _LARGEST_LOGARITHM = 700.0  # A float can hold e to this power.
 
 
@@ -26,7 +27,7 @@ def speed_page(state: ClusterState, query: ListSpeeds) -> SpeedPage:
     records = heapq.nsmallest(PAGE_COMMANDS, later, key=lambda record: record.key)
     return SpeedPage(
         models=_models(state),
-        commands=tuple(_command(speeds, record) for record in records),
+        commands=tuple(_command(state, record) for record in records),
         next_after=records[-1].key if len(records) == PAGE_COMMANDS else None,
         unmatched=speeds.starting.unmatched(),
     )
@@ -62,9 +63,9 @@ def _models(state: ClusterState) -> tuple[ModelSpeed, ...]:
     return tuple(sorted(models, key=lambda each: -each.speed))
 
 
-def _command(speeds: SpeedKnowledge, record: CommandRuns) -> CommandSpeeds:
+def _command(state: ClusterState, record: CommandRuns) -> CommandSpeeds:
     command_key = b"" if record.is_family() else record.key
-    estimate = speeds.of_command(CommandKeys(command=command_key, family=record.family))
+    estimate = state.speeds.of_command(CommandKeys(command=command_key, family=record.family))
     on_each = []
     for model, speed in estimate.speeds.items():
         runs = [run for run in record.runs if run.model == model]
@@ -84,10 +85,17 @@ def _command(speeds: SpeedKnowledge, record: CommandRuns) -> CommandSpeeds:
         is_family=record.is_family(),
         user=record.user,
         name=record.name,
-        command=record.command,
+        command=_command_line(state, record),
         gpus=record.gpus,
         speeds=tuple(on_each),
     )
+
+
+def _command_line(state: ClusterState, record: CommandRuns) -> str:
+    """Return the start of the last run's command line, or only its name if its job is pruned."""
+    if (job := state.job(record.runs[-1].job_id)) is None:
+        return record.name
+    return b" ".join(job.spec.argv)[:COMMAND_CHARS].decode(errors="replace")
 
 
 def _mean(values: list[float]) -> float | None:

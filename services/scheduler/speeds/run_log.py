@@ -13,7 +13,6 @@ from gpubus.services.scheduler.speeds.general import GeneralSpeeds
 
 RUNS_ON_A_MODEL = 6  # Few enough that the speeds follow a change to the code.
 MOST_ENTRIES = 3000  # Of those with a comparison, and as many again of the others.
-COMMAND_CHARS = 200
 
 
 class Entry(NamedTuple):
@@ -78,14 +77,12 @@ def _is_news(record: CommandRuns) -> bool:
 
 
 def _new_record(job: Job, keys: CommandKeys, key: bytes) -> CommandRuns:
-    command = b" ".join(job.spec.argv)[:COMMAND_CHARS].decode(errors="replace")
     return CommandRuns(
         key=key,
         family=keys.family,
         first_command=keys.command,
         user=job.user,
         name=job.spec.name,
-        command=command,
         gpus=job.spec.total_gpus(),
     )
 

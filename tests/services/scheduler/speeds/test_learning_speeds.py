@@ -6,6 +6,7 @@ from random import Random
 import pytest
 
 from gpubus.messages import asking, frames
+from gpubus.messages.files import Prune
 from gpubus.messages.records import pack, unpack
 from gpubus.messages.speeds import ListSpeeds, ModelsMeasured, SpeedPage
 from gpubus.services.scheduler.speeds import run_log
@@ -225,3 +226,14 @@ def test_a_new_command_keeps_the_speeds_of_its_familys_first_once_it_has_run(lab
     job = lab.show(lab.start("train --steps 500"))
     assert job.gpu_models == ("Beta",)
     assert job.why_these_gpus.endswith("going by the runs of similar commands")
+
+
+def test_a_prune_keeps_a_commands_speeds_and_erases_its_arguments(lab):
+    for model, run_s in (("Alpha", 300), ("Beta", 100)):
+        lab.run("train --token secret", {model: run_s}, gpu_model=model, name="train")
+    lab.answer(from_user(Prune(user="ann", history=True)))
+    lab.restart()
+
+    assert list(lab.speeds_of("train")) == ["Beta", "Alpha"]
+    records = lab.journal.connection.execute("SELECT record FROM speeds")
+    assert not any(b"secret" in record for (record,) in records)
