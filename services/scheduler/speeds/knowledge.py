@@ -178,10 +178,10 @@ class SpeedKnowledge:
     def _similar_to(self, keys: CommandKeys) -> Entry | None:
         """Return the entry that best shows how the other commands of a command's family run.
 
-        A family that has just become varied has no comparison yet. Its first command may have one.
+        A family has no comparison until several of its commands have run. The first may have one.
         """
         family = self.runs.get(keys.family)
-        if family is None or (family.record.is_varied and family.comparison):
+        if family is None or family.comparison:
             return family
         first_key = family.record.first_command
         return None if first_key == keys.command else self.runs.get(first_key)

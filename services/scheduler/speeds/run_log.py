@@ -49,10 +49,12 @@ class RunLog:
 
     def put(self, record: CommandRuns) -> None:
         self._remove(record.key)
-        entry = Entry(record, compare(record))
+        # A family of one command would only repeat that command's comparison.
+        is_news = record.is_varied or not record.is_family()
+        entry = Entry(record, compare(record) if is_news else None)
         entries = self._compared if entry.comparison else self._others
         entries[record.key] = entry
-        if entry.comparison and _is_news(record):
+        if entry.comparison:
             self._general.add(entry.comparison)
         if len(entries) > MOST_ENTRIES:
             oldest = next(iter(entries))
@@ -67,13 +69,8 @@ class RunLog:
 
     def _remove(self, key: bytes) -> None:
         entry = self._compared.pop(key, None) or self._others.pop(key, None)
-        if entry and entry.comparison and _is_news(entry.record):
+        if entry and entry.comparison:
             self._general.remove(entry.comparison)
-
-
-def _is_news(record: CommandRuns) -> bool:
-    """Whether the record says more than another. A family of one command only repeats that one."""
-    return record.is_varied or not record.is_family()
 
 
 def _new_record(job: Job, keys: CommandKeys, key: bytes) -> CommandRuns:

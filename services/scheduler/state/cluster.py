@@ -811,8 +811,12 @@ class ClusterState:
         self._elastic_gangs.discard(job.id)
         if job.spec.preemptible:
             key = (job.spec.priority, job.own_vlan)
-            self._preemptible[key] -= Counter(lease.host for lease in job.leases)
-            if not self._preemptible[key]:
+            hosts = self._preemptible[key]
+            for lease in job.leases:  # A Counter's own subtraction would visit every host.
+                hosts[lease.host] -= 1
+                if not hosts[lease.host]:
+                    del hosts[lease.host]
+            if not hosts:
                 del self._preemptible[key]
 
     def _on_spare_ranks_changed(self, job: Job) -> None:

@@ -146,7 +146,7 @@ def test_a_large_sweep_does_not_push_out_what_was_learnt(lab, monkeypatch):
     for letter in "abcdefghijklmnopqrst":
         lab.run(f"other {letter}", {"Alpha": 5}, gpu_model="Alpha")
 
-    assert len(list(lab.journal.recover().command_runs)) == 12
+    assert len(list(lab.journal.recover().command_runs)) == 11
     assert lab.speeds_of("train")["Alpha"].basis == "run_time"
 
 
