@@ -268,6 +268,10 @@ class Job(Record, frozen=True, kw_only=True):
             return self.gpus_held()
         return self.gpus_held() - self.elastic.unused_gpu_s / (until_s - since_s)
 
+    def attempt_s(self, now_s: float) -> float:
+        """Return how long this attempt has run, which is 0 until its start is known."""
+        return 0.0 if self.started_at is None else max(now_s - self.started_at, 0.0)
+
     def seconds_by_model(self, last_attempt_s: float) -> SecondsByModel:
         """Return how long the job has run on each model, if this attempt took `last_attempt_s`."""
         model = self.gpu_models[0] if self.gpu_models else ""

@@ -118,15 +118,15 @@ class ModelChooser:
         for option in options:
             if option is best or self._run_s(job, option, now_s) > (job.spec.time_s or inf):
                 continue
-            demand = state.large_gpus.demand_for(
+            why_kept = state.large_gpus.why_kept(
                 best.fit.places,
                 option.fit.places,
                 run_s=self._run_s(job, best, now_s) or UNKNOWN_RUN_S,
                 slowdown=best.speed / option.speed,
                 now_s=now_s,
             )
-            if demand:
-                when = "are waiting" if demand.is_waiting else "are likely to come"
+            if why_kept:
+                when = "are waiting" if why_kept == "waiting" else "are likely to come"
                 reason = f"{best.model} is kept free, since jobs that need it {when}"
                 return Choice(option.fit.places, reason)
         return None
@@ -135,7 +135,7 @@ class ModelChooser:
         if option.is_mixed or not self._trials.is_due(job, option.model, instead_of=best.model):
             return False
         run_s = self._run_s(job, option, now_s)
-        return not self._state.large_gpus.demand_for(
+        return not self._state.large_gpus.why_kept(
             option.fit.places, best.fit.places, run_s=run_s, slowdown=1.0, now_s=now_s
         )
 

@@ -61,7 +61,7 @@ class PausableJobs:
     def pause_s(self, job: Job, now_s: float) -> float:
         """Return the longest that the job may be paused from now. It is negative if it may not."""
         limits = self._limits
-        run_s = job.earlier_s + _attempt_s(job, now_s)
+        run_s = job.earlier_s + job.attempt_s(now_s)
         waited_s = now_s - job.submitted_at - run_s
         return min(
             limits.longest_pause_s, limits.pause_per_run * run_s, limits.most_waited_s - waited_s
@@ -92,7 +92,7 @@ class PausableJobs:
         state = self._state
         restart_s = self.restart_s(job, now_s)
         least_s = self._limits.runs_per_restart * restart_s
-        attempt_s = _attempt_s(job, now_s)
+        attempt_s = job.attempt_s(now_s)
         length = None
         if attempt_s < least_s:
             wait_s = least_s - attempt_s
@@ -131,7 +131,3 @@ class PausableJobs:
         if length is not None:
             self._lengths[job_id] = length
             insort(self._sorted_lengths, length)
-
-
-def _attempt_s(job: Job, now_s: float) -> float:
-    return 0.0 if job.started_at is None else max(now_s - job.started_at, 0.0)

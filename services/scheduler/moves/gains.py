@@ -96,7 +96,7 @@ def settled_at_s(state: ClusterState, job: Job, now_s: float) -> float:
 
 def gain_of(state: ClusterState, job: Job, speedup: float, now_s: float) -> Gain:
     """Return the gain of a move that needs no copy of the job's folder."""
-    age_s = _age_s(job, now_s)
+    age_s = job.attempt_s(now_s)
     left_s = max(state.predictor.expect_s(job, age_s, now_s) - age_s, 0.0)
     run_s = left_s / speedup
     return Gain(saved_s=left_s - run_s, cost_s=state.restarts.cost_s(job, now_s), run_s=run_s)
@@ -104,9 +104,5 @@ def gain_of(state: ClusterState, job: Job, speedup: float, now_s: float) -> Gain
 
 def next_look_s(state: ClusterState, job: Job, now_s: float) -> float:
     """Return when a job that should stay for now may have become worth moving."""
-    wait_s = (AGE_AT_NEXT_LOOK - 1) * _age_s(job, now_s)
+    wait_s = (AGE_AT_NEXT_LOOK - 1) * job.attempt_s(now_s)
     return now_s + max(wait_s, state.config.move_times.least_run_s)
-
-
-def _age_s(job: Job, now_s: float) -> float:
-    return 0.0 if job.started_at is None else max(now_s - job.started_at, 0.0)

@@ -125,7 +125,7 @@ class Mover:
         present = [Place(state.hosts[lease.host], lease.gpus) for lease in job.leases]
         if any(not each.host.free.gpus.keys() >= {*each.gpus} for each in present):
             return None  # The job's host has lost one of its GPUs.
-        if state.large_gpus.demand_for(
+        if state.large_gpus.why_kept(
             places, present, run_s=gain.run_s, slowdown=speedup, now_s=now_s
         ):
             return None

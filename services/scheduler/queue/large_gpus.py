@@ -7,7 +7,7 @@ and jobs with it are waiting or are likely to come while that job runs. It is ne
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gpubus.messages.hosts import Gpu
 from gpubus.messages.jobs import Job
@@ -23,18 +23,15 @@ MOST_RESTRICTIONS = 32
 LIKELY_ARRIVALS = 0.7  # If so many are expected, the chance of at least one is a half.
 _ANY_NUMBER = 2**20  # Of ranks, in a shape that counts all the free GPUs of each host.
 
+# Why GPUs are kept free: the jobs that need them are in the queue, or are only expected.
+WhyKept = Literal["waiting", "likely"]
+
 
 class _Arrivals(NamedTuple):
     """The last jobs that had one restriction."""
 
     times_s: tuple[float, ...]
     gpus: int  # How many the last of them wanted.
-
-
-class Demand(NamedTuple):
-    """Why some GPUs are kept free."""
-
-    is_waiting: bool  # Jobs that need them are in the queue, and not merely likely.
 
 
 class LargeGpus:
@@ -61,7 +58,7 @@ class LargeGpus:
         if len(self._arrivals) > MOST_RESTRICTIONS:
             self._arrivals.popitem(last=False)
 
-    def demand_for(
+    def why_kept(
         self,
         faster: Sequence[Place],
         slower: Sequence[Place],
@@ -69,7 +66,7 @@ class LargeGpus:
         run_s: float,
         slowdown: float,
         now_s: float,
-    ) -> Demand | None:
+    ) -> WhyKept | None:
         """Return why a job should leave the `faster` GPUs free and take the `slower`, if it should.
 
         The job would run for `run_s` on the first, and `slowdown` times as long on the second.
@@ -82,7 +79,7 @@ class LargeGpus:
             is_likely = _is_worth_keeping(arrivals, run_s, slowdown, now_s)
             wanted = waiting + (arrivals.gpus if is_likely else 0)
             if wanted and self._free_gpus(restriction) - taken < wanted:
-                return Demand(is_waiting=waiting > 0)
+                return "waiting" if waiting else "likely"
         return None
 
     def _gpus_awaited(self, restriction: Resources, places: Sequence[Place]) -> int:

@@ -42,7 +42,7 @@ from gpubus.messages.jobs import Job
 from gpubus.services.scheduler.journal.changes import Change, Recovered
 from gpubus.services.scheduler.queue.lanes import Lane, LaneKey, Score
 from gpubus.services.scheduler.queue.orders.base import JobGroup, OrderInputs, QueueOrder, stated_s
-from gpubus.services.scheduler.queue.orders.overload import Demand
+from gpubus.services.scheduler.queue.orders.overload import QueueLoad
 from gpubus.services.scheduler.queue.orders.prediction import command_of, kinds_of
 
 SWEEP_JOBS = 20
@@ -95,7 +95,7 @@ class Auto(QueueOrder):
         self._newest: dict[JobGroup, Job] = {}
         self._gaps_ended: dict[int, Job] = {}  # Such a job moves here, to change its lane.
 
-        self._demand = Demand()
+        self._load = QueueLoad()
         self._waiting: Counter[str] = Counter()  # Each user's number of jobs in the queue.
         self._sweeps = 0  # How many users have SWEEP_JOBS or more.
         self._to_rescore: dict[JobGroup, None] = {}
@@ -186,7 +186,7 @@ class Auto(QueueOrder):
         group = (job.user, shape.total_gpus())
         if shape.gpus:
             self._arrivals[job.id] = (self._rounds, group)
-            self._demand.count(lane.key, 1)
+            self._load.count(lane.key, 1)
             self._note_gap(job, group)
         self._count_waiting(job.user, 1)
 
@@ -203,7 +203,7 @@ class Auto(QueueOrder):
             if lane.siblings:
                 self._start_counting(key)
         if key.shape.gpus:
-            self._demand.count(key, -1)
+            self._load.count(key, -1)
             self._gaps_ended.pop(job.id, None)
             group = (job.user, key.shape.total_gpus())
             if group in self._newest and self._newest[group].id == job.id:
@@ -257,7 +257,7 @@ class Auto(QueueOrder):
 
     def _is_overloaded(self) -> bool:
         """Whether the cluster is overloaded now. Scores follow within `RESCORE_ALL_EVERY_S`."""
-        return self._demand.overloads(self._inputs.pool.total_gpus)
+        return self._load.overloads(self._inputs.pool.total_gpus)
 
     def _has_waited_longest(self, lane: Lane, now_s: float) -> bool:
         """Whether the lane's head is overdue by the clock."""
@@ -269,7 +269,7 @@ class Auto(QueueOrder):
 
     def _is_worth_gathering_room(self, key: LaneKey) -> bool:
         gpus = key.shape.total_gpus()
-        are_many = self._demand.jobs_of_size(gpus) >= JOBS_WORTH_ROOM
+        are_many = self._load.jobs_of_size(gpus) >= JOBS_WORTH_ROOM
         return gpus > 1 and are_many and self._is_overloaded()
 
     def _is_newcomer(self, key: LaneKey) -> bool:

@@ -12,7 +12,7 @@ FEWEST_USERS = 3
 TIMES_THE_CLUSTER = 4
 
 
-class Demand:
+class QueueLoad:
     """Counts the GPU jobs in the queue, and what they ask for."""
 
     def __init__(self) -> None:
