@@ -118,7 +118,7 @@ class Move(Record, frozen=True, kw_only=True):
     speedup: Finite  # This field and the next two are what was expected at that time.
     saved_s: Finite
     cost_s: Finite
-    holds: tuple[Lease, ...] = ()  # While it is under way: each rank's new GPUs, with the number 0.
+    bookings: tuple[Lease, ...] = ()  # While it is under way: each rank's new GPUs, numbered 0.
     stopped_at: Finite | None = None  # When the job had exited.
     failure: str | None = None  # Why the job did not get the new GPUs, or could not use them.
     has_crashed: bool = False  # The job got them, and failed there as it started.

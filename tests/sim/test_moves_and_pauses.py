@@ -66,8 +66,8 @@ def plant_any_job_may_be_moved(patch):
     patch(gains, "can_come_back", lambda state, job: True)
 
 
-def plant_holds_are_never_dropped(patch):
-    patch(Host, "drop_holds", lambda self, job_id: None)
+def plant_bookings_are_never_dropped(patch):
+    patch(Host, "drop_bookings", lambda self, job_id: None)
 
 
 def plant_a_move_does_not_wait_for_the_folder(patch):
@@ -96,7 +96,7 @@ def plant_earlier_waits_are_not_counted(patch):
 PLANTS = {
     plant_a_job_forgets_the_models_that_it_left: ("mixed", 0, "is moved back"),
     plant_any_job_may_be_moved: ("mixed-disasters", 24, "is not preemptible"),
-    plant_holds_are_never_dropped: ("mixed-disasters", 7, "never settled"),
+    plant_bookings_are_never_dropped: ("mixed-disasters", 7, "never settled"),
     plant_a_move_does_not_wait_for_the_folder: ("mixed", 0, "far from its folder|its files"),
     plant_a_crash_after_a_move_fails_the_job: ("mixed-disasters", 69, "cannot use"),
     plant_pauses_are_not_counted: ("mixed-disasters", 33, "paused too often"),

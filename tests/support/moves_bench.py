@@ -68,9 +68,9 @@ class MovesBench(FilesBench):
     def drain(self, name):
         self.as_admin(asking.DrainHost(name=name, draining=True))
 
-    def holds(self):
-        """Return the names of the hosts on which anything is held."""
-        return [name for name, host in self.core.state.hosts.items() if host.holds]
+    def bookings(self):
+        """Return the names of the hosts on which anything is booked."""
+        return [name for name, host in self.core.state.hosts.items() if host.bookings]
 
     def _answers_to(self, send):
         if not isinstance(send.body, frames.CheckPaths):

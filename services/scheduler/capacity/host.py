@@ -86,8 +86,8 @@ class Host:
         self._leases: dict[int, JobLease] = {}
         self.leases: Mapping[int, JobLease] = self._leases  # By lease number.
         self.strays: dict[int, HeldLease] = {}  # By lease number.
-        self._holds: dict[int, list[Lease]] = {}
-        self.holds: Mapping[int, Sequence[Lease]] = self._holds  # By each job that is moving.
+        self._bookings: dict[int, list[Lease]] = {}
+        self.bookings: Mapping[int, Sequence[Lease]] = self._bookings  # By each job that is moving.
         self._granted_ahead: dict[tuple[int, ...], set[int]] = {}  # Lease numbers, by their GPUs.
         self._starts_journalled: dict[int, int] = {}  # By job: the attempt whose start is on disk.
         self._observer = observer
@@ -316,7 +316,7 @@ class Host:
 
     def claims(self) -> list[Claim]:
         leases = [entry.lease for entry in self._leases.values()]
-        return [*leases, *self.strays.values(), *chain.from_iterable(self._holds.values())]
+        return [*leases, *self.strays.values(), *chain.from_iterable(self._bookings.values())]
 
     def job_ids(self) -> list[int]:
         return list(dict.fromkeys(entry.job_id for entry in self._leases.values()))
@@ -364,16 +364,16 @@ class Host:
         )
         self._leases_changed()
 
-    def add_hold(self, job_id: int, lease: Lease) -> None:
+    def add_booking(self, job_id: int, lease: Lease) -> None:
         """Keep the capacity of a lease for a job that is moving, which may be granted it later."""
-        hold = lease._replace(number=0)
-        self._holds.setdefault(job_id, []).append(hold)
-        self.free.take(hold)
+        booking = lease._replace(number=0)
+        self._bookings.setdefault(job_id, []).append(booking)
+        self.free.take(booking)
         self._leases_changed()
 
-    def drop_holds(self, job_id: int) -> None:
-        for hold in self._holds.pop(job_id, ()):
-            self.free.give_back(hold)
+    def drop_bookings(self, job_id: int) -> None:
+        for booking in self._bookings.pop(job_id, ()):
+            self.free.give_back(booking)
         self._leases_changed()
 
     def count_granted_ahead(self, gpus: tuple[int, ...]) -> int:

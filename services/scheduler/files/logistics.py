@@ -210,8 +210,8 @@ class Logistics:
                 demand.jobs[free_shape] = demand.jobs.get(free_shape, 0) + jobs
 
         for job in (state.jobs[job_id] for job_id in sorted(state.moving.job_ids)):
-            for hold in job.move.holds if job.move else ():
-                add(job, queue.shape_of(job)._replace(nodes=1).constrained(host=hold.host), 1)
+            for booking in job.move.bookings if job.move else ():
+                add(job, queue.shape_of(job)._replace(nodes=1).constrained(host=booking.host), 1)
         for job in queue.aside.values():
             if not job.move:
                 add(job, queue.shape_of(job), 1)

@@ -109,7 +109,7 @@ def _age_s(jobs: Jobs, as_of_s: float, host: Host, claim: Claim) -> float:
 
 
 def _job_of(host: Host, claim: Claim, jobs: Jobs) -> Job | None:
-    """Return the claim's job, or None for a stray or a hold, neither of which lasts."""
+    """Return the claim's job, or None for a stray or a booking, neither of which lasts."""
     entry = host.leases.get(claim.number)
     return jobs[entry.job_id] if entry else None
 

@@ -130,8 +130,10 @@ class Mover:
         ):
             return None
         shape = state.queue.shape_of(job)
-        holds = tuple(each.host.next_lease(each.gpus, shape)._replace(number=0) for each in places)
-        more_gpus = sum(map(state.gpus_of, holds)) - job.gpus_held()  # A share's part may grow.
+        bookings = tuple(
+            each.host.next_lease(each.gpus, shape)._replace(number=0) for each in places
+        )
+        more_gpus = sum(map(state.gpus_of, bookings)) - job.gpus_held()  # A share's part may grow.
         if not state.quotas.may_have(job.user, more_gpus):
             return None
         from_model = gains.slowest_model(job, state.speeds.of(job))
@@ -144,7 +146,7 @@ class Mover:
             speedup=speedup,
             saved_s=gain.saved_s,
             cost_s=gain.cost_s,
-            holds=holds,
+            bookings=bookings,
         )
 
     def _settled_at_s(self, job: Job, now_s: float) -> float:

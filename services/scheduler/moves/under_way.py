@@ -1,4 +1,4 @@
-"""Sees each move through, from the hold on the new GPUs until the job runs on them.
+"""Sees each move through, from the booking of the new GPUs until the job runs on them.
 
 A move has three stages, and the job's record says which it is in.
 
@@ -7,7 +7,7 @@ A move has three stages, and the job's record says which it is in.
    reason, such as a waiting job that could use the GPUs.
 2. **Stopping.** The job is preempted for its own sake, and saves its work.
 3. **Copying.** The job is queued but set aside, while its folder goes to the new hosts. It is then
-   granted the GPUs that were held for it. If that cannot be done, it goes back to its old ones.
+   granted the GPUs that were booked for it. If that cannot be done, it goes back to its old ones.
    If it cannot have those either, it waits in the queue as any preempted job does.
 """
 
@@ -89,10 +89,10 @@ class MovesUnderWay:
             return "moves have been turned off"
         if not gains.may_be_stopped(state, job):
             return "the job is no longer running as it was"
-        if why := self._why_unusable(job, move.holds):
+        if why := self._why_unusable(job, move.bookings):
             return why
         shape = shape_for_a_move(state, job)
-        if any(destinations.is_wanted(state.hosts[e.host], e.gpus, shape) for e in move.holds):
+        if any(destinations.is_wanted(state.hosts[e.host], e.gpus, shape) for e in move.bookings):
             return "a waiting job can use the GPU"
         gain = gains.gain_of(state, job, move.speedup, now_s)
         return None if gain.is_worthwhile() else "the job is near its end by now"
@@ -101,7 +101,7 @@ class MovesUnderWay:
         """Drop a move for which the job has not been stopped. Its record keeps no trace."""
         effects = self._state.update(job._replace(move=None))
         effects.notes.append(note("move_given_up", job=job.id, reason=why))
-        effects.wake_at_s = now_s  # The next granting cycle hands out the GPUs that were held.
+        effects.wake_at_s = now_s  # The next granting cycle hands out the GPUs that were booked.
         return effects
 
     # Stages 2 and 3.
@@ -118,7 +118,7 @@ class MovesUnderWay:
         return effects
 
     def _why_not_stopping(self, job: Job) -> str | None:
-        """Return why no GPU should be held any longer for a job that has been told to stop."""
+        """Return why no GPU should be booked any longer for a job that has been told to stop."""
         if job.cancelled_by:
             return "the job was cancelled"
         silent = [e.host for e in job.open_leases() if self._state.hosts[e.host].is_silent()]
@@ -129,7 +129,7 @@ class MovesUnderWay:
             return self._give_up(job, move, "the job was held", now_s)
         if self._awaits_a_host(job, move):
             return Effects()
-        why = self._why_unusable(job, move.holds)
+        why = self._why_unusable(job, move.bookings)
         if not why and self._has_its_files(job, move):
             return self._arrive(job, move, now_s)
         why = why or self._why_no_files(job, move) or self._why_too_slow(job, move, now_s)
@@ -144,12 +144,12 @@ class MovesUnderWay:
             job = job._replace(restart=job.restart._replace(copy_s=copy_s))
         job = job._replace(
             move=None,
-            moves=(*job.moves, move._replace(holds=())),
+            moves=(*job.moves, move._replace(bookings=())),
             why_these_gpus=f"it moved there from {move.from_model}",
         )
-        effects = self._grant(job, move.holds, now_s)
+        effects = self._grant(job, move.bookings, now_s)
         state.restarts.learn(job)
-        hosts = list(dict.fromkeys(lease.host for lease in move.holds))
+        hosts = list(dict.fromkeys(lease.host for lease in move.bookings))
         effects.notes.append(note("job_moved", job=job.id, to_model=move.to_model, hosts=hosts))
         return effects
 
@@ -200,7 +200,7 @@ class MovesUnderWay:
 
     def _awaits_a_host(self, job: Job, move: Move) -> bool:
         """Whether a scheduler that has just started has yet to hear from one of a move's hosts."""
-        names = {lease.host for lease in (*move.holds, *job.leases_of(move.attempt))}
+        names = {lease.host for lease in (*move.bookings, *job.leases_of(move.attempt))}
         return any(host and host.phase == "awaited" for host in map(self._state.hosts.get, names))
 
     def _why_unusable(self, job: Job, leases: Sequence[Lease]) -> str | None:
@@ -215,7 +215,7 @@ class MovesUnderWay:
             if not host.suits(shape_for_a_move(self._state, job), perhaps=True):
                 return f"{name} no longer suits the job"
             free = host.free.copy()
-            for lease in (*host.holds.get(job.id, ()), *job.open_leases()):
+            for lease in (*host.bookings.get(job.id, ()), *job.open_leases()):
                 if lease.host == name:
                     free.give_back(lease)
             gpus = {gpu for lease in leases if lease.host == name for gpu in lease.gpus}
@@ -225,7 +225,7 @@ class MovesUnderWay:
 
     def _has_its_files(self, job: Job, move: Move) -> bool:
         """Whether the new hosts have all the files that the job needs at this stage."""
-        names = tuple(lease.host for lease in move.holds)
+        names = tuple(lease.host for lease in move.bookings)
         if job.state == "queued" and job.resumes_on() and names == job.earlier_hosts():
             return True
         if job.is_tied():
@@ -244,7 +244,7 @@ class MovesUnderWay:
             return None
         if supply.need.doom or self._logistics.has_stalled_copies(supply.need):
             return "the job's inputs cannot be copied"
-        for lease in move.holds:
+        for lease in move.bookings:
             staging = supply.stagings.get(self._state.hosts[lease.host])
             if staging and staging.error:
                 return f"{lease.host} could not download the job's files: {_brief(staging.error)}"
@@ -262,7 +262,7 @@ class MovesUnderWay:
 
 
 def _after_a_failure(job: Job, move: Move, why: str) -> Job:
-    return job._replace(move=None, moves=(*job.moves, move._replace(holds=(), failure=why)))
+    return job._replace(move=None, moves=(*job.moves, move._replace(bookings=(), failure=why)))
 
 
 def _stopped_at_s(move: Move) -> float:

@@ -3,9 +3,9 @@
 A job's record says which move is under way, in `Job.move`. All else here follows from that record,
 so a restart of the scheduler finds every move as it was.
 
-A moving job has a **hold** on its new GPUs, which takes capacity as a lease does. Once the job has
-been told to stop, it has one on its old GPUs too, so that it can go back there if the move fails.
-Between its two attempts it still counts against its user's limit.
+A moving job has a **booking** on its new GPUs, which takes capacity as a lease does. Once the job
+has been told to stop, it has one on its old GPUs too, so that it can go back there if the move
+fails. Between its two attempts it still counts against its user's limit.
 """
 
 from collections.abc import Collection, Mapping
@@ -37,19 +37,19 @@ class MovingJobs:
         self.paths: Mapping[int, tuple[bytes, ...]] = self._paths
 
     def on_job_changed(self, job: Job) -> None:
-        """Bring the holds and the user's quota into line with the job's record."""
+        """Bring the bookings and the user's quota into line with the job's record."""
         if before := self._set_aside.pop(job.id, None):
             for host in before.hosts:
-                host.drop_holds(job.id)
+                host.drop_bookings(job.id)
             self._quotas.charge(job.user, -before.gpus_charged)
         if job.move is None:
             return
-        holds = [lease for lease in _holds_of(job) if lease.host in self._hosts]
-        for lease in holds:
-            self._hosts[lease.host].add_hold(job.id, lease)
+        bookings = [lease for lease in _bookings_of(job) if lease.host in self._hosts]
+        for lease in bookings:
+            self._hosts[lease.host].add_booking(job.id, lease)
         gpus_charged = job.gpus_held() if job.state == "queued" else 0.0
         self._quotas.charge(job.user, gpus_charged)
-        hosts = [self._hosts[lease.host] for lease in holds]
+        hosts = [self._hosts[lease.host] for lease in bookings]
         self._set_aside[job.id] = _SetAside(hosts, gpus_charged)
 
     def on_attempt_begun(self, job: Job) -> None:
@@ -75,8 +75,8 @@ class MovingJobs:
         return job_ids
 
 
-def _holds_of(job: Job) -> tuple[Lease, ...]:
+def _bookings_of(job: Job) -> tuple[Lease, ...]:
     assert job.move
     if job.state == "queued" or job.preemption_cause == "move":
-        return (*job.move.holds, *job.leases_of(job.move.attempt))
-    return job.move.holds
+        return (*job.move.bookings, *job.leases_of(job.move.attempt))
+    return job.move.bookings

@@ -262,7 +262,7 @@ def play(path, seed):
     state = lab.core.state
     for job in lab.waiting().values():
         assert job.blocked or not state.pool.is_worth_waiting_for(state.queue.shape_of(job)), job
-    assert not any(host.holds for host in state.hosts.values())
+    assert not any(host.bookings for host in state.hosts.values())
     assert not any(map(state.quotas.in_use, USERS))
     lab.journal.close()
     return lab.causes

@@ -1,8 +1,8 @@
 """Checks the promises of moves and pauses, in both kinds of mixed trial.
 
-Only the journal can say why a job was told to stop, and which GPUs are held for it. The judge takes
-those two facts from it. All else it counts for itself, from what the machines really ran: a job's
-moves and pauses, the models that it has left, how long it has run and waited, and its files.
+Only the journal can say why a job was told to stop, and which GPUs are booked for it. The judge
+takes those two facts from it. All else it counts for itself, from what the machines really ran: a
+job's moves and pauses, the models that it has left, how long it has run and waited, and its files.
 
 The bounds in seconds are checked only in a **calm** trial, which has no faults. A storm delays
 anything by any time, and sets the scheduler's clock at random.
@@ -23,7 +23,7 @@ from gpubus.sim.files.folders import result_of
 from gpubus.sim.machine import Run
 
 SLACK_S = 1.5  # The scheduler's clock runs a little fast or slow, and it hears of things late.
-LONGEST_HOLD_S = 20.0  # In a calm trial: a job's grace, and the copying of its files.
+LONGEST_BOOKING_S = 20.0  # In a calm trial: a job's grace, and the copying of its files.
 
 _LeaseKey = tuple[int, str, int]  # A job's id, and the host and number of a lease of it.
 _Gpu = tuple[str, int]  # A host, and the index of one of its GPUs.
@@ -44,7 +44,7 @@ class _Life:
     first_seen_s: float
     runs: list[Run] = field(default_factory=list)
     stop: _Stop | None = None  # The last, until the job is granted again.
-    held_since_s: float | None = None  # While GPUs are held for its move.
+    booked_since_s: float | None = None  # While GPUs are booked for its move.
     moves: int = 0
     pauses: int = 0
     models_left: set[str] = field(default_factory=set)
@@ -106,7 +106,7 @@ class PreemptionJudge:
             self._on_granted(job, life)
         if before is None:
             return
-        self._check_hold(job, life)
+        self._check_booking(job, life)
         if job.preempted_for and not before.preempted_for and job.preemption_cause != "room":
             self._on_told_to_stop(job, life)
         if before.state == "running" and job.state != "running":
@@ -118,7 +118,7 @@ class PreemptionJudge:
         destination = None
         if job.preemption_cause == "move":
             assert job.move
-            destination = _gpus_of(job.move.holds)
+            destination = _gpus_of(job.move.bookings)
             self._check_move(job, life, destination)
         else:
             self._check_pause(job, life)
@@ -149,14 +149,17 @@ class PreemptionJudge:
         run_s = sum((run.ended_s if run.outcome else now_s) - run.started_s for run in leaders)
         return now_s - life.first_seen_s - run_s
 
-    def _check_hold(self, job: Job, life: _Life) -> None:
-        if self._is_calm and life.held_since_s is not None:
-            held_s = self._clock.now_s - life.held_since_s
-            check(held_s <= LONGEST_HOLD_S, f"GPUs were held for job {job.id} for {held_s:.0f} s")
+    def _check_booking(self, job: Job, life: _Life) -> None:
+        if self._is_calm and life.booked_since_s is not None:
+            booked_s = self._clock.now_s - life.booked_since_s
+            check(
+                booked_s <= LONGEST_BOOKING_S,
+                f"GPUs were booked for job {job.id} for {booked_s:.0f} s",
+            )
         if job.move is None:
-            life.held_since_s = None
-        elif life.held_since_s is None:
-            life.held_since_s = self._clock.now_s
+            life.booked_since_s = None
+        elif life.booked_since_s is None:
+            life.booked_since_s = self._clock.now_s
 
     def _check_end_of_attempt(self, before: Job, job: Job, life: _Life) -> None:
         """Check that neither a stop that the job obeyed nor a bad move has cost it anything."""

@@ -1,4 +1,4 @@
-"""GPUs are held for a job that moves, and it has a place to run whatever happens meanwhile."""
+"""GPUs are booked for a job that moves, and it has a place to run whatever happens meanwhile."""
 
 import pytest
 
@@ -43,9 +43,9 @@ def test_both_gpus_are_held_until_the_job_is_there_even_across_restarts(lab):
     lab.restart()
     lab.run(2)
     assert lab.show(job).reason.endswith(": copying its working directory from old: 1 GiB of 4 GiB")
-    assert (lab.holds(), lab.job(urgent).state) == (["new", "old"], "queued")
+    assert (lab.bookings(), lab.job(urgent).state) == (["new", "old"], "queued")
     let_the_copy_end(lab)
-    assert (lab.hosts_of(job), lab.hosts_of(urgent), lab.holds()) == (["new"], ["old"], [])
+    assert (lab.hosts_of(job), lab.hosts_of(urgent), lab.bookings()) == (["new"], ["old"], [])
 
 
 def test_a_job_keeps_its_part_of_its_users_limit(new_lab):
@@ -124,7 +124,7 @@ def test_a_job_goes_back_if_it_loses_its_new_host(lab, mishap):
     else:
         getattr(lab, mishap)("new")
     lab.run(10)
-    assert (lab.hosts_of(job), lab.grant(job).folder, lab.holds()) == (["old"], 1, [])
+    assert (lab.hosts_of(job), lab.grant(job).folder, lab.bookings()) == (["old"], 1, [])
     assert failure_of(lab, job).startswith("new takes no jobs")
 
 
@@ -141,7 +141,7 @@ def test_the_new_gpu_is_let_go_if_the_old_host_falls_silent(lab, stage):
     waiting = lab.submit()
     lab.hosts["old"].is_silent = True
     lab.run(10)
-    assert (lab.hosts_of(waiting), lab.holds()) == (["new"], [])
+    assert (lab.hosts_of(waiting), lab.bookings()) == (["new"], [])
     lab.hosts["old"].is_silent = False
     if stage is told_to_move:
         lab.end(job, SAVED)
@@ -154,19 +154,19 @@ def test_a_cancel_frees_the_new_gpu_at_once(lab, stage):
     job = stage(lab)
     waiting = lab.submit(host="new")
     lab.cancel(job)
-    assert (lab.hosts_of(waiting), lab.holds()) == (["new"], [])
+    assert (lab.hosts_of(waiting), lab.bookings()) == (["new"], [])
 
 
 def test_a_job_that_finishes_before_it_can_be_stopped_has_succeeded(lab):
     job = told_to_move(lab)
     lab.end(job, SUCCESS)
-    assert (lab.job(job).state, lab.job(job).moves, lab.holds()) == ("succeeded", (), [])
+    assert (lab.job(job).state, lab.job(job).moves, lab.bookings()) == ("succeeded", (), [])
 
 
 def test_a_held_job_holds_no_gpu_and_goes_on_once_released(lab):
     job = copying(lab)
     lab.update(job, held=True)
-    assert (lab.job(job).state, lab.holds()) == ("queued", [])
+    assert (lab.job(job).state, lab.bookings()) == ("queued", [])
     lab.update(job, held=False)
     assert (lab.hosts_of(job), lab.grant(job).folder) == (["old"], 1)
 
@@ -238,7 +238,7 @@ def staging(lab):
     lab.finish(blocker)
     lab.run(3)
     assert not lab.sent_to("new", Stage)[-1].only_ask
-    assert (lab.job(job).must_stop(), lab.holds()) == (False, ["new"])
+    assert (lab.job(job).must_stop(), lab.bookings()) == (False, ["new"])
     return job
 
 
@@ -261,7 +261,7 @@ def test_a_job_is_not_stopped_if_the_download_fails(lab):
     job = staging(lab)
     lab.hosts["new"].error = "the disk is full"
     lab.run(30)
-    assert (lab.job(job).must_stop(), lab.holds()) == (False, [])
+    assert (lab.job(job).must_stop(), lab.bookings()) == (False, [])
     assert [note.event for note in lab.notes].count("move_begun") == 1
 
 
@@ -272,7 +272,7 @@ def test_a_job_moves_with_its_inputs_and_stays_if_they_are_gone(lab, is_pruned):
     lab.host("new", "fast")
     lab.run(5)
     if is_pruned:
-        assert (lab.job(job).must_stop(), lab.holds()) == (False, [])
+        assert (lab.job(job).must_stop(), lab.bookings()) == (False, [])
     else:
         lab.obey(job)
         assert [source.kind for source in lab.grant(job).sources] == ["input", "earlier"]

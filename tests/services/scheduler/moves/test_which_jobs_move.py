@@ -25,7 +25,7 @@ def test_a_job_moves_to_the_faster_gpu_that_falls_idle_and_uses_up_no_retry(lab)
     assert (moved.setback, moved.why_these_gpus) == (f"moving {words}", "it moved there from slow")
     assert [source.kind for source in lab.grant(job).sources] == ["earlier"]
     assert [n.event for n in lab.notes if "move" in n.event] == ["move_begun", "job_moved"]
-    assert not lab.holds()
+    assert not lab.bookings()
 
 
 @pytest.mark.parametrize(
