@@ -134,8 +134,13 @@ class Steering:
         """Return a job that may use the room which the lane's head leaves for its own reasons."""
         if lane.head.id not in self._mishaps:
             return None
-        front = islice(lane.entries, BACKFILL_DEPTH)
-        return next((entry.job for entry in front if entry.job_id not in self._mishaps), None)
+        for entry in islice(lane.entries, 1, BACKFILL_DEPTH):
+            job = entry.job
+            if job.id not in self._mishaps or self._pool.offers(
+                self.shape_for(job, lane.key.shape)
+            ):
+                return job
+        return None
 
     # Avoided spots.
 

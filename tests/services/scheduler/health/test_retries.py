@@ -133,3 +133,17 @@ def test_an_in_place_job_says_why_the_new_heads_free_gpus_are_no_use_to_it(bench
         "waiting for old, which is silent: it runs in place, and no host that is serving has its "
         "folder"
     )
+
+
+def test_a_retry_takes_the_host_that_the_retry_before_it_is_kept_from():
+    def fate(attempt):
+        is_first = sum(each.job_id == attempt.job_id for each in bench.attempts) <= 1
+        return crash() if attempt.user == "ann" and is_first else success(999)
+
+    bench = HealthBench(fate, hosts="ab")
+    bench.sweep(2, retries=2)
+    bench.submit("bob", host="b", priority=1)
+    bench.run(5)
+
+    assert places_of(bench, 1) == [("a", 0)]
+    assert places_of(bench, 2) == [("b", 0), ("a", 0)]
