@@ -75,7 +75,7 @@ def small(request, site):
     """The admin, in a cluster whose host `box` has a small disk."""
     if request.param == "a host's":
         return request.getfixturevalue("lab").head
-    owner = on_a_small_disk(site.add_machine("box"))
+    owner = on_a_small_disk(site.add_machine("box"), DISK_BYTES)
     owner.ok("up", "--emulate-gpus", 2)
     return owner
 

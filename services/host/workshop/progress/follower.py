@@ -13,17 +13,14 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from gpubus.messages.outcomes import Metrics, Outcome
 from gpubus.services.host.keeper.folder import uptime_s
 from gpubus.services.host.keeper.logfiles import size_of
+from gpubus.services.host.workshop.progress.log_reader import LogReader
 from gpubus.services.host.workshop.progress.metrics_file import MetricsReader
 from gpubus.services.host.workshop.progress.pace import Estimates
 from gpubus.services.host.workshop.progress.write_clock import WriteClock
-
-if TYPE_CHECKING:
-    from gpubus.services.host.workshop.progress.log_reader import LogReader
 
 STREAMS = ("stdout", "stderr")
 LOOK_EVERY_S = 1.0
@@ -143,9 +140,6 @@ class FollowedJob:
         if self._log is None:
             if not any(self._log_sizes.values()) and not self._is_adopted:
                 return None
-            # The parser is imported late, so that a host pays for it only once a job prints.
-            from gpubus.services.host.workshop.progress.log_reader import LogReader
-
             self._log = LogReader(self._folder, self._clocks)
         return self._log.read(has_ended=has_ended)
 
