@@ -493,8 +493,9 @@ def kinds_by_field(outputs):
     kinds = {}
     for arguments, output in outputs.items():
         for path, kind in fields_in(output, f"{arguments}: "):
-            # The keys of `encodings` are data: which ones a run uses depends on its timing.
-            kinds.setdefault(re.sub(r"(\.encodings)\.\w+", r"\1.*", path), set()).add(kind)
+            # The keys of these two are data: which ones a run has depends on its timing.
+            field = re.sub(r"\.(encodings|kinds)\.\w+", r".\1.*", path)
+            kinds.setdefault(field, set()).add(kind)
     return {path: found - {"null"} for path, found in kinds.items()}
 
 
