@@ -14,6 +14,8 @@ from gpubus.services.host.ledger import Ledger
 from support.cluster import TWO_VLANS, held_until_released
 from support.waiting import alive, eventually
 
+pytestmark = pytest.mark.system
+
 SERVICES = ["bus10", "bus20", "router0", "scheduler", "far"]
 RECORD_RUN = (
     "echo $GPUBUS_JOB_ID >> starts; mkdir gpu$GPUBUS_GPUS && sleep 0.05 && rmdir gpu$GPUBUS_GPUS"

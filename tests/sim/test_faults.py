@@ -22,6 +22,7 @@ from gpubus.sim.faults.seeds import try_seed
 from gpubus.sim.faults.violations import Violation
 
 
+@pytest.mark.system
 def test_no_fault_breaks_a_promise():
     runs = [try_seed(seed, "ordinary") for seed in range(45)]
     seen = {kind for counts in runs for kind in +counts}

@@ -149,6 +149,7 @@ def test_jobs_that_share_a_device_slow_each_other():
     assert warning["compute_s"] == pytest.approx(4, abs=0.01) and "add GPUs" in warning["advice"]
 
 
+@pytest.mark.system
 def test_a_wire_carries_no_more_than_its_rate_and_a_hopeless_one_ends_the_run():
     summary = summarize(
         simulated("duration = 500\n" + ONE_JOB + table("vlan", id=10, rate="1kbps"))

@@ -3,6 +3,10 @@
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.system
+
 TRAINING = """
 import argparse, dataclasses, functools, multiprocessing, os, sys
 from dataclasses import dataclass

@@ -155,6 +155,7 @@ def test_prune_frees_the_disk_and_spares_what_is_unfetched_or_queued(lab):
     assert (queued, ann.wait(queued)["state"]) == (unfetched + 1, "succeeded")
 
 
+@pytest.mark.system
 def test_logs_outlive_their_host(lab):
     settings = '[scheduler]\nsilent_after = "1s"\n[store]\nlog_limit = "1M"'
     box, head = lab.start(settings).host("box"), lab.head

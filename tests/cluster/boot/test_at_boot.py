@@ -17,6 +17,8 @@ from gpubus.home.paths import Home
 from gpubus.home.presence import all_running
 from support.cluster import ROOT, Cluster
 
+pytestmark = pytest.mark.system
+
 ODD = """a b%h$HOME'"\\%\\\\"""
 
 

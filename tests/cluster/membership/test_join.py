@@ -13,6 +13,8 @@ from gpubus.model.errors import InputError
 from support.waiting import alive, until
 from support.wire import published_until
 
+pytestmark = pytest.mark.system
+
 TOKEN = Token(
     protocol=1,
     cluster="cluster!",

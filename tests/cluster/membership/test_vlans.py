@@ -2,8 +2,12 @@
 
 from collections import Counter
 
+import pytest
+
 from support.waiting import until
 from support.wire import published_until
+
+pytestmark = pytest.mark.system
 
 
 def test_a_ring_repeats_no_frame_and_outlives_any_one_router(lab, wire_to):

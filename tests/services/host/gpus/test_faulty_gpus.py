@@ -7,6 +7,8 @@ import pytest
 from support import nvml
 from support.waiting import until
 
+pytestmark = pytest.mark.system
+
 VISIBLE = ("--shell", "--", "echo $CUDA_VISIBLE_DEVICES")
 
 

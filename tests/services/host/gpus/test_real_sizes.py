@@ -9,6 +9,8 @@ from support import nvml
 from support.nvml import GIB, MIB
 from support.waiting import until
 
+pytestmark = pytest.mark.system
+
 BEYOND_THE_CONTAINER = 2**22 + 1  # No process here can have this pid.
 
 

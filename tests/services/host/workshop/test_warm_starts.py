@@ -10,6 +10,8 @@ from gpubus.services.host.machine_limits import usable_cpus
 from support.cluster import ROOT
 from support.waiting import alive, until
 
+pytestmark = pytest.mark.system
+
 SELF_PORTRAIT = """
 import atexit, os, signal, sys, threading, time
 print(__name__, sys.argv, sys.path, os.getcwd(), globals().get("__file__"))
@@ -67,7 +69,6 @@ def test_a_warm_job_has_its_own_number_of_threads(shared):
         assert (result.stdout, result.stderr) == (b"%d\n" % cpus, "")
 
 
-@pytest.mark.system
 def test_a_variable_that_torch_reads_at_import_gets_a_template_of_its_own(shared):
     command = (
         "--",
@@ -155,7 +156,6 @@ def test_a_warm_job_outlives_the_daemon_and_its_hidden_child_does_not_outlive_it
     until(lambda: cluster.json("hosts")[0]["free_slots"] == 4)
 
 
-@pytest.mark.system
 def test_the_example_never_falls_back_to_the_cpu_on_a_real_gpu(blank, driver):
     driver.card()
     for command in (
