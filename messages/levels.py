@@ -46,6 +46,9 @@ AUDIT = Feature(level=2, release="0.4")
 EXCLUDED_HOSTS = Feature(level=2, release="0.4")
 HOST_FAULTS = Feature(level=2, release="0.4")  # An Outcome's `is_hosts_fault`.
 SPEEDS = Feature(level=2, release="0.4")  # ListSpeeds and ModelsMeasured.
+ENVIRONMENTS = Feature(level=2, release="0.4")  # Projects, conda, pixi and container images.
+STREAMS = Feature(level=2, release="0.4")  # Ports, standard input, and commands in a running job.
+IDLE_LIMITS = Feature(level=2, release="0.4")
 
 # A job uses a feature if one of these fields of its spec differs from the field's default.
 _FEATURE_OF_FIELD = {
@@ -71,6 +74,11 @@ _FEATURE_OF_FIELD = {
     "checkpoint": MOVING_FILES,
     "parameters": EXPERIMENTS,
     "exclude": EXCLUDED_HOSTS,
+    "requirements_kind": ENVIRONMENTS,
+    "image": ENVIRONMENTS,
+    "ports": STREAMS,
+    "stdin": STREAMS,
+    "idle_limit_s": IDLE_LIMITS,
 }
 _PLAIN_SPEC = JobSpec(argv=())
 

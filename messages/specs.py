@@ -9,6 +9,8 @@ from gpubus.messages.records import Finite, Natural, Record, Signed
 
 Ranges = tuple[tuple[Natural, Natural], ...]  # Of job ids, inclusive.
 Parameters = tuple[tuple[str, str], ...]  # The keys of a `--grid`, each with this job's value.
+# The tool whose own files `--requirements` names, as uv's are `pyproject.toml` and `uv.lock`.
+RequirementsKind = Literal["uv", "conda", "pixi"]
 
 
 class SharedPath(Record, frozen=True, kw_only=True):
@@ -103,6 +105,12 @@ class JobSpec(Record, frozen=True, kw_only=True):
     parameters: Parameters = ()
     git: Git | None = None
     exclude: tuple[str, ...] = ()  # The hosts that it must not run on, sorted.
+    requirements_kind: RequirementsKind | None = None  # None for a file in pip's format.
+    image: str = ""  # The container image that the job runs in.
+    ports: tuple[Natural, ...] = ()  # The job's own ports that `--port` opens for its owner.
+    stdin: bool = False  # The job reads the standard input of the `gpubus run` that made it.
+    idle_limit_s: Finite | None = None  # The job is stopped once its GPUs have been idle so long.
+    interactive: Literal["shell", "notebook"] | None = None  # A person works in the job.
     # Only clients read these two, so that `rerun --current` can take the same files again.
     include: tuple[str, ...] = ()
     env_files: tuple[bytes, ...] = ()  # Those inside the snapshot's folder, which it left out.
@@ -127,6 +135,7 @@ class JobSpec(Record, frozen=True, kw_only=True):
         texts += [
             self.host,
             self.gpu_model,
+            self.image,
             *self.argv,
             *self.env_names,
             *self.needs,
