@@ -97,6 +97,7 @@ class Inventory(Record, frozen=True, kw_only=True):
     # The beacon's leases are then those that the host has adopted, and no other job of its runs.
     first_ledger: str = ""
     has_cgroups: bool | None = None  # Each job's memory is counted by a cgroup. None is unknown.
+    tools: tuple[str, ...] = ()  # Those of model/software.py that its jobs can use.
 
     def known_level(self) -> int:
         return max(self.level, self.full_level)
@@ -170,7 +171,8 @@ class HostView(Record, frozen=True, kw_only=True):
     address: str = ""
     disk_free_bytes: Natural | None = None  # This field and the next are as in Health.
     memory_free_bytes: Natural | None = None
-    has_cgroups: bool | None = None  # As in Inventory.
+    has_cgroups: bool | None = None  # This field and the next are as in Inventory.
+    tools: tuple[str, ...] = ()
 
     def condition(self) -> str:
         """Return the state as people are shown it."""

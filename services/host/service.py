@@ -45,6 +45,7 @@ from gpubus.services.host.ledger_loss.strays import StrayJobs
 from gpubus.services.host.path_checks import PathChecker
 from gpubus.services.host.shutdown_socket import Command, ShutdownServer, Workload
 from gpubus.services.host.standby.hook import StandbyHook
+from gpubus.services.host.tools import find_tools
 from gpubus.services.host.workshop import self_check
 from gpubus.services.host.workshop.facts import HostFacts
 from gpubus.services.host.workshop.launch.launch_specs import SYNTHETIC_ARGV, synthetic_env
@@ -54,6 +55,7 @@ from gpubus.services.host.workshop.workshop import HostLink
 
 SAMPLE_EVERY_S = 1.0
 SEARCH_EVERY_S = 2.0  # How often a host with no real GPU looks for a driver.
+FIND_TOOLS_EVERY_S = 5.0
 LOCATE_EVERY_S = 15.0  # A laptop's address changes.
 ERASE_EVERY_S = 3600.0
 METERS_SETTLE_S = 2.0  # After a job ends, a GPU's utilization still shows it for a while.
@@ -72,8 +74,9 @@ class HostDaemon:
     """A host's long-lived parts, from which it builds a new core and workshops each time it serves.
 
     A daemon can serve more than once, as when a scenario stops its host and starts it again. It
-    also serves afresh whenever its list of GPUs changes, or the head moves. The core, the workshops
-    and the runners of any release then take up the news as after a restart, and running jobs go on.
+    also serves afresh whenever its GPUs or its tools change, or the head moves. The core, the
+    workshops and the runners of any release then take up the news as after a restart, and running
+    jobs go on.
     """
 
     def __init__(self, home: Home, settings: HostSettings, work_share: float = WORK_SHARE) -> None:
@@ -182,7 +185,9 @@ class HostDaemon:
         own_credentials = credentials(process.home, process.name)
         bus = own_credentials.network.bus(settings.vlan)
         self._bus = addresses.parse_address(bus.endpoint)
-        self._facts = self._facts.with_gpus(self._devices.gpus)._replace(bus=bus.as_text())
+        self._facts = self._facts.with_gpus(self._devices.gpus)._replace(
+            bus=bus.as_text(), tools=await self._find_tools()
+        )
         self._core = await self._new_core()
         self._log_notice(process)
         if not self._preloaded:  # Start an idle keeper, so that the first job need not wait.
@@ -244,6 +249,7 @@ class HostDaemon:
             lines_up=True,  # It takes leases that are granted ahead.
             version=gpubus.__version__,
             has_cgroups=cgroups.delegated_tree() is not None,
+            tools=tuple(tool for tool, _ in self._facts.tools),
         )
         return HostCore(
             settings.name,
@@ -364,6 +370,16 @@ class HostDaemon:
                 if saved.endpoint == bus.endpoint:
                     return
 
+    async def _find_tools(self) -> tuple[tuple[str, str], ...]:
+        tools = await asyncio.to_thread(find_tools, self._settings.tool_folders)
+        return tuple(tools.items())
+
+    async def _until_the_tools_change(self) -> None:
+        while True:
+            await asyncio.sleep(FIND_TOOLS_EVERY_S)
+            if await self._find_tools() != self._facts.tools:
+                return
+
     async def _serve_until_a_change(self, process: Process) -> None:
         work = (
             self._keep_tidy(process),
@@ -371,6 +387,7 @@ class HostDaemon:
             self._keep_locating(),
             self._keep_sampling_gpus(process),
             self._until_the_head_moves(process),
+            self._until_the_tools_change(),
         )
         tasks = [asyncio.create_task(each) for each in work]
         self._is_sampling = True

@@ -3,9 +3,9 @@
 A runner belongs to another account, so the host trusts it only about that runner's own jobs, and
 sends on the bus for it only what a workshop has reason to send.
 
-A runner of release 0.3 would ignore a job's sources, data sets and subfolder, and start it without
-them. So whatever needs those is held until the runner has given its level, and is then either sent
-or refused.
+A runner of release 0.3 would ignore a job's sources, data sets, image and other newer options, and
+start it without them. So whatever needs those is held until the runner has given its level, and is
+then either sent or refused.
 """
 
 import os
@@ -29,6 +29,7 @@ from gpubus.messages.frames import Ack, Frame, LeaseGrant, LogChunk, Refused
 from gpubus.messages.members import SCHEDULER, STORE
 from gpubus.messages.outcomes import Outcome
 from gpubus.model.effects import Send
+from gpubus.model.software import needs_of
 from gpubus.services.host import records
 from gpubus.services.host.accounts.protocol import Connection, RunnerState
 from gpubus.services.host.records import (
@@ -60,8 +61,8 @@ _CALLS_TO_THE_STORE = (
 REMEMBERED_STAGES = 10_000
 LONGEST_PROBLEM_CHARS = 1000
 _TOO_OLD = (
-    "the runner of {user} on {host} is older than release {release}, and cannot move a job's "
-    "files. Upgrade gpubus there, and run `gpubus restart`"
+    "the runner of {user} on {host} is older than release {release}, and lacks what this job "
+    "needs. Upgrade gpubus there, and run `gpubus restart`"
 )
 _GONE = "its runner stopped and did not come back, so nobody saw how it ended"
 
@@ -152,7 +153,7 @@ class RemoteWorkshop:
                 self.running[lease.number] = lease  # For the next runner, if this one is away.
             case records.StopJob(lease=lease) if lease.number in self.running:
                 self._cancelled.add(lease.number)
-        if isinstance(action, records.StartJob) and _moves_files(action.grant):
+        if isinstance(action, records.StartJob) and _needs_a_new_runner(action.grant):
             self._held[action.lease.number] = []
         if not isinstance(action, records.ServeFrame) and action.lease.number in self._held:
             self._held[action.lease.number].append(action)
@@ -271,11 +272,11 @@ def failure_of(request: CopyFolder | Stage, error: str) -> FolderCopied | Staged
     return Staged(key=request.key, error=error)
 
 
-def _moves_files(grant: LeaseGrant) -> bool:
+def _needs_a_new_runner(grant: LeaseGrant) -> bool:
     """Return whether the job would run wrongly in a runner that knows only of snapshots."""
     spec = grant.spec
     has_options = spec.subfolder or spec.data or spec.outputs or spec.checkpoint
-    return bool(grant.sources or has_options)
+    return bool(grant.sources or has_options or needs_of(spec))
 
 
 def _fits_a_beacon(progress: JobProgressed) -> bool:

@@ -40,6 +40,11 @@ class HostFacts(Record, frozen=True, kw_only=True):
     # Busy keepers whose leases the host has no record of, each as its pid and its time of birth.
     stray_keepers: tuple[tuple[Natural, Natural], ...] = ()
     confinement: ConfinementPolicy = ConfinementPolicy()
+    tools: tuple[tuple[str, str], ...] = ()  # Each tool of model/software.py, with its path.
+
+    def path_of(self, tool: str) -> str | None:
+        """Return the program that stands for the tool on this host, if it has one."""
+        return dict(self.tools).get(tool)
 
     def with_gpus(self, gpus: tuple[Gpu, ...]) -> "HostFacts":
         """Return the facts with these GPUs, in terms that a runner of release 0.3 follows too.

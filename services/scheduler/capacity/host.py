@@ -17,6 +17,7 @@ from gpubus.messages.frames import Beacon
 from gpubus.messages.hosts import GpuUse, GpuView, Health, HeldLease, HostView, Inventory
 from gpubus.messages.jobs import Lease
 from gpubus.messages.outcomes import Metrics, Usage
+from gpubus.model.software import Need
 from gpubus.services.scheduler.capacity.free import Capacity, Claim
 from gpubus.services.scheduler.capacity.host_phases import HOST_TRANSITIONS, LIVE_PHASES, HostPhase
 from gpubus.services.scheduler.capacity.shape import Constraints, Shape, Spot
@@ -279,6 +280,12 @@ class Host:
             if (self.paths[path].proof is None if path in self.paths else if_unknown)
         ]
 
+    def unmet_needs(self, constraints: Constraints) -> list[Need]:
+        """Return the software that the job needs and the host lacks."""
+        level = self.inventory.known_level()
+        tools = self.inventory.tools
+        return [need for need in constraints.software if not need.is_met_by(level, tools)]
+
     def suits(self, shape: Shape, *, perhaps: bool = False) -> bool:
         """Whether the host meets the shape's constraints, whatever it has free.
 
@@ -296,6 +303,7 @@ class Host:
             and not (constraints.needs and self.lacks(constraints, if_unknown=not perhaps))
             and (perhaps or constraints.away not in self.away)
             and (not constraints.moves_files or self.moves_files())
+            and not (constraints.software and self.unmet_needs(constraints))
             and (perhaps or constraints.files is None or constraints.files in self._ready_files)
         )
 
@@ -476,6 +484,7 @@ class Host:
             disk_free_bytes=health.disk_free_bytes,
             memory_free_bytes=health.memory_free_bytes,
             has_cgroups=inventory.has_cgroups,
+            tools=inventory.tools,
         )
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gpubus.messages.jobs import Job
 from gpubus.messages.specs import JobSpec, SharedPath
 from gpubus.model.gpu_sizes import only_models
+from gpubus.model.software import Need, needs_of
 from gpubus.services.scheduler.capacity.files_key import files_key, moves_files
 
 
@@ -24,6 +25,7 @@ class Constraints(NamedTuple):
     resumes_on: tuple[str, ...] = ()  # For each rank, the host that has its working directory.
     away: str | None = None  # The job's owner, while their runner on some host is not running.
     moves_files: bool = False  # The host's gpubus must know `levels.MOVING_FILES`.
+    software: tuple[Need, ...] = ()
     files: bytes | None = None  # The key of the files that the host must have at hand.
     # The job has constraints only while its user is away. This keeps it out of the lanes of jobs
     # whose constraints are merely empty, from which it must part again when the user is back.
@@ -87,6 +89,7 @@ class Shape(NamedTuple):
                 vlan=spec.vlan,
                 exclude=spec.exclude,
                 moves_files=moves_files(spec),
+                software=needs_of(spec),
             )
         resources = PLAIN
         asks_of_gpus = spec.gpu_memory_bytes or spec.min_gpu_memory_bytes or spec.gpu_model

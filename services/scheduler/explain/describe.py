@@ -51,6 +51,8 @@ def describe_host(shape: Shape) -> str:
             host += f", other than {some_of(constraints.exclude)}"
         if constraints.needs:
             host += f", that has {path_text(constraints.needs[0])}"
+        for software in dict.fromkeys(need.in_words() for need in constraints.software):
+            host += f", that has {software}"
         if constraints.moves_files:
             host += f", whose gpubus is release {MOVING_FILES.release} or later"
     return host

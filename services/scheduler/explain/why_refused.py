@@ -40,6 +40,11 @@ def why_never(shape: Shape, state: ClusterState) -> str | None:
             f"--exclude leaves too few hosts that could run this job: it rules out "
             f"{some_of(excluded)}.\nExclude fewer, here or in .gpubus.toml, or {_LATER}"
         )
+    if shape.constraints and shape.constraints.software:
+        without_software = shape.constrained(software=())
+        return why_never(without_software, state) or _why_no_software(
+            shape.constraints, [host for host in hosts if host.ranks_ever(without_software)]
+        )
     if shape.constraints and shape.constraints.moves_files:
         return why_never(shape.constrained(moves_files=False), state) or _why_too_old(shape, hosts)
     if shape.is_elastic:
@@ -169,6 +174,25 @@ def _why_too_old(shape: Shape, hosts: Collection[Host]) -> str:
         f"{levels.MOVING_FILES.release} on the job's host.\n"
         f"The hosts that could otherwise run this job have an older one: {', '.join(names[:5])}.\n"
         f"Upgrade gpubus there, or {_LATER}"
+    )
+
+
+def _why_no_software(constraints: Constraints, able: list[Host]) -> str:
+    """Return the refusal for a job that the `able` hosts could run, but for their software."""
+    need = next(need for host in able for need in host.unmet_needs(constraints))
+    lacking = [host for host in able if need in host.unmet_needs(constraints)]
+    old = [h.name for h in lacking if not need.feature.is_known_at(h.inventory.known_level())]
+    if len(old) == len(lacking):
+        return (
+            f"this job's {need.option} needs gpubus {need.feature.release} on its host.\n"
+            f"The hosts that could otherwise run it have an older one: {some_of(old)}.\n"
+            f"Upgrade gpubus there, or {_LATER}"
+        )
+    return (
+        f"this job's {need.option} needs {need.in_words()} on its host.\n"
+        f"These hosts could otherwise run it, and have none that gpubus can use: "
+        f"{some_of([host.name for host in lacking])}.\n"
+        f"Install it there (`gpubus hosts` lists each host's tools), or {_LATER}"
     )
 
 

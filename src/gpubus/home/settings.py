@@ -250,6 +250,7 @@ class HostSettings:
     confine_write: Paths = ()
     confine_hide: Paths = ()
     trusted_users: Annotated[tuple[str, ...], list_of(node_name)] = ()
+    tool_folders: Annotated[tuple[str, ...] | None, list_of(_folder)] = None
     cache_limit: Size = 10 * 2**30
     keep_fetched: Retention = 7 * 86400.0
     keep_logs: Retention = inf

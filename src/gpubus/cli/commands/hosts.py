@@ -38,7 +38,8 @@ def _hosts(arguments: argparse.Namespace) -> int:
 def _print_machines(hosts: Sequence[HostView]) -> None:
     """Print a row for each host, and then the reasons, which a table would cut short."""
     *header, _reason = HOST_HEADER
-    print_table([title.upper() for title in header], [host_row(h)[: len(header)] for h in hosts])
+    rows = [(*host_row(host)[: len(header)], ", ".join(host.tools) or None) for host in hosts]
+    print_table([title.upper() for title in (*header, "tools")], rows)
     if reasons := {f"{host.name}:": host.reason for host in hosts if host.reason}:
         print()
         print_fields(dict(reasons))
@@ -60,6 +61,7 @@ def _host_fields(host: HostView) -> dict[str, Any]:
         "reserved_memory_bytes": host.reserved_memory_bytes,
         "memory_free_bytes": host.memory_free_bytes,
         "disk_free_bytes": host.disk_free_bytes,
+        "tools": list(host.tools),
         "gpus": [_gpu_fields(view) for view in host.gpus],
     }
 

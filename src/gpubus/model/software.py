@@ -1,0 +1,52 @@
+"""What a job needs of the software on its host: a recent gpubus, and tools that gpubus calls."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from gpubus.messages import levels
+from gpubus.messages.specs import JobSpec
+
+# The tools that a host may have. "conda" stands for micromamba, mamba or conda itself. Every host
+# has uv, since gpubus depends on it.
+CONDA = "conda"
+PIXI = "pixi"
+APPTAINER = "apptainer"
+PODMAN = "podman"
+
+_NAMES = {CONDA: "conda, mamba or micromamba", APPTAINER: "Apptainer", PODMAN: "Podman"}
+
+
+class Need(NamedTuple):
+    """What one option of a job needs of the host."""
+
+    option: str
+    feature: levels.Feature
+    tools: tuple[str, ...] = ()  # The host must have one of these, if there are any.
+
+    def is_met_by(self, level: int, tools: Collection[str]) -> bool:
+        has_tool = not self.tools or any(tool in tools for tool in self.tools)
+        return has_tool and self.feature.is_known_at(level)
+
+    def in_words(self) -> str:
+        """Return what the host must have, such as "Apptainer or Podman"."""
+        if self.tools:
+            return " or ".join(_NAMES.get(tool, tool) for tool in self.tools)
+        return f"gpubus {self.feature.release} or later"
+
+
+def needs_of(spec: JobSpec) -> tuple[Need, ...]:
+    """Return what the job needs of a host, beyond what every host of release 0.3 has."""
+    needs = []
+    if spec.requirements_kind == "uv":
+        needs.append(Need("--requirements", levels.ENVIRONMENTS))
+    elif spec.requirements_kind:
+        needs.append(Need("--requirements", levels.ENVIRONMENTS, (spec.requirements_kind,)))
+    if spec.image:
+        needs.append(Need("--image", levels.ENVIRONMENTS, (APPTAINER, PODMAN)))
+    if spec.ports:
+        needs.append(Need("--port", levels.STREAMS))
+    if spec.stdin:
+        needs.append(Need("--stdin", levels.STREAMS))
+    if spec.idle_limit_s:
+        needs.append(Need("--idle-limit", levels.IDLE_LIMITS))
+    return tuple(needs)
