@@ -7,7 +7,7 @@ CALLERS_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: help venv run test test-system test-gpu faults chaos fuzz lint format bench bench-peers
-.PHONY: bench-cadence constraints clean wheels
+.PHONY: bench-cadence constraints clean wheels tools
 
 check_python = $(1) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 	{ echo "error: gpubus needs Python 3.11 or later. Name one: make PYTHON=python3.12"; exit 2; }
@@ -30,6 +30,14 @@ run: $(READY) ## Run a sweep of real trainings on a throwaway cluster
 test: $(READY) ## Run the tests that need no root, network or GPU
 	$(BIN)/pytest -q -n 5 --dist worksteal
 
+tools: .tools/bin/apptainer ## Install Apptainer and pixi for the system tests, with micromamba
+
+# The tests run these programs under other accounts, which must be able to read them.
+.tools/bin/apptainer:
+	umask 022 && micromamba create --quiet --yes --prefix "$(CURDIR)/.tools" \
+		--override-channels --channel conda-forge apptainer pixi
+
+test-system: export PATH := $(PATH):$(CURDIR)/.tools/bin
 test-system: $(READY) ## Run the tests that need root, a package index or the programs in .ci/run
 	$(BIN)/pytest -q -m system -n 2 --dist loadfile
 
@@ -80,4 +88,4 @@ constraints: ## Pin the versions that .venv holds
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
 
 clean: ## Remove .venv and build output
-	rm -rf .venv .venv-peers build dist src/*.egg-info
+	rm -rf .venv .venv-peers .tools build dist src/*.egg-info

@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from support.cluster import ROOT
+from support.tools import TOOLS
 from support.waiting import until
 
 PATIENCE_S = 100
@@ -94,6 +95,7 @@ class Machine:
         venv, tree = (Path("/root/venv"), Path("/root/tree")) if sealed else (sys.prefix, ROOT)
         places = {Path(sys.base_prefix): sys.base_prefix, Path(sys.prefix): venv}
         places |= {ROOT / each: tree / each for each in _SOURCES}
+        places |= {TOOLS: TOOLS} if TOOLS.exists() else {}
         closed = {up for path in places for up in path.parents if not up.stat().st_mode & 0o001}
         covers = dict.fromkeys(map(str, closed), 755) | _OWN_FOLDERS
         covers |= {"/root": 700} if sealed else {}
