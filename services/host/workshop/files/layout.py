@@ -7,7 +7,7 @@
     checkpoints/USER/         checkpoints on their way to the Store: see checkpoints/copier.py
     clock.json                how the clock that dates all these has run: see home/clock_log.py
     data/                     data sets: see data/sets.py
-    envs/USER/                the virtual environments for `--requirements`
+    envs/USER/                the environments for `--requirements`, and their installers' cache
     homes/USER/, tmp/USER/    the HOME and the TMPDIR of the user's confined jobs
 
 Everything is filed under its owner, so that a request in one user's name reaches no other's files.
@@ -29,7 +29,8 @@ from gpubus.services.host.records import LeaseRecord
 from gpubus.services.host.workshop.files.layers import Layer
 from gpubus.services.host.workshop.files.workspace import Workspace
 
-PACKAGES_FILE = "packages"  # In a lease's folder. It names the shared environment that is in use.
+# In a lease's folder. It names the folders of envs/USER/ that are in use, with NULs between them.
+PACKAGES_FILE = "packages"
 # In a lease's folder, with the attempt that made the workspace. The job wrote nothing there, and so
 # the workspace was removed. This tells that from a workspace that has been pruned.
 WROTE_NOTHING_FILE = "wrote-nothing.{attempt}"
@@ -124,9 +125,6 @@ class Layout:
 
     def environments(self, user: str) -> Path:
         return self.top / "envs" / user
-
-    def environment(self, user: str, name: str) -> Path:
-        return self.environments(user) / name
 
     def home(self, user: str) -> Path:
         return self.top / "homes" / user

@@ -180,7 +180,8 @@ class Pruner:
         busy = set()
         for lease in self._running:
             with contextlib.suppress(OSError):
-                busy.add(Path(self._layout.folder(lease).path, PACKAGES_FILE).read_bytes())
+                in_use = Path(self._layout.folder(lease).path, PACKAGES_FILE).read_bytes()
+                busy.update(in_use.split(b"\0"))
         doomed = []
         for venv in list(self._layout.top.glob(f"envs/{user}/*/")):
             with contextlib.suppress(OSError):

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Callable
-from functools import partial
 
 from gpubus.home.addresses import Address
 from gpubus.home.job_key import JobKey
@@ -19,14 +18,13 @@ from gpubus.services.host.workshop.launch import (
     environments,
     frameworks,
     gang_port,
-    packages,
     temporary_folders,
 )
 from gpubus.services.host.workshop.launch.confinement import private_folders
 from gpubus.services.host.workshop.launch.confinement.confiner import Confiner
-from gpubus.services.host.workshop.launch.confinement.jobs_rights import read_with
 from gpubus.services.host.workshop.launch.job_folder import FolderBuilder
 from gpubus.services.host.workshop.launch.launch_specs import LaunchSpecBuilder
+from gpubus.services.host.workshop.launch.packages.plan import plan_for
 from gpubus.services.host.workshop.launch.stale_code import StaleCodeCheck
 
 _HOME = b"GPUBUS_HOME"
@@ -161,14 +159,9 @@ class Preparer:
         spec = grant.spec
         script = ""
         if spec.requirements:
-            name = await read_with(
-                launch.rules, partial(packages.environment_name, spec.requirements, launch)
-            )
-            own_copy = await read_with(launch.rules, partial(packages.may_install, spec, launch))
-            venv = self._layout.environment(grant.user, name)
-            launch, script = packages.with_packages(
-                launch, spec.requirements, venv, own_copy=own_copy
-            )
+            plan = await plan_for(spec, launch, self._layout.environments(grant.user))
+            launch = launch._replace(env=plan.env)
+            script = plan.build + plan.finish + plan.enter
         if spec.setup:
             script += environments.setup_script(launch, spec.setup)
         if not script:

@@ -37,7 +37,7 @@ from gpubus.services.host.records import (
 from gpubus.services.host.workshop import start_faults
 from gpubus.services.host.workshop.files.layers import Hopeless
 from gpubus.services.host.workshop.files.layout import Layout
-from gpubus.services.host.workshop.launch import packages
+from gpubus.services.host.workshop.launch.packages.own_copy import own_environment_in
 from gpubus.services.host.workshop.processes import warm
 from gpubus.services.host.workshop.processes.keepers import KeeperLink, KeeperPool
 from gpubus.services.host.workshop.processes.orphans import kill_orphans
@@ -166,7 +166,7 @@ class JobSupervisor:
 
         async def run_and_end() -> None:
             ending = await run()
-            own_copy = packages.own_copy_in(self._layout.folder(lease).path)
+            own_copy = own_environment_in(self._layout.folder(lease).path)
             if os.access(own_copy, os.F_OK):
                 await asyncio.to_thread(remove_tree, own_copy)
             # `on_done` runs later. From here, a short job's start and end share a step of the core.

@@ -12,7 +12,8 @@ from gpubus.api.snapshot.upload import FileChanged, Uploader
 from gpubus.bus.calls import Caller, Operation, call
 from gpubus.home import folders
 from gpubus.home.paths import Home
-from gpubus.home.requirements import ARCHIVES, files_behind
+from gpubus.home.requirements.kinds import files_behind
+from gpubus.home.requirements.record import ARCHIVES
 from gpubus.messages.files import AskRoom, Entry, Room
 from gpubus.messages.limits import MAX_SNAPSHOT_FILES
 from gpubus.messages.members import STORE

@@ -37,14 +37,12 @@ class Parent(NamedTuple):
     def with_its_needs(self, spec: JobSpec) -> JobSpec:
         """Return a child's spec with the parent's packages and data sets, where it has none."""
         own = self.spec
-        requirements = spec.requirements
-        if not requirements and own.requirements:
-            requirements = os.path.normpath(os.path.join(spec.cwd, own.subfolder, own.requirements))
+        if not spec.requirements and own.requirements:
+            file = os.path.normpath(os.path.join(spec.cwd, own.subfolder, own.requirements))
+            spec = spec._replace(requirements=file, requirements_kind=own.requirements_kind)
         taken = {mount.path for mount in spec.data}
         inherited = tuple(mount for mount in own.data if mount.path not in taken)
-        return spec._replace(
-            requirements=requirements, setup=spec.setup or own.setup, data=inherited + spec.data
-        )
+        return spec._replace(setup=spec.setup or own.setup, data=inherited + spec.data)
 
     def with_its_version(self, mount: Mount) -> Mount:
         """Return the mount with the parent's version of its data set, if the parent has one."""

@@ -164,9 +164,9 @@ class Revision:
         if spec.inputs:
             after = merged(after + tuple(each for entry in spec.inputs for each in entry.jobs))
         spec = spec._replace(after=after, resumes=self._job_to_resume(job))
-        if "requirements" in self._options and spec.requirements:
-            file = os.path.abspath(spec.requirements)
-            spec = spec._replace(requirements=os.path.relpath(file, spec.starting_folder()))
+        if "requirements" in self._options:
+            file = spec.requirements and os.path.relpath(spec.requirements, spec.starting_folder())
+            spec = specs.with_requirements(spec, file)
         if spec.snapshot:
             spec = spec._replace(env_names=tuple(dict.fromkeys([*spec.env_names, *self.env])))
         names = tuple(key for key, _ in spec.parameters)

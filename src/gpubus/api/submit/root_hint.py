@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpubus.home.requirements import files_behind
+from gpubus.home.requirements.kinds import files_behind
 from gpubus.messages.specs import JobSpec
 
 MOST_SCRIPTS = 5

@@ -34,7 +34,17 @@ def common_spec(options: Mapping[str, Any]) -> JobSpec:
     )
     if fault := fault_in(spec._replace(argv=(b"true",)), b""):
         raise InputError(fault)
-    return spec
+    return with_requirements(spec, spec.requirements)
+
+
+def with_requirements(spec: JobSpec, file: bytes | None) -> JobSpec:
+    """Return the spec with this requirements file, and with the tool that the file needs."""
+    if not file:
+        return spec._replace(requirements=None, requirements_kind=None)
+    from gpubus.home.requirements.kinds import kind_of
+
+    kind = kind_of(os.path.join(spec.starting_folder(), file))
+    return spec._replace(requirements=file, requirements_kind=kind)
 
 
 def gang_fields(options: Mapping[str, Any]) -> dict[str, Any]:

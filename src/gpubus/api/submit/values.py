@@ -166,7 +166,7 @@ def _requirements_file(value: object, option: str) -> bytes | None:
     """Return the file's path from the working directory, once the file is known to be usable."""
     if not value:
         return None
-    from gpubus.home.requirements import files_behind
+    from gpubus.home.requirements.kinds import files_behind
 
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"{option} must be the name of one file, not {value!r}.")

@@ -19,7 +19,7 @@ from gpubus.cluster.doctor.deep.examination import Examination
 from gpubus.cluster.doctor.deep.jobs import Software, probe_jobs
 from gpubus.cluster.doctor.findings import Finding, failure
 from gpubus.home.paths import Home
-from gpubus.home.requirements import files_behind
+from gpubus.home.requirements.kinds import files_behind
 from gpubus.model.errors import GpubusError, InputError
 from gpubus.model.text import printable
 from gpubus.model.units import counted

@@ -4,8 +4,8 @@ import os
 import re
 import shlex
 from collections.abc import Mapping
-from typing import NamedTuple
 
+from gpubus.home.requirements.record import ARCHIVES, Requirements
 from gpubus.home.texts import read_text
 from gpubus.model.errors import InputError
 
@@ -15,22 +15,10 @@ _VARIABLE = re.compile(r"\$\{([A-Z0-9_]+)\}")  # The only form that pip expands.
 _LOCAL = re.compile(
     r"(-e\s*|--editable[=\s]+)?(?:[\w.\[\],-]+\s*@\s*(?=file:))?(?:file:(?://)?)?(.+)"
 )
-ARCHIVES = (".whl", ".tar.gz", ".zip")
 MAX_FILES = 200
 
 
-class Requirements(NamedTuple):
-    files: list[str]  # The file itself, those that it includes, and the local packages they name.
-    link_folders: list[str]  # Where `--find-links` has pip look for packages.
-    variables: set[str]  # The names of those that pip expands in these files.
-
-
-def files_behind(path: str, cwd: str) -> list[str]:
-    """Return the local files that pip would read, were it run with this process's variables."""
-    return read_requirements(path, cwd, os.environ).files
-
-
-def read_requirements(path: str, cwd: str, env: Mapping[str, str]) -> Requirements:
+def read_pip_file(path: str, cwd: str, env: Mapping[str, str]) -> Requirements:
     """Read a requirements file, and those that it includes, as pip would with `env`."""
     lists = [os.path.normpath(os.path.join(cwd, path))]
     packages: list[str] = []
