@@ -9,6 +9,7 @@ MAX_ARGUMENTS = 50_000
 MAX_NAME_CHARS = 200
 MAX_GPUS = 1024
 MAX_VLAN = 4094
+SHORTEST_IDLE_LIMIT_S = 1.0  # A host samples its GPUs once a second.
 MAX_DURATION_S = 10 * 365 * 86400.0
 MAX_RANGES = 1000  # Separate ranges of ids in one selection.
 MAX_RANKS = 256
@@ -56,7 +57,9 @@ def fault_in(spec: JobSpec, env: bytes) -> str | None:
         return f"--host asks for {spec.host}, and --exclude rules it out.\nLeave one of them out."
     if spec.time_s is not None and spec.time_s <= 0:
         return "the time limit must be more than 0.\nLeave it out for no limit."
-    durations = (spec.time_s, spec.grace_s, spec.budget_s, spec.estimate_s)
+    if spec.idle_limit_s is not None and spec.idle_limit_s < SHORTEST_IDLE_LIMIT_S:
+        return "--idle-limit must be 1s or more.\nLeave it out for no limit."
+    durations = (spec.time_s, spec.grace_s, spec.budget_s, spec.estimate_s, spec.idle_limit_s)
     if not all(0 <= (seconds or 0) <= MAX_DURATION_S for seconds in durations):
         return "a job's durations must be between 0 and 10 years."
     if not 0 <= spec.umask <= 0o777:
@@ -83,6 +86,8 @@ def text_bytes(spec: JobSpec) -> int:
 def _fault_in_resources(spec: JobSpec) -> str | None:
     if not spec.gpus and (spec.gpu_memory_bytes or spec.min_gpu_memory_bytes or spec.gpu_model):
         return "--gpu-memory, --min-gpu-memory and --gpu-model need a GPU, and --gpus is 0."
+    if not spec.gpus and spec.idle_limit_s:
+        return "--idle-limit watches a job's GPUs, and --gpus is 0.\nLimit this job with --time."
     if len(spec.gpu_model) > MAX_NAME_CHARS:
         return f"a GPU's model has {MAX_NAME_CHARS} characters at most."
     if not 0 <= spec.cpus <= 1_000_000:

@@ -10,6 +10,7 @@ to the part that deals with it, and sends the beacon:
     GpuSlots       whether a lease fits on the GPUs
     UsageMonitor   warns or stops a job that misuses a GPU
     MemoryMonitor  warns a job that passes its --memory, and stops it when memory runs short
+    IdleLimits     warns and then stops a job that leaves its GPUs idle for its --idle-limit
     Reporter       tells the scheduler of starts and ends
     HeadMemory     keeps the scheduler's mark and roster, and tells it the history of the leases
 
@@ -37,6 +38,7 @@ from gpubus.services.host.leases import verdicts
 from gpubus.services.host.leases.deferred_writes import DeferredWrites
 from gpubus.services.host.leases.gates import Gates
 from gpubus.services.host.leases.head_memory import HeadMemory, LedgerArchive
+from gpubus.services.host.leases.idle_limits import IdleLimits
 from gpubus.services.host.leases.intake import Intake
 from gpubus.services.host.leases.memory import MemoryMonitor
 from gpubus.services.host.leases.reporting import Reporter
@@ -80,6 +82,7 @@ class HostCore:
         self._memory_monitor = MemoryMonitor(
             self.leases, offered_bytes=inventory.memory_bytes, longest_grace_s=tolerance.overuse_s
         )
+        self._idle_limits = IdleLimits(self.leases)
         self._deferred_writes = DeferredWrites()
         ended = (lease for lease in stored_leases if lease.outcome)
         self._reporter = Reporter(ended, self._deferred_writes)
@@ -194,6 +197,8 @@ class HostCore:
                 self._beacon_now = True
             case records.GpusSampled():
                 return self._on_gpus_sampled(event, now_s)
+            case records.CpusSampled(used_s=used_s):
+                return self._idle_limits.on_cpus_sampled(used_s, now_s)
             case records.RunnersAway(users=users) if users != self._intake.away:
                 self._intake.on_runners_away(users)
                 self._beacon_now = True
@@ -259,6 +264,7 @@ class HostCore:
         outcome = self._memory_monitor.on_exit(lease, event.outcome, gpu_usage)
         self._gates.forget(lease.number)
         self._monitor.forget(lease.number)
+        self._idle_limits.forget(lease.number)
         outcome = verdicts.final_outcome(lease, outcome, self._inventory.boot, self._intake.closing)
         return self._intake.on_exit(lease, outcome, ended_s=now_s - event.age_s, now_s=now_s)
 
@@ -267,6 +273,7 @@ class HostCore:
         may_save = not self._intake.check.is_disk_full
         effects = self._monitor.on_sample(event.footprints, now_s, may_save=may_save)
         effects += self._monitor.warn_of_faults(event.use)
+        effects += self._idle_limits.on_gpus_sampled(event.footprints, now_s)
         if has_changed_much or effects.notes:  # Each note is of a job that was warned or stopped.
             self._beacon_now = True
         return effects
@@ -356,6 +363,7 @@ class HostCore:
     def _describe(self, lease: LeaseRecord, now_s: float) -> HeldLease:
         job = self.leases.started.get(lease.number)
         progress = self.leases.progress.get(lease.number)
+        usage = self._memory_monitor.usage_with_memory(lease, self._monitor.usage_of(lease))
         return HeldLease(
             number=lease.number,
             job_id=lease.job_id,
@@ -368,7 +376,7 @@ class HostCore:
             cpus=lease.cpus,
             memory_bytes=lease.memory_bytes,
             time_s=lease.time_s,
-            usage=self._memory_monitor.usage_with_memory(lease, self._monitor.usage_of(lease)),
+            usage=self._idle_limits.with_warning(lease, usage),
             metrics=progress.metrics if progress else None,
             checkpoint_problem=progress.checkpoint_problem if progress else None,
         )

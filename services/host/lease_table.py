@@ -71,6 +71,11 @@ class LeaseTable:
         """Record that the host is stopping the job, because its keeper has missed a new limit."""
         return self._change(number, verdict=Outcome(cause="time_limit"))
 
+    def on_idle_too_long(self, number: int, detail: str) -> LeaseRecord:
+        """Record that the host is stopping the job at its idle limit. No retry should follow."""
+        verdict = Outcome(cause="time_limit", detail=detail, is_hopeless=True)
+        return self._change(number, verdict=verdict)
+
     def on_overuse(
         self, number: int, detail: str, longest_grace_s: float, *, of_ram: bool = False
     ) -> LeaseRecord:

@@ -18,6 +18,7 @@ from gpubus.model.ranges import merged
 
 OWN_PLACE = ""  # A place names a workshop. This one is the daemon's own; see accounts/routing.py.
 CHECKPOINT_EVERY_S = 300.0
+IDLE_BELOW_UTILIZATION = 0.02
 
 
 class CheckpointPlan(Record, frozen=True, kw_only=True):
@@ -79,6 +80,7 @@ class LeaseRecord(Record, frozen=True, kw_only=True):
     data: tuple[DataSet, ...] = ()
     checkpoint: CheckpointPlan | None = None
     peak_memory_bytes: Natural = 0  # As last saved for the next daemon, or 0 if none has been.
+    idle_limit_s: Finite | None = None
 
     @classmethod
     def of(cls, grant: LeaseGrant, boot: str, place: str) -> "LeaseRecord":
@@ -107,6 +109,7 @@ class LeaseRecord(Record, frozen=True, kw_only=True):
             has_sources=bool(grant.sources),
             data=tuple(mount.data for mount in spec.data) if spec.data and not synthetic else (),
             checkpoint=CheckpointPlan.of(grant),
+            idle_limit_s=spec.idle_limit_s if grant.lease.gpus else None,
         )
 
     def facts(self) -> PastLease:
@@ -280,10 +283,20 @@ class Footprint(NamedTuple):
     utilization: float | None = None
     sizes: tuple[int, ...] = ()  # The bytes held by each process that is provably the lease's.
 
+    def is_busy(self) -> bool:
+        """Return whether the lease is known to be computing on the GPU."""
+        return self.utilization is not None and self.utilization >= IDLE_BELOW_UTILIZATION
+
 
 class GpusSampled(NamedTuple):
     use: tuple[GpuUse, ...]
     footprints: tuple[Footprint, ...] = ()
+
+
+class CpusSampled(NamedTuple):
+    """This is the CPU time that each job with an idle limit has used, by lease number."""
+
+    used_s: dict[int, float]
 
 
 class Closing(NamedTuple):

@@ -33,6 +33,7 @@ from gpubus.services.host.accounts.needed_folders import NeededFolders
 from gpubus.services.host.accounts.routing import Workshops
 from gpubus.services.host.child_processes import ChildProcesses
 from gpubus.services.host.core import HostCore
+from gpubus.services.host.cpu_times import cpu_times_s
 from gpubus.services.host.gpus.attribution import HostJobs
 from gpubus.services.host.gpus.devices import Devices
 from gpubus.services.host.gpus.monitor import Tolerance
@@ -386,6 +387,7 @@ class HostDaemon:
             self._keep_erasing_commands(),
             self._keep_locating(),
             self._keep_sampling_gpus(process),
+            self._keep_sampling_cpus(),
             self._until_the_head_moves(process),
             self._until_the_tools_change(),
         )
@@ -457,6 +459,18 @@ class HostDaemon:
         process.log.info("gpus_changed", gpus=self._devices.in_words())
         self._post_failures(self._failures)
         await asyncio.sleep(0)  # Let the core take in the failures before it is replaced.
+
+    async def _keep_sampling_cpus(self) -> None:
+        leases = self._core.leases
+        while True:
+            await asyncio.sleep(SAMPLE_EVERY_S)
+            keepers = {
+                number: job.keeper_pid
+                for number, job in leases.started.items()
+                if leases.running[number].idle_limit_s
+            }
+            if keepers:
+                self._shell.post(records.CpusSampled(await asyncio.to_thread(cpu_times_s, keepers)))
 
     def _post_failures(self, failures: list[_Failure]) -> None:
         for failure in failures:

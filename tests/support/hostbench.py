@@ -32,12 +32,12 @@ def from_scheduler(body):
     return Frame(src="scheduler", role="scheduler", dst="box", body=body, path=(10,))
 
 
-def grant(number, gpu=0, **lease):
+def grant(number, gpu=0, idle_limit_s=None, **lease):
     return from_scheduler(
         frames.LeaseGrant(
             job_id=number,
             user="ann",
             lease=Lease(host="box", vlan=10, number=number, gpus=(gpu,), **lease),
-            spec=JobSpec(argv=(b"x",)),
+            spec=JobSpec(argv=(b"x",), idle_limit_s=idle_limit_s),
         )
     )

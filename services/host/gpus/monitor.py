@@ -19,7 +19,6 @@ from gpubus.services.host.gpus.slots import GpuSlots
 from gpubus.services.host.lease_table import LeaseTable
 from gpubus.services.host.records import AmendJob, Footprint, LeaseRecord, StopJob
 
-IDLE_BELOW_UTILIZATION = 0.02
 PEAK_GROWTH_TO_SAVE = 1.05  # A peak is written to the ledger when it has grown by this factor.
 
 
@@ -106,7 +105,7 @@ class UsageMonitor:
         self, job: _JobUsage, lease: LeaseRecord, own_footprints: list[Footprint], now_s: float
     ) -> Effects:
         for each in own_footprints:
-            may_be_busy = each.utilization is None or each.utilization >= IDLE_BELOW_UTILIZATION
+            may_be_busy = each.utilization is None or each.is_busy()
             if each.gpu in lease.gpus and (may_be_busy or each.gpu not in job.last_busy_s):
                 job.last_busy_s[each.gpu] = now_s
         idle_s = self._tolerance.idle_s

@@ -25,6 +25,7 @@ class Process(NamedTuple):
     alive: bool
     group: int
     survives_sigterm: bool  # It catches the signal, or ignores it.
+    cpu_ticks: int  # Its own CPU time, and that of the children that it has waited for.
 
 
 def adopt_orphans() -> None:
@@ -76,6 +77,7 @@ def find(pid: int) -> Process | None:
         alive=alive,
         group=int(fields[2]),
         survives_sigterm=bool((ignored_signals | caught_signals) & _SIGTERM_BIT),
+        cpu_ticks=sum(map(int, fields[11:15])),
     )
 
 

@@ -27,7 +27,8 @@ def final_outcome(lease: LeaseRecord, outcome: Outcome, boot: str, closing: bool
     if verdict and verdict.took_too_much_memory:  # The detail has the job's final peak already.
         return outcome if outcome.is_success() else outcome._replace(cause=verdict.cause)
     if verdict and (verdict.cause == "fault" or outcome.cause == "cancelled"):
-        return outcome._replace(cause=verdict.cause, detail=verdict.detail)
+        is_hopeless = outcome.is_hopeless or verdict.is_hopeless
+        return outcome._replace(cause=verdict.cause, detail=verdict.detail, is_hopeless=is_hopeless)
     if outcome.cause == "time_limit" and _ended_before_new_limit(lease, outcome):
         usage = outcome.usage or Usage()
         return outcome._replace(usage=usage._replace(warning=_NOT_RAISED))

@@ -116,6 +116,8 @@ class Admission:
         spec = with_earlier_jobs(request.spec, user, state)
         if isinstance(spec, Refused):
             return answer(frame, spec)
+        if spec.interactive and spec.gpus and spec.idle_limit_s is None:
+            spec = spec._replace(idle_limit_s=state.config.interactive_idle_limit_s)
         if spec is not request.spec:
             request = request._replace(spec=spec)
         if request.spec.shared:

@@ -40,7 +40,8 @@ def why_never(shape: Shape, state: ClusterState) -> str | None:
             f"--exclude leaves too few hosts that could run this job: it rules out "
             f"{some_of(excluded)}.\nExclude fewer, here or in .gpubus.toml, or {_LATER}"
         )
-    if shape.constraints and shape.constraints.software:
+    could_run_a_snapshot = state.pool.islands.enough(hosts, Host.ranks_ever, shape.anywhere())
+    if shape.constraints and shape.constraints.software and not could_run_a_snapshot:
         without_software = shape.constrained(software=())
         return why_never(without_software, state) or _why_no_software(
             shape.constraints, [host for host in hosts if host.ranks_ever(without_software)]
@@ -52,7 +53,7 @@ def why_never(shape: Shape, state: ClusterState) -> str | None:
             "too few hosts have a gpubus that knows elastic gangs.\nUpgrade it, or use --ranks N."
         )
     suited = [host for host in hosts if host.suits(shape, perhaps=True)]
-    if state.pool.islands.enough(hosts, Host.ranks_ever, shape.anywhere()):
+    if could_run_a_snapshot:
         return _why_not_in_place(suited)
     if shape.constraints and not suited:
         return _why_none_suits(shape.constraints, hosts)

@@ -272,7 +272,8 @@ def _ending(job: Job, outcome: Outcome) -> _Ending:
     how = f"; it ended on {outcome.signal}" if outcome.signal else ""
     if outcome.cause == "time_limit":
         limit = format_duration(job.spec.time_s or 0)
-        return _Ending("failed", f"reached its time limit of {limit}{how}")
+        why = outcome.detail or f"reached its time limit of {limit}"  # An idle limit has a detail.
+        return _Ending("failed", why + how)
     if outcome.cause == "cancelled" or (job.cancelled_by and outcome.cause != "exited"):
         by = job.cancelled_by or "its host, which shut down"
         return _Ending("cancelled", f"cancelled by {by}{how}")

@@ -127,6 +127,7 @@ class JobResult(SimpleNamespace):
     min_gpu_memory_bytes: int | None
     gpu_model: str | None
     time_s: float | None
+    idle_limit_s: float | None
     expected_start_at: float | None
     peak_memory_bytes: int | None
     peak_gpu_memory_bytes: int | None

@@ -27,6 +27,7 @@ from gpubus.home.tables import (
     whole,
 )
 from gpubus.home.texts import read_text
+from gpubus.messages.limits import SHORTEST_IDLE_LIMIT_S
 from gpubus.model.choices import (
     DEFAULT_FAILOVER_TERM_S,
     DEFAULT_HALF_LIFE_S,
@@ -59,6 +60,12 @@ def _vlan_list(value: object) -> tuple[int, ...]:
 
 def _retention(value: object) -> float:
     return inf if str(value).strip().lower() == "forever" else parse_duration(value)
+
+
+def _idle_limit(value: object) -> float:
+    if (seconds := _retention(value)) < SHORTEST_IDLE_LIMIT_S:
+        raise InputError(f'{value!r} is too short: the least is 1s. For no limit, write "forever".')
+    return seconds
 
 
 def _folder(value: object) -> str:
@@ -175,6 +182,7 @@ class SchedulerSettings:
     grant_ahead: Seconds = 0.05
     pause_long_jobs: Annotated[bool, boolean] = False
     move_jobs: Annotated[bool, boolean] = True
+    interactive_idle_limit: Annotated[float, _idle_limit] = inf
     user: tuple[UserSettings, ...] = ()
     gpu: tuple[GpuSettings, ...] = ()
 
@@ -201,6 +209,9 @@ class SchedulerSettings:
             gpu_speeds=tuple((gpu.model, gpu.speed) for gpu in self.gpu),
             pause_long_jobs=self.pause_long_jobs,
             move_jobs=self.move_jobs,
+            interactive_idle_limit_s=(
+                None if self.interactive_idle_limit == inf else self.interactive_idle_limit
+            ),
         )
 
     def _allowance(self, user: UserSettings) -> Allowance:

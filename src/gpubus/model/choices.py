@@ -72,4 +72,5 @@ class SchedulerConfig(NamedTuple):
     pause_limits: PauseLimits = PauseLimits()
     move_jobs: bool = True
     move_times: MoveTimes = MoveTimes()
+    interactive_idle_limit_s: float | None = None  # For a notebook or a shell that gives none.
     gpu_speeds: tuple[tuple[str, float], ...] = ()  # The admin's, by some words of a model's name.

@@ -89,6 +89,14 @@ GROUPS: dict[str, list[Option]] = {
             field="time_s",
         ),
         Option(
+            "idle_limit",
+            values.DURATION,
+            "stop it once its GPUs have been idle this long",
+            metavar="T",
+            field="idle_limit_s",
+            needs_a_gpu=True,
+        ),
+        Option(
             "grace",
             values.DURATION,
             "from SIGTERM to SIGKILL (default 10s)",
@@ -445,6 +453,7 @@ class JobOptions(TypedDict, total=False):
     shell: bool
     warm: bool
     time: float | str | None
+    idle_limit: float | str | None
     grace: float | str | None
     estimate: float | str | None
     notify: str | None

@@ -77,6 +77,7 @@ def fields_in_words(record: Job, hosts: tuple[HostView, ...]) -> dict[str, objec
         "asks for": _request(record.spec),
         "priority": job.priority or None,
         "time limit": job.time_s and format_duration(job.time_s),
+        "idle limit": job.idle_limit_s and format_duration(job.idle_limit_s),
         "parent": job.parent and f"job {job.parent}",
         "sweep": _sweep(job),
         "rerun of": job.rerun_of and f"job {job.rerun_of}",
