@@ -26,6 +26,8 @@ MAX_SIBLINGS = 249  # The jobs that one request may carry besides its own.
 MAX_SWEEP_JOBS = 1_000_000
 MAX_INPUT_JOBS = 1000
 MAX_MOUNTS = 32
+MAX_PORTS = 32
+HIGHEST_PORT = 65535
 MAX_PATTERNS = 100  # For --outputs, and again for --checkpoint.
 MAX_PARAMETERS = 32
 MAX_KEY_CHARS = 64  # Of a parameter.
@@ -68,6 +70,8 @@ def fault_in(spec: JobSpec, env: bytes) -> str | None:
         _fault_in_resources(spec)
         or _fault_in_queueing(spec)
         or _fault_in_paths(spec)
+        or _fault_in_ports(spec)
+        or _fault_in_stdin(spec)
         or fault_in_files(spec)
         or fault_in_parameters(spec.parameters)
         or fault_in_command(spec.argv, spec.name, bytes_besides_the_command(spec, env))
@@ -102,6 +106,33 @@ def _fault_in_queueing(spec: JobSpec) -> str | None:
         return f"this job may have {most:,} retries at most, not {spec.retries:,}."
     if len(spec.after) + len(spec.after_any) > MAX_RANGES:
         return f"a job may wait for {MAX_RANGES:,} separate ids or ranges at most."
+    return None
+
+
+def _fault_in_ports(spec: JobSpec) -> str | None:
+    if len(spec.ports) > MAX_PORTS:
+        return f"a job may have {MAX_PORTS} ports at most, not {len(spec.ports):,}."
+    if any(max(each.port, each.local or 0) > HIGHEST_PORT for each in spec.ports):
+        return f"a port is a number up to {HIGHEST_PORT}."
+    return None
+
+
+def _fault_in_stdin(spec: JobSpec) -> str | None:
+    """Refuse `--stdin` for a job that may need its input a second time."""
+    if not spec.stdin:
+        return None
+    advice_by_option = {
+        "--retries": spec.retries and "Give --retries 0",
+        "--preemptible": spec.preemptible and "Give --no-preemptible",
+        "--failover": spec.failover and "Give --no-failover",
+        "--ranks MIN:MAX": spec.max_nodes and "Give one number of ranks",
+    }
+    for option, advice in advice_by_option.items():
+        if advice:
+            return (
+                f"--stdin can be read only once, and with {option} the job may start again.\n"
+                f"{advice}, or save the input in a file that the job reads."
+            )
     return None
 
 

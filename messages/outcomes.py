@@ -13,6 +13,7 @@ class Start(Record, frozen=True, kw_only=True):
     account: str | None = None
     warning: str | None = None  # Its code was edited while it waited.
     confined: bool = False  # Landlock keeps it from the account's files and from other users' work.
+    free_port: Natural | None = None  # What it got for `--port 0`. Not given for a gang's ranks.
 
 
 class Work(Record, frozen=True, kw_only=True):

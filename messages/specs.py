@@ -11,6 +11,7 @@ Ranges = tuple[tuple[Natural, Natural], ...]  # Of job ids, inclusive.
 Parameters = tuple[tuple[str, str], ...]  # The keys of a `--grid`, each with this job's value.
 # The tool whose own files `--requirements` names, as uv's are `pyproject.toml` and `uv.lock`.
 RequirementsKind = Literal["uv", "conda", "pixi"]
+ANY_PORT = 0  # As a job's port: the free one that its host picks. As a local port: any free one.
 
 
 class SharedPath(Record, frozen=True, kw_only=True):
@@ -52,6 +53,13 @@ class Git(Record, frozen=True, kw_only=True):
 
     commit: str
     dirty: bool
+
+
+class PortMapping(Record, frozen=True, kw_only=True):
+    """A TCP port of a job, and the port of its owner's machine that leads to it."""
+
+    port: Natural
+    local: Natural | None = None  # None is the same number if that is free, and else any other.
 
 
 class JobSpec(Record, frozen=True, kw_only=True):
@@ -107,7 +115,7 @@ class JobSpec(Record, frozen=True, kw_only=True):
     exclude: tuple[str, ...] = ()  # The hosts that it must not run on, sorted.
     requirements_kind: RequirementsKind | None = None  # None for a file in pip's format.
     image: str = ""  # The container image that the job runs in.
-    ports: tuple[Natural, ...] = ()  # The job's own ports that `--port` opens for its owner.
+    ports: tuple[PortMapping, ...] = ()  # Its host reserves these, and `forward` opens them.
     stdin: bool = False  # The job reads the standard input of the `gpubus run` that made it.
     idle_limit_s: Finite | None = None  # The job is stopped once its GPUs have been idle so long.
     interactive: Literal["shell", "notebook"] | None = None  # A person works in the job.

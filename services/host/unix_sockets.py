@@ -22,7 +22,11 @@ def new_address() -> str:
 
 def bind(address: str) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
-    listener.bind(f"\0{address}")
+    try:
+        listener.bind(f"\0{address}")
+    except OSError:
+        listener.close()
+        raise
     return listener
 
 

@@ -8,10 +8,17 @@ import os
 import resource
 import subprocess
 from functools import partial
+from typing import NamedTuple
 
 from . import landlock, ulimits
 from .protocol import LaunchSpec
 from .serve import Keeper
+
+
+class _Streams(NamedTuple):
+    stdin: int
+    stdout: int
+    stderr: int
 
 
 class Spawner:
@@ -23,23 +30,24 @@ class Spawner:
     def objection(self, spec: LaunchSpec) -> str | None:
         return None
 
-    def launch(self, spec: LaunchSpec, stdout: int, stderr: int) -> int:
+    def launch(self, spec: LaunchSpec, stdin: int | None, stdout: int, stderr: int) -> int:
+        streams = _Streams(subprocess.DEVNULL if stdin is None else stdin, stdout, stderr)
         if spec.rules is None:
-            return _launch(spec, stdout, stderr, ruleset=None)
+            return _launch(spec, streams, ruleset=None)
         ruleset = landlock.make_ruleset(spec.rules)
         try:
-            return _launch(spec, stdout, stderr, ruleset)
+            return _launch(spec, streams, ruleset)
         except subprocess.SubprocessError:
             raise OSError(errno.EPERM, "Landlock would not confine it") from None
         finally:
             os.close(ruleset)
 
 
-def _launch(spec: LaunchSpec, stdout: int, stderr: int, ruleset: int | None) -> int:
+def _launch(spec: LaunchSpec, streams: _Streams, ruleset: int | None) -> int:
     if program := _on_its_path(spec):
         with contextlib.suppress(OSError):  # Then Popen searches, and says what is wrong.
-            return _spawn(spec, program, stdout, stderr, ruleset)
-    return _spawn(spec, None, stdout, stderr, ruleset)
+            return _spawn(spec, program, streams, ruleset)
+    return _spawn(spec, None, streams, ruleset)
 
 
 def _on_its_path(spec: LaunchSpec) -> bytes | None:
@@ -53,9 +61,7 @@ def _on_its_path(spec: LaunchSpec) -> bytes | None:
     return None
 
 
-def _spawn(
-    spec: LaunchSpec, program: bytes | None, stdout: int, stderr: int, ruleset: int | None
-) -> int:
+def _spawn(spec: LaunchSpec, program: bytes | None, streams: _Streams, ruleset: int | None) -> int:
     limits = ulimits.changes_for(spec.ulimits)
     # Setting limits in the child makes a start four times slower, and the limit on open files
     # differs for most jobs. So the keeper takes that one on itself for a moment.
@@ -69,9 +75,9 @@ def _spawn(
             env=spec.env,
             cwd=spec.cwd,
             umask=spec.umask,
-            stdin=subprocess.DEVNULL,
-            stdout=stdout,
-            stderr=stderr,
+            stdin=streams.stdin,
+            stdout=streams.stdout,
+            stderr=streams.stderr,
             process_group=0,  # Still in our session, by which it is found if we are killed.
             preexec_fn=partial(_restrict, limits, ruleset) if needs_a_fork else None,
         )

@@ -47,6 +47,7 @@ class LaunchSpec(NamedTuple):
     rules: Rules | None = None  # For a confined job.
     oom_score: int = 0  # How far its `oom_score_adj` is above the keeper's.
     memory_ceiling_bytes: int | None = None  # For the keeper's cgroup, if it has one.
+    stdin_patience_s: float | None = None  # See stdin.py. With None, the job's input is empty.
 
     def encode(self) -> bytes:
         # Latin-1 maps every byte to a character and back, whatever the two locales are.

@@ -20,6 +20,7 @@ from .logfiles import LogWriter
 from .oom import OomGuard
 from .protocol import AMEND_SIGNAL, CANCEL_SIGNAL, LaunchSpec, line
 from .registry import Registration
+from .stdin import StdinFeeder
 from .supervise import STOP_SIGNALS, TERM_OVER, Supervision
 
 HANDLED_SIGNALS = (*STOP_SIGNALS, CANCEL_SIGNAL, AMEND_SIGNAL, signal.SIGCHLD)
@@ -40,8 +41,11 @@ class Launcher(Protocol):
     def objection(self, spec: LaunchSpec) -> str | None:
         """Return why another kind of keeper should have this job, if one should."""
 
-    def launch(self, spec: LaunchSpec, stdout: int, stderr: int) -> int:
-        """Start the job in a process group of its own, and return its pid."""
+    def launch(self, spec: LaunchSpec, stdin: int | None, stdout: int, stderr: int) -> int:
+        """Start the job in a process group of its own, and return its pid.
+
+        With no `stdin`, the job reads /dev/null.
+        """
 
 
 class Keeper:
@@ -130,19 +134,27 @@ class Keeper:
             err: LogWriter(spec.folder, "stderr", spec.log_limit_bytes),
         }
         pid = None
+        feeder = None
         outcome = {}
         self._oom_guard.before_launch(spec)
         try:
-            pid = self._launcher.launch(spec, job_out, job_err)
+            if spec.stdin_patience_s is not None:
+                feeder = StdinFeeder(spec.folder, spec.stdin_patience_s)
+            job_in = feeder.jobs_end if feeder else None
+            pid = self._launcher.launch(spec, job_in, job_out, job_err)
         except OSError as error:
             outcome = _failure_to_start(spec, error)
         self._oom_guard.after_launch()
         for fd in (job_out, job_err):
             os.close(fd)
+        if feeder:
+            os.close(feeder.jobs_end)
         if pid is not None:
             for fd in logs:
                 os.set_blocking(fd, False)
-            supervision = Supervision(spec, pid, logs, self._signals, logs[err], self._oom_guard)
+            supervision = Supervision(
+                spec, pid, logs, self._signals, logs[err], self._oom_guard, feeder
+            )
             outcome = supervision.run(on_lasting=self._tell)
             self._serving = self._serving and not supervision.told_to_quit
             has_failed = outcome["cause"] == "exited" and outcome["exit_code"]
@@ -150,6 +162,8 @@ class Keeper:
                 hint = denials.hint_for(spec.folder, spec.rules, spec.env.get(b"HOME"))
                 if hint:
                     logs[err].write_lines(f"gpubus: {hint}.\n".encode())
+        if feeder:
+            feeder.close()
         for fd, log in logs.items():
             os.close(fd)
             log.close()

@@ -15,6 +15,7 @@ from . import oom, processes, termination
 from .folder import LeaseFolder, uptime_s
 from .logfiles import LogWriter
 from .protocol import AMEND_SIGNAL, CANCEL_SIGNAL, LaunchSpec
+from .stdin import CUT_OFF, StdinFeeder
 
 # Once the main process is gone, helpers such as `tee` get a moment to finish by themselves,
 # and then a short grace.
@@ -37,6 +38,7 @@ class Supervision:
         signals: int,
         stderr: LogWriter,
         oom_guard: oom.OomGuard,
+        feeder: StdinFeeder | None,
     ) -> None:
         """`logs` is keyed by the pipes' read ends. `signals` gives one byte for each signal."""
         self._spec = spec
@@ -58,6 +60,9 @@ class Supervision:
         self._poller = select.poll()
         for fd in (*logs, signals):
             self._poller.register(fd, select.POLLIN)
+        self._feeder = feeder
+        if feeder:
+            self._poller.register(feeder, select.POLLIN)
         self._lease_until_s = -math.inf
         self.told_to_quit = False
 
@@ -72,6 +77,8 @@ class Supervision:
             if now_s >= lasting_at_s:
                 lasting_at_s = math.inf
                 on_lasting()
+            if self._feeder and self._feeder.is_cut_off():
+                self._stop("fault", CUT_OFF)
             self._escalate(now_s)
             if not self._termination.is_complete():
                 self._termination.proceed()
@@ -80,6 +87,8 @@ class Supervision:
             for fd, events in self._poller.poll(min(max(wait_s, 0), longest_s) * 1000):
                 if fd == self._signals:
                     self._on_signals(os.read(fd, 256))
+                elif self._feeder and fd == self._feeder.fileno():
+                    self._feeder.proceed()
                 elif events & select.POLLIN:
                     self._copy(fd)
                 else:

@@ -56,7 +56,7 @@ class Forker:
             return "its script is not a readable .py file"
         return _shadowing(_first_path(spec))
 
-    def launch(self, spec: LaunchSpec, stdout: int, stderr: int) -> int:
+    def launch(self, spec: LaunchSpec, stdin: int | None, stdout: int, stderr: int) -> int:
         # Blocked, so that a prompt cancel cannot reach the child while it has our handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)
         try:
@@ -66,7 +66,7 @@ class Forker:
             raise
         if pid == 0:
             try:
-                self._become_job(spec, stdout, stderr)
+                self._become_job(spec, stdin, stdout, stderr)
             except Exception as error:  # It must never fall back into the keeper's loop.
                 os.write(2, f"gpubus: the warm start failed: {error}\n".encode())
                 os._exit(126)
@@ -74,13 +74,15 @@ class Forker:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         return pid
 
-    def _become_job(self, spec: LaunchSpec, stdout: int, stderr: int) -> None:
+    def _become_job(self, spec: LaunchSpec, stdin: int | None, stdout: int, stderr: int) -> None:
         os.setpgid(0, 0)
         signal.set_wakeup_fd(-1)
         for number in HANDLED_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        if stdin is not None:
+            os.dup2(stdin, 0)
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
         if spec.rules:

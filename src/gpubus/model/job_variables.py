@@ -14,12 +14,16 @@ the folder in which the job starts.
 
 import json
 import os
+import re
 
 Environment = dict[bytes, bytes]
 
 ULIMITS_VARIABLE = b"GPUBUS_ULIMITS"
 ADDED_VARIABLE = b"GPUBUS_ADDED"
 CONFINE_VARIABLE = b"GPUBUS_CONFINE"
+PORT_VARIABLE = b"GPUBUS_PORT"
+# With `--port 0`, the host puts the job's free port here. In `${port}` the braces are a shell's.
+PORT_PLACEHOLDER = re.compile(rb"(?<!\$)\{port\}")
 SEARCH_PATHS = (b"PATH", b"PYTHONPATH")
 # The variables that tell some program where to find code.
 CODE_PATHS = (

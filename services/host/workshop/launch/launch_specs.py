@@ -25,6 +25,7 @@ from gpubus.services.host.workshop.progress.metrics_file import METRICS_FILE
 
 SYNTHETIC_ARGV = (os.fsencode(sys.executable), b"-m", b"gpubus.train.synthetic")
 RENDEZVOUS_ARGV = (os.fsencode(sys.executable), b"-m", b"gpubus.train.rendezvous")
+STDIN_PATIENCE_S = 600.0  # How long a job waits for input while no `gpubus run` is sending it.
 _SYNTHETIC_INHERITS = (b"PATH", b"HOME", b"LD_LIBRARY_PATH", b"PYTHONPATH", b"TMPDIR")
 _ARRAY_INDEX = b"GPUBUS_ARRAY_INDEX"
 _GIT_COMMIT = b"GPUBUS_GIT_COMMIT"
@@ -108,6 +109,7 @@ class LaunchSpecBuilder:
         env[FOLDER_VARIABLE.encode()] = os.fsencode(jobs_part)
         if not lease.synthetic:
             env[b"GPUBUS_METRICS"] = os.fsencode(f"{jobs_part}/{METRICS_FILE}")
+        is_first_rank = grant.rank is None or grant.rank.number == 0
         return LaunchSpec(
             folder=folder,
             job_id=lease.job_id,
@@ -121,6 +123,7 @@ class LaunchSpecBuilder:
             has_term=bool(lease.term_s),
             threads=thread_count if len(thread_variables) == len(threads.VARIABLES) else 0,
             ulimits=ulimits,
+            stdin_patience_s=STDIN_PATIENCE_S if spec.stdin and is_first_rank else None,
         )
 
     def _ulimits(self, packed: bytes, spec: JobSpec) -> dict[str, int]:

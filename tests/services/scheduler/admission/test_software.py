@@ -4,6 +4,7 @@ import pytest
 
 from gpubus.messages.frames import Refused
 from gpubus.messages.levels import LEVEL_OF_0_3
+from gpubus.messages.specs import PortMapping
 from support.bench import SchedulerBench
 
 IN_PLACE = {"machine": "machine"}
@@ -49,7 +50,7 @@ def test_a_tool_that_no_host_has_is_refused_until_one_installs_it(bench):
     ("options", "flag"),
     [
         ({"requirements_kind": "uv"}, "--requirements"),
-        ({"ports": (6006,)}, "--port"),
+        ({"ports": (PortMapping(port=6006),)}, "--port"),
         ({"stdin": True}, "--stdin"),
         ({"idle_limit_s": 60.0}, "--idle-limit"),
     ],
