@@ -14,6 +14,7 @@ from gpubus.messages import (
     runs,
     speeds,
     standby,
+    streams,
 )
 from gpubus.messages.members import Role, Roster
 
@@ -49,6 +50,9 @@ _USER = (
     files.ReadOutput,
     calls.Relay,
     calls.ReadResult,
+    streams.OpenTunnel,
+    streams.Packet,
+    streams.TunnelClosed,
     # To more than one of them.
     frames.ReadLog,
     files.Fetched,
@@ -104,6 +108,9 @@ _HOST = (
     files.OutputChunk,
     files.Pruned,
     calls.Relayed,
+    streams.TunnelOpened,
+    streams.Packet,
+    streams.TunnelClosed,
     # From a standby, to the scheduler or the Store.
     joining.RosterHeld,
     standby.StandbyReport,

@@ -26,6 +26,7 @@ from gpubus.messages.runs import Runs
 from gpubus.messages.specs import JobSpec, Parameters
 from gpubus.messages.speeds import Speeds
 from gpubus.messages.standby import Standbys
+from gpubus.messages.streams import Streams
 
 # The five lifecycle frames are Beacon, JobRequest, LeaseGrant, JobStart and JobDone. A bus
 # publishes these, less `env`, as well as switching them. Sibling and Rank are parts of them.
@@ -302,6 +303,7 @@ Body = (
     | Recovery
     | Speeds
     | Standbys
+    | Streams
 )
 
 

@@ -21,7 +21,7 @@ list with its own, so a frame that was lost in either direction is made good by 
 from collections.abc import Callable, Sequence
 from math import inf
 
-from gpubus.messages import calls, copies, files, frames, recovery
+from gpubus.messages import calls, copies, files, frames, recovery, streams
 from gpubus.messages.frames import Beacon, Frame, JobStart, LeaseGrant, Refused, StopLease
 from gpubus.messages.hosts import Health, HeldLease, Inventory
 from gpubus.messages.job_keys import RequestChecked, port_address
@@ -34,7 +34,7 @@ from gpubus.services.host import records
 from gpubus.services.host.gpus.monitor import Tolerance, UsageMonitor
 from gpubus.services.host.gpus.slots import GpuSlots
 from gpubus.services.host.lease_table import LeaseTable
-from gpubus.services.host.leases import verdicts
+from gpubus.services.host.leases import tunnels, verdicts
 from gpubus.services.host.leases.deferred_writes import DeferredWrites
 from gpubus.services.host.leases.gates import Gates
 from gpubus.services.host.leases.head_memory import HeadMemory, LedgerArchive
@@ -163,6 +163,8 @@ class HostCore:
                 return self._intake.refuse_through(body.refuse_through)
             case files.Prune():
                 return _on_prune(frame, body, self._ages.prune_cutoff(body.older_than_s, now_s))
+            case streams.OpenTunnel():
+                return tunnels.on_open_tunnel(frame, body, self.leases.running, self._intake)
             case frames.CheckPaths():
                 return Effects(act=[body])
             case RequestChecked():
@@ -407,6 +409,8 @@ def _pass_to_workshop(frame: Frame) -> Effects:
         case calls.Relay() | calls.ReadResult():
             if body.user != member_of(frame.src):
                 refusal = Refused(message=f"only its owner may talk to job {body.job_id}.")
+        case streams.Packet() | streams.TunnelClosed() if frame.role in ("user", "admin"):
+            pass  # A workshop takes these only from the port that opened the tunnel.
         case frames.OfferRunner() | copies.CopyFolder() | copies.Stage():
             pass
         case files.Room() | files.Missing() | frames.Ack() if frame.role in ("store", "scheduler"):

@@ -26,8 +26,9 @@ from gpubus.messages.copies import (
     Staged,
 )
 from gpubus.messages.frames import Ack, Frame, LeaseGrant, LogChunk, Refused
-from gpubus.messages.members import SCHEDULER, STORE
+from gpubus.messages.members import SCHEDULER, STORE, member_of
 from gpubus.messages.outcomes import Outcome
+from gpubus.messages.streams import Ending, Packet, TunnelClosed, TunnelOpened
 from gpubus.model.effects import Send
 from gpubus.model.software import needs_of
 from gpubus.services.host import records
@@ -140,6 +141,24 @@ class RemoteWorkshop:
             if len(self._stage_keys) > REMEMBERED_STAGES:
                 del self._stage_keys[next(iter(self._stage_keys))]
         self._send(records.ServeFrame(frame))
+
+    def open_tunnel(self, request: Frame, user: str) -> None:
+        """Pass on the request if the runner can serve a tunnel. The client repeats it."""
+        runner = f"the runner of {user} on {self._facts.name}"
+        if not self._connection:
+            message = f"{runner} is not running.\nStart it there: gpubus up"
+            ending = Ending(cause="lost", message=message)
+        elif self._knows_level and not levels.STREAMS.is_known_at(self.state.level):
+            message = (
+                f"{runner} is older than release {levels.STREAMS.release}, and cannot connect you "
+                "to a job.\nUpgrade gpubus there, and run `gpubus restart`; jobs keep running."
+            )
+            ending = Ending(cause="denied", message=message)
+        else:
+            if self._knows_level:
+                self._send(records.ServeFrame(request))
+            return
+        self._host_link.send(Send(request.src, TunnelClosed(ending=ending), request.ref))
 
     def act(self, action: records.Work) -> None:
         match action:
@@ -263,6 +282,8 @@ class RemoteWorkshop:
         if isinstance(body, Staged):
             return frame.dst == SCHEDULER and body.key in self._stage_keys
         is_for_a_client = "/" in frame.dst
+        if isinstance(body, TunnelOpened | Packet | TunnelClosed):
+            return is_for_a_client and member_of(frame.dst) in self.users
         return is_for_a_client and isinstance(body, _ANSWERS)
 
 

@@ -41,6 +41,7 @@ from gpubus.messages.frames import (
 )
 from gpubus.messages.members import is_name, member_of
 from gpubus.messages.records import Record
+from gpubus.messages.streams import OpenTunnel, Packet, TunnelClosed
 from gpubus.model.effects import Send
 from gpubus.model.errors import GpubusError
 from gpubus.services.host import records
@@ -245,9 +246,30 @@ class Workshops:
             self._serve_the_scheduler(frame, request)
         elif isinstance(request, FileRequest):
             self._serve_files(frame, request)
+        elif isinstance(request, OpenTunnel):
+            self._open_tunnel(frame, request)
+        elif isinstance(request, Packet | TunnelClosed):
+            self._serve_a_tunnel(frame)
         else:  # This answers a call, and the ref says which workshop made that call.
-            by_slot = {remote.slot: remote for remote in self._remotes.values()}
-            by_slot.get(frame.ref >> REF_BITS, self._own).act(records.ServeFrame(frame))
+            (self._remote_by_ref(frame.ref) or self._own).act(records.ServeFrame(frame))
+
+    def _remote_by_ref(self, ref: int) -> RemoteWorkshop | None:
+        return next((each for each in self._remotes.values() if each.slot == ref >> REF_BITS), None)
+
+    def _open_tunnel(self, frame: Frame, request: OpenTunnel) -> None:
+        for remote in self._remotes.values():
+            if lease := remote.running.get(request.number):
+                remote.open_tunnel(frame, lease.user)
+                return
+        self._own.act(records.ServeFrame(frame))
+
+    def _serve_a_tunnel(self, frame: Frame) -> None:
+        """Pass on a tunnel's frame. The host's own workshop says so if the tunnel is gone."""
+        remote = self._remote_by_ref(frame.ref)
+        if remote and remote.is_attached() and member_of(frame.src) in remote.users:
+            remote.act(records.ServeFrame(frame))
+        else:
+            self._own.act(records.ServeFrame(frame))
 
     def _serve_the_scheduler(self, frame: Frame, request: CopyFolder | Stage) -> None:
         if isinstance(request, CopyFolder):

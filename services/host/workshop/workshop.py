@@ -13,7 +13,8 @@ A job goes through the workshop's three packages in turn:
 3. `files/` serves the job's logs and outputs, copies its logs, checkpoints and folder to the Store,
    and at last prunes them all.
 
-While the job runs, `memory/` measures it, and `progress/` follows its metrics and its pace.
+While the job runs, `memory/` measures it, `progress/` follows its metrics and its pace, and
+`streams/` connects its owner to its sockets.
 
 A workshop can be closed or killed at any moment. Keepers outlive it, and each lease's folder holds
 all that the next workshop needs in order to adopt the job.
@@ -33,6 +34,7 @@ from gpubus.home.folders import remove_tree
 from gpubus.messages.copies import KeepFolders
 from gpubus.messages.frames import LeaseGrant
 from gpubus.messages.outcomes import Outcome, Start
+from gpubus.messages.streams import ToHost
 from gpubus.model.effects import Send
 from gpubus.runtime.driver import Driver
 from gpubus.runtime.shell import Shell
@@ -68,6 +70,8 @@ from gpubus.services.host.workshop.processes.finishers import read_finishers
 from gpubus.services.host.workshop.processes.keepers import KeeperPool
 from gpubus.services.host.workshop.processes.supervise import JobSupervisor
 from gpubus.services.host.workshop.progress.follower import FollowedJob, ProgressFollower
+from gpubus.services.host.workshop.streams.server import StreamServer
+from gpubus.services.host.workshop.streams.targets import Targets
 
 TIDY_EVERY_S = 1.0
 EXPIRE_EVERY_S = 600.0
@@ -149,6 +153,8 @@ class Workshop:
             is_in_use=self._is_in_use,
             send=host_link.send,
         )
+        self._targets = Targets(self._layout)
+        self._streams = StreamServer(facts, self.running, self._targets.connect, host_link.send)
         self._progress: dict[int, JobProgressed] = {}  # What was last posted, by lease number.
         self._fenced: set[int] = set()  # The leases whose stuck keepers have been killed.
         self._ending: set[int] = set()  # The ended leases whose outputs are being counted.
@@ -172,6 +178,7 @@ class Workshop:
         self._copiers.close()
         self._copy_server.close()
         self._file_server.close()
+        self._streams.close()
         self._shell.close()
         for lease in self.running.values():
             self._preparer.release(lease)
@@ -205,6 +212,8 @@ class Workshop:
             case records.ServeFrame(request=frame):
                 if isinstance(frame.body, Request):
                     self._file_server.serve(frame, frame.body)
+                elif isinstance(frame.body, ToHost):
+                    self._streams.serve(frame, frame.body)
                 else:  # The Store or the scheduler has answered one of this workshop's calls.
                     self._shell.post(frame)
 
@@ -318,6 +327,7 @@ class Workshop:
 
     def _post_end(self, lease: LeaseRecord, event: JobExited) -> None:
         del self.running[lease.number]
+        self._streams.on_lease_ended(lease)
         self._ending.discard(lease.number)
         self._progress.pop(lease.number, None)
         self._host_link.post(event)

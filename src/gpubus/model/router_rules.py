@@ -14,6 +14,7 @@ from gpubus.messages import (
     runs,
     speeds,
     standby,
+    streams,
 )
 from gpubus.model.errors import InputError
 
@@ -36,6 +37,7 @@ TRAFFIC: dict[str, tuple[type, ...]] = {
     "logs": (frames.ReadLog, files.PutLog, calls.Relay),
     "fetch": (files.ListOutputs, files.ReadOutput, calls.ReadResult),
     "snapshots": (files.GetChunks,),
+    "streams": (streams.OpenTunnel, streams.Packet),
     "tensors": (runs.Piece,),
     "admin": (
         asking.DrainHost,
@@ -62,6 +64,7 @@ NEVER_DENIED: tuple[type, ...] = (
     frames.Hello,  # It goes no further than the sender's own bus.
     frames.OfferRunner,  # It is for a host on the sender's own machine.
     files.Fetched,  # The outputs may have come by another way, and the scheduler must still hear.
+    streams.TunnelClosed,  # It only frees what a tunnel held.
 )
 
 

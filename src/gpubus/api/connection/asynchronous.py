@@ -5,13 +5,17 @@ from typing import TypeVar
 
 from gpubus.api.connection.blocking import explained, new_core
 from gpubus.api.connection.locate import find_cluster
+from gpubus.api.connection.tunnels import Tunnels
 from gpubus.bus.calls import Operation
 from gpubus.bus.port import Port
 from gpubus.home.paths import Home
-from gpubus.model.effects import Note
+from gpubus.messages.jobs import Lease
+from gpubus.messages.streams import Ending, Target
+from gpubus.model.effects import Note, Send
 from gpubus.model.errors import GpubusError, Unreachable
 from gpubus.runtime.driver import Driver
 from gpubus.runtime.shell import Shell
+from gpubus.runtime.streams import Stream
 
 T = TypeVar("T")
 
@@ -29,6 +33,7 @@ class AsyncSession:
         self._opening = asyncio.Lock()
         self._closed = False
         self._driver = Driver(self._wake)
+        self._tunnels = Tunnels(self.core, self.run, self._send)
 
     async def open(self) -> Shell:
         async with self._opening:
@@ -37,13 +42,17 @@ class AsyncSession:
                 self._port = Port(mine)
                 self.user = mine.member.name
                 self._shell = Shell(
-                    self.core, [self._port], note=self._on_note, after_step=self._driver.after_step
+                    self._tunnels,
+                    [self._port],
+                    note=self._on_note,
+                    after_step=self._driver.after_step,
                 )
         if self._shell is None:
             raise GpubusError("this client is closed.")
         return self._shell
 
     async def close(self) -> None:
+        await self._tunnels.close()
         async with self._opening:
             shell = self._shell
             self._shell = None
@@ -63,6 +72,16 @@ class AsyncSession:
         finally:
             operation.close()
 
+    async def open_stream(self, job_id: int, lease: Lease, target: Target) -> Stream:
+        """Return a stream to a socket of one's own running job, or raise StreamError."""
+        return await self._tunnels.open_stream(job_id, lease, target)
+
+    def _send(self, send: Send) -> None:
+        if self._shell:
+            self._port.send(send)
+            if self._port.readable():  # A send can swallow the signal that frames have come.
+                self._shell.wake()
+
     def _wake(self) -> None:
         if self._shell is None:
             raise GpubusError("this client is closed.")
@@ -70,4 +89,6 @@ class AsyncSession:
 
     def _on_note(self, *notes: Note) -> None:
         if any(note.event == "key_refused" for note in notes):
-            self._driver.fail_all(Unreachable("this user's key was turned away."))
+            message = "this user's key was turned away."
+            self._driver.fail_all(Unreachable(message))
+            self._tunnels.end_all(Ending(cause="denied", message=self._port.trouble or message))

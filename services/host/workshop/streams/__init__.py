@@ -1,0 +1,1 @@
+"""The host's end of users' streams to their jobs. `messages/streams.py` defines the words."""
