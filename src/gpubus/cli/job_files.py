@@ -184,13 +184,18 @@ def say_how_to_fetch(jobs: list[Job]) -> None:
         say(f"{wrote}. Bring {them} here with: gpubus fetch {first}")
 
 
-def fetch_after_run(session: Session, job: Job) -> bool:
-    """Bring an ended job's outputs to the folder that it came from. Return False on a failure."""
+def folder_it_came_from(job: Job) -> str:
+    """Return the job's folder on this machine, as "." if we are in it, so that paths are short."""
     folder = os.fsdecode(job.spec.cwd)
     with suppress(OSError):
-        # Messages can then name files by their short paths.
         if os.path.samefile(fetch.top_for(job.spec, b"."), folder):
-            folder = "."
+            return "."
+    return folder
+
+
+def fetch_after_run(session: Session, job: Job) -> bool:
+    """Bring an ended job's outputs to the folder that it came from. Return False on a failure."""
+    folder = folder_it_came_from(job)
     try:
         fetch_into(session, listing.WantedOutputs(job, job.attempts), folder, after_run=True)
     except (GpubusError, OSError) as error:

@@ -4,6 +4,7 @@
 NOTICE = "GPUBUS_NOTICE"
 CALL = "GPUBUS_CALL"
 SHELL = "GPUBUS_SHELL"
+NOTEBOOK = "GPUBUS_NOTEBOOK"
 
 NOTIFY_VARIABLE = "GPUBUS_NOTIFY"  # The command that a notice runs, or its address.
 ENDED_VARIABLE = "GPUBUS_ENDED"  # The job that a notice is about, in JSON.

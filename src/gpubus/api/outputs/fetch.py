@@ -64,13 +64,7 @@ def fetch(
     def shown(path: bytes) -> str:
         return printable(os.fsdecode(os.path.normpath(os.path.join(folder, from_folder(path)))))
 
-    writer = OutputWriter(
-        home,
-        top,
-        (job.id, wanted.folder),
-        over_other_jobs=over_other_jobs,
-        origin=Origin(submitted_at=job.submitted_at, finished_at=job.finished_at, sweep=job.sweep),
-    )
+    writer = writer_for(home, wanted, top, over_other_jobs=over_other_jobs)
     with closing(writer):
         try:
             listing, failed, left_out = yield from _make_passes(caller, wanted, writer, observer)
@@ -97,6 +91,19 @@ def fetch(
         written=[from_folder(path) for path in dict.fromkeys(writer.written)],
         has_outputs=bool(listing.entries()),
         is_complete=not left_out,
+    )
+
+
+def writer_for(
+    home: Home, wanted: WantedOutputs, top: bytes, *, over_other_jobs: bool = False
+) -> OutputWriter:
+    job = wanted.job
+    return OutputWriter(
+        home,
+        top,
+        (job.id, wanted.folder),
+        over_other_jobs=over_other_jobs,
+        origin=Origin(submitted_at=job.submitted_at, finished_at=job.finished_at, sweep=job.sweep),
     )
 
 

@@ -97,6 +97,14 @@ class OutputWriter:
         self.written = [path for path in self.written if not is_within(path, doomed)]
         return doomed
 
+    def withdraw(self, path: bytes) -> None:
+        """Move a file that the job no longer has to EARLIER_FOLDER, unless it was edited here."""
+        with suppress(OSError), folders.parent_of(self._top, path) as (folder, name):
+            here = os.lstat(name, dir_fd=folder)
+            delivered = self._deliveries.of(path, here)
+            if delivered and self._is_own(delivered) and not delivered.is_shared:
+                self._remove(folder, path, here, keep_in=self._earlier_folder(self._job_id))
+
     def has(self, entry: Entry) -> bool:
         """Return whether an earlier fetch has brought this very output.
 
