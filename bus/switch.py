@@ -50,6 +50,7 @@ from gpubus.messages.members import (
     is_name,
     member_of,
 )
+from gpubus.messages.streams import Packet
 from gpubus.model.effects import Note, warning
 
 FORGET_PORT_AFTER_S = 60.0
@@ -197,6 +198,9 @@ class Switch:
             return self._on_hello(connection, frame, frame.body)
         if frame.dst == BUS:
             return Verdict([self._answer(connection, frame, Ack())])
+        if isinstance(frame.body, Packet) and not self._directory.vlans_of(frame.dst):
+            gone = Refused(message=f"{member_of(frame.dst)} is no longer a member of the cluster.")
+            return Verdict([self._answer(connection, frame, gone)])  # This closes the tunnel.
         at_s = self._link.arrival_s(frame, len(arrival.data), now_s) if self._link else AT_ONCE
         if at_s == NEVER:
             return Verdict(notes=self._count(arrival, now_s, deliveries=0, lost=True))

@@ -2,6 +2,7 @@
 
 from gpubus.messages.frames import KIND_OF, Beacon, Frame, JobDone, JobRequest, JobStart, LeaseGrant
 from gpubus.messages.members import member_of
+from gpubus.messages.streams import Packet
 
 
 def topic(vlan: int, frame: Frame) -> bytes:
@@ -22,7 +23,9 @@ def parties(frame: Frame) -> tuple[str, ...]:
 
 
 def public_part(frame: Frame) -> Frame:
-    """Return the frame without its job's environment, which may hold secrets."""
+    """Return the frame without its job's environment or its streams, which may hold secrets."""
     if isinstance(frame.body, JobRequest | LeaseGrant):
         return frame._replace(body=frame.body._replace(env=b""))
+    if isinstance(frame.body, Packet):
+        return frame._replace(body=frame.body._replace(parts=()))
     return frame

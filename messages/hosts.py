@@ -166,6 +166,7 @@ class HostView(Record, frozen=True, kw_only=True):
     memory_bytes: Natural = 0
     reserved_memory_bytes: Natural = 0
     version: str = ""  # Empty before release 0.3.
+    level: Natural = 0  # Below 2 if the host, the head or a router on the way is of release 0.3.
     is_set_aside: bool = False  # It gets no jobs, or one at a time, because they fail there.
     reason: str | None = None  # Why it takes no jobs, or why some jobs are kept from it.
     address: str = ""

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from gpubus.bus.streams.window import LARGEST_WINDOW_BYTES, SMALLEST_PACKET_BYTES, Window
 from gpubus.messages.streams import Packet, Part
 
-KEEPALIVE_S = 2.0  # An end that has sent nothing for this long sends an empty packet.
+KEEPALIVE_S = 1.0  # An end that has sent nothing for this long sends an empty packet.
 REPORT_DELAY_S = 0.02  # The report of a small packet waits this long for a reply to travel with.
 SOONEST_PROBE_S = 0.05
 LATEST_PROBE_S = 1.0
@@ -40,7 +40,7 @@ class Delivery:
     """One end's packets, in both directions."""
 
     def __init__(self, now_s: float) -> None:
-        self.window = Window()
+        self._window = Window()
         self.heard_s = now_s
         self.last_number = 0  # Of the newest packet that this end has sent.
         self.delivered = 0  # The other end has every packet up to this number.
@@ -55,6 +55,7 @@ class Delivery:
         self._trip_s = SOONEST_PROBE_S
         self._probes = 0  # Since the last new echo.
         self._probe_at_s = inf
+        self._resume_at_s = inf  # When data that waits only for the pace may leave.
 
         self._received = 0
         self._early: dict[int, tuple[Part, ...]] = {}  # By number.
@@ -67,22 +68,29 @@ class Delivery:
     def can_send(self) -> bool:
         return self.last_number - self.delivered < MOST_UNREPORTED_PACKETS
 
-    def room_bytes(self) -> int:
-        """Return how much data the next packet may carry."""
-        if self._unreported_bytes < self.window.size_bytes:
-            return self.window.packet_bytes()
-        self.window.on_filled()
+    def has_delivered_all(self) -> bool:
+        return self.delivered == self.last_number
+
+    def room_bytes(self, now_s: float) -> int:
+        """Return how much data the next packet may carry. Call this only if data is waiting."""
+        window = self._window
+        if self._unreported_bytes < window.size_bytes:
+            if now_s >= window.next_send_s:
+                return window.packet_bytes()
+            self._resume_at_s = window.next_send_s
+        window.on_filled()
         return 0
 
     def due_s(self) -> float:
-        """Return when `upkeep` must next be called."""
-        return min(self._report_at_s, self._probe_at_s, self._sent_s + KEEPALIVE_S)
+        """Return when there will next be something to send, even if nothing happens."""
+        return min(self._resume_at_s, self._upkeep_at_s())
 
     def send(self, parts: tuple[Part, ...], now_s: float) -> Packet:
         """Return the next packet, which has these parts."""
         self.last_number += 1
         size_bytes = size_of(parts)
         self._unreported_bytes += size_bytes
+        self._window.on_sent(size_bytes, now_s)
         return self._numbered(self.last_number, parts, size_bytes, now_s)
 
     def resends(self, now_s: float) -> list[Packet]:
@@ -98,7 +106,9 @@ class Delivery:
 
     def upkeep(self, now_s: float) -> list[Packet]:
         """Return a probe, a report or a keepalive, if one is due."""
-        if now_s < self.due_s():
+        if now_s >= self._resume_at_s:
+            self._resume_at_s = inf
+        if now_s < self._upkeep_at_s():
             return []
         is_probe = now_s >= self._probe_at_s
         if is_probe:
@@ -134,8 +144,8 @@ class Delivery:
         sent_s = self._began_s + packet.echo_us / MICROSECONDS
         self._trip_s = max(now_s - sent_s - packet.echo_age_us / MICROSECONDS, 0)
         if self._probes == OUTAGE_PROBES:
-            self.window = Window()
-        self.window.on_trip(self._trip_s, sent_s, now_s)
+            self._window = Window()
+        self._window.on_trip(self._trip_s, sent_s, now_s)
         self._probes = 0
         self._probe_at_s = now_s + self._probe_pause_s()
 
@@ -163,6 +173,9 @@ class Delivery:
         if is_early and has_room and packet.number not in self._early:
             self._early[packet.number] = packet.parts
             self._early_bytes += size_bytes
+
+    def _upkeep_at_s(self) -> float:
+        return min(self._report_at_s, self._probe_at_s, self._sent_s + KEEPALIVE_S)
 
     def _probe_pause_s(self) -> float:
         first_s = max(2 * self._trip_s + REPORT_DELAY_S, SOONEST_PROBE_S)

@@ -21,7 +21,7 @@ from gpubus.messages.streams import Ending, Packet, Part, Target
 SILENCE_S = 60.0  # An end that hears nothing for this long gives the tunnel up.
 CREDIT_BYTES = 2 * 2**20  # What a stream may send before its reader takes any.
 CREDIT_STEP_BYTES = CREDIT_BYTES // 4
-MOST_PARTS_IN_A_PACKET = 128
+MOST_PARTS_IN_A_PACKET = 128  # Besides the `eof` and the `close` of the last stream in it.
 MOST_WAITING_NOTICES = MOST_PARTS_IN_A_PACKET * MOST_UNREPORTED_PACKETS
 BROKEN_RULES = Ending(cause="lost", message="the other end broke the rules of a tunnel.")
 
@@ -147,6 +147,11 @@ class Tunnel:
         is_sent = not stream.unsent and all(part.kind != "eof" for part in stream.after_unsent)
         return is_sent and stream.last_packet <= self._delivery.delivered
 
+    def is_idle(self) -> bool:
+        """Return whether the other end has all that this end has to say."""
+        has_data = any(stream.unsent for stream in self.streams.values())
+        return self._delivery.has_delivered_all() and not (has_data or self._notices)
+
     def end(self, ending: Ending) -> None:
         """End the tunnel, and each of its streams."""
         self.ending = self.ending or ending
@@ -154,6 +159,8 @@ class Tunnel:
             self._end(stream, ending)
 
     def on_packet(self, packet: Packet, now_s: float) -> None:
+        if len(packet.parts) > MOST_PARTS_IN_A_PACKET + 2:
+            self.end(BROKEN_RULES)
         for part in self._delivery.on_packet(packet, now_s):
             if not self.ending:
                 self._on_part(part)
@@ -172,7 +179,7 @@ class Tunnel:
         if self.ending:
             return []
         packets = delivery.resends(now_s)
-        while delivery.can_send() and (parts := self._next_parts()):
+        while delivery.can_send() and (parts := self._next_parts(now_s)):
             packets.append(delivery.send(parts, now_s))
         return packets + delivery.upkeep(now_s)
 
@@ -213,16 +220,16 @@ class Tunnel:
 
     def _send_last(self, stream: StreamState, part: Part) -> None:
         stream.has_written_all = True
-        if not stream.ending:
+        if not stream.ending and all(each.kind != "close" for each in stream.after_unsent):
             stream.after_unsent.append(part)
             self._senders[stream.number] = stream
 
-    def _next_parts(self) -> tuple[Part, ...]:
+    def _next_parts(self, now_s: float) -> tuple[Part, ...]:
         """Return the parts of one packet: the notices, and then what the window has room for."""
         parts: list[Part] = []
         while self._notices and len(parts) < MOST_PARTS_IN_A_PACKET:
             parts.append(self._notices.popleft())
-        room_bytes = self._delivery.room_bytes() if self._senders else 0
+        room_bytes = self._delivery.room_bytes(now_s) if self._senders else 0
         while self._senders and room_bytes and len(parts) < MOST_PARTS_IN_A_PACKET:
             stream = self._senders.pop(next(iter(self._senders)))
             if data := stream.unsent.take(min(room_bytes, stream.credit_bytes)):

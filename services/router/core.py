@@ -56,7 +56,7 @@ class RouterCore:
         """Return the frame as it goes on to `vlan`, or a refusal if a rule denies it."""
         source = frame.path[-1]
         for rule in self._deny:
-            if rule.stops(frame.body, source, vlan):
+            if rule.stops(frame, source, vlan):
                 self.meter.counts["refused", f"{source}->{vlan}"] += 1
                 message = (
                     f"the router {self._me.name} does not let this cross from VLAN {source} "

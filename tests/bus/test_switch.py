@@ -1,5 +1,6 @@
 import pytest
 
+from gpubus.bus.link import Link, LinkModel
 from gpubus.bus.switch import Switch
 from gpubus.messages import asking, frames
 from gpubus.messages.codec import decode, encode
@@ -7,6 +8,7 @@ from gpubus.messages.frames import Frame
 from gpubus.messages.jobs import Lease
 from gpubus.messages.members import Member, Roster
 from gpubus.messages.specs import JobSpec
+from gpubus.messages.streams import Packet, Part
 
 MEMBERS = [
     Member(name="scheduler", role="scheduler", vlans=(10,), key="scheduler"),
@@ -52,6 +54,14 @@ def test_only_the_addressee_gets_the_private_part(switch):
     topic, published = verdict.publication
     assert (connection, decode(data).body.env) == (b"near", b"SECRET=1")
     assert (topic, decode(published).body.env) == (b"vlan.10.lease_grant.scheduler.", b"")
+
+
+def test_a_streams_bytes_are_neither_published_nor_flooded(switch):
+    switch._link = Link(LinkModel(rate_bps=1e9, delay_s=0, jitter_s=0, loss=0, flood=True), "1")
+    packet = Packet(stamp_us=1, number=1, parts=(Part(stream=1, kind="data", data=b"SECRET"),))
+    verdict = send(switch, "ann", "near", packet)
+    assert verdict.publication is None and len(verdict.deliveries) == 3
+    assert [each.connection for each in verdict.deliveries if b"SECRET" in each.data] == [b"near"]
 
 
 def test_only_a_jobs_own_host_may_send_its_frames_and_only_a_jobs_kinds(switch):

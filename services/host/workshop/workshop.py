@@ -32,7 +32,7 @@ from typing import NamedTuple
 from gpubus.bus.calls import Caller
 from gpubus.home.folders import remove_tree
 from gpubus.messages.copies import KeepFolders
-from gpubus.messages.frames import LeaseGrant
+from gpubus.messages.frames import LeaseGrant, Refused
 from gpubus.messages.outcomes import Outcome, Start
 from gpubus.messages.streams import ToHost
 from gpubus.model.effects import Send
@@ -214,6 +214,8 @@ class Workshop:
                     self._file_server.serve(frame, frame.body)
                 elif isinstance(frame.body, ToHost):
                     self._streams.serve(frame, frame.body)
+                elif isinstance(frame.body, Refused) and self._streams.has_tunnel(frame.ref):
+                    self._streams.on_refused(frame.ref, frame.body)
                 else:  # The Store or the scheduler has answered one of this workshop's calls.
                     self._shell.post(frame)
 

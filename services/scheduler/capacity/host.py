@@ -478,6 +478,7 @@ class Host:
             memory_bytes=inventory.memory_bytes,
             reserved_memory_bytes=inventory.memory_bytes - self.free.memory_bytes,
             version=inventory.version,
+            level=inventory.known_level(),
             is_set_aside=self.is_set_aside(),
             reason=self.reason(),
             address=inventory.address,

@@ -80,9 +80,11 @@ class Rule(NamedTuple):
         target = f" to {self.target}" if self.target else ""
         return self.traffic + source + target
 
-    def stops(self, body: object, source: int, target: int) -> bool:
+    def stops(self, frame: frames.Frame, source: int, target: int) -> bool:
+        if isinstance(frame.body, streams.Packet) and frame.role == "host":
+            return False  # A rule is about requests, and a host's packets only answer a client's.
         applies = self.source in (None, source) and self.target in (None, target)
-        return applies and isinstance(body, TRAFFIC[self.traffic])
+        return applies and isinstance(frame.body, TRAFFIC[self.traffic])
 
 
 def parse_rule(text: object) -> Rule:

@@ -7,6 +7,7 @@ from gpubus.messages.jobs import Selection
 from gpubus.messages.joining import RosterHeld
 from gpubus.messages.members import Member, Roster
 from gpubus.messages.specs import JobSpec
+from gpubus.messages.streams import OpenTunnel, Packet
 from gpubus.model.errors import InputError
 from gpubus.model.router_rules import NEVER_DENIED, TRAFFIC, parse_rule
 from gpubus.services.router.core import MAX_HOPS, RouterCore
@@ -89,6 +90,16 @@ def test_a_rule_stops_updates_and_the_opening_of_a_run(rule, body):
     request = Frame(src="ann/1", role="user", dst="on10", body=body, path=(20,))
     (answer,) = router_of((10, 20), deny=[rule]).step([request], 0).act
     assert f'deny = ["{rule}"]' in answer.body.message
+
+
+def test_a_rule_stops_a_clients_streams_and_not_a_hosts_answers_to_another_client():
+    router = router_of((10, 20), deny=["streams from 20"])
+    packet = Frame(src="ann/1", role="user", dst="on10", body=Packet(stamp_us=1), path=(20,))
+    opening = packet._replace(body=OpenTunnel(job_id=1, number=1))
+    from_a_host = packet._replace(src="on20", role="host")
+    *refusals, carried = router.step([packet, opening, from_a_host], 0).act
+    assert all('deny = ["streams from 20"]' in each.body.message for each in refusals)
+    assert carried.path == (20, 10)
 
 
 @pytest.mark.parametrize("text", ["beacons", "submit 20", "submit to 20 from 10", 5, ""])

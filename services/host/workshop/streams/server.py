@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from gpubus.bus.streams.tunnel import Tunnel
 from gpubus.home.machine import now_s
-from gpubus.messages.frames import Frame
+from gpubus.messages.frames import Frame, Refused
 from gpubus.messages.members import member_of
 from gpubus.messages.streams import (
     Ending,
@@ -33,8 +33,10 @@ from gpubus.services.host.workshop.files import tasks
 # These limit tunnels too, since a client that is killed leaves one behind for a while.
 MOST_STREAMS_OF_A_USER = 256
 MOST_STREAMS = 1024
-# A job's last bytes may still be in its sockets when it ends. They have this long to leave.
-DRAIN_S = 10.0
+# A job's last bytes may still be in its sockets when it ends. Its tunnels end once they have been
+# idle for QUIET_S, and after DRAIN_S even if a reader has not taken everything.
+QUIET_S = 0.25
+DRAIN_S = 60.0
 
 Connect = Callable[[LeaseRecord, Target], Awaitable[socket.socket]]
 
@@ -47,7 +49,13 @@ class _Served:
     lease: LeaseRecord
     client: str
     request_ref: int  # Of the OpenTunnel, which may come again.
-    connecting: set[Stream] = field(default_factory=set)
+    tasks: set["asyncio.Task[None]"] = field(default_factory=set)  # One for each stream.
+
+    def cut_off(self, ending: Ending) -> None:
+        """End the tunnel and close its sockets, even those that have data still to be written."""
+        self.tunnel.end(ending)
+        for task in self.tasks:
+            task.cancel()
 
 
 class StreamServer:
@@ -65,13 +73,16 @@ class StreamServer:
         self._connect = connect
         self._send = send
         self._served: dict[int, _Served] = {}  # By tunnel id.
-        self._tasks: dict[asyncio.Task[None], LeaseRecord] = {}  # One for each stream.
+        # One for each stream. It may outlast its tunnel, to hand the job what has already arrived.
+        self._tasks: dict[asyncio.Task[None], LeaseRecord] = {}
+        self._drains = tasks.Tasks()
 
     def close(self) -> None:
         for served in list(self._served.values()):
-            served.tunnel.end(restarted(self._facts.name))
+            served.tunnel.end(_restarted(self._facts.name))
         for task in self._tasks:
             task.cancel()
+        self._drains.cancel_all()
 
     def serve(self, frame: Frame, request: ToHost) -> None:
         if isinstance(request, OpenTunnel):
@@ -79,7 +90,7 @@ class StreamServer:
             return
         served = self._served.get(frame.ref)
         if served is None or served.client != frame.src:
-            closed = TunnelClosed(ending=restarted(self._facts.name))
+            closed = TunnelClosed(ending=_restarted(self._facts.name))
             self._send(Send(frame.src, closed, frame.ref))
         elif isinstance(request, TunnelClosed):
             served.tunnel.end(request.ending)
@@ -87,15 +98,18 @@ class StreamServer:
             for stream in served.tunnel.on_packet(request):
                 self._on_open_stream(served, stream)
 
+    def has_tunnel(self, tunnel_id: int) -> bool:
+        return tunnel_id in self._served
+
+    def on_refused(self, tunnel_id: int, refusal: Refused) -> None:
+        """End a tunnel whose packet the bus has refused, as it does once the user is revoked."""
+        self._served[tunnel_id].cut_off(Ending(cause="denied", message=refusal.message))
+
     def on_lease_ended(self, lease: LeaseRecord) -> None:
         """End the lease's tunnels, once the bytes that its job left have had time to leave."""
-        for served in self._served.values():
+        for tunnel_id, served in self._served.items():
             if served.lease.number == lease.number:
-                for stream in served.connecting:
-                    stream.abort(job_ended(lease.job_id))
-                asyncio.get_running_loop().call_later(
-                    DRAIN_S, served.tunnel.end, job_ended(lease.job_id)
-                )
+                self._drains.start(tunnel_id, _drain(served))
 
     def _on_open_tunnel(self, frame: Frame, request: OpenTunnel) -> TunnelOpened | TunnelClosed:
         for tunnel_id, served in self._served.items():
@@ -133,13 +147,14 @@ class StreamServer:
         elif ending := self._over_a_limit(lease.user, list(self._tasks.values())):
             stream.abort(ending)
         else:
-            served.connecting.add(stream)
-            task = tasks.start(self._serve_stream(served, stream))
+            task = tasks.start(self._serve_stream(lease, stream))
             self._tasks[task] = lease
+            served.tasks.add(task)
             task.add_done_callback(self._tasks.pop)
+            task.add_done_callback(served.tasks.remove)
 
-    async def _serve_stream(self, served: _Served, stream: Stream) -> None:
-        connecting = asyncio.ensure_future(self._connect(served.lease, stream.target))
+    async def _serve_stream(self, lease: LeaseRecord, stream: Stream) -> None:
+        connecting = asyncio.ensure_future(self._connect(lease, stream.target))
         ended = asyncio.create_task(stream.wait_until_ended())
         try:
             await asyncio.wait((connecting, ended), return_when=asyncio.FIRST_COMPLETED)
@@ -147,12 +162,12 @@ class StreamServer:
                 return
             connection = connecting.result()
         except (GpubusError, OSError) as error:
-            stream.abort(Ending(cause="refused", message=str(error)))
+            refusal = Ending(cause="refused", message=str(error))
+            stream.abort(refusal if lease.number in self._running else job_ended(lease.job_id))
             return
         finally:
             connecting.cancel()
             ended.cancel()
-            served.connecting.discard(stream)
         stream.accept()
         await splice(stream, connection)
 
@@ -168,5 +183,16 @@ class StreamServer:
         return Ending(cause="refused", message=f"{fact}, which is the limit.\nClose some first.")
 
 
-def restarted(host: str) -> Ending:
+async def _drain(served: _Served) -> None:
+    core = served.tunnel.core
+    was_idle = False
+    for _ in range(int(DRAIN_S / QUIET_S)):
+        await asyncio.sleep(QUIET_S)
+        if core.ending or (was_idle and core.is_idle()):
+            break
+        was_idle = core.is_idle()
+    served.cut_off(job_ended(served.lease.job_id))
+
+
+def _restarted(host: str) -> Ending:
     return Ending(cause="lost", message=f"{host} has restarted, or has given up this connection.")
