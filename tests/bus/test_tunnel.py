@@ -158,7 +158,8 @@ def test_a_reader_that_stalls_holds_only_its_credit_and_stalls_no_other_stream()
 @pytest.mark.parametrize("streams", [1, 40])
 @pytest.mark.parametrize(
     ("rate_bps", "delay_s", "jitter_s", "longest_wait_s"),
-    [(1e6, 0.02, 0, 0.05), (20e6, 0.025, 0.005, 0.05), (100e6, 0.001, 0, 0.025)],
+    # At 1 Mbit/s the smallest packet takes 18 ms, and a few of them must be on their way.
+    [(1e6, 0.02, 0, 0.075), (20e6, 0.025, 0.005, 0.05), (100e6, 0.001, 0, 0.025)],
 )
 def test_downloads_fill_a_link_and_yet_other_frames_wait_little(
     rate_bps, delay_s, jitter_s, longest_wait_s, streams
