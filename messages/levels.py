@@ -78,6 +78,7 @@ _FEATURE_OF_FIELD = {
     "image": ENVIRONMENTS,
     "ports": STREAMS,
     "stdin": STREAMS,
+    "interactive": STREAMS,
     "idle_limit_s": IDLE_LIMITS,
 }
 _PLAIN_SPEC = JobSpec(argv=())

@@ -24,6 +24,7 @@ class Target(Record, frozen=True, kw_only=True):
     """The socket, on the lease's host, that a stream leads to."""
 
     socket: str = ""  # The name of a Unix socket in the job's part of the lease's folder.
+    is_exec: bool = False  # The keeper's socket for commands; see keeper/exec_protocol.py.
     patience_ms: Natural = 0  # How long the host waits for the job to listen there.
 
 

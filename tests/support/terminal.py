@@ -45,6 +45,12 @@ class Terminal:
             self._stream.feed(data)
         return "\n".join(line.rstrip() for line in self.screen.display)
 
+    def drain(self):
+        """Return all the output so far, and leave the screen as it was, which is much faster."""
+        while select.select([self.fd], [], [], 0)[0]:
+            self.raw += os.read(self.fd, 2**16)
+        return self.raw
+
     def shows(self, *parts):
         try:
             return until(lambda: all(part in self.text() for part in parts)) and self.text()

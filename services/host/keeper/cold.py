@@ -7,6 +7,7 @@ import errno
 import os
 import resource
 import subprocess
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -30,24 +31,31 @@ class Spawner:
     def objection(self, spec: LaunchSpec) -> str | None:
         return None
 
-    def launch(self, spec: LaunchSpec, stdin: int | None, stdout: int, stderr: int) -> int:
+    def launch(
+        self,
+        spec: LaunchSpec,
+        stdin: int | None,
+        stdout: int,
+        stderr: int,
+        when_confined: Callable[[], None],
+    ) -> int:
         streams = _Streams(subprocess.DEVNULL if stdin is None else stdin, stdout, stderr)
         if spec.rules is None:
-            return _launch(spec, streams, ruleset=None)
+            return _launch(spec, streams, confine=None)
         ruleset = landlock.make_ruleset(spec.rules)
         try:
-            return _launch(spec, streams, ruleset)
+            return _launch(spec, streams, partial(_confine, ruleset, when_confined))
         except subprocess.SubprocessError:
             raise OSError(errno.EPERM, "Landlock would not confine it") from None
         finally:
             os.close(ruleset)
 
 
-def _launch(spec: LaunchSpec, streams: _Streams, ruleset: int | None) -> int:
+def _launch(spec: LaunchSpec, streams: _Streams, confine: Callable[[], None] | None) -> int:
     if program := _on_its_path(spec):
         with contextlib.suppress(OSError):  # Then Popen searches, and says what is wrong.
-            return _spawn(spec, program, streams, ruleset)
-    return _spawn(spec, None, streams, ruleset)
+            return _spawn(spec, program, streams, confine)
+    return _spawn(spec, None, streams, confine)
 
 
 def _on_its_path(spec: LaunchSpec) -> bytes | None:
@@ -61,13 +69,15 @@ def _on_its_path(spec: LaunchSpec) -> bytes | None:
     return None
 
 
-def _spawn(spec: LaunchSpec, program: bytes | None, streams: _Streams, ruleset: int | None) -> int:
+def _spawn(
+    spec: LaunchSpec, program: bytes | None, streams: _Streams, confine: Callable[[], None] | None
+) -> int:
     limits = ulimits.changes_for(spec.ulimits)
     # Setting limits in the child makes a start four times slower, and the limit on open files
     # differs for most jobs. So the keeper takes that one on itself for a moment.
     own_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, limits.pop(resource.RLIMIT_NOFILE, own_files))
-    needs_a_fork = bool(limits) or ruleset is not None
+    needs_a_fork = bool(limits) or confine is not None
     try:
         job = subprocess.Popen(
             spec.argv,
@@ -79,7 +89,7 @@ def _spawn(spec: LaunchSpec, program: bytes | None, streams: _Streams, ruleset: 
             stdout=streams.stdout,
             stderr=streams.stderr,
             process_group=0,  # Still in our session, by which it is found if we are killed.
-            preexec_fn=partial(_restrict, limits, ruleset) if needs_a_fork else None,
+            preexec_fn=partial(_restrict, limits, confine) if needs_a_fork else None,
         )
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, own_files)
@@ -87,11 +97,16 @@ def _spawn(spec: LaunchSpec, program: bytes | None, streams: _Streams, ruleset: 
     return job.pid
 
 
-def _restrict(limits: dict[int, tuple[int, int]], ruleset: int | None) -> None:
+def _restrict(limits: dict[int, tuple[int, int]], confine: Callable[[], None] | None) -> None:
     """This runs in the job's process, before its program does."""
     ulimits.apply(limits)
-    if ruleset is not None:
-        landlock.enter(ruleset)
+    if confine:
+        confine()
+
+
+def _confine(ruleset: int, when_confined: Callable[[], None]) -> None:
+    landlock.enter(ruleset)
+    when_confined()
 
 
 def main(host_folder: str) -> None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 _PR_SET_PDEATHSIG = 1
 _PR_GET_DUMPABLE = 3
 _PR_SET_DUMPABLE = 4
+_PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _SIGTERM_BIT = 1 << (signal.SIGTERM - 1)
 
@@ -37,6 +38,16 @@ def adopt_orphans() -> None:
 def end_with_parent() -> None:
     """Have the kernel send us SIGTERM when our parent dies, however it dies."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
+
+
+def set_name(name: bytes) -> None:
+    """Give this process the name that `top` shows, and that `pkill` goes by."""
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, name, 0, 0, 0)
+
+
+def hide_memory() -> None:
+    """From now on no other process of this account can trace this one, or read its memory."""
+    ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
 
 
 @contextlib.contextmanager

@@ -12,9 +12,11 @@ import os
 import select
 import signal
 import time
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from . import denials, processes
+from .exec_socket import ExecSocket
 from .folder import LeaseFolder, uptime_s
 from .logfiles import LogWriter
 from .oom import OomGuard
@@ -41,10 +43,18 @@ class Launcher(Protocol):
     def objection(self, spec: LaunchSpec) -> str | None:
         """Return why another kind of keeper should have this job, if one should."""
 
-    def launch(self, spec: LaunchSpec, stdin: int | None, stdout: int, stderr: int) -> int:
+    def launch(
+        self,
+        spec: LaunchSpec,
+        stdin: int | None,
+        stdout: int,
+        stderr: int,
+        when_confined: Callable[[], None],
+    ) -> int:
         """Start the job in a process group of its own, and return its pid.
 
-        With no `stdin`, the job reads /dev/null.
+        With no `stdin`, the job reads /dev/null. A confined job's process calls `when_confined`
+        before its program starts.
         """
 
 
@@ -103,6 +113,7 @@ class Keeper:
             "born": self._registration.born,
             "start": start,
             "at_s": started_s,
+            "has_exec": True,
         }
         fault = self._launcher.fault()
         objection = fault or self._launcher.objection(spec)
@@ -136,15 +147,19 @@ class Keeper:
         pid = None
         feeder = None
         outcome = {}
+        # A warm job also has the variables of its template, which are this keeper's.
+        whole = spec._replace(env={**os.environb, **spec.env}) if self._launcher.warm else spec
+        exec_socket = ExecSocket(whole)
         self._oom_guard.before_launch(spec)
         try:
             if spec.stdin_patience_s is not None:
                 feeder = StdinFeeder(spec.folder, spec.stdin_patience_s)
             job_in = feeder.jobs_end if feeder else None
-            pid = self._launcher.launch(spec, job_in, job_out, job_err)
+            pid = self._launcher.launch(spec, job_in, job_out, job_err, exec_socket.when_confined)
         except OSError as error:
             outcome = _failure_to_start(spec, error)
         self._oom_guard.after_launch()
+        exec_socket.after_launch()
         for fd in (job_out, job_err):
             os.close(fd)
         if feeder:
@@ -153,7 +168,7 @@ class Keeper:
             for fd in logs:
                 os.set_blocking(fd, False)
             supervision = Supervision(
-                spec, pid, logs, self._signals, logs[err], self._oom_guard, feeder
+                spec, pid, logs, self._signals, logs[err], self._oom_guard, feeder, exec_socket
             )
             outcome = supervision.run(on_lasting=self._tell)
             self._serving = self._serving and not supervision.told_to_quit
@@ -162,6 +177,7 @@ class Keeper:
                 hint = denials.hint_for(spec.folder, spec.rules, spec.env.get(b"HOME"))
                 if hint:
                     logs[err].write_lines(f"gpubus: {hint}.\n".encode())
+        exec_socket.close()
         if feeder:
             feeder.close()
         for fd, log in logs.items():

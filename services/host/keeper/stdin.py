@@ -15,7 +15,6 @@ it with the pipe still open, so that it cannot take a part of its input for the 
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import os
 import select
@@ -24,14 +23,13 @@ import struct
 import termios
 import time
 
-from . import landlock
+from . import sockets
 
 SOCKET_NAME = "stdin"
 LENGTH = struct.Struct("!I")
 RECEIPT = struct.Struct("!Q?")
 CUT_OFF = "its input was cut off, because the `gpubus run` that sent it went away"
 _READ_BYTES = 2**18
-_UCRED = struct.Struct("iII")
 
 
 class StdinFeeder:
@@ -39,7 +37,7 @@ class StdinFeeder:
 
     def __init__(self, folder: str, patience_s: float) -> None:
         """`patience_s` is how long the job may be without a sender."""
-        self._listener = _listen_in(folder)
+        self._listener = sockets.listen_in(folder, SOCKET_NAME)
         self.jobs_end, pipe = os.pipe()  # The caller closes `jobs_end` once the job has it.
         os.set_blocking(pipe, False)
         self._pipe: int | None = pipe
@@ -95,7 +93,7 @@ class StdinFeeder:
             connection, _ = self._listener.accept()
         except OSError:
             return
-        if _is_a_confined_job(connection):
+        if sockets.is_from_a_confined_job(connection):
             connection.close()
             return
         self._drop_sender()
@@ -168,24 +166,3 @@ class StdinFeeder:
             self._epoll.unregister(self._pipe)
             os.close(self._pipe)
             self._pipe = None
-
-
-def _listen_in(folder: str) -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX)
-    fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
-    try:
-        listener.bind(f"/proc/self/fd/{fd}/{SOCKET_NAME}")  # A socket's path must be short.
-    finally:
-        os.close(fd)
-    listener.listen()
-    listener.setblocking(False)
-    return listener
-
-
-def _is_a_confined_job(connection: socket.socket) -> bool:
-    """Return whether the peer is a confined job, which an older Landlock lets reach any socket."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)
-    pid, _, _ = _UCRED.unpack(credentials)
-    with contextlib.suppress(OSError):
-        return landlock.is_confined(pid) and not landlock.is_confined(os.getpid())
-    return True  # The peer has gone, and its connection may live on in its child.

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from . import oom, processes, termination
+from .exec_server import ShellEnd
+from .exec_socket import ExecSocket
 from .folder import LeaseFolder, uptime_s
 from .logfiles import LogWriter
 from .protocol import AMEND_SIGNAL, CANCEL_SIGNAL, LaunchSpec
@@ -39,6 +41,7 @@ class Supervision:
         stderr: LogWriter,
         oom_guard: oom.OomGuard,
         feeder: StdinFeeder | None,
+        exec_socket: ExecSocket,
     ) -> None:
         """`logs` is keyed by the pipes' read ends. `signals` gives one byte for each signal."""
         self._spec = spec
@@ -63,6 +66,9 @@ class Supervision:
         self._feeder = feeder
         if feeder:
             self._poller.register(feeder, select.POLLIN)
+        self._exec_socket = exec_socket
+        self._exec_fds: set[int] = set()  # Those of the exec socket's that the poller has.
+        self._shell_end: ShellEnd | None = None
         self._lease_until_s = -math.inf
         self.told_to_quit = False
 
@@ -76,9 +82,13 @@ class Supervision:
             now_s = time.monotonic()
             if now_s >= lasting_at_s:
                 lasting_at_s = math.inf
+                self._exec_socket.listen()
                 on_lasting()
             if self._feeder and self._feeder.is_cut_off():
                 self._stop("fault", CUT_OFF)
+            if self._cause or now_s >= self._sigterm_at_s:
+                self._exec_socket.on_job_ending()
+            self._watch_exec_socket()
             self._escalate(now_s)
             if not self._termination.is_complete():
                 self._termination.proceed()
@@ -89,6 +99,8 @@ class Supervision:
                     self._on_signals(os.read(fd, 256))
                 elif self._feeder and fd == self._feeder.fileno():
                     self._feeder.proceed()
+                elif fd in self._exec_fds:
+                    self._serve_exec_socket(fd)
                 elif events & select.POLLIN:
                     self._copy(fd)
                 else:
@@ -103,6 +115,22 @@ class Supervision:
         if self._cause == "exited" and outcome["exit_code"]:
             outcome["oom_kill"] = self._oom_guard.kill_behind(outcome["exit_code"])
         return outcome
+
+    def _watch_exec_socket(self) -> None:
+        fds = self._exec_socket.fds()
+        for fd in self._exec_fds - fds:
+            self._poller.unregister(fd)
+        for fd in fds - self._exec_fds:
+            self._poller.register(fd, select.POLLIN)
+        self._exec_fds = fds
+
+    def _serve_exec_socket(self, fd: int) -> None:
+        listener = self._exec_socket.listener
+        if listener and fd == listener.fileno():
+            self._exec_socket.accept()
+        elif (shell_end := self._exec_socket.on_server_gone()) and self._cause is None:
+            self._shell_end = shell_end
+            self._stop("exited", shell_end.detail)
 
     def _heed_a_late_stop(self) -> None:
         """Slurm and systemd signal every process in turn, and the job's turn may come first."""
@@ -209,6 +237,8 @@ class Supervision:
     def _outcome(self) -> dict[str, Any]:
         assert self._status is not None
         code = os.waitstatus_to_exitcode(self._status)
+        if self._shell_end:
+            code = self._shell_end.exit_code
         return {
             "cause": self._cause,
             "detail": self._detail,

@@ -12,6 +12,7 @@ import runpy
 import signal
 import sys
 import types
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from . import landlock, ulimits
@@ -56,7 +57,14 @@ class Forker:
             return "its script is not a readable .py file"
         return _shadowing(_first_path(spec))
 
-    def launch(self, spec: LaunchSpec, stdin: int | None, stdout: int, stderr: int) -> int:
+    def launch(
+        self,
+        spec: LaunchSpec,
+        stdin: int | None,
+        stdout: int,
+        stderr: int,
+        when_confined: Callable[[], None],
+    ) -> int:
         # Blocked, so that a prompt cancel cannot reach the child while it has our handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)
         try:
@@ -66,7 +74,7 @@ class Forker:
             raise
         if pid == 0:
             try:
-                self._become_job(spec, stdin, stdout, stderr)
+                self._become_job(spec, stdin, stdout, stderr, when_confined)
             except Exception as error:  # It must never fall back into the keeper's loop.
                 os.write(2, f"gpubus: the warm start failed: {error}\n".encode())
                 os._exit(126)
@@ -74,7 +82,14 @@ class Forker:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         return pid
 
-    def _become_job(self, spec: LaunchSpec, stdin: int | None, stdout: int, stderr: int) -> None:
+    def _become_job(
+        self,
+        spec: LaunchSpec,
+        stdin: int | None,
+        stdout: int,
+        stderr: int,
+        when_confined: Callable[[], None],
+    ) -> None:
         os.setpgid(0, 0)
         signal.set_wakeup_fd(-1)
         for number in HANDLED_SIGNALS:
@@ -87,6 +102,7 @@ class Forker:
         os.dup2(stderr, 2)
         if spec.rules:
             landlock.enter(landlock.make_ruleset(spec.rules))
+            when_confined()
         for fd in {*map(int, os.listdir("/proc/self/fd"))} - {0, 1, 2} - self._preloaded.fds:
             with contextlib.suppress(OSError):
                 os.close(fd)

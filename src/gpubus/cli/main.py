@@ -34,7 +34,9 @@ GROUPS = {
         "submit": Command(
             "queue a job or a sweep, and print the ids", "--gpus 2 -- python train.py"
         ),
-        "shell": Command("open a terminal on a GPU", "--time 2h"),
+        "shell": Command("open a terminal on a GPU, or in a running job", "--time 2h"),
+        "attach": Command("take up a shell that was left", "7"),
+        "exec": Command("run a command in a running job", "7 -- nvidia-smi"),
         "jobs": Command("list the jobs that are queued or running", "--all"),
         "show": Command("tell all about one job", "7"),
         "logs": Command("print the output of jobs", "7 --follow --tail 20"),

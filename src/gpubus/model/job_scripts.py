@@ -3,7 +3,7 @@
 # Each of these variables holds the source of one program.
 NOTICE = "GPUBUS_NOTICE"
 CALL = "GPUBUS_CALL"
-SHELL = "GPUBUS_SHELL"
+SHELL = "GPUBUS_SHELL"  # Only a client of release 0.3 sends this one.
 NOTEBOOK = "GPUBUS_NOTEBOOK"
 
 NOTIFY_VARIABLE = "GPUBUS_NOTIFY"  # The command that a notice runs, or its address.

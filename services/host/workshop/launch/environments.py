@@ -21,6 +21,7 @@ from gpubus.home.machine import shell_words
 from gpubus.messages.specs import unpack_env
 from gpubus.services.host.account_names import account_name
 from gpubus.services.host.child_processes import ChildProcesses
+from gpubus.services.host.keeper.exec_surroundings import REPORT_FILE, REPORT_SCRIPT
 from gpubus.services.host.keeper.protocol import LaunchSpec
 from gpubus.services.host.workshop.files.layout import jobs_part_of
 from gpubus.services.host.workshop.launch.spare_commands import (
@@ -125,8 +126,10 @@ def setup_script(launch: LaunchSpec, line: bytes) -> str:
 
 def with_script_first(launch: LaunchSpec, script: str) -> LaunchSpec:
     """Return a launch in which a shell runs the script, and then becomes the job's command."""
+    report = os.path.join(jobs_part_of(launch.folder), REPORT_FILE)
+    script += fill_script(REPORT_SCRIPT, launch, report=report) + 'exec "$@"'
     return launch._replace(
-        argv=[*shell_words(), os.fsencode(script + 'exec "$@"'), b"gpubus", *launch.argv]
+        argv=[*shell_words(), os.fsencode(script), b"gpubus", *launch.argv], report_path=report
     )
 
 

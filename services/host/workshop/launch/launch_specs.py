@@ -27,6 +27,8 @@ SYNTHETIC_ARGV = (os.fsencode(sys.executable), b"-m", b"gpubus.train.synthetic")
 RENDEZVOUS_ARGV = (os.fsencode(sys.executable), b"-m", b"gpubus.train.rendezvous")
 STDIN_PATIENCE_S = 600.0  # How long a job waits for input while no `gpubus run` is sending it.
 _SYNTHETIC_INHERITS = (b"PATH", b"HOME", b"LD_LIBRARY_PATH", b"PYTHONPATH", b"TMPDIR")
+# A shell's job only waits. Its exec server starts the shell, once a terminal asks for that.
+_WAITING_ARGV = (b"/bin/sh", b"-c", b"trap exit TERM; while :; do sleep 3600 & wait; done 2>&-")
 _ARRAY_INDEX = b"GPUBUS_ARRAY_INDEX"
 _GIT_COMMIT = b"GPUBUS_GIT_COMMIT"
 _GIT_DIRTY = b"GPUBUS_GIT_DIRTY"
@@ -110,10 +112,12 @@ class LaunchSpecBuilder:
         if not lease.synthetic:
             env[b"GPUBUS_METRICS"] = os.fsencode(f"{jobs_part}/{METRICS_FILE}")
         is_first_rank = grant.rank is None or grant.rank.number == 0
+        is_shell = spec.interactive == "shell"
         return LaunchSpec(
             folder=folder,
             job_id=lease.job_id,
-            argv=list(spec.argv),
+            argv=list(_WAITING_ARGV if is_shell else spec.argv),
+            shell_argv=[word.decode("latin-1") for word in spec.argv] if is_shell else None,
             env=env,
             cwd=cwd,
             umask=spec.umask,

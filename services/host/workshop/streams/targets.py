@@ -4,14 +4,18 @@ import asyncio
 import re
 import socket
 import time
+from math import inf
 
 from gpubus.messages.streams import Target
 from gpubus.model.errors import GpubusError
+from gpubus.services.host.keeper import exec_protocol, sockets
+from gpubus.services.host.keeper.folder import uptime_s
 from gpubus.services.host.records import LeaseRecord
 from gpubus.services.host.workshop.files.layout import Layout
 from gpubus.services.host.workshop.files.relay import connect_to_job
 
 RETRY_EVERY_S = 0.02
+EXEC_SOCKET_DUE_S = 30.0  # A keeper opens it a few milliseconds after it starts the job.
 
 
 class NotListening(GpubusError):
@@ -36,9 +40,30 @@ class Targets:
             await asyncio.sleep(RETRY_EVERY_S)
 
     async def _connect_now(self, lease: LeaseRecord, target: Target) -> socket.socket:
+        if target.is_exec:
+            return self._exec_socket(lease)
         if target.socket:
             return self._named_socket(lease, target.socket)
         raise GpubusError("this host knows no such kind of target.\nUpgrade gpubus there.")
+
+    def _exec_socket(self, lease: LeaseRecord) -> socket.socket:
+        folder = self._layout.folder(lease)
+        claim = folder.read_claim() or {}
+        if "pid" in claim and not claim.get("has_exec"):
+            raise GpubusError(
+                f"job {lease.job_id} was started by gpubus 0.3, and takes no commands.\n"
+                "The jobs that its host starts from now on do."
+            )
+        try:
+            return sockets.connect_in(folder.path, exec_protocol.SOCKET)
+        except OSError as error:
+            is_overdue = uptime_s() > claim.get("at_s", inf) + EXEC_SOCKET_DUE_S
+            if is_overdue and isinstance(error, FileNotFoundError) and not folder.read_outcome():
+                raise GpubusError(
+                    f"job {lease.job_id} takes no commands: its keeper has no socket in "
+                    f"{folder.path}.\nThat disk may have been full when the job started."
+                ) from None
+            raise NotListening(f"job {lease.job_id} has not started its command.") from None
 
     def _named_socket(self, lease: LeaseRecord, name: str) -> socket.socket:
         if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):

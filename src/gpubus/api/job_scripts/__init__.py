@@ -7,9 +7,9 @@ standard library alone.
 from functools import cache
 from pathlib import Path
 
-from gpubus.model.job_scripts import CALL, NOTEBOOK, NOTICE, SHELL
+from gpubus.model.job_scripts import CALL, NOTEBOOK, NOTICE
 
-_FILES = {CALL: "call.py", NOTEBOOK: "notebook.py", NOTICE: "notice.py", SHELL: "shell.py"}
+_FILES = {CALL: "call.py", NOTEBOOK: "notebook.py", NOTICE: "notice.py"}
 
 
 @cache

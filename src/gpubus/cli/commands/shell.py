@@ -1,220 +1,184 @@
-"""`shell`: opens a terminal on a GPU.
+"""`shell`: opens a terminal on a GPU, or in a job that is running.
 
-The shell is an ordinary job, which runs api/job_scripts/shell.py. That script holds a terminal on
-the host, and this command talks with it through the host's relay. One task sends the keys, and
-another keeps asking for the screen's output. Each request says how far its stream has got, so a
-lost or repeated one does no harm.
+Either way, the shell is started and kept by the job's exec server, on its host. A shell with a GPU
+of its own is the **main shell** of a job that does nothing else, and that ends when the shell does.
 """
 
 import argparse
 import asyncio
-import os
-import signal
-import struct
 from contextlib import suppress
+from functools import partial
 
 from gpubus.api.connection.asynchronous import AsyncSession
+from gpubus.api.connection.job_command import KEEP_SHELL_S, CommandRefused, running_lease
 from gpubus.api.submit import send
-from gpubus.api.submit.batch import Batch, describe_job_script
-from gpubus.api.submit.options import JobOptions
+from gpubus.api.submit.batch import Batch, describe_job
+from gpubus.api.submit.options import GROUPS, JobOptions
 from gpubus.bus.calls import until
+from gpubus.cli.arguments import count, duration
 from gpubus.cli.job_options import add_job_options, command_of, options_of
-from gpubus.cli.job_output import JobOutput, exit_status, has_more_to_say
+from gpubus.cli.job_output import JobOutput
+from gpubus.cli.job_terminal import (
+    JobTerminal,
+    cancel_shell_job,
+    tell_of_end,
+    terminal_size,
+    terminal_variables,
+)
+from gpubus.cli.leaving import Leave, until_signalled
 from gpubus.cli.main import Action
-from gpubus.cli.terminal import Narrator, say
-from gpubus.home.machine import now_s
+from gpubus.cli.terminal import Narrator
 from gpubus.home.paths import Home
 from gpubus.messages import levels
 from gpubus.messages.jobs import Job
-from gpubus.model.errors import GpubusError, Unreachable
-from gpubus.model.job_scripts import SHELL, command_for
-from gpubus.services.client import operations, relay
+from gpubus.model.errors import GpubusError, InputError, Unreachable
+from gpubus.services.client import operations
 from gpubus.services.client.core import Watch
-from gpubus.services.client.logs import read
-from gpubus.views.keyboard import raw_keys, require_a_terminal
+from gpubus.services.host.keeper.exec_protocol import JOB_ENDED, OWN_SHELL, TAKEN_OVER
+from gpubus.views.keyboard import require_a_terminal
 
-_REQUEST = struct.Struct("!cQHH")  # The kind, the offset, rows and columns, as the script reads it.
-_KEYS = b"k"
-_SCREEN = b"s"
 # A shell runs once and cold, whatever the project's defaults are.
 _ONCE: JobOptions = {"warm": False, "retries": 0, "preemptible": False, "failover": False}
-_LEAVING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_NO_ANSWER = b"\r\ngpubus: no answer from its host; still trying. Ctrl-C leaves.\r\n"
-LOOK_EVERY_S = 1.0
-CUT_OFF_S = 5.0  # After this long with no answer, Ctrl-C leaves and is no longer sent as a key.
-MOST_KEY_BYTES = 2**15  # In one request.
+LOOK_EVERY_S = 0.2
 
 
 def define_shell(parser: argparse.ArgumentParser) -> Action:
+    add = parser.add_argument
+    add("--job", type=count, metavar="ID", help="open it in this running job of yours")
+    add("--rank", type=count, metavar="N", help="with --job of a gang, which rank (default: 0)")
+    add(
+        "--keep-for",
+        type=duration,
+        default=KEEP_SHELL_S,
+        metavar="T",
+        help="how long it waits for `attach` once it is left (default: 24h); 0 ends it at once",
+    )
     add_job_options(parser, for_shell=True)
     parser.usage = "%(prog)s [OPTIONS] [-- COMMAND...]"
     parser.description = (
-        "Open a terminal on a GPU, with your shell or COMMAND in it.\n"
-        "The job ends when that does, or when this command does."
+        "Open a terminal on a GPU, with your shell or COMMAND in it. The job ends when that does.\n"
+        "Ctrl-] or a lost connection leaves it running, and `gpubus attach ID` takes it up again."
     )
     return _shell
 
 
 def _shell(arguments: argparse.Namespace) -> int:
-    require_a_terminal("shell", "For a command that needs none, use `gpubus run`.")
-    options: JobOptions = {"name": "shell", **options_of(arguments), **_ONCE}
-    options["env"] = {"TERM": os.environ.get("TERM", "xterm"), **(options["env"] or {})}
-    batch = describe_job_script(
-        SHELL, [*command_for(SHELL, "python3"), *command_of(arguments)], {}, options
-    )
-    alone = batch.specs[0]._replace(
-        nodes=1, gang=None, max_nodes=0
-    )  # A project may ask for a gang.
-    return asyncio.run(_Shell().run(batch._replace(specs=[alone])))
+    if arguments.job is None:
+        require_a_terminal("shell", "For a command that needs none, use `gpubus run`.")
+        work = partial(_in_a_new_job, _batch_of(arguments), arguments.keep_for)
+    else:
+        _refuse_job_options(arguments)
+        require_a_terminal("shell", "For a command that needs none, use `gpubus exec`.")
+        work = partial(_in_a_running_job, arguments)
+    return asyncio.run(until_signalled(work))
 
 
-class _Shell:
-    """Submits the shell's job, connects this terminal to it, and cancels it on leaving."""
+def _batch_of(arguments: argparse.Namespace) -> Batch:
+    if arguments.rank is not None:
+        raise InputError("--rank names a rank of a running gang.\nName the gang with --job ID.")
+    options: JobOptions = {"name": "shell", **options_of(arguments), **_ONCE, "shell": False}
+    options["env"] = {**terminal_variables(), **(options["env"] or {})}
+    batch = describe_job(command_of(arguments) or [OWN_SHELL], options)
+    # A project's defaults may ask for a gang.
+    spec = batch.specs[0]._replace(nodes=1, gang=None, max_nodes=0, interactive="shell")
+    return batch._replace(specs=[spec])
 
-    def __init__(self) -> None:
-        self._session = AsyncSession(Home.locate(), quiet=False)
-        self._core = self._session.core
-        self._output = JobOutput({"stderr": 2})
-        self._keys = bytearray()  # Typed here, and not yet taken by the job.
-        self._has_news = asyncio.Event()  # There are keys to send, or the window has a new size.
-        self._signal: int | None = None  # The signal that makes the command leave.
-        self._is_cut_off = False
 
-    async def run(self, batch: Batch) -> int:
-        session = self._session
-        try:
-            await session.run(operations.require(self._core, levels.RELAYS))
-            for number in _LEAVING_SIGNALS:
-                asyncio.get_running_loop().add_signal_handler(number, self._leave, number)
-            (watch,) = await session.run(
-                send.send(
-                    self._core, session.home, session.user, batch, Narrator(), self._is_leaving
-                )
+def _refuse_job_options(arguments: argparse.Namespace) -> None:
+    for option in (option for group in GROUPS.values() for option in group):
+        if getattr(arguments, option.name, None) is not None:
+            raise InputError(
+                f"{option.flag} is for a new job, and job {arguments.job} is running already.\n"
+                f"Leave out {option.flag} or --job."
             )
-            return await self._attend(watch)
-        finally:
-            await session.close()
 
-    def _leave(self, signal_number: int) -> None:
-        self._signal = signal_number
 
-    def _is_leaving(self) -> bool:
-        return self._signal is not None
-
-    async def _attend(self, watch: Watch) -> int:
-        """Serve the terminal until the job ends or a signal comes. Return the exit code."""
-        over = until(lambda: watch.ended is not None or self._is_leaving())
-        tasks = [
-            asyncio.create_task(self._keep_looking(watch)),
-            asyncio.create_task(self._converse(watch)),
-            asyncio.create_task(self._session.run(over)),
-        ]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-            if not watch.ended:
-                await self._cancel(watch.job_id)
-        if self._is_leaving() or not watch.ended:
-            return 128 + (self._signal or 0)
-        return await self._tell_of_end(watch.ended)
-
-    async def _cancel(self, job_id: int) -> None:
-        try:
-            await self._session.run(
-                operations.cancel(self._core, operations.only(job_id), CUT_OFF_S)
-            )
-            say(f"job {job_id} is cancelled.")
-        except Unreachable:
-            say(f"the scheduler does not answer. Job {job_id} ends by itself, within five minutes.")
-
-    async def _keep_looking(self, watch: Watch) -> None:
-        """Ask about the job now and then, to say why it waits and in case a notice was lost."""
-        while True:
-            await asyncio.sleep(LOOK_EVERY_S if watch.leases else LOOK_EVERY_S / 3)
-            with suppress(GpubusError):
-                job = await self._session.run(operations.show(self._core, watch.job_id))
-                self._core.learn(job)
-                if not watch.leases and not watch.ended:
-                    self._output.tell_status(job)
-
-    async def _converse(self, watch: Watch) -> None:
-        """Wait until the job answers, and then pass keys and output in both directions.
-
-        The terminal is made raw only then, so that until that time Ctrl-C cancels the job.
-        """
-        await self._session.run(until(lambda: bool(watch.leases)))
-        while not await self._ask(watch, _KEYS, 0):
-            pass
-        lease = watch.leases[0]
-        gpus = f", GPU {','.join(map(str, lease.gpus))}" if lease.gpus else ""
-        say(f"job {watch.job_id} is on {lease.host}{gpus}. Leave the shell to end it.")
-        asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, self._has_news.set)
-        with raw_keys(self._on_keys):
-            typing = asyncio.create_task(self._keep_typing(watch))
-            try:
-                await self._keep_showing(watch)
-            finally:
-                typing.cancel()
-
-    def _on_keys(self, keys: bytes) -> None:
-        self._keys += keys
-        self._has_news.set()
-        if not keys:  # The terminal has gone.
-            self._leave(signal.SIGHUP)
-        elif self._is_cut_off and b"\x03" in keys:
-            self._leave(signal.SIGINT)
-
-    async def _keep_typing(self, watch: Watch) -> None:
-        """Send the keys. The job replies with how many it has taken in all."""
-        typed = 0
-        while await self._has_news.wait():
-            self._has_news.clear()
-            reply = await self._ask(watch, _KEYS, typed, bytes(self._keys[:MOST_KEY_BYTES]))
-            taken = int.from_bytes(reply) - typed if reply else 0
-            del self._keys[:taken]
-            typed += taken
-            if self._keys or not reply:
-                await asyncio.sleep(0 if taken else 0.05)
-                self._has_news.set()
-
-    async def _keep_showing(self, watch: Watch) -> None:
-        """Ask for the job's output, and write it to this terminal."""
-        shown = 0
-        heard_s = now_s()
-        while True:
-            screen = await self._ask(watch, _SCREEN, shown)
-            if screen is not None:
-                shown += len(screen)
-                heard_s = now_s()
-                self._is_cut_off = False
-            elif now_s() > heard_s + CUT_OFF_S and not self._is_cut_off:
-                screen = _NO_ANSWER
-                self._is_cut_off = True
-            with suppress(OSError):  # The terminal has gone, and its signal is on the way.
-                while screen:
-                    screen = screen[os.write(1, screen) :]
-
-    async def _ask(self, watch: Watch, kind: bytes, offset: int, data: bytes = b"") -> bytes | None:
-        """Send one request, with the window's size. Return the reply, or None if none came."""
-        columns, rows = 80, 24
-        with suppress(OSError):
-            columns, rows = os.get_terminal_size(1)
-        request = _REQUEST.pack(kind, offset, rows, columns) + data
-        return await self._session.run(
-            relay.relay(self._core, watch, self._session.user, watch.leases[0], request)
+async def _in_a_running_job(arguments: argparse.Namespace, leave: Leave) -> int:
+    rank = arguments.rank or 0
+    session = AsyncSession(Home.locate(), start=False)
+    try:
+        job = await session.run(operations.show(session.core, arguments.job))
+        lease = await running_lease(session, job, rank)
+        terminal = JobTerminal(session, job, lease, rank, leave)
+        await terminal.command.start_shell(
+            command_of(arguments) or [OWN_SHELL],
+            env=terminal_variables(),
+            size=terminal_size(),
+            keep_s=arguments.keep_for,
         )
+        return await terminal.work()
+    finally:
+        await session.close()
 
-    async def _tell_of_end(self, job: Job) -> int:
-        if job.outcome and job.outcome.stderr_bytes:  # From the setup line, or from the host.
-            reader = read.Reader(job.id, job.user, ["stderr"], self._output.write, tail_lines=20)
-            await self._session.run(read.read(self._core, job, reader))
-        if has_more_to_say(job):
-            say(f"job {job.id} {job.state}: {job.reason}")
-        if job.outputs:
-            say(f"it wrote files in its snapshot. Get them with: gpubus fetch {job.id}")
-        return exit_status(job)
+
+async def _in_a_new_job(batch: Batch, keep_s: float, leave: Leave) -> int:
+    session = AsyncSession(Home.locate(), quiet=False)
+    try:
+        await session.run(operations.require(session.core, levels.STREAMS))
+        watch = await _submit(session, batch)
+        try:
+            terminal = await _open_main_shell(session, watch, keep_s, leave)
+        except (asyncio.CancelledError, GpubusError) as error:
+            if not (isinstance(error, CommandRefused) and error.cause == TAKEN_OVER):
+                await cancel_shell_job(session, watch.job_id)  # There is no shell to keep yet.
+            raise
+        return await (terminal.work() if terminal else tell_of_end(session, watch.job_id))
+    finally:
+        await session.close()
+
+
+async def _submit(session: AsyncSession, batch: Batch) -> Watch:
+    """Submit the job. At a signal, stop in a way that leaves no job behind."""
+    is_leaving = False
+    sending = asyncio.create_task(
+        session.run(
+            send.send(
+                session.core, session.home, session.user, batch, Narrator(), lambda: is_leaving
+            )
+        )
+    )
+    try:
+        (watch,) = await asyncio.shield(sending)
+    except asyncio.CancelledError:
+        is_leaving = True
+        with suppress(GpubusError, InterruptedError):
+            for accepted in await sending:
+                await cancel_shell_job(session, accepted.job_id)
+        raise
+    return watch
+
+
+async def _open_main_shell(
+    session: AsyncSession, watch: Watch, keep_s: float, leave: Leave
+) -> JobTerminal | None:
+    """Wait for the job, and start its shell. Return None if the job ends before that."""
+    output = JobOutput({})
+    while not watch.ended:
+        job = await _news_of(session, watch)
+        if job is None or watch.ended:
+            continue
+        if not job.leases:
+            output.tell_status(job)
+        else:
+            terminal = JobTerminal(session, job, job.leases[0], 0, leave)
+            try:
+                await terminal.command.start_shell(
+                    None, env={}, size=terminal_size(), keep_s=keep_s
+                )
+                return terminal
+            except CommandRefused as refusal:
+                if refusal.cause != JOB_ENDED:  # Or its host has put it back in the queue.
+                    raise
+    return None
+
+
+async def _news_of(session: AsyncSession, watch: Watch) -> Job | None:
+    """Wait briefly for a grant or an end. Return the job, or None if the scheduler is silent."""
+    known = watch.leases
+    with suppress(TimeoutError):
+        await session.run(until(lambda: bool(watch.ended) or watch.leases != known), LOOK_EVERY_S)
+    with suppress(Unreachable):
+        job = await session.run(operations.show(session.core, watch.job_id))
+        session.core.learn(job)
+        return job
+    return None

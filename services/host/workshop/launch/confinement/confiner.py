@@ -104,7 +104,7 @@ class Confiner:
             needs += (os.path.join(launch.cwd, grant.spec.requirements),)
         choices = Choices(
             cwd=None if grant.spec.snapshot else launch.cwd,
-            program=launch.argv[0],
+            program=grant.spec.argv[0],
             env=launch.env,
             needs=needs,
             shared_paths=grant.shared_paths,

@@ -15,7 +15,8 @@ _NAMES_AN_INSTALLER = re.compile(rb"\b(pip[0-9.]*|uv|poetry|pdm|setup\.py|spacy)
 
 def may_install(spec: JobSpec, launch: LaunchSpec) -> bool:
     """Return whether the job might change its environment. It reads files, so it may block."""
-    if spec.setup or SHELL.encode() in launch.env:
+    is_shell_of_0_3 = SHELL.encode() in launch.env
+    if spec.setup or spec.interactive or is_shell_of_0_3:
         return True
     if any(_RUNS_ANYTHING.fullmatch(os.path.basename(word)) for word in launch.argv[:4]):
         return True
