@@ -16,7 +16,7 @@ from gpubus.messages.epochs import Epoch
 from gpubus.messages.files import Files
 from gpubus.messages.hosts import GpuUse, Health, HeldLease, Inventory, PathSeen
 from gpubus.messages.job_keys import JobKeys, port_address
-from gpubus.messages.jobs import Lease, Meeting, Stream
+from gpubus.messages.jobs import Build, Lease, Meeting, Stream
 from gpubus.messages.joining import Joining
 from gpubus.messages.members import BUS, EVERYONE, BusAddress, Role
 from gpubus.messages.outcomes import Outcome, Start
@@ -118,6 +118,9 @@ class LeaseGrant(Record, frozen=True, kw_only=True):
     origin: bytes = b""  # For the host's history: what the scheduler needs to adopt the job.
     is_admins: bool = False  # The job's owner is the cluster's admin.
     shared_paths: tuple[bytes, ...] = ()  # The cluster's, for a host that confines the job.
+    # A host that lacks the job's environment hands the lease back, and does not build it there.
+    builds_apart: bool = False
+    builds: tuple[Build, ...] = ()  # In a client's copy: the job's, for their logs.
     is_confined: bool = False  # Only a host sets this, for its own workshops.
 
     def earlier_folders(self) -> tuple[Folder, ...]:

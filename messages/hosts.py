@@ -130,6 +130,7 @@ class HeldLease(Record, frozen=True, kw_only=True):
     usage: Usage | None = None
     metrics: Metrics | None = None
     checkpoint_problem: str | None = None  # Why its checkpoint could not be copied the last time.
+    is_build: bool = False  # As in the Lease.
 
 
 class PathSeen(Record, frozen=True, kw_only=True):

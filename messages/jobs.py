@@ -36,6 +36,17 @@ class Lease(Record, frozen=True, kw_only=True):
     after: Natural = 0  # While it is granted ahead: the lease before it on the same GPUs.
     patience_s: Finite = 0.0  # How long its host lets it wait for that lease to end.
     is_rendezvous: bool = False  # It runs an elastic gang's rendezvous, and reserves nothing.
+    is_build: bool = False  # It builds the job's environment, and never runs the job's command.
+
+
+class Build(Record, frozen=True, kw_only=True):
+    """A lease that builds an environment while the jobs that need it wait in the queue."""
+
+    job_id: Natural  # The job that it was granted for, among whose logs its own is filed.
+    host: str
+    number: Natural
+    attempt: Natural  # The attempt that it comes before, of the job whose record has it.
+    environment: str = ""  # The host's name for what it builds, if the host has given that.
 
 
 class Meeting(Record, frozen=True, kw_only=True):
@@ -191,6 +202,9 @@ class Job(Record, frozen=True, kw_only=True):
     restart: Restart | None = None  # Its last.
     move: Move | None = None  # The one that is under way.
     moves: tuple[Move, ...] = ()  # The earlier ones for which it was stopped, the oldest first.
+    environment_key: bytes = b""  # See the scheduler's capacity/environment_key.py.
+    # Those granted for it, and the one that failed it. A listing adds the others that it awaits.
+    builds: tuple[Build, ...] = ()
     # These two are never stored, and are given in listings.
     expected_start_at: Finite | None = None
     blocked: bool = False  # One more host would not start it.
@@ -258,6 +272,20 @@ class Job(Record, frozen=True, kw_only=True):
 
     def leases_of(self, attempt: int) -> tuple[Lease, ...]:
         return self.earlier[attempt - 1] if 0 < attempt <= len(self.earlier) else self.leases
+
+    def with_builds(self, builds: list[Build]) -> "Job":
+        """Return a waiting job with these among the builds that come before its next attempt."""
+        known = {(each.host, each.number) for each in self.builds}
+        new = [
+            each._replace(attempt=self.attempts + 1)
+            for each in builds
+            if (each.host, each.number) not in known
+        ]
+        return self._replace(builds=(*self.builds, *new))
+
+    def was_tried(self) -> bool:
+        """Return whether an ended job has had an attempt, or has failed as it was being built."""
+        return bool(self.attempts or (self.builds and self.state == "failed"))
 
     def gpus_held(self) -> float:
         return self.spec.total_gpus() if self.gpu_count is None else self.gpu_count

@@ -95,6 +95,7 @@ class Outcome(Record, frozen=True, kw_only=True):
     checkpoint_problem: str | None = None  # Why what it last saved has not been copied.
     # With the cause `returned`: the job could not start, and its host is to blame.
     is_hosts_fault: bool = False
+    lacks_environment: str = ""  # With the cause `returned`: the name of what must be built first.
     # From a keeper to its host: as the job failed, the kernel killed a process for want of memory.
     # That process was the job's own, or may have been anybody's.
     oom_kill: Literal["own", "nearby"] | None = None

@@ -130,6 +130,10 @@ class JobSpec(Record, frozen=True, kw_only=True):
     def total_gpus(self) -> int:
         return self.gpus * self.nodes
 
+    def has_an_environment(self) -> bool:
+        """Tell whether a host may have to install packages or pull an image for the job."""
+        return bool(self.requirements or self.image)
+
     def keeps_environment_on(self, machine: str) -> bool:
         """Tell whether the job gets its submitter's whole environment on this machine."""
         return self.snapshot is None or machine == self.origin

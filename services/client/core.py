@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from gpubus.bus.calls import RESEND_S, Call, Caller
 from gpubus.messages.asking import Accepted, JobEnded, JobList
 from gpubus.messages.frames import Frame, JobRequest, LeaseGrant
-from gpubus.messages.jobs import FINAL_STATES, Job, Lease
+from gpubus.messages.jobs import FINAL_STATES, Build, Job, Lease
 from gpubus.messages.specs import JobSpec
 from gpubus.model.effects import Effects
 
@@ -25,6 +25,7 @@ class Watch:
         self.job_id = job_id
         self.attempt = 0
         self.leases: tuple[Lease, ...] = ()
+        self.builds: tuple[Build, ...] = ()
         self.is_elastic = False
         self.ended: Job | None = None
         self.renew_at_s = -inf  # When the watch goes stale.
@@ -78,6 +79,7 @@ class ClientCore(Caller):
         watch = self._watches.get(job.id)
         if watch is None:
             return
+        watch.builds = job.builds
         watch.granted(job.attempts, job.leases, job.spec)
         if job.state in FINAL_STATES:
             watch.ended = job
@@ -93,9 +95,9 @@ class ClientCore(Caller):
     def on_notice(self, frame: Frame) -> None:
         match body := frame.body:
             case LeaseGrant() if body.job_id in self._watches:
-                self._watches[body.job_id].granted(
-                    body.attempt, body.peers or (body.lease,), body.spec
-                )
+                watch = self._watches[body.job_id]
+                watch.builds = body.builds
+                watch.granted(body.attempt, body.peers or (body.lease,), body.spec)
             case JobEnded(job=job):
                 self.learn(job)
 

@@ -381,6 +381,7 @@ class HostCore:
             usage=self._idle_limits.with_warning(lease, usage),
             metrics=progress.metrics if progress else None,
             checkpoint_problem=progress.checkpoint_problem if progress else None,
+            is_build=lease.is_build,
         )
 
 

@@ -81,6 +81,7 @@ class LeaseRecord(Record, frozen=True, kw_only=True):
     checkpoint: CheckpointPlan | None = None
     peak_memory_bytes: Natural = 0  # As last saved for the next daemon, or 0 if none has been.
     idle_limit_s: Finite | None = None
+    is_build: bool = False  # As in the Lease.
 
     @classmethod
     def of(cls, grant: LeaseGrant, boot: str, place: str) -> "LeaseRecord":
@@ -109,6 +110,7 @@ class LeaseRecord(Record, frozen=True, kw_only=True):
             has_sources=bool(grant.sources),
             data=tuple(mount.data for mount in spec.data) if spec.data and not synthetic else (),
             checkpoint=CheckpointPlan.of(grant),
+            is_build=grant.lease.is_build,
             idle_limit_s=spec.idle_limit_s if grant.lease.gpus else None,
         )
 
@@ -122,6 +124,7 @@ class LeaseRecord(Record, frozen=True, kw_only=True):
             gpu_memory_bytes=self.gpu_memory_bytes,
             cpus=self.cpus,
             memory_bytes=self.memory_bytes,
+            is_build=self.is_build,
         )
         return PastLease(
             job_id=self.job_id,

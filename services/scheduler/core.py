@@ -18,6 +18,7 @@ from gpubus.services.scheduler.admission.admit import Admission
 from gpubus.services.scheduler.admission.notify import Notices
 from gpubus.services.scheduler.admission.path_checks import PathChecks
 from gpubus.services.scheduler.admission.snapshot_pins import SnapshotPins
+from gpubus.services.scheduler.builds.builds import Builds
 from gpubus.services.scheduler.files.logistics import Logistics
 from gpubus.services.scheduler.granting.autoscale import Autoscaler
 from gpubus.services.scheduler.granting.cycle import GrantingCycle
@@ -80,6 +81,7 @@ class SchedulerCore:
         state = self.state = ClusterState(config, recovered, archive, now_s, seals)
         self._gang_start = GangStart(state)
         self._host_reports = HostReports(state, self._gang_start)
+        self._builds = Builds(state, self._host_reports, now_s)
         self._liveness = Liveness(state)
         self._retention = Retention(state, now_s, ages)
         self._cycle = GrantingCycle(state)
@@ -92,7 +94,7 @@ class SchedulerCore:
         self._admission = Admission(state, self._paths, self._pins, ages)
         self._notices = Notices(state)
         self.job_commands = CommandQueue(state, recovered.commands, ages)
-        self._answers = Answers(state, self._cycle, self._logistics)
+        self._answers = Answers(state, self._cycle, self._logistics, self._builds)
         self._roster_sync = RosterSync(state)
         self._membership = Membership(state, self._roster_sync, self.job_commands, ages)
         self._run_keys = RunKeys(state, self._roster_sync)
@@ -205,7 +207,7 @@ class SchedulerCore:
             return self._logistics.on_store_answer(frame, now_s)
         if isinstance(frame.body, _ABOUT_FILES):
             return self._logistics.on_host_frame(frame, now_s)
-        effects = self._host_reports.on_frame(frame, now_s)
+        effects = self._builds.on_frame(frame, now_s)
         if isinstance(frame.body, frames.Beacon):
             self._standbys.on_beacon(frame.src)
             self.recovery.on_beacon_handled(frame.src, frame.body, now_s)
@@ -285,6 +287,8 @@ class SchedulerCore:
         state = self.state
         effects = Effects() if state.backlog.is_settled() else state.settle_backlog(now_s)
         effects += state.health.review(now_s)
+        if self._builds.is_busy():
+            effects += self._builds.review(now_s)
         if self._logistics.is_busy():
             effects += self._logistics.before_granting(now_s)
         why_not = self._standbys.why_not_granting() or self.job_commands.why_not_granting()

@@ -29,7 +29,7 @@ def test_no_fault_breaks_a_promise():
     assert seen >= {"succeeded", "failed", "cancelled", "lost", "crashes", "cuts", "reboots"}
     assert seen >= {"ranks started", "failed over", "requeued", "granted ahead"}
     assert seen >= {"retried", "preempted", "resumed", "shared a GPU", "waited for another"}
-    assert seen >= {"runners stopped", "handed back", "notices", "old hosts"}
+    assert seen >= {"runners stopped", "handed back", "notices", "old hosts", "builds"}
     assert seen >= {"started with inputs", "started with data", "resumed another", "moved"}
     assert seen >= {"checkpoints", "copies discarded", "folders pruned"}
 

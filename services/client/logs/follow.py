@@ -5,7 +5,7 @@ is more output. About once a second it also **looks**: it asks the scheduler for
 to learn why the job waits, and in case the notice of a grant or of the end was lost.
 
 A job may have several attempts. Each attempt's output is given whole before the next one's begins,
-however soon the next one starts.
+however soon the next one starts. The output of the builds of its environment comes before it.
 
 When the two streams are merged, an answer to an open request only shows that there is news. The
 lease's Merge then reads that news in its order.
@@ -23,7 +23,7 @@ from gpubus.messages.members import SCHEDULER
 from gpubus.model.errors import GpubusError, Unreachable
 from gpubus.services.client.core import ClientCore, Watch
 from gpubus.services.client.logs.cursor import Cursor
-from gpubus.services.client.logs.read import Reader, as_unknown, catch_up
+from gpubus.services.client.logs.read import Reader, as_unknown, catch_up, catch_up_on_build
 from gpubus.services.client.operations import only, the_job
 
 if TYPE_CHECKING:
@@ -66,6 +66,11 @@ class Follower:
         self._leases: tuple[Lease, ...] = ()  # The ones that the cursors read.
         self._cursors: list[Cursor] = []
         self._merges: list[Merge] = []
+        self._builds: list[Cursor] = []  # Those of the builds that are being read.
+        # The builds that have had a cursor, or need none, by host and lease number.
+        self._known_builds: set[tuple[str, int]] = set()
+        if job and job.leases and reader.tail_lines is not None:
+            self._known_builds = {(build.host, build.number) for build in job.builds}
         self._look: Call | None = None
         self._look_at_s = core.now_s + FIRST_LOOK_S
 
@@ -84,7 +89,10 @@ class Follower:
             while (job := self._watch.ended) is None:
                 looked = self._keep_looking()
                 yield from self._finish_earlier_attempts()
+                self._note_builds()
                 if self._watch.attempt == self._attempt:
+                    if self._watch.leases != self._leases:
+                        yield from self._finish_builds()
                     self._read(self._watch.leases)
                 if looked and not self._watch.ended:
                     self._reporter.tell_status(looked)
@@ -98,6 +106,7 @@ class Follower:
                 self._look = None
         self._job = job
         yield from self._finish_earlier_attempts()
+        yield from self._finish_builds()
         self._read(job.leases)
         try:
             lacking = yield from catch_up(
@@ -113,7 +122,7 @@ class Follower:
         return job
 
     def _has_news(self) -> bool:
-        calls = [self._look, *(cursor.call for cursor in self._cursors)]
+        calls = [self._look, *(cursor.call for cursor in (*self._cursors, *self._builds))]
         return (
             self._watch.ended is not None
             or (self._watch.attempt == self._attempt and self._watch.leases != self._leases)
@@ -144,12 +153,33 @@ class Follower:
         """Give the rest of the output of each attempt that is over, and say that it is."""
         while (job := self._job) and self._attempt <= len(job.earlier):
             self._stop_reading()
+            yield from self._finish_builds()
             self._read(job.leases_of(self._attempt))
             with suppress(GpubusError):  # After a failover its host is gone.
                 yield from catch_up(self._core, as_unknown(job), self._cursors, 0, self._merges)
             self._read(())
             self._reporter.tell_setback(job, self._attempt)
             self._attempt += 1
+
+    def _note_builds(self) -> None:
+        """Make a cursor for each new build that comes before the attempt that is being read."""
+        builds = [each for each in self._watch.builds if each.attempt == self._attempt]
+        for build in builds:
+            if (build.host, build.number) not in self._known_builds:
+                self._known_builds.add((build.host, build.number))
+                if cursor := self._reader.build_cursor(build, names_the_host=len(builds) > 1):
+                    self._builds.append(cursor)
+
+    def _finish_builds(self) -> Operation[None]:
+        """Give the rest of the builds' output, since the job's own is about to follow."""
+        self._note_builds()
+        while self._builds:
+            cursor = self._builds[0]
+            if cursor.call:
+                self._core.give_up(cursor.call)
+            cursor.call = None
+            yield from catch_up_on_build(self._core, cursor)
+            self._builds.remove(cursor)
 
     def _read(self, leases: tuple[Lease, ...]) -> None:
         """Point the cursors at these leases, and announce the attempt if it is a new one.
@@ -205,13 +235,21 @@ class Follower:
             if cursor.call and cursor.call.is_answered() and cursor not in merged:
                 cursor.advance(answer_of(cursor.call, LogChunk))
                 cursor.call = None
+        for cursor in self._builds:
+            if cursor.call and cursor.call.is_answered():
+                if isinstance(cursor.call.answer, LogChunk):
+                    cursor.advance(cursor.call.answer)
+                else:  # The job's own output does not depend on this.
+                    cursor.finished = True
+                cursor.call = None
+        for cursor in (*self._builds, *self._cursors):
             if not cursor.call and not cursor.finished:
                 request = cursor.request._replace(follow=True)
                 cursor.call = self._core.ask(request.host, request, inf)
                 cursor.call.longest_pause_s = LONGEST_RESEND_S
 
     def _stop_reading(self) -> None:
-        for cursor in self._cursors:
+        for cursor in (*self._builds, *self._cursors):
             if cursor.call:
                 self._core.give_up(cursor.call)
             cursor.call = None

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from gpubus.bus.calls import Caller, Operation, call
 from gpubus.messages.frames import LogChunk, ReadLog
-from gpubus.messages.jobs import FINAL_STATES, Job, Lease, Stream
+from gpubus.messages.jobs import FINAL_STATES, Build, Job, Lease, Stream
 from gpubus.messages.members import STORE
 from gpubus.model.errors import GpubusError, Unreachable
 from gpubus.services.client.logs.cursor import Cursor, Write
@@ -58,6 +58,20 @@ class Reader:
             if self._rank in (None, rank) and rank >= known
         ]
 
+    def build_cursor(self, build: Build, *, names_the_host: bool) -> Cursor | None:
+        """Return a cursor for a build's output, or None unless the job's stderr is wanted."""
+        if "stderr" not in self._streams:
+            return None
+        request = ReadLog(
+            job_id=build.job_id,
+            user=self._user,
+            number=build.number,
+            stream="stderr",
+            tail_lines=self.tail_lines,
+            host=build.host,
+        )
+        return self._labelled(request, [build.host.encode()] if names_the_host else [])
+
     def merges(self, cursors: Sequence[Cursor]) -> list["Merge"]:
         """Return a Merge for each lease's pair of cursors, if the streams are to be merged."""
         if self._on_unknown_order is None:
@@ -82,12 +96,14 @@ class Reader:
             tail_lines=self.tail_lines,
             host=lease.host,
         )
-        names = [b"job %d" % self.job_id] if self._names_the_job else []
-        if rank is not None:
-            names.append(b"rank %d" % rank)
+        return self._labelled(request, [] if rank is None else [b"rank %d" % rank])
+
+    def _labelled(self, request: ReadLog, names: list[bytes]) -> Cursor:
+        if self._names_the_job:
+            names = [b"job %d" % self.job_id, *names]
         cursor = Cursor(request, self._write, b"[%s] " % b" ".join(names) if names else b"")
-        cursor.host_error = self._away.get(lease.host)
-        cursor.host_is_gone = lease.host in self._away
+        cursor.host_error = self._away.get(request.host)
+        cursor.host_is_gone = request.host in self._away
         return cursor
 
 
@@ -97,11 +113,34 @@ def read(
     """Write the job's output so far. Return a sentence if some of it is out of reach."""
     attempt = attempt or job.attempts
     cursors = reader.cursors(job.leases_of(attempt), is_elastic=job.spec.max_nodes > 0)
+    if reader.tail_lines is None or not cursors:
+        builds = _builds_before(job, attempt)
+        for build in builds:
+            if cursor := reader.build_cursor(build, names_the_host=len(builds) > 1):
+                yield from catch_up_on_build(caller, cursor)
     job = job if attempt > len(job.earlier) else as_unknown(job)
     try:
         return (yield from catch_up(caller, job, cursors, patience_s, reader.merges(cursors)))
     finally:
         reader.note_away_hosts(cursors)
+
+
+def _builds_before(job: Job, attempt: int) -> list[Build]:
+    """Return the attempt's builds. Those of an attempt that never began count as the last one's."""
+    if attempt >= job.attempts:
+        return [build for build in job.builds if build.attempt >= attempt]
+    return [build for build in job.builds if build.attempt == attempt]
+
+
+def catch_up_on_build(caller: Caller, cursor: Cursor) -> Operation[None]:
+    """Read a build's output to its present end. A log that is out of reach is left out."""
+    with suppress(GpubusError):
+        while not cursor.finished:
+            chunk = yield from _next_chunk(caller, cursor, follow=False, patience_s=0)
+            cursor.advance(chunk)
+            if cursor.request.offset >= chunk.size:
+                break
+    cursor.end_line()
 
 
 def catch_up(

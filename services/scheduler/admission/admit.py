@@ -29,6 +29,7 @@ from gpubus.services.scheduler.admission.earlier_jobs import with_earlier_jobs
 from gpubus.services.scheduler.admission.path_checks import PathChecks
 from gpubus.services.scheduler.admission.relations import with_relations
 from gpubus.services.scheduler.admission.snapshot_pins import SnapshotPins
+from gpubus.services.scheduler.capacity import environment_key
 from gpubus.services.scheduler.capacity.shape import Shape
 from gpubus.services.scheduler.explain.why_refused import why_never, why_not_allowed
 from gpubus.services.scheduler.journal.siblings import sibling_of
@@ -147,6 +148,8 @@ class Admission:
             return answer(frame, job)
         if request.age_s:
             job = with_doubt(job, self._doubt_about_a_resend(request, now_s))
+        if request.siblings and job.spec.has_an_environment():
+            job = job._replace(environment_key=environment_key.of_siblings(user, job.spec, env))
         effects = state.accept([(request.key, job)], env, now_s)
         if request.siblings:
             effects += state.accept(self._siblings(job, request, env), env, now_s)

@@ -55,7 +55,7 @@ class Notices:
         state = self._state
         effects = Effects()
         for job in state.take_pending_notices():
-            if job.sweep and not job.attempts:  # A cancelled sweep may have thousands of these.
+            if job.sweep and not job.was_tried():  # A cancelled sweep may have thousands of these.
                 continue
             if state.is_an_outsider(job.user):  # The user has been revoked.
                 continue

@@ -84,6 +84,7 @@ class Host:
         self.usage: Mapping[int, Usage] = {}  # By lease number.
         self.metrics: Mapping[int, Metrics] = {}  # By lease number.
         self._ready_files: set[bytes] = set()  # As in `Constraints.files`.
+        self._closed_environments: set[bytes] = set()  # As in `Constraints.environment`.
         self._leases: dict[int, JobLease] = {}
         self.leases: Mapping[int, JobLease] = self._leases  # By lease number.
         self.strays: dict[int, HeldLease] = {}  # By lease number.
@@ -189,6 +190,12 @@ class Host:
             self._ready_files ^= {key}
             self._changed()
 
+    def on_environment(self, key: bytes, *, is_closed: bool) -> None:
+        """Record whether the jobs with that environment key are kept from the host."""
+        if is_closed != (key in self._closed_environments):
+            self._closed_environments ^= {key}
+            self._changed()
+
     def empty_copy(self, observer: HostObserver, now_s: float) -> "Host":
         """Return a copy with no leases, for a forecast. It takes jobs if this host does."""
         copy = Host(self.name, self.inventory, self.last_lease, observer, now_s)
@@ -196,6 +203,7 @@ class Host:
         copy.paths = self.paths
         copy.away = self.away
         copy._ready_files = set(self._ready_files)
+        copy._closed_environments = set(self._closed_environments)
         if self.is_open() and not self.is_set_aside():
             copy._enter("serving")
         copy._changed()
@@ -222,7 +230,11 @@ class Host:
         self.use = {sample.gpu: sample for sample in use}
         self.usage = {lease.number: usage for lease in held if (usage := _usage_of(lease))}
         self.metrics = {lease.number: lease.metrics for lease in held if lease.metrics}
-        self.strays = {lease.number: lease for lease in held if lease.number not in self._leases}
+        self.strays = {
+            lease.number: lease
+            for lease in held
+            if lease.number not in self._leases and not lease.is_build
+        }
         if has_changed := before != self._what_decides_capacity():
             self._measure()
         return has_changed
@@ -305,6 +317,7 @@ class Host:
             and (not constraints.moves_files or self.moves_files())
             and not (constraints.software and self.unmet_needs(constraints))
             and (perhaps or constraints.files is None or constraints.files in self._ready_files)
+            and (perhaps or constraints.environment not in self._closed_environments)
         )
 
     def ranks_ever(self, shape: Shape) -> int:
@@ -340,6 +353,12 @@ class Host:
             cpus=shape.resources.cpus,
             memory_bytes=shape.resources.memory_bytes,
         )
+
+    def take_build_lease(self) -> Lease:
+        """Return a new lease for a build. It takes no capacity, and only `builds/` follows it."""
+        lease = self.next_lease((), Shape(gpus=0))._replace(is_build=True)
+        self.last_lease = lease.number
+        return lease
 
     def add_lease(self, job_id: int, lease: Lease) -> None:
         self._leases[lease.number] = JobLease(job_id, lease)

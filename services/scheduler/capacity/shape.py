@@ -27,6 +27,7 @@ class Constraints(NamedTuple):
     moves_files: bool = False  # The host's gpubus must know `levels.MOVING_FILES`.
     software: tuple[Need, ...] = ()
     files: bytes | None = None  # The key of the files that the host must have at hand.
+    environment: bytes = b""  # The key by which `builds/` keeps the job from some hosts.
     # The job has constraints only while its user is away. This keeps it out of the lanes of jobs
     # whose constraints are merely empty, from which it must part again when the user is back.
     is_only_for_away: bool = False
@@ -80,7 +81,8 @@ class Shape(NamedTuple):
     def asked_by(cls, spec: JobSpec, own_vlan: int | None = None) -> "Shape":
         """Return the shape of a new job with this spec."""
         constraints = None
-        if spec.machine or spec.snapshot or spec.needs or spec.host or spec.vlan or spec.exclude:
+        is_placed = spec.machine or spec.needs or spec.host or spec.vlan or spec.exclude
+        if is_placed or spec.snapshot or spec.requirements:
             constraints = Constraints(
                 machine=spec.machine,
                 shared=spec.shared,
@@ -122,6 +124,8 @@ class Shape(NamedTuple):
                 shape = shape._replace(resources=resources)
         if is_away:
             shape = shape.constrained(away=job.user)
+        if job.environment_key:
+            shape = shape.constrained(environment=job.environment_key)
         if job.ancestors and job.spec.snapshot:  # An older host would not answer its parent.
             shape = shape.constrained(moves_files=True)
         if job.resumed and job.is_tied():
@@ -137,8 +141,8 @@ class Shape(NamedTuple):
         return self._replace(constraints=self.constraints._replace(**changes))
 
     def with_files_anywhere(self) -> "Shape":
-        """Return the shape that the job would have once its files could be had on any host."""
-        return self.constrained(resumes_on=(), files=None, moves_files=True)
+        """Return the shape that the job would have if any host had its files and environment."""
+        return self.constrained(resumes_on=(), files=None, moves_files=True, environment=b"")
 
     def anywhere(self) -> "Shape":
         """Return the shape that the job would have if it sent a snapshot of its folder."""

@@ -4,8 +4,8 @@ A waiting job gets the first of these reasons that applies:
 
 1. It is not in the queue: it is held, waits for other jobs, or its sweep is full.
 2. It waits for its victims to stop, or for its user's limit on GPUs or on slots.
-3. Something other than jobs is in its way, such as a silent host, a blocked GPU, or files that
-   have yet to be copied.
+3. Something other than jobs is in its way, such as a silent host, a blocked GPU, the build of
+   its environment, or files that have yet to be copied.
 4. Room is short, for it or for the job that it is behind.
 """
 
@@ -16,6 +16,7 @@ from typing import NamedTuple
 from gpubus.messages.jobs import Job, Pause
 from gpubus.model.text import some_of
 from gpubus.model.units import counted, format_duration, format_size
+from gpubus.services.scheduler.builds.builds import Builds
 from gpubus.services.scheduler.capacity.host import Host
 from gpubus.services.scheduler.capacity.shape import Shape, Spot
 from gpubus.services.scheduler.explain.describe import describe_host, describe_shape
@@ -55,6 +56,7 @@ class Explainer:
         state: ClusterState,
         cycle: GrantingCycle,
         logistics: Logistics,
+        builds: Builds,
         starts_at: Mapping[int, float],
         now_s: float,
     ) -> None:
@@ -63,6 +65,7 @@ class Explainer:
         self._reservations = cycle.reservations
         self._limited = cycle.limited
         self._logistics = logistics
+        self._builds = builds
         self._starts_at = starts_at
         self._now_s = now_s
         self._files_waits: dict[Shape, FilesWait | None] = {}
@@ -114,6 +117,9 @@ class Explainer:
             return job._replace(reason=f"moving {job.move.in_words()}{detail}", blocked=True)
         why = self._state.backlog.why_not_queued(job) or self._why_not_tried(job, shape)
         is_blocked = True
+        if not why and job.environment_key:
+            job = job.with_builds(self._builds.awaited_by(job))
+            why = self._why_not_built(job, shape)
         if not why:
             files = self._why_files(job, shape)
             is_blocked = files is not None and files.is_blocked
@@ -129,6 +135,18 @@ class Explainer:
             why += f" (attempt {job.attempts}: {job.setback})"
         start_at = None if job.held else self._starts_at.get(job.id)
         return job._replace(reason=why, blocked=is_blocked, expected_start_at=start_at)
+
+    def _why_not_built(self, job: Job, shape: Shape) -> str | None:
+        """Return what the job's environment has to do with its wait, if anything."""
+        if builds := self._builds.awaited_by(job):
+            return f"building its environment on {some_of([build.host for build in builds])}"
+        pool = self._pool
+        is_only_obstacle = not pool.is_worth_waiting_for(shape) and pool.is_worth_waiting_for(
+            shape.constrained(environment=b"")
+        )
+        if is_only_obstacle:
+            return "waiting for its turn to build its environment"
+        return None
 
     def _why_files(self, job: Job, shape: Shape) -> FilesWait | None:
         if job.is_tied():

@@ -14,6 +14,7 @@ from gpubus.messages.recovery import RecoveryReport
 from gpubus.messages.speeds import ListSpeeds
 from gpubus.model.effects import Effects, Send, answer
 from gpubus.model.errors import pruned_message
+from gpubus.services.scheduler.builds.builds import Builds
 from gpubus.services.scheduler.explain.forecast import Forecaster
 from gpubus.services.scheduler.explain.why_waiting import Explainer
 from gpubus.services.scheduler.files.logistics import Logistics
@@ -29,10 +30,13 @@ from gpubus.services.scheduler.state.selection import finished, lost_among, unfi
 class Answers:
     """Answers the questions. One that wants expected starts may have to wait for a forecast."""
 
-    def __init__(self, state: ClusterState, cycle: GrantingCycle, logistics: Logistics) -> None:
+    def __init__(
+        self, state: ClusterState, cycle: GrantingCycle, logistics: Logistics, builds: Builds
+    ) -> None:
         self._state = state
         self._cycle = cycle
         self._logistics = logistics
+        self._builds = builds
         self._forecaster = Forecaster(state)
 
     def on_question(self, frame: Frame, now_s: float) -> Effects:
@@ -122,7 +126,9 @@ class Answers:
         return self._page(starts_at, now_s).of(jobs, fold=query.fold)
 
     def _page(self, starts_at: Mapping[int, float], now_s: float) -> Page:
-        explainer = Explainer(self._state, self._cycle, self._logistics, starts_at, now_s)
+        explainer = Explainer(
+            self._state, self._cycle, self._logistics, self._builds, starts_at, now_s
+        )
         return Page(partial(self._describe, explainer), starts_at)
 
     def _describe(self, explainer: Explainer, job: Job) -> Job:

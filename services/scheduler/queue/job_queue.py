@@ -192,6 +192,7 @@ class JobQueue:
                 and job.sweep == other.sweep
                 and job.own_vlan == other.own_vlan
                 and job.user == other.user
+                and job.environment_key == other.environment_key
                 and asks_the_same(job.spec, other.spec)
             ):
                 return lane

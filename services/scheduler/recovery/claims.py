@@ -51,6 +51,8 @@ def claims_in(histories: Iterable[HostHistory], seals: Seals | None) -> Iterator
     for history in histories:
         host = history.suspect.name
         for number, past in sorted(history.leases.items()):
+            if past.lease.is_build:  # It says nothing of whether its job ran.
+                continue
             origin = opened_origin(seals, host, number, past.origin) if seals else None
             yield Claim(history, past._replace(lease=past.lease._replace(host=host)), origin)
 

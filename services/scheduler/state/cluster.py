@@ -18,9 +18,18 @@ from typing import NamedTuple
 
 from gpubus.messages import levels
 from gpubus.messages.asking import JobEnded
-from gpubus.messages.frames import Beacon
+from gpubus.messages.frames import Beacon, LeaseGrant
 from gpubus.messages.hosts import Gpu, Inventory
-from gpubus.messages.jobs import Elastic, Job, Lease, Meeting, PreemptionCause, Selection, State
+from gpubus.messages.jobs import (
+    Build,
+    Elastic,
+    Job,
+    Lease,
+    Meeting,
+    PreemptionCause,
+    Selection,
+    State,
+)
 from gpubus.messages.limits import text_bytes
 from gpubus.messages.members import PEOPLE, Roster
 from gpubus.messages.outcomes import Metrics, Start
@@ -261,6 +270,9 @@ class ClusterState:
         """Return the frame that tells a lease's host what to do with it: run it, or stop it."""
         if job.must_end(lease):
             return lease_frames.stop_frame(job, lease)
+        return Send(lease.host, self._grant_for(job, lease))
+
+    def _grant_for(self, job: Job, lease: Lease) -> LeaseGrant:
         inventory = self._hosts[lease.host].inventory
         env = notice_specs.environment_for(job.spec, self.env_of(job.id) or b"")
         sources = sources_for(job, lease, self.files) if job.spec.snapshot else ()
@@ -271,8 +283,7 @@ class ClusterState:
         origin = b""
         if self.seals and levels.RECOVERY.is_known_at(inventory.known_level()):
             origin = sealed_origin(self.seals, job, lease, self.key_of(job.id), self.commits)
-        grant = grant._replace(is_admins=is_admins, shared_paths=shared_paths, origin=origin)
-        return Send(lease.host, grant)
+        return grant._replace(is_admins=is_admins, shared_paths=shared_paths, origin=origin)
 
     # Members and hosts.
 
@@ -475,6 +486,26 @@ class ClusterState:
         effects = self._record_grant(job, [lease], float(len(lease.gpus)), now_s)
         effects.persist.append(changes.LeaseCounted(lease.host, lease.number))
         return effects
+
+    def grant_build(self, granted: Job, host: Host, environment: str) -> tuple[Build, Effects]:
+        """Have a host build a queued job's environment.
+
+        `granted` is the job as it was when it had a lease on that host, which has been handed back.
+        """
+        lease = host.take_build_lease()
+        build = Build(
+            job_id=granted.id,
+            host=host.name,
+            number=lease.number,
+            attempt=granted.attempts,
+            environment=environment,
+        )
+        effects = self.amend(self._jobs[granted.id].with_builds([build]))
+        effects.persist += leases_counted([lease])
+        returned = next(each for each in granted.leases if each.host == host.name)
+        grant = lease_frames.as_a_build(self._grant_for(granted, returned), lease)
+        effects.send.append(Send(host.name, grant))
+        return build, effects
 
     def take_leases(self, job: Job, shape: Shape, places: Sequence[Place]) -> list[Lease]:
         """Take a lease at each place.

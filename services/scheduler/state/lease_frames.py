@@ -8,6 +8,12 @@ from gpubus.messages.jobs import Job, Lease
 from gpubus.messages.specs import JobSpec, pack_env, unpack_env
 from gpubus.model.effects import Send
 
+BUILDS_BEFORE_AN_ATTEMPT = 3  # On one host. After so many, the job builds under its own lease.
+_FIELDS_FOR_A_BUILD = (
+    *("name", "cwd", "machine", "origin", "shared", "snapshot", "subfolder", "inputs", "data"),
+    *("umask", "env_names", "needs", "git", "requirements", "requirements_kind", "image"),
+)
+
 
 def stop_frame(job: Job, lease: Lease) -> Send:
     return Send(lease.host, StopLease(job_id=job.id, user=job.user, number=lease.number))
@@ -46,6 +52,47 @@ def grant_for(
         sources=sources,
         full_level=levels.LEVEL,
         waited_s=max((job.granted_at or 0.0) - job.submitted_at, 0.0),
+        builds_apart=job.spec.has_an_environment() and _may_hand_back(job, lease, host),
+    )
+
+
+def _may_hand_back(job: Job, lease: Lease, host: Inventory) -> bool:
+    """Whether the job can go back in the queue while the lease's host builds its environment.
+
+    A gang cannot do so for a rank that joins it. Nor should a job whose builds keep coming to
+    nothing, as when its environment depends on a variable that differs with every lease.
+    """
+    is_joining = job.elastic and lease not in job.founders()
+    if is_joining or not levels.ENVIRONMENTS.is_known_at(host.known_level()):
+        return False
+    builds = [
+        each for each in job.builds if (each.host, each.attempt) == (lease.host, job.attempts)
+    ]
+    return len(builds) < BUILDS_BEFORE_AN_ATTEMPT
+
+
+def as_a_build(grant: LeaseGrant, lease: Lease) -> LeaseGrant:
+    """Return the grant of a build, with the account, variables and files of a job's own grant.
+
+    The job's command is left out, so that no node which knows nothing of builds could run it.
+    """
+    of_job = grant.spec
+    spec = JobSpec(
+        argv=(b"true",),
+        gpus=0,
+        grace_s=1.0,
+        **{name: getattr(of_job, name) for name in _FIELDS_FOR_A_BUILD},
+    )
+    return grant._replace(
+        lease=lease,
+        spec=spec,
+        attempt=0,  # Its folder is thus no attempt's.
+        term_s=None,
+        rank=None,
+        folder=None,
+        sources=tuple(source for source in grant.sources if source.kind == "input"),
+        origin=b"",
+        builds_apart=False,
     )
 
 
@@ -58,6 +105,7 @@ def public_grant(job: Job) -> LeaseGrant:
         spec=job.spec,
         attempt=job.attempts,
         peers=job.leases,
+        builds=job.builds,
     )
 
 

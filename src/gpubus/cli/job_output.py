@@ -7,7 +7,7 @@ import select
 from contextlib import suppress
 
 from gpubus.cli.terminal import say
-from gpubus.messages.jobs import CANCELLED_CODE, FINAL_STATES, Job, Stream
+from gpubus.messages.jobs import CANCELLED_CODE, FINAL_STATES, Build, Job, Stream
 from gpubus.model.text import printable
 
 # Kept: colours, and the moves that progress bars need. Dropped: hiding the cursor, and the
@@ -47,6 +47,7 @@ class JobOutput:
         self._fds = fds
         self._filters = {name: TerminalFilter() for name, fd in fds.items() if os.isatty(fd)}
         self._told: tuple[int, str] | None = None  # The job, and the state that was last told.
+        self._told_of_builds: tuple[Build, ...] = ()
 
     def write(self, stream: Stream, data: bytes, *, last: bool = False) -> None:
         if stream in self._filters:
@@ -65,8 +66,11 @@ class JobOutput:
                 self.write(stream, b"", last=True)
 
     def tell_status(self, job: Job) -> None:
-        """Say why there is no output. That is said again only when the job's state changes."""
+        """Say why there is no output. That is said again for a new state, or a new build."""
         is_news = self._told != (job.id, job.state)
+        if job.state == "queued" and not set(job.builds).issubset(self._told_of_builds):
+            self._told_of_builds = job.builds
+            is_news = True
         if is_news and job.reason and job.state != "running" and not job.cancelled_by:
             verb = "" if job.state in FINAL_STATES else "is "
             say(f"job {job.id} {verb}{job.state}: {job.reason}")

@@ -37,6 +37,9 @@ RECORDS_LOST = Outcome(cause="fault", detail="its host lost its records")
 GANG_PORT = 29500
 FLAKY = (b"flaky",)  # A command that fails until its third attempt.
 SAVE_EVERY_S = 2.0
+BUILD_S = 4.0
+BROKEN = b"broken.txt"  # A requirements file whose build fails.
+NOT_INSTALLED = "its requirements could not be installed"
 
 
 class Devices:
@@ -126,6 +129,7 @@ class Machine:
         self.runners_away: set[str] = set()  # The users whose runner here is not running.
         self.on_ready: Callable[[Run], None] = lambda run: None
         self.on_start: Callable[[Run], None] = lambda run: None
+        self.on_build: Callable[[Run], None] = lambda run: None
         # Returns True for a job that has just started, if its own code will call `end` for it.
         self.play_elsewhere: Callable[[Run], bool] = lambda run: False
         self._clock = clock
@@ -134,6 +138,7 @@ class Machine:
         self._true_time = true_time
         self._models = {gpu.index: gpu.model_name() for gpu in gpus}
         self._lost_claims: set[int] = set()
+        self._environments: set[bytes | None] = {None}  # Those that are built, by their files.
         # These die with the daemon.
         self._preparing: dict[int, _Preparation] = {}
         self._steers: dict[int, records.UpdateGate] = {}
@@ -146,7 +151,7 @@ class Machine:
             case records.StartJob(lease=lease, grant=grant):
                 run = Run(lease, grant, daemon=daemon.post)
                 self._take_on(lease, daemon)
-                if grant.spec.snapshot or lease.is_gated():
+                if grant.spec.snapshot or grant.spec.requirements or lease.is_gated():
                     self._begin_preparing(run, daemon)
                 else:
                     self._start(run)
@@ -266,6 +271,12 @@ class Machine:
             fault = Outcome(cause="fault", detail=str(error), is_hopeless=is_hopeless)
             self._report_exit(run.lease, fault, tell)
             return
+        requirements = run.grant.spec.requirements
+        if requirements and requirements not in self._environments and run.grant.builds_apart:
+            del self._preparing[number]
+            returned = Outcome(cause="returned", lacks_environment=requirements.decode())
+            self._report_exit(run.lease, returned, tell)
+            return
         if rank:
             yield (
                 lambda: (
@@ -280,8 +291,26 @@ class Machine:
         del self._preparing[number]
         if run.lease.term_s and run.until_s <= self._clock.now_s:
             self._report_exit(run.lease, FENCED, tell)
+        elif run.lease.is_build:
+            self._start_build(run)
         else:
             self._start(run)
+
+    def _start_build(self, run: Run) -> None:
+        run.started_s = self._clock.now_s
+        self.on_build(run)
+        self.runs[run.lease.number] = run
+        if run.daemon:
+            run.daemon(records.JobStarted(number=run.lease.number, start=WARM))
+        self._clock.after(BUILD_S, self._end_build, run)
+
+    def _end_build(self, run: Run) -> None:
+        requirements = run.grant.spec.requirements
+        if requirements == BROKEN:
+            self.end(run, Outcome(cause="exited", exit_code=1, detail=NOT_INSTALLED))
+        elif run.outcome is None:
+            self._environments.add(requirements)
+            self.end(run, Outcome(cause="exited", exit_code=0))
 
     def _renew(self, number: int, until_s: float) -> None:
         run = self.runs.get(number)

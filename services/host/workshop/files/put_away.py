@@ -2,7 +2,7 @@
 
 resumable   a later attempt may go on there, so every file stays as it is
 trimmed     the job is over, so only what it wrote stays
-removed     the job wrote nothing
+removed     the job wrote nothing, or the lease only built its environment
 """
 
 import contextlib
@@ -22,6 +22,8 @@ class Fate(NamedTuple):
 def decide(workspace: Workspace, lease: LeaseRecord, outcome: Outcome) -> Fate:
     """Count the outputs, and record what must be on disk before the end is known. This blocks."""
     survey = workspace.survey()
+    if lease.is_build:  # An installer's leavings are nobody's outputs.
+        return Fate("removed", None, survey)
     sizes = [each.entry.size for each in survey.outputs if each.entry.kind != "folder"]
     outputs = None
     if sizes or workspace.has_unreadable_parts:

@@ -15,6 +15,7 @@ from gpubus.services.host.records import LeaseRecord, RankReady, UpdateGate
 from gpubus.services.host.workshop.facts import HostFacts
 from gpubus.services.host.workshop.files.layout import Layout, jobs_part_of
 from gpubus.services.host.workshop.launch import (
+    builds,
     environments,
     frameworks,
     gang_port,
@@ -89,7 +90,7 @@ class Preparer:
             gate.held_port.close()
 
     async def prepare(self, lease: LeaseRecord, grant: LeaseGrant) -> LaunchSpec:
-        """Return the launch once the job may start, or raise GpubusError or OSError."""
+        """Return the launch once the job may start, or raise NotBuilt, GpubusError or OSError."""
         if grant.lease.is_rendezvous:
             launch = self._builder.rendezvous(lease, grant)
         elif lease.synthetic:
@@ -158,10 +159,16 @@ class Preparer:
         """Return the launch with the job's `--requirements` and `--setup` before its command."""
         spec = grant.spec
         script = ""
+        build_scripts = {}
         if spec.requirements:
             plan = await plan_for(spec, launch, self._layout.environments(grant.user))
             launch = launch._replace(env=plan.env)
-            script = plan.build + plan.finish + plan.enter
+            build_scripts[plan.shared.name] = plan.build
+            script = plan.finish + plan.enter
+        build = builds.script_for(grant, build_scripts)
+        if grant.lease.is_build:
+            return builds.build_launch(launch, build)
+        script = build + script
         if spec.setup:
             script += environments.setup_script(launch, spec.setup)
         if not script:

@@ -37,6 +37,7 @@ from gpubus.services.host.records import (
 from gpubus.services.host.workshop import start_faults
 from gpubus.services.host.workshop.files.layers import Hopeless
 from gpubus.services.host.workshop.files.layout import Layout
+from gpubus.services.host.workshop.launch.builds import NotBuilt
 from gpubus.services.host.workshop.launch.packages.own_copy import own_environment_in
 from gpubus.services.host.workshop.processes import warm
 from gpubus.services.host.workshop.processes.keepers import KeeperLink, KeeperPool
@@ -185,6 +186,8 @@ class JobSupervisor:
     async def _run(self, lease: LeaseRecord, grant: LeaseGrant) -> _Ending:
         try:
             launch = await self._prepare(lease, grant)
+        except NotBuilt as lack:
+            return self._end_without_keeper(lease, lack.outcome)
         except (GpubusError, OSError) as error:
             return self._fail_to_start(lease, grant, error)
         try:

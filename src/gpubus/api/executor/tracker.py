@@ -149,8 +149,8 @@ class Tracker:
         """Return an ended job's result. If it left none, raise with the end of its stderr."""
         run = self._session.run
         stderr_parts: list[bytes] = []
-        if (outcome := job.outcome) and job.leases:
-            may_have_one = outcome.cause == "exited" and outcome.exit_code in (0, 1)
+        if (outcome := job.outcome) and (job.leases or job.builds):
+            may_have_one = job.leases and outcome.cause == "exited" and outcome.exit_code in (0, 1)
             if may_have_one and (result := await run(relay.read_result(self._core, job))):
                 return Result(pickled=result, was_confined=bool(job.start and job.start.confined))
             reader = read.Reader(

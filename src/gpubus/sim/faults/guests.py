@@ -25,7 +25,7 @@ from gpubus.services.store.core import StoreCore
 from gpubus.services.store.shelf import MIGRATIONS, SqliteShelf
 from gpubus.sim.driver import Driver
 from gpubus.sim.faults.trainings import Submission
-from gpubus.sim.faults.work import short_specs, some_spec
+from gpubus.sim.faults.work import short_specs, some_requirements, some_spec
 from gpubus.sim.files.folders import MODEL, OPTIMIZER, Files, entries_of
 from gpubus.sim.network import Node
 from gpubus.sim.simulation import Simulation
@@ -76,6 +76,7 @@ class Laptop:
         self.last_id_before: dict[Prune, int] = {}  # The last job accepted before each prune began.
         self.on_accepted: Callable[[int], None] = lambda job_id: None
         self.ended: list[Job] = []
+        self.has_environments = False
         self._ids: list[int] = []
         self._slots = [host.emulated for host in scenario.host]
         self._hosts = list(simulation.machines)
@@ -168,6 +169,8 @@ class Laptop:
         """Submit some jobs, and then any that follow from them, and wait for all to end."""
         packed = self._some_snapshot()
         requests = self._some_requests(packed.root, is_a_burst, adapt)
+        if self.has_environments and (file := some_requirements(self._dice)):
+            requests = [r._replace(spec=r.spec._replace(requirements=file)) for r in requests]
         ended = yield from self._see_through(packed, requests)
         while request := self._follow_up(ended):
             ended = yield from self._see_through(packed, [request])

@@ -22,7 +22,7 @@ from gpubus.sim.faults.preemption_judge import PreemptionJudge
 from gpubus.sim.faults.store_judge import StoreJudge
 from gpubus.sim.faults.violations import check
 from gpubus.sim.faults.work import GPU_BYTES
-from gpubus.sim.machine import Run
+from gpubus.sim.machine import BROKEN, NOT_INSTALLED, Run
 from gpubus.sim.simulation import Simulation
 
 # A host hands a lease back when the scheduler's news of it was stale, which a storm can repeat.
@@ -75,6 +75,7 @@ class Judge:
         laptop.on_accepted = self._on_accepted
         for name, machine in self._machines.items():
             machine.on_start = partial(self._on_start, name)
+            machine.on_build = self._on_build
             machine.on_ready = lambda run: self._ready.add((run.grant.lease.host, run.lease.number))
 
     def on_event(self, event: Event) -> None:
@@ -101,6 +102,11 @@ class Judge:
         self._counts["handed back"] += 1
         is_endless = self._handed_back[job_id] > MOST_HANDED_BACK
         check(not is_endless, f"job {job_id} is granted and handed back without end")
+
+    def _on_build(self, run: Run) -> None:
+        self._counts["builds"] += 1
+        check(not run.lease.gpus, f"a build for job {run.lease.job_id} holds a GPU")
+        check(run.lease.job_id in self._jobs, "a build is for a job that is not in the journal")
 
     def _on_accepted(self, job_id: int) -> None:
         check(job_id in self._jobs, f"job {job_id} was acknowledged and not journalled")
@@ -179,6 +185,7 @@ class Judge:
             self._counts["waited for another"] += 1
         # A lost job may run on, and nobody can count it.
         runs = [run, *(each for machine in self._machines.values() for each in machine.running())]
+        runs = [each for each in runs if not each.lease.is_build]
         runs = [each for each in runs if self._jobs[each.lease.job_id].state == "running"]
         runs = [each for each in runs if not self._is_cut_off(each)]
         siblings = {r.lease.job_id for r in runs if self._jobs[r.lease.job_id].sweep == job.sweep}
@@ -211,7 +218,7 @@ class Judge:
         owed = [
             f"notify-{job.id}"
             for job in self._jobs.values()
-            if job.spec.notify and (job.attempts or not job.sweep)
+            if job.spec.notify and (job.was_tried() or not job.sweep)
         ]
         queued = [notice.spec.name for notice in notices]
         check(sorted(queued) == sorted(owed), "a notice is missing, or was made twice")
@@ -233,4 +240,6 @@ class Judge:
         )
         check(job.spec.preemptible or not job.preemptions, f"job {job.id} was preempted unasked")
         check(job.state != "cancelled" or job.cancelled_by, "nobody asked for a cancel")
+        is_blamed = NOT_INSTALLED in (job.reason or "")
+        check(job.spec.requirements == BROKEN or not is_blamed, f"job {job.id} failed for another")
         check("snapshot" not in (job.reason or ""), f"job {job.id} failed: {job.reason}")

@@ -32,7 +32,7 @@ from gpubus.sim.faults.trainings import (
     some_submissions,
 )
 from gpubus.sim.faults.violations import check
-from gpubus.sim.faults.work import FUTURE_HOST, GPU_BYTES
+from gpubus.sim.faults.work import FUTURE_HOST, GPU_BYTES, has_environments
 from gpubus.sim.network import Node
 from gpubus.sim.simulation import Simulation
 
@@ -84,6 +84,7 @@ class Trial:
         keep_snapshots_s = dice.choice((SHORT_KEEP_S, LONG_KEEP_S)) if has_files else SHORT_KEEP_S
         self._store = Store(simulation, store, keep_snapshots_s)
         self._laptop = (Researcher if has_files else Laptop)(simulation, laptop, scenario, dice)
+        self._laptop.has_environments = has_environments(seed) and not self._is_calm
         self._trainings = Trainings(self._clock)
         if is_mixed:
             self._set_up_trainings(scenario)

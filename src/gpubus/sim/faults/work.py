@@ -3,7 +3,7 @@
 from random import Random
 
 from gpubus.messages.specs import JobSpec
-from gpubus.sim.machine import FLAKY
+from gpubus.sim.machine import BROKEN, FLAKY
 
 GPU_BYTES = 24 * 2**30
 BURST_JOBS = 95
@@ -54,3 +54,13 @@ def short_specs(dice: Random, snapshot: bytes | None) -> list[JobSpec]:
         )
         for _ in range(BURST_JOBS)
     ]
+
+
+def has_environments(seed: int) -> bool:
+    """Return whether the seed's jobs have requirements. No other choice goes by elevenths."""
+    return seed % 11 < 4
+
+
+def some_requirements(dice: Random) -> bytes | None:
+    """Return a job's requirements file, if it is to have one. A few cannot be installed."""
+    return dice.choice((None, None, b"one.txt", b"one.txt", b"one.txt", b"other.txt", BROKEN))

@@ -173,5 +173,7 @@ def test_a_job_that_waits_only_for_a_review_is_said_to_wait_for_its_files(lab):
     lab.hosts["a"].is_slow = True
     job = lab.submit(host="b", **inputs(earlier))
     lab.core._logistics.copies.want([], lab.now_s)  # As it is until a review asks for the copy.
-    explainer = Explainer(lab.core.state, lab.core._cycle, lab.core._logistics, {}, lab.now_s)
+    explainer = Explainer(
+        lab.core.state, lab.core._cycle, lab.core._logistics, lab.core._builds, {}, lab.now_s
+    )
     assert explainer.describe(lab.job(job)).reason == "looking for its files"

@@ -34,7 +34,7 @@ from gpubus.sim.faults.trainings import (
     some_submissions,
 )
 from gpubus.sim.faults.violations import check
-from gpubus.sim.faults.work import short_specs, some_spec
+from gpubus.sim.faults.work import has_environments, short_specs, some_requirements, some_spec
 from gpubus.sim.network import Weather, World
 
 STORMS_S = (15.0, 15.0, 15.0, 30.0, 30.0, 70.0)
@@ -57,6 +57,7 @@ class DisasterTrial:
         self.counts: Counter[str] = Counter()
         dice = self._dice = Random(f"mixed disasters/{seed}" if is_mixed else f"disasters/{seed}")
         self._is_mixed = is_mixed
+        self._has_environments = has_environments(seed)
         self._storm_s = dice.choice(MIXED_STORMS_S if is_mixed else STORMS_S)
         self._has_a_standby = dice.random() < 0.5
         # A host of release 0.3 follows no takeover.
@@ -212,6 +213,8 @@ class DisasterTrial:
             host=None if spec.gang else host,
             estimate_s=self._dice.uniform(0, self._storm_s / 3),
         )
+        if self._has_environments:
+            spec = spec._replace(requirements=some_requirements(self._dice))
         user.submit([spec])
 
     def _submit_a_training(self, adapt: Callable[[JobSpec], JobSpec]) -> None:
