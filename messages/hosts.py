@@ -98,6 +98,7 @@ class Inventory(Record, frozen=True, kw_only=True):
     first_ledger: str = ""
     has_cgroups: bool | None = None  # Each job's memory is counted by a cgroup. None is unknown.
     tools: tuple[str, ...] = ()  # Those of model/software.py that its jobs can use.
+    network: str | None = None  # A client with the same `network_id` shares its loopback.
 
     def known_level(self) -> int:
         return max(self.level, self.full_level)
@@ -173,8 +174,9 @@ class HostView(Record, frozen=True, kw_only=True):
     address: str = ""
     disk_free_bytes: Natural | None = None  # This field and the next are as in Health.
     memory_free_bytes: Natural | None = None
-    has_cgroups: bool | None = None  # This field and the next are as in Inventory.
+    has_cgroups: bool | None = None  # This field and the next two are as in Inventory.
     tools: tuple[str, ...] = ()
+    network: str | None = None
 
     def condition(self) -> str:
         """Return the state as people are shown it."""

@@ -15,7 +15,7 @@ from gpubus.bus.port import Port
 from gpubus.home import addresses
 from gpubus.home.clock_log import ClockLog
 from gpubus.home.epoch_file import read_head_epoch
-from gpubus.home.machine import as_uptime, boot_id, machine_id, now_s
+from gpubus.home.machine import as_uptime, boot_id, machine_id, network_id, now_s
 from gpubus.home.network import credentials, has_joined
 from gpubus.home.paths import Home, make_private
 from gpubus.home.settings import HostSettings
@@ -251,6 +251,7 @@ class HostDaemon:
             version=gpubus.__version__,
             has_cgroups=cgroups.delegated_tree() is not None,
             tools=tuple(tool for tool, _ in self._facts.tools),
+            network=network_id(),
         )
         return HostCore(
             settings.name,

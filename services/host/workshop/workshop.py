@@ -63,6 +63,7 @@ from gpubus.services.host.workshop.files.tasks import Tasks
 from gpubus.services.host.workshop.files.workspace import Workspace
 from gpubus.services.host.workshop.launch import environments
 from gpubus.services.host.workshop.launch.job_folder import FolderBuilder
+from gpubus.services.host.workshop.launch.job_ports import JobPorts
 from gpubus.services.host.workshop.launch.launch_specs import LaunchSpecBuilder
 from gpubus.services.host.workshop.launch.prepare import Preparer
 from gpubus.services.host.workshop.memory.sampler import MemorySampler
@@ -116,6 +117,7 @@ class Workshop:
             folders=FolderBuilder(self._layout, downloads, facts.name),
             post=host_link.post,
         )
+        self._ports = JobPorts(self._layout, facts.name)
         self._memory = MemorySampler(host_link.post)
         self._supervisor = JobSupervisor(
             pool=pool,
@@ -153,7 +155,7 @@ class Workshop:
             is_in_use=self._is_in_use,
             send=host_link.send,
         )
-        self._targets = Targets(self._layout)
+        self._targets = Targets(self._layout, self._ports, self._supervisor.keeper_of)
         self._streams = StreamServer(facts, self.running, self._targets.connect, host_link.send)
         self._progress: dict[int, JobProgressed] = {}  # What was last posted, by lease number.
         self._fenced: set[int] = set()  # The leases whose stuck keepers have been killed.
@@ -182,6 +184,7 @@ class Workshop:
         self._shell.close()
         for lease in self.running.values():
             self._preparer.release(lease)
+            self._ports.release(lease)
         self._tasks.cancel_all()
 
     def act(self, action: records.Work) -> None:
@@ -192,6 +195,7 @@ class Workshop:
                 self._memory.expect(action)
                 if isinstance(action, records.AdoptJob):  # After a reboot, no start is posted.
                     self._follow(lease).on_adopted()
+                    self._ports.adopt(lease)
                 if lease.folder:
                     self._copy_server.on_workspace_taken(self._layout.workspace(lease))
                 self._supervisor.take_on(action)
@@ -223,7 +227,7 @@ class Workshop:
         self._pruner.needed = keep.job_ids
 
     async def _prepare(self, lease: LeaseRecord, grant: LeaseGrant) -> LaunchSpec:
-        launch = await self._preparer.prepare(lease, grant)
+        launch = await self._preparer.prepare(lease, self._ports.reserve(lease, grant))
         return self._memory.complete_launch(lease.number, launch)
 
     def _on_job_event(self, event: JobStarted | JobExited) -> None:
@@ -241,6 +245,7 @@ class Workshop:
         event = event._replace(outcome=outcome)
         self._fenced.discard(lease.number)
         self._preparer.release(lease)
+        self._ports.release(lease)
         has_output = bool(outcome.stdout_bytes or outcome.stderr_bytes or lease.gang)
         self._uploader.finish(log, has_output=has_output and not lease.synthetic)
         followed = self._follower.release(lease.number, outcome)
@@ -254,7 +259,11 @@ class Workshop:
         return self._follower.follow(lease.number, self._layout.folder(lease).path)
 
     def _complete_start(self, lease: LeaseRecord, start: Start) -> Start:
-        return start._replace(account=self._account, warning=self._preparer.warning_for(lease))
+        return start._replace(
+            account=self._account,
+            warning=self._preparer.warning_for(lease),
+            free_port=None if lease.gang else self._ports.free_port_of(lease),
+        )
 
     def _complete_outcome(self, lease: LeaseRecord, outcome: Outcome) -> Outcome:
         """Add to a keeper's outcome what the workshop knows, and what the lease's folder says."""

@@ -505,6 +505,7 @@ class Host:
             memory_free_bytes=health.memory_free_bytes,
             has_cgroups=inventory.has_cgroups,
             tools=inventory.tools,
+            network=inventory.network,
         )
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 from gpubus.api.submit.options import OPTIONS
 from gpubus.messages.jobs import Job, State
 from gpubus.messages.outcomes import Metrics, Usage
+from gpubus.messages.specs import ANY_PORT
 from gpubus.model.gpu_sizes import suggested_bytes
 
 
@@ -147,6 +148,8 @@ class JobResult(SimpleNamespace):
     checkpoint: list[str]
     checkpoint_every_s: float | None
     last_checkpoint: Checkpoint | None
+    ports: list[int]
+    stdin: bool
 
 
 _IN_ORDER = dict.fromkeys(JobResult.__annotations__)
@@ -225,7 +228,14 @@ def _other_fields(job: Job) -> dict[str, Any]:
         "mean_utilization": usage.mean_utilization,
         "suggested_gpu_memory_bytes": suggested_bytes(usage.peak_gpu_memory_bytes or 0) or None,
         "warning": job.warning(),
+        "ports": _ports(job),
     }
+
+
+def _ports(job: Job) -> list[int]:
+    """Return the job's declared ports, with the one that its host picked in place of a 0."""
+    free_port = (job.start and job.start.free_port) or ANY_PORT
+    return list(dict.fromkeys(each.port or free_port for each in job.spec.ports))
 
 
 def _experiment(job: Job) -> dict[str, Any]:

@@ -37,6 +37,7 @@ GROUPS = {
         "shell": Command("open a terminal on a GPU, or in a running job", "--time 2h"),
         "attach": Command("take up a shell that was left", "7"),
         "exec": Command("run a command in a running job", "7 -- nvidia-smi"),
+        "forward": Command("open a job's ports on this machine", "7 6006"),
         "jobs": Command("list the jobs that are queued or running", "--all"),
         "show": Command("tell all about one job", "7"),
         "logs": Command("print the output of jobs", "7 --follow --tail 20"),

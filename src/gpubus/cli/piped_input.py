@@ -1,4 +1,4 @@
-"""Warns a user who pipes input into `run` or `submit`. A job's own stdin is always empty."""
+"""Warns a user who pipes input into `run` or `submit`. Without --stdin, a job's is empty."""
 
 import fcntl
 import os
@@ -17,7 +17,7 @@ def warn_of_unread_input() -> bool:
         return False
     say(
         "warning: the input on stdin is not passed on to the job, whose stdin is empty.\n"
-        "Save it in a file, and use --shell -- 'COMMAND < FILE'. "
+        "Use `gpubus run --stdin`, or save it in a file and use --shell -- 'COMMAND < FILE'. "
         "If it is not meant for the job, add </dev/null."
     )
     return True

@@ -63,6 +63,14 @@ def boot_id() -> str:
     return _first_line("/proc/sys/kernel/random/boot_id")
 
 
+def network_id() -> str | None:
+    """Return an id that processes share if they have the same loopback. Only Linux gives one."""
+    try:
+        return f"{boot_id()}/{os.stat('/proc/self/ns/net').st_ino}"
+    except OSError:
+        return None
+
+
 def network_file_system(path: Path, mounts: Path = Path("/proc/mounts")) -> str | None:
     """Return the type of the network file system that holds `path`, or None for a local disk."""
     try:

@@ -4,15 +4,20 @@ import asyncio
 import re
 import socket
 import time
+from collections.abc import Callable
 from math import inf
 
+from gpubus.messages.limits import HIGHEST_PORT
+from gpubus.messages.specs import ANY_PORT
 from gpubus.messages.streams import Target
 from gpubus.model.errors import GpubusError
-from gpubus.services.host.keeper import exec_protocol, sockets
+from gpubus.services.host.keeper import exec_protocol, sockets, stdin
 from gpubus.services.host.keeper.folder import uptime_s
 from gpubus.services.host.records import LeaseRecord
 from gpubus.services.host.workshop.files.layout import Layout
 from gpubus.services.host.workshop.files.relay import connect_to_job
+from gpubus.services.host.workshop.launch.job_ports import JobPorts
+from gpubus.services.host.workshop.streams.own_listeners import NotTheJobs, OwnListeners
 
 RETRY_EVERY_S = 0.02
 EXEC_SOCKET_DUE_S = 30.0  # A keeper opens it a few milliseconds after it starts the job.
@@ -25,8 +30,13 @@ class NotListening(GpubusError):
 class Targets:
     """Connects to the sockets of one workshop's jobs."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(
+        self, layout: Layout, ports: JobPorts, keeper_of: Callable[[LeaseRecord], int | None]
+    ) -> None:
         self._layout = layout
+        self._ports = ports
+        self._keeper_of = keeper_of
+        self._listeners = OwnListeners()
 
     async def connect(self, lease: LeaseRecord, target: Target) -> socket.socket:
         """Return a connected socket. A GpubusError refuses the stream, and its user reads why."""
@@ -44,6 +54,10 @@ class Targets:
             return self._exec_socket(lease)
         if target.socket:
             return self._named_socket(lease, target.socket)
+        if target.port is not None:
+            return await self._port(lease, target.port)
+        if target.is_stdin:
+            return self._stdin(lease)
         raise GpubusError("this host knows no such kind of target.\nUpgrade gpubus there.")
 
     def _exec_socket(self, lease: LeaseRecord) -> socket.socket:
@@ -75,3 +89,42 @@ class Targets:
             connection.close()
             raise NotListening(f"job {lease.job_id} does not listen on {name}.") from None
         return connection
+
+    async def _port(self, lease: LeaseRecord, port: int) -> socket.socket:
+        job = f"job {lease.job_id}"
+        if port > HIGHEST_PORT:
+            raise GpubusError(f"{port} is not a port.")
+        keeper = self._running_keeper(lease)
+        if port == ANY_PORT:
+            port = self._ports.free_port_of(lease) or ANY_PORT
+            if port == ANY_PORT:
+                raise GpubusError(f"{job} was given no free port.")
+        try:
+            connection = await self._listeners.connect(keeper, port)
+        except NotTheJobs:
+            raise GpubusError(
+                f"port {port} of its host belongs to another program, and not to {job}."
+            ) from None
+        if connection is None:
+            raise NotListening(f"{job} does not listen on port {port}.")
+        try:
+            self._running_keeper(lease)  # The keeper may have gone on to another job meanwhile.
+        except NotListening:
+            connection.close()
+            raise
+        return connection
+
+    def _running_keeper(self, lease: LeaseRecord) -> int:
+        """Return the pid of the keeper whose descendants are now the job's processes."""
+        keeper = self._keeper_of(lease)
+        if keeper is None:
+            raise NotListening(f"job {lease.job_id} has not started yet.")
+        if self._layout.folder(lease).read_outcome():
+            raise NotListening(f"job {lease.job_id} has ended.")
+        return keeper
+
+    def _stdin(self, lease: LeaseRecord) -> socket.socket:
+        try:
+            return sockets.connect_in(self._layout.folder(lease).path, stdin.SOCKET_NAME)
+        except OSError:
+            raise NotListening(f"job {lease.job_id} takes no input now.") from None

@@ -23,6 +23,7 @@ from gpubus.api.submit.env import (
 )
 from gpubus.api.submit.inheritance import submitter_environment
 from gpubus.api.submit.options import KEYWORDS, OPTIONS, JobOptions
+from gpubus.api.submit.port_warnings import port_warnings
 from gpubus.api.submit.project import find_project, find_repository, read_project, with_defaults
 from gpubus.api.submit.script_warnings import check_scripts, sample_of
 from gpubus.api.submit.specs import Command
@@ -305,6 +306,8 @@ class _BatchBuilder:
         else:
             commands = (spec.argv for spec in sample)
             warnings += placeholders.other_command_warnings(commands, has_index=has_index)
+        if self.common.ports:
+            warnings += port_warnings(sample[0], len(self.batch.specs))
         findings = check_scripts(sample, self._env)
         return self.batch._replace(
             is_sweep=is_sweep,

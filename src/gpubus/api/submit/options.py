@@ -434,9 +434,35 @@ GROUPS: dict[str, list[Option]] = {
             instead_in_python="Nothing is fetched unless you call the job's `fetch`.",
         ),
     ],
+    "its ports and input": [
+        Option(
+            "port",
+            values.PORTS,
+            "a port that it listens on, which `run` and `forward` open here; "
+            "with PORT 0, a free one replaces {port} in COMMAND; repeatable",
+            metavar="[LOCAL:]PORT",
+            field="ports",
+            in_shell=False,
+        ),
+        Option(
+            "stdin",
+            values.FLAG,
+            "pass this command's standard input to it",
+            field="stdin",
+            in_shell=False,
+            in_rerun=False,
+            in_project=False,
+            only_for_run=True,
+            instead_in_python="Save the input in a file, and have the job read that.",
+        ),
+    ],
 }
 OPTIONS = {option.name: option for group in GROUPS.values() for option in group}
 KEYWORDS = [option.name for option in OPTIONS.values() if not option.instead_in_python]
+ONLY_RUN_HAS_STDIN = (
+    "only `gpubus run` takes --stdin, since it stays to send the input.\n"
+    "Use that, or save the input in a file: --shell -- 'COMMAND < FILE'"
+)
 
 
 class HasId(Protocol):
@@ -490,3 +516,4 @@ class JobOptions(TypedDict, total=False):
     outputs: str | Sequence[str] | None
     checkpoint: str | Sequence[str] | None
     checkpoint_every: float | str | None
+    port: int | str | Sequence[int | str] | None

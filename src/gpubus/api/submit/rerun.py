@@ -15,7 +15,7 @@ from gpubus.api.submit.batch import ask_git, notice_variables, refuse_unknown_ke
 from gpubus.api.submit.data_sets import with_newest_versions
 from gpubus.api.submit.env import as_environment, list_env_files, read_variables, variable_warnings
 from gpubus.api.submit.file_options import with_files
-from gpubus.api.submit.options import OPTIONS, JobOptions
+from gpubus.api.submit.options import ONLY_RUN_HAS_STDIN, OPTIONS, JobOptions
 from gpubus.api.submit.send import require_features, unless_stopped
 from gpubus.api.submit.templates import Point
 from gpubus.api.submit.varying import VaryingOptions
@@ -80,6 +80,11 @@ def _check_may_be_rerun(job: Job, user: str) -> None:
         )
     if job.user != user:
         raise GpubusError(f"job {job.id} is not yours, and only its owner may run it again.")
+    if job.spec.stdin:
+        raise GpubusError(
+            f"job {job.id} read its input from `gpubus run --stdin`, and that input was not kept.\n"
+            "Give the same command again, with its input."
+        )
 
 
 class Revision:
@@ -241,6 +246,8 @@ class Revision:
 
 def refuse_in_rerun(name: str) -> None:
     """Raise InputError if a rerun cannot take this job option."""
+    if name == "stdin":
+        raise InputError(ONLY_RUN_HAS_STDIN)
     if OPTIONS[name].only_for_run:
         raise InputError(
             "only `gpubus run` fetches by itself, so a rerun's outputs stay on its host anyway.\n"

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, cast
 
 from gpubus.api.submit.env import encoded, given_variables, list_env_files
-from gpubus.messages.limits import MAX_PRIORITY
+from gpubus.messages.limits import HIGHEST_PORT, MAX_PRIORITY
 from gpubus.messages.members import is_name
-from gpubus.messages.specs import Inputs, Ranges
+from gpubus.messages.specs import ANY_PORT, Inputs, PortMapping, Ranges
 from gpubus.model.checks import Check, is_whole, number_between, whole_from
 from gpubus.model.errors import InputError
 from gpubus.model.ranges import merged
@@ -228,6 +228,30 @@ def _data_sets(value: object, option: str) -> list[tuple[str, str]]:
     return named
 
 
+def list_ports(value: object, option: str) -> tuple[PortMapping, ...]:
+    """Return the mapping of each `[LOCAL:]PORT`. A port alone may be a number."""
+    items = value if isinstance(value, list | tuple) else [value]
+    mappings = tuple(dict.fromkeys(_port_mapping(item, option) for item in items))
+    local_ports = [each.port if each.local is None else each.local for each in mappings]
+    for port in local_ports:
+        if port != ANY_PORT and local_ports.count(port) > 1:
+            raise InputError(
+                f"the local port {port} is given twice.\nEach port of the job needs its own."
+            )
+    return mappings
+
+
+def _port_mapping(item: object, option: str) -> PortMapping:
+    text = str(item) if is_whole(item) or isinstance(item, str) else ""
+    match = re.fullmatch(r"\s*(?:([0-9]{1,5}):)?([0-9]{1,5})\s*", text)
+    if not match or max(int(match[1] or 0), int(match[2])) > HIGHEST_PORT:
+        raise InputError(
+            f"{item!r} is not a {option}.\nWrite PORT or LOCAL:PORT, with numbers up to "
+            f"{HIGHEST_PORT}, as in 6006 or 16006:6006. 0 is any free port."
+        )
+    return PortMapping(port=int(match[2]), local=int(match[1]) if match[1] else None)
+
+
 def notify_target(value: object, option: str) -> str:
     """Return the command or the webhook's address that a notice goes to."""
     target = _text(value, option).strip()
@@ -291,6 +315,11 @@ JOB_PATTERNS = Kind("a pattern or a list", _job_patterns, form="repeatable")
 INPUTS = Kind("jobs, or a mapping of folders to jobs", _inputs, form="repeatable")
 DATA_SETS = Kind("text or a list", _data_sets, form="repeatable")
 ROOT = Kind(f'a path, or `"{GIT_ROOT}"`', _root, is_path=True)
+PORTS = Kind(
+    'a whole number, `"LOCAL:PORT"` or a list',
+    list_ports,
+    form="repeatable",
+)
 GRID = TEXT._replace(description="a key and its values", form="repeatable")
 PATHS = Kind(
     "a path or a list",

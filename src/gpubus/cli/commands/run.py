@@ -17,14 +17,17 @@ from gpubus.cli.signals import Detached, Signals
 from gpubus.cli.terminal import Narrator, listed, say
 from gpubus.home.paths import Home
 from gpubus.messages.jobs import Job, Selection, Stream
+from gpubus.messages.limits import fault_in
 from gpubus.messages.specs import JobSpec
-from gpubus.model.errors import SubmitError, Unreachable
+from gpubus.model.errors import GpubusError, InputError, SubmitError, Unreachable
 from gpubus.model.text import printable, some_of
 from gpubus.model.units import counted, format_duration
 from gpubus.services.client import operations
 from gpubus.services.client.core import Watch
 from gpubus.services.client.logs.follow import Follower
 from gpubus.services.client.logs.read import Reader
+
+CANCEL_PATIENCE_S = 5.0  # For a command that is leaving.
 
 
 def define_run(parser: argparse.ArgumentParser) -> Action:
@@ -41,9 +44,16 @@ def _run(arguments: argparse.Namespace) -> int:
     batch = batch_of(arguments)
     if arguments.fetch is not None:
         batch = batch._replace(fetch=arguments.fetch)
-    has_warned = warn_of_unread_input()
+    if arguments.stdin:
+        batch = _with_stdin(batch)
+    if arguments.port and batch.is_sweep:
+        raise InputError(
+            "--port opens the ports of one job, and this is a sweep.\n"
+            "Queue it with `gpubus submit --port`, and then use `gpubus forward ID`."
+        )
+    has_warned = arguments.stdin or warn_of_unread_input()
     with connect(start=True) as session, closing(JobOutput({"stdout": 1, "stderr": 2})) as output:
-        run = _SweepRun(session, output, batch) if batch.is_sweep else _Run(session, output, batch)
+        run = _kind_of_run(batch)(session, output, batch)
         try:
             status = run.to_the_end()
             if not has_warned:  # A slow program may have written to the pipe meanwhile.
@@ -53,6 +63,24 @@ def _run(arguments: argparse.Namespace) -> int:
             if run.watches:
                 run.tell_what_is_left()
             return 128 + (why.signal_number if isinstance(why, Detached) else signal.SIGPIPE)
+
+
+def _with_stdin(batch: Batch) -> Batch:
+    if batch.is_sweep:
+        raise InputError(
+            "--stdin passes the input to one job, and this is a sweep.\n"
+            "Save the input in a file, and have each job read that."
+        )
+    spec = batch.specs[0]._replace(stdin=True)
+    if fault := fault_in(spec, b""):
+        raise InputError(fault)
+    return batch._replace(specs=[spec])
+
+
+def _kind_of_run(batch: Batch) -> type["_Run"]:
+    if batch.is_sweep:
+        return _SweepRun
+    return _ForwardedRun if batch.specs[0].ports or batch.specs[0].stdin else _Run
 
 
 class _Run:
@@ -164,6 +192,49 @@ class _Run:
             fetched = sweep_files.fetch_after_run(self._session, jobs)
         self._signals.interrupted = was_interrupted
         return fetched
+
+
+class _ForwardedRun(_Run):
+    """Sees a job through that has `--port` or `--stdin`."""
+
+    def __init__(self, session: Session, output: JobOutput, batch: Batch) -> None:
+        from gpubus.cli.forwarding import Forwarding
+
+        super().__init__(session, output, batch)
+        self._forwarding = Forwarding(batch.specs[0])
+
+    def to_the_end(self) -> int:
+        status = None
+        try:
+            status = super().to_the_end()
+        finally:
+            self._forwarding.close(has_job_ended=status is not None)
+        if self._batch.specs[0].stdin and self._signals.interrupted:
+            return 128 + signal.SIGINT  # The Ctrl-C may have cut the input short at its source.
+        return status or (1 if self._forwarding.has_failed else 0)
+
+    def tell_what_is_left(self) -> None:
+        watch = self.watches[0]
+        if self._forwarding.owes_input() and not watch.ended and not self._has_cancelled:
+            self._cancel_for_want_of_input(watch.job_id)
+            return
+        super().tell_what_is_left()
+        if self._batch.specs[0].ports and not watch.ended:
+            say(f"open its ports again with: gpubus forward {watch.job_id}")
+
+    def _send(self) -> None:
+        self._forwarding.listen()
+        super()._send()
+        self._forwarding.start(self.watches[0].job_id)
+
+    def _cancel_for_want_of_input(self, job_id: int) -> None:
+        cancel = operations.cancel(self._session.core, operations.only(job_id), CANCEL_PATIENCE_S)
+        try:
+            self._session.run(cancel)
+        except (GpubusError, Detached):
+            say(f"job {job_id} lacks the rest of its input, and its host will stop it for that.")
+        else:
+            say(f"job {job_id} is cancelled, since it would lack the rest of its input.")
 
 
 class _SweepRun(_Run):

@@ -92,6 +92,7 @@ def fields_in_words(record: Job, hosts: tuple[HostView, ...]) -> dict[str, objec
         "placed on": "; ".join(places) or None,
         "GPU model": _models(job),
         "why there": _why_there(record, hosts),
+        "ports": _ports(job),
         "ranks lost": _losses(record),
         "account": f"{job.account}, confined" if job.confined else job.account,
         "start": f"{job.start}, as {job.start_reason}" if job.start_reason else job.start,
@@ -112,6 +113,13 @@ def fields_in_words(record: Job, hosts: tuple[HostView, ...]) -> dict[str, objec
 def _place(place: Placement) -> str:
     host = f"{place['host']} (VLAN {place['vlan']})"
     return f"{host}, GPU {indexes(place['gpus'])}" if place["gpus"] else host
+
+
+def _ports(job: JobResult) -> str | None:
+    if not job.ports:
+        return None
+    ports = ", ".join(str(port or "a free one") for port in job.ports)
+    return ports if job.finished_at else f"{ports}: gpubus forward {job.id}"
 
 
 def _models(job: JobResult) -> str | None:
