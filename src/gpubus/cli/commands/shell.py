@@ -79,8 +79,8 @@ def _batch_of(arguments: argparse.Namespace) -> Batch:
     options: JobOptions = {"name": "shell", **options_of(arguments), **_ONCE, "shell": False}
     options["env"] = {**terminal_variables(), **(options["env"] or {})}
     batch = describe_job(command_of(arguments) or [OWN_SHELL], options)
-    # A project's defaults may ask for a gang.
-    spec = batch.specs[0]._replace(nodes=1, gang=None, max_nodes=0, interactive="shell")
+    # A project's defaults may ask for a gang, or for the ports of its trainings.
+    spec = batch.specs[0]._replace(nodes=1, gang=None, max_nodes=0, ports=(), interactive="shell")
     return batch._replace(specs=[spec])
 
 
