@@ -15,6 +15,7 @@ it with the pipe still open, so that it cannot take a part of its input for the 
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 import select
@@ -30,6 +31,8 @@ LENGTH = struct.Struct("!I")
 RECEIPT = struct.Struct("!Q?")
 CUT_OFF = "its input was cut off, because the `gpubus run` that sent it went away"
 _READ_BYTES = 2**18
+_PIPE_BYTES = 2**20  # A large pipe wakes the keeper less often.
+_F_SETPIPE_SZ = 1031
 
 
 class StdinFeeder:
@@ -40,6 +43,8 @@ class StdinFeeder:
         self._listener = sockets.listen_in(folder, SOCKET_NAME)
         self.jobs_end, pipe = os.pipe()  # The caller closes `jobs_end` once the job has it.
         os.set_blocking(pipe, False)
+        with contextlib.suppress(PermissionError):  # The account has used up its share of pipes.
+            fcntl.fcntl(pipe, _F_SETPIPE_SZ, _PIPE_BYTES)
         self._pipe: int | None = pipe
         self._patience_s = patience_s
         self._written_bytes = 0

@@ -1,8 +1,6 @@
 """Forwards a job's ports and input in a thread, while a blocking command sees the job through."""
 
 import asyncio
-import os
-import stat
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
@@ -18,7 +16,7 @@ from gpubus.api.forwarding.stdin_sender import StdinSender
 from gpubus.cli.terminal import say
 from gpubus.home.paths import Home
 from gpubus.messages.specs import JobSpec
-from gpubus.model.errors import GpubusError, InputError
+from gpubus.model.errors import GpubusError
 from gpubus.services.client import operations
 
 T = TypeVar("T")
@@ -46,8 +44,6 @@ class Forwarding:
                 "a job's key cannot connect to another job, as --port and --stdin would.\n"
                 "Leave them out."
             )
-        if self._spec.stdin and stat.S_ISDIR(os.fstat(_STDIN).st_mode):
-            raise InputError("the input for --stdin is a folder.\nGive a file, or a pipe.")
         if self._spec.ports:
             self._call(self._forwarder.listen(self._spec)).result()
 

@@ -48,7 +48,7 @@ class JobPorts:
         Every rank of a gang gets a free port, but only rank 0 reserves the numbered ones.
         """
         declared = list(dict.fromkeys(each.port for each in grant.spec.ports))
-        if not declared or lease.synthetic:
+        if not declared or lease.synthetic or lease.is_build:
             return grant
         locks: dict[int, socket.socket] = {}
         self._reservations[lease.number] = _Reservation(lease.job_id, locks, free_port=None)

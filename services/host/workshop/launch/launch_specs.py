@@ -113,6 +113,7 @@ class LaunchSpecBuilder:
             env[b"GPUBUS_METRICS"] = os.fsencode(f"{jobs_part}/{METRICS_FILE}")
         is_first_rank = grant.rank is None or grant.rank.number == 0
         is_shell = spec.interactive == "shell"
+        reads_input = spec.stdin and is_first_rank and not lease.is_build
         return LaunchSpec(
             folder=folder,
             job_id=lease.job_id,
@@ -127,7 +128,7 @@ class LaunchSpecBuilder:
             has_term=bool(lease.term_s),
             threads=thread_count if len(thread_variables) == len(threads.VARIABLES) else 0,
             ulimits=ulimits,
-            stdin_patience_s=STDIN_PATIENCE_S if spec.stdin and is_first_rank else None,
+            stdin_patience_s=STDIN_PATIENCE_S if reads_input else None,
         )
 
     def _ulimits(self, packed: bytes, spec: JobSpec) -> dict[str, int]:

@@ -11,12 +11,13 @@ import select
 import threading
 
 from gpubus.api.forwarding.job_link import RETRY_EVERY_S, JobLink
+from gpubus.messages.files import CHUNK_BYTES
 from gpubus.messages.streams import Target
 from gpubus.model.errors import GpubusError
 from gpubus.runtime.streams import Stream, StreamError
 from gpubus.services.host.keeper.stdin import LENGTH, RECEIPT
 
-PIECE_BYTES = 2**18
+PIECE_BYTES = CHUNK_BYTES - LENGTH.size
 WINDOW_BYTES = 2**23  # The most that is read ahead of the job.
 _TARGET = Target(is_stdin=True, patience_ms=60_000)
 
@@ -34,8 +35,7 @@ class StdinSender:
         self._read_error: OSError | None = None
         self._reader: threading.Thread | None = None
         self._has_news = asyncio.Event()
-        self._may_read = threading.Event()
-        self._is_reader_waiting = False
+        self._confirmation = threading.Condition()  # The reader waits on it when far ahead.
 
     async def send(self, link: JobLink) -> None:
         """Return once the job needs no more input. Raise GpubusError if it cannot get the rest."""
@@ -78,9 +78,10 @@ class StdinSender:
         if not 0 <= count <= len(self._unconfirmed):
             raise GpubusError("the job has started again, and a part of its input is gone.")
         del self._unconfirmed[:count]
-        self._confirmed_bytes = written_bytes
         self.is_done = is_closed
-        self._wake_reader()
+        with self._confirmation:
+            self._confirmed_bytes = written_bytes
+            self._confirmation.notify()
 
     async def _write_pieces(self, stream: Stream) -> None:
         """Write from the first byte that the keeper lacks, and at last the empty piece."""
@@ -107,32 +108,31 @@ class StdinSender:
             self._reader.start()
 
     def _read_all(self, loop: asyncio.AbstractEventLoop) -> None:
+        read_bytes = 0
         with contextlib.suppress(RuntimeError):  # The command is leaving, and has closed the loop.
             try:
                 while data := _read(self._fd, is_a_terminal=self._is_a_terminal):
-                    self._may_read.clear()
                     loop.call_soon_threadsafe(self._on_data, data)
-                    self._may_read.wait()
+                    read_bytes += len(data)
+                    self._wait_until_confirmed(read_bytes - WINDOW_BYTES)
             except OSError as error:
                 loop.call_soon_threadsafe(self._on_end, error)
             else:
                 loop.call_soon_threadsafe(self._on_end, None)
 
+    def _wait_until_confirmed(self, size_bytes: int) -> None:
+        with self._confirmation:
+            self._confirmation.wait_for(lambda: self._confirmed_bytes >= size_bytes)
+
     def _on_data(self, data: bytes) -> None:
         self._unconfirmed += data
         self._has_news.set()
-        self._is_reader_waiting = True
-        self._wake_reader()
 
     def _on_end(self, error: OSError | None) -> None:
         self._read_error = error
         self._has_read_all = error is None
         self._has_news.set()
 
-    def _wake_reader(self) -> None:
-        if self._is_reader_waiting and len(self._unconfirmed) < WINDOW_BYTES:
-            self._is_reader_waiting = False
-            self._may_read.set()
 
 
 def _read(fd: int, *, is_a_terminal: bool) -> bytes:
