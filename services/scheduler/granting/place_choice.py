@@ -4,7 +4,7 @@ The choice narrows in four steps:
 
 1. Offers that would delay a reservation ahead of the job are ruled out (`backfill.py`).
 2. The hosts and GPUs that the job avoids are left out, if it fits without them
-   (`health/steering.py`).
+   (`health/steering.py`). It first tries without the hosts where another job has one of its ports.
 3. In a cluster of several models, `model_choice.py` tries the job on each, and picks one.
 4. A job that resumes goes where its folder is. For any other, the placement rule decides
    (`capacity/placement.py`).
@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from gpubus.messages.jobs import Job
+from gpubus.messages.specs import ANY_PORT
 from gpubus.services.scheduler.capacity.placement import Place, place, place_as_before
 from gpubus.services.scheduler.capacity.placement_rules import Offer
 from gpubus.services.scheduler.capacity.shape import Shape
@@ -72,6 +73,23 @@ class PlaceChooser:
 
     def choose(self, job: Job, shape: Shape, offers: Sequence[Offer]) -> Choice:
         """Place the job away from the hosts and GPUs that it avoids, if there is room."""
+        if job.spec.ports:
+            without_clashes = [offer for offer in offers if not self._has_a_port_of(job, offer)]
+            if 0 < len(without_clashes) < len(offers):
+                choice = self._choose_healthy(job, shape, without_clashes)
+                if choice.places:
+                    return choice
+        return self._choose_healthy(job, shape, offers)
+
+    def _has_a_port_of(self, job: Job, offer: Offer) -> bool:
+        """Whether a job on the offer's host has declared a port that this job declares too."""
+        wanted = {each.port for each in job.spec.ports} - {ANY_PORT}
+        neighbours = (self._state.jobs.get(job_id) for job_id in offer.host.job_ids())
+        return any(
+            each.port in wanted for other in neighbours if other for each in other.spec.ports
+        )
+
+    def _choose_healthy(self, job: Job, shape: Shape, offers: Sequence[Offer]) -> Choice:
         for better in self._steering.better_offers(job, shape, offers):
             if self._reservations or self._for_cores:  # These may be offers of other GPUs.
                 ahead = self.reservations_ahead_of(job)

@@ -134,7 +134,6 @@ class StdinSender:
         self._has_news.set()
 
 
-
 def _read(fd: int, *, is_a_terminal: bool) -> bytes:
     """Return the next bytes, or b"" at the true end of the input."""
     while True:
