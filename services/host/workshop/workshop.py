@@ -65,6 +65,7 @@ from gpubus.services.host.workshop.launch import environments
 from gpubus.services.host.workshop.launch.job_folder import FolderBuilder
 from gpubus.services.host.workshop.launch.job_ports import JobPorts
 from gpubus.services.host.workshop.launch.launch_specs import LaunchSpecBuilder
+from gpubus.services.host.workshop.launch.packages.bytecode import BytecodeCompiler
 from gpubus.services.host.workshop.launch.prepare import Preparer
 from gpubus.services.host.workshop.memory.sampler import MemorySampler
 from gpubus.services.host.workshop.processes.finishers import read_finishers
@@ -109,7 +110,9 @@ class Workshop:
             self._layout.data_sets(), caller, driver, self._data_roots_in_use
         )
         downloads = Downloads(self._layout, link, self._data_sets)
+        self._compiler = BytecodeCompiler(pool.children)
         self._preparer = Preparer(
+            compiler=self._compiler,
             layout=self._layout,
             facts=facts,
             builder=self._builder,
@@ -185,6 +188,7 @@ class Workshop:
         for lease in self.running.values():
             self._preparer.release(lease)
             self._ports.release(lease)
+        self._compiler.close()
         self._tasks.cancel_all()
 
     def act(self, action: records.Work) -> None:

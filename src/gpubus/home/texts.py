@@ -51,11 +51,23 @@ def read_text(path: str | os.PathLike[str], most_bytes: int = MAX_TEXT_BYTES) ->
     return with_unix_line_ends(read_decoded(os.path.expanduser(path), os.fspath(path), most_bytes))
 
 
+def read_utf8(path: str, name: str, most_bytes: int = MAX_TEXT_BYTES) -> str:
+    """Return the text of a file that another tool will read, and will take only in UTF-8."""
+    try:
+        return _read_bytes(path, name, most_bytes).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{name} is not in UTF-8.\nSave it in that encoding.") from None
+
+
 def read_decoded(source: str | int, name: str, most_bytes: int) -> str:
     """Return the text of a path or a descriptor, with its own line ends.
 
     A descriptor stays open. `name` is what an error calls the file.
     """
+    return decode(_read_bytes(source, name, most_bytes))
+
+
+def _read_bytes(source: str | int, name: str, most_bytes: int) -> bytes:
     try:
         with open(source, "rb", closefd=isinstance(source, str)) as file:
             data = file.read(most_bytes + 1)
@@ -65,4 +77,4 @@ def read_decoded(source: str | int, name: str, most_bytes: int) -> str:
         raise InputError(
             f"{name} is over the limit of {most_bytes >> 20} MiB.\nIs it the right file?"
         )
-    return decode(data)
+    return data

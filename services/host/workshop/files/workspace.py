@@ -38,6 +38,8 @@ from gpubus.services.host.workshop.files.layers import Layer, Plan, Planned, fol
 R = TypeVar("R", bound=Record)
 DRAFT = ".draft"  # This starts the name of a folder that is half made or half removed.
 FORMAT = 1
+BUILT_LIST = b".gpubus-built"  # job_scripts/add_projects.py writes it, at the top of files/.
+MAX_BUILT_LIST_BYTES = 2**22
 
 
 class Evicted(Exception):
@@ -246,6 +248,8 @@ class Workspace:
                     changed.append(Output(entry=entry, was=trees.fingerprint(was) if was else None))
                 elif entry.kind == "file":
                     unchanged.append(path)
+        if BUILT_LIST in present:
+            changed = _without_built(changed, self._built_files())
         written, left_behind = without_leftovers(sorted(changed, key=lambda each: each.entry.path))
         return Survey(
             written=written,
@@ -255,6 +259,16 @@ class Workspace:
             unchanged_files=unchanged,
             folders=found_folders,
         )
+
+    def _built_files(self) -> set[bytes]:
+        """Return the files that the install of the job's project wrote, such as extensions."""
+        listed = b""
+        with (
+            contextlib.suppress(OSError),
+            folders.reader_of(self.files + b"/" + BUILT_LIST) as file,
+        ):
+            listed = file.read(MAX_BUILT_LIST_BYTES) or b""
+        return {BUILT_LIST, *listed.split(b"\0")}
 
     def _draft(self) -> Path:
         return self.path.with_name(f"{DRAFT}.{os.urandom(8).hex()}")
@@ -273,6 +287,14 @@ def _named_by(rules: Rules, written: list[Output]) -> list[Output]:
     paths = {each.entry.path for each in written if rules.is_an_output(each.entry.path)}
     paths |= {folder for path in paths for folder in folders_above(path)}
     return [each for each in written if each.entry.path in paths]
+
+
+def _without_built(changed: list[Output], built: set[bytes]) -> list[Output]:
+    """Take out the built files, and the new folders that hold nothing else."""
+    gone = built | {folder for path in built for folder in folders_above(path)}
+    others = [each.entry.path for each in changed if each.entry.path not in gone]
+    gone -= {folder for path in others for folder in folders_above(path)}
+    return [each for each in changed if each.entry.path not in gone]
 
 
 def _is_same(now: Entry, was: Entry) -> bool:

@@ -17,13 +17,13 @@ EDITED_IN_PLACE = (".py", ".pth", ".cfg", ".conf", ".json", ".toml", ".yaml", ".
 def copy_environment(shared: str, copy: str) -> None:
     for folder, subfolders, files in os.walk(shared):
         new_folder = copy + folder[len(shared) :]
-        os.mkdir(new_folder)
+        os.makedirs(new_folder, exist_ok=True)
         has_scripts = folder == os.path.join(shared, "bin")
         for name in (*subfolders, *files):
             source, target = os.path.join(folder, name), os.path.join(new_folder, name)
             if os.path.islink(source):
                 os.symlink(os.readlink(source), target)
-            elif os.path.isdir(source):
+            elif os.path.isdir(source) or ".pyc." in name:  # The latter is still being written.
                 continue
             elif has_scripts and is_text(source):
                 copy_writable(source, target)

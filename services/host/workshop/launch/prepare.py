@@ -25,6 +25,7 @@ from gpubus.services.host.workshop.launch.confinement import private_folders
 from gpubus.services.host.workshop.launch.confinement.confiner import Confiner
 from gpubus.services.host.workshop.launch.job_folder import FolderBuilder
 from gpubus.services.host.workshop.launch.launch_specs import LaunchSpecBuilder
+from gpubus.services.host.workshop.launch.packages.bytecode import BytecodeCompiler
 from gpubus.services.host.workshop.launch.packages.plan import plan_for
 from gpubus.services.host.workshop.launch.stale_code import StaleCodeCheck
 
@@ -52,6 +53,7 @@ class Preparer:
         builder: LaunchSpecBuilder,
         login: environments.LoginEnvironment,
         folders: FolderBuilder,
+        compiler: BytecodeCompiler,
         post: Callable[[RankReady], None],
     ) -> None:
         self._layout = layout
@@ -59,6 +61,7 @@ class Preparer:
         self._builder = builder
         self._login = login
         self._folders = folders
+        self._compiler = compiler
         self._post = post
         self._confiner = Confiner(layout, facts.confinement)
         self._stale_code = StaleCodeCheck()
@@ -85,6 +88,7 @@ class Preparer:
     def release(self, lease: LeaseRecord) -> None:
         """Forget the lease, and give up its gang's port."""
         self._warnings.pop(lease.number, None)
+        self._compiler.on_lease_ended(lease.number)
         gate = self._gates.pop(lease.number, None)
         if gate and gate.held_port:
             gate.held_port.close()
@@ -161,9 +165,13 @@ class Preparer:
         script = ""
         build_scripts = {}
         if spec.requirements:
-            plan = await plan_for(spec, launch, self._layout.environments(grant.user))
+            of_job = launch
+            if grant.lease.is_build:  # Its command is `true`, with the job's as the arguments.
+                of_job = launch._replace(argv=launch.argv[1:] or launch.argv)
+            plan = await plan_for(spec, of_job, self._layout.environments(grant.user))
+            self._compiler.expect(grant.lease.number, plan.shared, launch.rules)
             launch = launch._replace(env=plan.env)
-            build_scripts[plan.shared.name] = plan.build
+            build_scripts[plan.name] = plan.build
             script = plan.finish + plan.enter
         build = builds.script_for(grant, build_scripts)
         if grant.lease.is_build:

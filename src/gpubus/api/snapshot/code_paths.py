@@ -81,7 +81,7 @@ def with_editable_packages(
         return env, []
     return env, [
         f"on this machine the job imports {some_of(renamed)} from your folder, and not from the "
-        "snapshot.\nTo install the snapshot's copy: --requirements FILE --setup 'pip install -e .'"
+        "snapshot.\nTo install the snapshot's copy: --requirements FILE, with `-e .` in the file"
     ]
 
 

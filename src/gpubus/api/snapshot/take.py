@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from gpubus.api.cache import Digests
 from gpubus.api.observer import Observer
+from gpubus.api.snapshot.local_projects import check_projects
 from gpubus.api.snapshot.select import IGNORE_FILE, FileSelection, LocalFile, Stamp, stamp_of
 from gpubus.api.snapshot.upload import FileChanged, Uploader
 from gpubus.bus.calls import Caller, Operation, call
 from gpubus.home import folders
 from gpubus.home.paths import Home
-from gpubus.home.requirements.kinds import files_behind
+from gpubus.home.requirements.kinds import read_requirements
 from gpubus.home.requirements.record import ARCHIVES
 from gpubus.messages.files import AskRoom, Entry, Room
 from gpubus.messages.limits import MAX_SNAPSHOT_FILES
@@ -95,7 +96,12 @@ def _add_requirements(
 
     They go along even if they are ignored, or are outside the folder.
     """
-    found = files_behind(os.fsdecode(requirements), os.fsdecode(os.path.join(cwd, subfolder)))
+    start = os.fsdecode(os.path.join(cwd, subfolder))
+    needed = read_requirements(os.fsdecode(requirements), start, os.environ)
+    if needed.projects:
+        held = {each.entry.path for each in selection.found}
+        check_projects(needed, os.fsdecode(cwd), start, held)
+    found = needed.files
     sources = [os.fsencode(path) for path in found if not path.endswith(ARCHIVES)]
     top = os.path.commonpath([cwd, *sources])
     prefix = b"" if top == cwd else REQUIREMENTS_FOLDER

@@ -41,9 +41,13 @@ def with_requirements(spec: JobSpec, file: bytes | None) -> JobSpec:
     """Return the spec with this requirements file, and with the tool that the file needs."""
     if not file:
         return spec._replace(requirements=None, requirements_kind=None)
-    from gpubus.home.requirements.kinds import kind_of
+    from gpubus.home.requirements.kinds import kind_of, read_requirements
 
-    kind = kind_of(os.path.join(spec.starting_folder(), file))
+    start = os.fsdecode(spec.starting_folder())
+    path = os.path.join(start, os.fsdecode(file))
+    kind = kind_of(path)
+    if kind is None and read_requirements(path, start, os.environ).projects:
+        kind = "uv"  # This keeps it from a host of release 0.3, whose pip would refuse it.
     return spec._replace(requirements=file, requirements_kind=kind)
 
 

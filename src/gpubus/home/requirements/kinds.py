@@ -1,16 +1,30 @@
 """Tells which tool a requirements file belongs to, and reads it with that tool's rules."""
 
 import os
+import re
 from collections.abc import Mapping
 
 from gpubus.home.requirements.pip_files import read_pip_file
 from gpubus.home.requirements.record import Requirements
 from gpubus.messages.specs import RequirementsKind
+from gpubus.model.errors import InputError
+
+_AS_A_PROJECT = "Write a requirements.txt with the line `-e .`, and give that."
+# Files that people may try, each with the way to one that works.
+_WAYS_OUT = {
+    r"setup\.(py|cfg)": _AS_A_PROJECT,
+    r"poetry\.lock": "Give the file that `poetry export -o requirements.txt` writes.",
+    r"pdm\.lock": "Give the file that `pdm export -o requirements.txt` writes.",
+    r"Pipfile(\.lock)?": "Give the file that `pipenv requirements > requirements.txt` writes.",
+    r".*\.toml": "Give a pyproject.toml, a uv.lock or a requirements.txt.",
+    r"Dockerfile.*|.*\.sif": "To run in a container, give its image with --image.",
+}
 
 
 def kind_of(path: str | bytes) -> RequirementsKind | None:
     """Return the tool that builds an environment from this file, or None for a file of pip's."""
-    return None
+    name = os.fsdecode(os.path.basename(path))
+    return "uv" if name in ("pyproject.toml", "uv.lock") else None
 
 
 def read_requirements(path: str, cwd: str, env: Mapping[str, str]) -> Requirements:
@@ -18,9 +32,21 @@ def read_requirements(path: str, cwd: str, env: Mapping[str, str]) -> Requiremen
 
     Raises InputError if the file cannot be used.
     """
+    if kind_of(os.path.join(cwd, path)) == "uv":
+        from gpubus.home.requirements.uv_projects import read_uv_project
+
+        return read_uv_project(path, cwd)
+    _refuse_other_tools_files(path)
     return read_pip_file(path, cwd, env)
 
 
 def files_behind(path: str, cwd: str) -> list[str]:
     """Return the local files that an installer would read, with this process's variables."""
     return read_requirements(path, cwd, os.environ).files
+
+
+def _refuse_other_tools_files(path: str) -> None:
+    name = os.path.basename(path)
+    for pattern, way_out in _WAYS_OUT.items():
+        if re.fullmatch(pattern, name):
+            raise InputError(f"--requirements cannot build an environment from {name}.\n{way_out}")

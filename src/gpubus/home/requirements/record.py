@@ -3,7 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-ARCHIVES = (".whl", ".tar.gz", ".zip")
+ARCHIVES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
+BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")  # They say how a project is installed.
 
 
 class LocalProject(NamedTuple):
@@ -13,6 +14,8 @@ class LocalProject(NamedTuple):
     is_editable: bool
     where: str  # For messages, as in "requirements.txt, line 3".
     extras: tuple[str, ...] = ()
+    marker: str = ""  # The condition under which it is installed, as in `sys_platform == "linux"`.
+    is_named_by_full_path: bool = False  # Such a name does not lead to a snapshot's copy.
 
 
 class Requirements(NamedTuple):
@@ -22,3 +25,7 @@ class Requirements(NamedTuple):
     projects: Sequence[LocalProject] = ()
     link_folders: Sequence[str] = ()  # Where `--find-links` has the installer look for packages.
     variables: Collection[str] = ()  # The names of those that are expanded in these files.
+    # The rest is from files in pip's format, with includes and variables expanded.
+    lines: Sequence[str] = ()  # One for each package to install, other than the projects.
+    constraints: Sequence[str] = ()
+    options: Sequence[tuple[str, str]] = ()  # By pip's long names, as in ("index-url", URL).

@@ -93,7 +93,7 @@ def test_requirements_from_above_the_folder_go_with_its_snapshot(shared):
         ('failover = "no"', "true or false"),
         ("needs = 5", "a path or a list"),
         ('requirements = "missing.txt"', "cannot read"),
-        ('requirements = "local.txt"', "line 2 installs the folder"),
+        ('requirements = "local.txt"', "line 2 installs the folder ., which has neither"),
         ("time = 1h", "not valid TOML"),
     ],
 )

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpubus.home.requirements.record import LocalProject
-from gpubus.model.job_variables import Environment
+from gpubus.model.job_variables import Environment, with_additions
 from gpubus.services.host.keeper.protocol import LaunchSpec
+from gpubus.services.host.workshop.launch.packages.own_copy import own_environment_in
 
 
 class Request(NamedTuple):
@@ -19,6 +20,18 @@ class Request(NamedTuple):
     file: str  # The requirements file, as an absolute path.
     launch: LaunchSpec  # The job outside any environment. Scripts run with its `cwd` and `env`.
     environments: Path  # The folder of this user's environments, which the job may write.
+    snapshot_top: str | None  # The job's own copy of its snapshot. None for a job in place.
+
+    @property
+    def scratch(self) -> Path:
+        """A private folder for a build's own files. It goes when the lease ends."""
+        return Path(own_environment_in(self.launch.folder), ".build")
+
+    def write_scratch(self, name: str, lines: Iterable[str]) -> str:
+        """Write a file in that folder, and return its path."""
+        self.scratch.mkdir(0o700, parents=True, exist_ok=True)
+        (self.scratch / name).write_bytes(b"".join(os.fsencode(line) + b"\n" for line in lines))
+        return str(self.scratch / name)
 
     @property
     def cache(self) -> Path:
@@ -60,12 +73,31 @@ class Builder(ABC):
         The caller write-protects the result and marks it ready.
         """
 
+    def prefix(self, shared: Path) -> Path:
+        """Return the folder that has the environment's bin/ and lib/."""
+        return shared
+
+    def uv_script(self) -> str:
+        """Return the shell commands that set `uv` and `$uv_flags` up to install `projects`."""
+        raise NotImplementedError
+
+    def command(self) -> list[bytes]:
+        """Return the job's command, less any first words that only enter the environment."""
+        return list(self.request.launch.argv)
+
+    def read_only(self, env: Environment) -> Environment:
+        """Return the variables of a job that has no copy, and so must leave its packages alone."""
+        return env
+
     def is_intact(self, shared: Path) -> bool:
         """Return whether a finished environment can still be used. If not, it is built again."""
-        return (shared / "bin/python").exists()
+        return (self.prefix(shared) / "bin/python").exists()
 
     def can_be_copied(self) -> bool:
-        """Return whether job_scripts/copy_environment.py can give a job a copy to install in."""
+        """Return whether it is a virtual environment, of which a job can get a copy.
+
+        With any other, a job's own packages go in a folder that PYTHONUSERBASE names.
+        """
         return False
 
     def job_script(self, shared: Path) -> str:
@@ -78,6 +110,12 @@ class Builder(ABC):
     @abstractmethod
     def activated(self, env: Environment, folder: Path) -> Environment:
         """Return the variables of a job that runs in the environment, or in a copy, at `folder`."""
+
+
+def in_venv(env: Environment, venv: Path) -> Environment:
+    """Return the variables that a virtual environment's `activate` would leave."""
+    env = {name: value for name, value in env.items() if name != b"PYTHONHOME"}
+    return with_additions(env, {b"VIRTUAL_ENV": bytes(venv), b"PATH": bytes(venv / "bin")})
 
 
 def digests_of(paths: Iterable[str]) -> Iterator[bytes]:

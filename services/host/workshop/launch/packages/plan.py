@@ -7,49 +7,59 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpubus.home.paths import make_private
+from gpubus.home.requirements.kinds import kind_of
 from gpubus.messages.specs import JobSpec, RequirementsKind
-from gpubus.model.job_variables import Environment
+from gpubus.model.job_variables import Environment, with_additions
 from gpubus.services.host.keeper.protocol import LaunchSpec
 from gpubus.services.host.workshop.files.layout import PACKAGES_FILE
 from gpubus.services.host.workshop.job_scripts import COPY_ENVIRONMENT
+from gpubus.services.host.workshop.job_scripts.for_packages import ADD_PROJECTS
 from gpubus.services.host.workshop.launch.confinement.jobs_rights import read_with
 from gpubus.services.host.workshop.launch.environments import fill_script
 from gpubus.services.host.workshop.launch.packages.builder import Builder, Request, name_for
 from gpubus.services.host.workshop.launch.packages.own_copy import may_install, own_environment_in
 from gpubus.services.host.workshop.launch.packages.pip_files import PipFileBuilder
+from gpubus.services.host.workshop.launch.packages.projects import Layer
+from gpubus.services.host.workshop.launch.packages.uv_projects import UvProjectBuilder
 
 _BUILDERS: dict[RequirementsKind | None, Callable[[Request], Builder]] = {
     None: PipFileBuilder,
+    "uv": UvProjectBuilder,
 }
 
 # `set -e` has no effect left of `||`, so the status is tested by a command of its own.
 _BEFORE_BUILD = """\
+mkdir -p {cache}/projects && touch {cache}
 (
   set -e
   flock 9
-  [ ! -e {shared}/ready ] || exit 0
-  echo "gpubus: installing the job's requirements on $GPUBUS_HOST, for later jobs too"
+  [ ! -e {folder}/ready ] || exit 0
+  echo "gpubus: installing the job's "{what}" on $GPUBUS_HOST, for later jobs too"
   unset PYTHONPATH PYTHONHOME
-  [ ! -e {shared} ] || chmod -R u+w {shared}
-  rm -rf {shared}
-  mkdir -p {cache}
-  touch {cache}
+  [ ! -e {folder} ] || chmod -R u+w {folder}
+  rm -rf {folder}
 (
 """
 _AFTER_BUILD = """\
 )
-  find {shared} -type f -exec chmod a-w {{}} +
-  for folder in {shared}/bin {shared}/lib/python*/site-packages; do
-    [ ! -d "$folder" ] || chmod a-w "$folder"
+  rm -f {prefix}/.lock
+  for packages in {prefix}/lib/python*/site-packages; do
+    [ ! -d "$packages" ] || {{ mkdir -p "$packages/__pycache__"; chmod a-w "$packages"; }}
   done
-  sync -f {shared}
-  : >{shared}/ready
-) 9>{shared}.lock >&2
-[ $? = 0 ] || {{ echo "its requirements could not be installed" >{failure}; exit 1; }}
+  [ ! -d {prefix}/bin ] || chmod a-w {prefix}/bin
+  find {folder} -type f -exec chmod a-w {{}} +
+  sync -f {folder}
+  : >{folder}/ready
+) 9>{folder}.lock >&2
+[ $? = 0 ] || {{ echo "its "{what}" could not be installed" >{failure}; exit 1; }}
 """
 _COPY = """\
-{shared}/bin/python -I -S -c {program} {shared} {copy} ||
+{shared}/bin/python -I -S -c {program} {shared} {own} ||
   {{ echo "its environment could not be copied" >{failure}; exit 1; }}
+"""
+_ADD_PROJECTS = """\
+{prefix}/bin/python -I -S -c {program} {how} {prefix} {own} {layer} {top} ||
+  {{ echo "its project could not be installed" >{failure}; exit 1; }}
 """
 
 
@@ -60,9 +70,13 @@ class Plan(NamedTuple):
     that fails writes why to the lease's failure file, and exits.
     """
 
+    name: str  # Jobs whose plans have one name need the same build.
     shared: Path  # The environment that jobs share.
+    prefix: Path  # The folder in there that has bin/ and lib/.
+    own: Path | None  # The job's own environment, if it has projects or might install something.
+    may_install: bool
     # These two need no GPU, leave their results on the disk, and may run in any process that has
-    # the job's rights. `build` may take long. `finish` makes the job's own environment, if any.
+    # the job's rights. `build` may take long. `finish` makes `own`.
     build: str
     finish: str
     enter: str  # The job's own shell must run this one.
@@ -75,36 +89,99 @@ async def plan_for(spec: JobSpec, launch: LaunchSpec, environments: Path) -> Pla
     `environments` is the folder of the user's environments.
     """
     assert spec.requirements
-    file = os.fsdecode(os.path.normpath(os.path.join(launch.cwd, spec.requirements)))
-    request = Request(file=file, launch=launch, environments=make_private(environments))
+    request = Request(
+        file=os.fsdecode(os.path.normpath(os.path.join(launch.cwd, spec.requirements))),
+        launch=launch,
+        environments=make_private(environments),
+        snapshot_top=_snapshot_top(spec, launch),
+    )
 
-    def read() -> tuple[Builder, Path, str, bool]:
-        builder = _BUILDERS[spec.requirements_kind](request)
-        shared = environments / name_for(builder.facts())
-        needs_copy = builder.can_be_copied() and may_install(spec, launch)
-        return builder, shared, builder.build_script(shared), needs_copy
+    def identify() -> tuple[Builder, Path]:
+        kind = spec.requirements_kind
+        if kind in (None, "uv"):  # A file of pip's may have either, and an old client gives none.
+            kind = "uv" if kind_of(request.file) == "uv" else None
+        builder = _BUILDERS[kind](request)
+        return builder, environments / name_for(builder.facts())
 
-    builder, shared, commands, needs_copy = await read_with(launch.rules, read)
+    builder, shared = await read_with(launch.rules, identify)
     in_use = [shared, request.cache]
     Path(launch.folder, PACKAGES_FILE).write_bytes(b"\0".join(map(bytes, in_use)))
+    is_ready = _take_if_ready(builder, shared)
+    if not is_ready and not os.access(environments, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(environments))
+    return await read_with(launch.rules, lambda: _plan(spec, builder, shared, is_ready=is_ready))
+
+
+def _plan(spec: JobSpec, builder: Builder, shared: Path, *, is_ready: bool) -> Plan:
+    launch = builder.request.launch
+    prefix = builder.prefix(shared)
+    name = shared.name
     build = ""
-    if not _take_if_ready(builder, shared):
-        if not os.access(environments, os.W_OK):
-            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(environments))
-        before = fill_script(_BEFORE_BUILD, launch, shared=shared, cache=request.cache)
-        build = before + commands + fill_script(_AFTER_BUILD, launch, shared=shared)
-    folder = shared
+    if not is_ready:
+        build = _build(builder, "requirements", shared, prefix, builder.build_script(shared))
+    own = Path(own_environment_in(launch.folder))
+    installs = may_install(spec, launch._replace(argv=builder.command()))
+    has_copy = installs and builder.can_be_copied()
     finish = ""
-    if needs_copy:
-        folder = Path(own_environment_in(launch.folder))
-        finish = fill_script(_COPY, launch, shared=shared, program=COPY_ENVIRONMENT, copy=folder)
+    if has_copy:
+        finish = fill_script(_COPY, launch, shared=shared, program=COPY_ENVIRONMENT, own=own)
+    if builder.projects:
+        layer = Layer(builder, shared)
+        name += f".{layer.folder.name}"
+        if not layer.take_if_ready():
+            script = layer.build_script()
+            build += _build(builder, "project", layer.folder, layer.folder / "prefix", script)
+        venv_kind = "copy" if has_copy else "thin"
+        finish += fill_script(
+            _ADD_PROJECTS,
+            launch,
+            program=ADD_PROJECTS,
+            how=venv_kind if builder.can_be_copied() else "user",
+            prefix=prefix,
+            own=own,
+            layer=layer.folder,
+            top=builder.request.snapshot_top or "",
+        )
+    has_own = installs or bool(builder.projects)
+    env = _variables(builder, shared, own if has_own else None)
     return Plan(
+        name=name,
         shared=shared,
+        prefix=prefix,
+        own=own if has_own else None,
+        may_install=installs,
         build=build,
         finish=finish,
         enter=builder.job_script(shared),
-        env=builder.activated({b"PATH": os.fsencode(os.defpath)} | launch.env, folder),
+        env=env if has_copy else builder.read_only(env),
     )
+
+
+def _build(builder: Builder, what: str, folder: Path, prefix: Path, commands: str) -> str:
+    """Return a script in which one job at a time runs the commands, unless the folder is ready."""
+    request = builder.request
+    words = {"folder": folder, "prefix": prefix, "cache": request.cache}
+    before, after = (
+        fill_script(template, request.launch, what=what, **words)
+        for template in (_BEFORE_BUILD, _AFTER_BUILD)
+    )
+    return before + commands + after
+
+
+def _variables(builder: Builder, shared: Path, own: Path | None) -> Environment:
+    env = {b"PATH": os.fsencode(os.defpath)} | builder.request.launch.env
+    if own is None or builder.can_be_copied():
+        return builder.activated(env, own or shared)
+    of_own = {b"PYTHONUSERBASE": bytes(own), b"PATH": bytes(own / "bin"), b"PIP_USER": b"1"}
+    env = builder.activated(env, shared)
+    env.pop(b"PYTHONNOUSERSITE", None)
+    return with_additions(env, of_own)
+
+
+def _snapshot_top(spec: JobSpec, launch: LaunchSpec) -> str | None:
+    if not spec.snapshot:
+        return None
+    return os.fsdecode(launch.cwd.removesuffix(b"/" + spec.subfolder))
 
 
 def _take_if_ready(builder: Builder, shared: Path) -> bool:
@@ -120,7 +197,7 @@ def _take_if_ready(builder: Builder, shared: Path) -> bool:
         last_used_ns = ready.lstat().st_mtime_ns
     except FileNotFoundError:
         return False
-    folders = shared.glob("lib/python*/site-packages")
+    folders = builder.prefix(shared).glob("lib/python*/site-packages")
     has_changed = any(folder.stat().st_mtime_ns > last_used_ns for folder in folders)
     if has_changed or not builder.is_intact(shared):
         ready.unlink()
