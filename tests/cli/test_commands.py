@@ -18,7 +18,7 @@ HOSTILE = "\x1b[2J\x1b]0;x\x07[bold red]a[/]\r\n\x9b1A\u202e"
 
 def test_each_command_has_a_file_and_a_line_under_one_heading(capsys):
     files = {path.stem for path in (Path(cli.__file__).parent / "commands").glob("[!_]*.py")}
-    assert files == set(cli.COMMANDS)
+    assert files == {name.replace("-", "_") for name in cli.COMMANDS}
     assert cli.main(["--help"]) == 0
     overview = capsys.readouterr().out
     assert all(overview.count(f"\n  {name:<12}") == 1 for name in cli.COMMANDS)

@@ -38,6 +38,8 @@ GROUPS = {
         "attach": Command("take up a shell that was left", "7"),
         "exec": Command("run a command in a running job", "7 -- nvidia-smi"),
         "forward": Command("open a job's ports on this machine", "7 6006"),
+        "ssh-config": Command("make a job a target for ssh, rsync and VS Code", "7"),
+        "ssh-proxy": Command("serve one connection for ssh, which runs this itself", "7"),
         "jobs": Command("list the jobs that are queued or running", "--all"),
         "show": Command("tell all about one job", "7"),
         "logs": Command("print the output of jobs", "7 --follow --tail 20"),
@@ -191,8 +193,9 @@ def _dispatch(argv: list[str]) -> int:
 
 def define(name: str, parser: argparse.ArgumentParser) -> Action:
     """Load a command, add its options to the parser, and return its action."""
-    module = import_module(f"gpubus.cli.commands.{name}")
-    action: Action = getattr(module, f"define_{name}")(parser)
+    file_name = name.replace("-", "_")
+    module = import_module(f"gpubus.cli.commands.{file_name}")
+    action: Action = getattr(module, f"define_{file_name}")(parser)
     return action
 
 

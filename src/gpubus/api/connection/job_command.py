@@ -57,16 +57,21 @@ class CommandRefused(GpubusError):
         self.reason = reason
 
 
-async def running_lease(session: AsyncSession, job: Job, rank: int = 0) -> Lease:
-    """Return the lease of a rank of one's own running job, or raise GpubusError to say why not."""
-    await session.run(operations.require(session.core, levels.STREAMS))
-    if job.user != session.user:
+def require_own_unfinished(job: Job, user: str) -> None:
+    """Raise GpubusError unless the user may work in the job, now or once it has started."""
+    if job.user != user:
         raise GpubusError(f"job {job.id} is {job.user}'s, and only its owner may work in it.")
     if job.state in FINAL_STATES:
         raise GpubusError(
             f"job {job.id} has ended ({job.state}), so nothing can run in it.\n"
             f"Read what it printed: gpubus logs {job.id}"
         )
+
+
+async def running_lease(session: AsyncSession, job: Job, rank: int = 0) -> Lease:
+    """Return the lease of a rank of one's own running job, or raise GpubusError to say why not."""
+    await session.run(operations.require(session.core, levels.STREAMS))
+    require_own_unfinished(job, session.user)
     if not job.leases:
         why = f": {job.reason}" if job.reason else ""
         raise GpubusError(f"job {job.id} is queued{why}.\nTry again once it runs.")

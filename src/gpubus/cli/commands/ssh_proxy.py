@@ -1,0 +1,96 @@
+"""`ssh-proxy`: the ProxyCommand that `ssh-config` names, an ssh server on stdin and stdout."""
+
+import argparse
+import asyncio
+import os
+import socket
+import threading
+from contextlib import suppress
+
+from gpubus.api.connection.asynchronous import AsyncSession
+from gpubus.api.connection.job_command import running_lease
+from gpubus.api.ssh.config import Keys
+from gpubus.api.ssh.server import JobServer
+from gpubus.cli.arguments import count
+from gpubus.cli.leaving import Leave, until_signalled
+from gpubus.cli.main import Action
+from gpubus.home.paths import Home
+from gpubus.messages.jobs import Lease
+from gpubus.model.errors import GpubusError, InputError, Unreachable
+from gpubus.services.client import operations
+
+LOOK_EVERY_S = 2.0
+_BUFFER_BYTES = 2**18
+
+
+def define_ssh_proxy(parser: argparse.ArgumentParser) -> Action:
+    parser.add_argument("id", type=count, metavar="ID", help="the job")
+    parser.add_argument(
+        "--rank", type=count, default=0, metavar="N", help="of a gang, which rank (default: 0)"
+    )
+    return _ssh_proxy
+
+
+def _ssh_proxy(arguments: argparse.Namespace) -> int:
+    if os.isatty(0):
+        raise InputError(
+            f"this command is for ssh to run.\nSet that up with: gpubus ssh-config {arguments.id}"
+        )
+    return asyncio.run(_run(arguments.id, arguments.rank))
+
+
+async def _run(job_id: int, rank: int) -> int:
+    session = AsyncSession(Home.locate(), start=False)
+
+    async def serve(_: Leave) -> int:
+        job = await session.run(operations.show(session.core, job_id))
+        lease = await running_lease(session, job, rank)
+        server = JobServer(session, job_id, lease)
+        serving = asyncio.create_task(server.serve(_standard_streams(), Keys.of(session.home)))
+        watching = asyncio.create_task(_raise_when_it_ends(session, job_id, rank, lease))
+        try:
+            done, _pending = await asyncio.wait(
+                [serving, watching], return_when=asyncio.FIRST_COMPLETED
+            )
+            done.pop().result()
+        finally:
+            serving.cancel()
+            watching.cancel()
+            await asyncio.wait([serving, watching])
+        return 0
+
+    try:
+        return await until_signalled(serve)
+    finally:
+        await session.close()
+
+
+async def _raise_when_it_ends(session: AsyncSession, job_id: int, rank: int, lease: Lease) -> None:
+    """Raise GpubusError once the lease has ended, since an `ssh -N` has no session to tell it."""
+    while True:
+        await asyncio.sleep(LOOK_EVERY_S)
+        with suppress(Unreachable):
+            job = await session.run(operations.show(session.core, job_id))
+            if await running_lease(session, job, rank) != lease:
+                raise GpubusError(f"job {job_id} has started again.\nConnect again.")
+
+
+def _standard_streams() -> socket.socket:
+    """Return a socket that reads stdin and writes stdout, since asyncssh serves only a socket."""
+    server_end, own_end = socket.socketpair()
+
+    def copy_input() -> None:
+        with suppress(OSError):
+            while data := os.read(0, _BUFFER_BYTES):
+                own_end.sendall(data)
+            own_end.shutdown(socket.SHUT_WR)
+
+    def copy_output() -> None:
+        with suppress(OSError):
+            while data := own_end.recv(_BUFFER_BYTES):
+                while data:
+                    data = data[os.write(1, data) :]
+
+    for copy in (copy_input, copy_output):
+        threading.Thread(target=copy, daemon=True).start()
+    return server_end
