@@ -213,7 +213,7 @@ def compare(folder: Path, size_mb: int, round_count: int, stack: ExitStack) -> N
     client = stack.enter_context(gpubus.Client())
     job = client.submit([sys.executable, "-c", SERVER, str(port), str(size_mb)], in_place=True)
     while job.show().state != "running" or not job.logs():
-        if job.show().state not in ("queued", "granted", "running"):
+        if job.show().state not in ("queued", "running"):
             sys.exit(f"the server's job has ended: {job.logs(stderr=True).decode()}")
         time.sleep(0.05)
 

@@ -43,7 +43,7 @@ def listen(serve):
         threading.Thread(target=handle, args=(serve, listener.accept()[0])).start()
 
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-os.chdir(os.path.dirname(os.environ["GPUBUS_METRICS"]))
+os.chdir(os.environ["GPUBUS_LEASE_FOLDER"])
 for serve in (echo, flood, last, hold):
     threading.Thread(target=listen, args=(serve,)).start()
 """
