@@ -13,9 +13,10 @@ A stream's life is these parts, of which either end may send the last three:
     close          The sender has forgotten the stream. What it sent before can still be read.
 """
 
-from collections import deque
+from collections import OrderedDict, deque
 
 from gpubus.bus.streams.delivery import MOST_UNREPORTED_PACKETS, Delivery
+from gpubus.bus.streams.window import SMALLEST_PACKET_BYTES
 from gpubus.messages.streams import Ending, Packet, Part, Target
 
 SILENCE_S = 60.0  # An end that hears nothing for this long gives the tunnel up.
@@ -85,7 +86,7 @@ class Tunnel:
         self._delivery = Delivery(now_s)
         self._last_stream = 0
         self._notices: deque[Part] = deque()  # The parts that wait for no data.
-        self._senders: dict[int, StreamState] = {}  # Those with something to send, next first.
+        self._senders = OrderedDict[int, StreamState]()  # Those with something to send, in turn.
         self._requests: list[StreamState] = []
         self._changed: set[int] = set()
 
@@ -127,6 +128,8 @@ class Tunnel:
         """Queue data on a stream that has no ending. The caller keeps `unsent` from growing."""
         stream.unsent.add(data)
         self._senders[stream.number] = stream
+        if len(stream.unsent) < SMALLEST_PACKET_BYTES:  # A keystroke need not wait for its turn.
+            self._senders.move_to_end(stream.number, last=False)
 
     def write_eof(self, stream: StreamState) -> None:
         if not stream.has_written_all:
@@ -231,7 +234,7 @@ class Tunnel:
             parts.append(self._notices.popleft())
         room_bytes = self._delivery.room_bytes(now_s) if self._senders else 0
         while self._senders and room_bytes and len(parts) < MOST_PARTS_IN_A_PACKET:
-            stream = self._senders.pop(next(iter(self._senders)))
+            _, stream = self._senders.popitem(last=False)
             if data := stream.unsent.take(min(room_bytes, stream.credit_bytes)):
                 parts.append(Part(stream=stream.number, kind="data", data=data))
                 room_bytes -= len(data)

@@ -190,6 +190,18 @@ def test_downloads_fill_a_link_and_yet_other_frames_wait_little(
     assert max(waits_s) < longest_wait_s
 
 
+def test_a_keystroke_does_not_wait_for_the_turns_of_many_downloads():
+    ends = Ends(over(Link(LinkModel(4e6, 0.001, 0, loss=0, flood=False), seed="1")))
+    terminal, terminal_far = ends.open()
+    for _, far in [ends.open() for _ in range(40)]:
+        ends.host.write(far, bytes(2**19))
+    ends.run_for(1)
+    typed_s = ends.now_s
+    ends.host.write(terminal_far, b"x")
+    ends.run_until(lambda: terminal.unread)
+    assert ends.now_s - typed_s < 0.04
+
+
 def test_a_link_that_is_only_slow_is_never_given_the_same_data_twice():
     ends = Ends(over(Link(LinkModel(50e3, 1.5, 0, loss=0, flood=False), seed="1")))
     near, far = ends.open()
