@@ -221,9 +221,7 @@ def compare(folder: Path, size_mb: int, round_count: int, stack: ExitStack) -> N
     ssh_port = free_port()
     tunnel = f"-L127.0.0.1:{ssh_port}:127.0.0.1:{port}"
     first_line(stack.enter_context(running(*ssh, tunnel, "peer", "echo ready; cat")))
-    forward = stack.enter_context(
-        running(GPUBUS, "forward", str(job.id), f"{free_port()}:{port}", "--json")
-    )
+    forward = stack.enter_context(running(GPUBUS, "forward", str(job.id), f"0:{port}", "--json"))
     (forwarded,) = json.loads(first_line(forward))
 
     ports = {"direct": port, "ssh -L": ssh_port, "gpubus forward": forwarded["local"]}

@@ -153,7 +153,10 @@ class Delivery:
         size_bytes = size_of(packet.parts)
         self._bytes_to_report += size_bytes
         is_next = packet.number == self._received + 1
-        can_wait = is_next and not self._early and self._bytes_to_report < SMALLEST_PACKET_BYTES
+        is_awaited = self._bytes_to_report >= SMALLEST_PACKET_BYTES or any(
+            part.kind == "close" for part in packet.parts
+        )
+        can_wait = is_next and not self._early and not is_awaited
         self._report_at_s = min(self._report_at_s, now_s + REPORT_DELAY_S if can_wait else now_s)
         if not is_next:
             self._keep_if_early(packet, size_bytes)

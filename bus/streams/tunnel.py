@@ -146,9 +146,8 @@ class Tunnel:
             self._end(stream, ending)
 
     def is_delivered(self, stream: StreamState) -> bool:
-        """Return whether the other end has all the data that was written, and any `eof`."""
-        is_sent = not stream.unsent and all(part.kind != "eof" for part in stream.after_unsent)
-        return is_sent and stream.last_packet <= self._delivery.delivered
+        """Return whether all of the stream's data that was sent has arrived, with its `eof`."""
+        return stream.last_packet <= self._delivery.delivered
 
     def is_idle(self) -> bool:
         """Return whether the other end has all that this end has to say."""

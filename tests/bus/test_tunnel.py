@@ -206,7 +206,7 @@ def test_a_link_that_is_only_slow_is_never_given_the_same_data_twice():
     ends = Ends(over(Link(LinkModel(50e3, 1.5, 0, loss=0, flood=False), seed="1")))
     near, far = ends.open()
     ends.client.write(near, bytes(8000))
-    ends.run_until(lambda: ends.client.is_delivered(near))
+    ends.run_until(ends.client.is_idle)
     assert len(far.unread) == ends.data_sent_bytes == 8000
 
 

@@ -15,6 +15,7 @@ from gpubus.messages.streams import Ending, Packet, Target
 from gpubus.model.errors import GpubusError
 
 MOST_UNSENT_BYTES = 2 * CHUNK_BYTES  # With this much queued, a stream's writer waits.
+LAST_BYTES_S = 1.0  # How long a socket has to take what came before its stream was cut short.
 CLOSED = Ending(cause="closed", message="the stream was closed.")
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # SO_LINGER, with a time of 0.
 
@@ -35,7 +36,7 @@ class LiveTunnel:
         self, core: Tunnel, send: Callable[[Packet], None], on_end: Callable[[Ending], None]
     ) -> None:
         self.core = core
-        self.heard = asyncio.Event()  # It is set by every packet, and by the tunnel's end.
+        self._heard = asyncio.Event()  # It is set by every packet, and by the tunnel's end.
         self._send = send
         self._on_end = on_end
         self._loop = asyncio.get_running_loop()
@@ -61,10 +62,19 @@ class LiveTunnel:
         """Take a packet, and return the streams that it asks the host's end to open."""
         self.core.on_packet(packet, now_s())
         requests = [self._add(state) for state in self.core.take_requests()]
-        self.heard.set()
+        self._heard.set()
         self._wake_streams()
         self.flush_soon()
         return requests
+
+    async def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Return once a packet has made the condition true, or the tunnel has ended."""
+        while not (condition() or self.core.ending):
+            self._heard.clear()
+            await self._heard.wait()
+
+    async def wait_until_ended(self) -> None:
+        await self.wait_until(lambda: False)
 
     def end(self, ending: Ending) -> None:
         self.core.end(ending)
@@ -92,7 +102,7 @@ class LiveTunnel:
             self._has_ended = True
             if self._timer:
                 self._timer.cancel()
-            self.heard.set()
+            self._heard.set()
             self._on_end(self.core.ending)
 
     def _wake_streams(self) -> None:
@@ -201,10 +211,7 @@ class Stream:
             await self.wait_until_ended()
         finally:
             self.abort()
-        state = self._state
-        while not (self._core.is_delivered(state) or self._core.ending or state.unsent):
-            self._tunnel.heard.clear()
-            await self._tunnel.heard.wait()
+        await self._tunnel.wait_until(lambda: self._core.is_delivered(self._state))
 
     def abort(self, ending: Ending = CLOSED) -> None:
         """End the stream now. Whatever has not been sent is dropped."""
@@ -253,8 +260,7 @@ async def splice(stream: Stream, connection: socket.socket) -> Ending | None:
     tasks = (to_stream, to_socket, ended)
     try:
         await asyncio.wait((to_socket, ended), return_when=asyncio.FIRST_COMPLETED)
-        if stream.has_eof:
-            await to_socket
+        await asyncio.wait((to_socket,), timeout=None if stream.has_eof else LAST_BYTES_S)
         await asyncio.wait((to_stream, ended), return_when=asyncio.FIRST_COMPLETED)
         cut_short = None if stream.has_eof else stream.ending
         await stream.close(CLOSED)

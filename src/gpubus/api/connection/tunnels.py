@@ -1,7 +1,6 @@
 """A client's tunnels: one for each lease that it has streams to. See `messages/streams.py`."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,6 +12,7 @@ from gpubus.messages.frames import Frame, Refused
 from gpubus.messages.jobs import Lease
 from gpubus.messages.streams import Ending, Packet, Target, TunnelClosed
 from gpubus.model.effects import Effects, Send
+from gpubus.model.errors import GpubusError
 from gpubus.runtime.streams import LiveTunnel, Stream, StreamError
 from gpubus.services.client.core import ClientCore
 from gpubus.services.client.tunnels import ask_for_tunnel
@@ -35,7 +35,7 @@ class Tunnels:
         self._send = send
         self._by_lease: dict[tuple[str, int], LiveTunnel] = {}  # By host and lease number.
         self._by_id: dict[tuple[str, int], LiveTunnel] = {}  # By host and tunnel id.
-        self._opening: defaultdict[tuple[str, int], asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._requests: dict[tuple[str, int], asyncio.Task[LiveTunnel | Ending]] = {}  # By lease.
 
     async def open_stream(self, job_id: int, lease: Lease, target: Target) -> Stream:
         if tunnel := self._by_lease.get((lease.host, lease.number)):
@@ -57,9 +57,7 @@ class Tunnels:
             with suppress(TimeoutError):
                 async with asyncio.timeout(GOODBYE_S):
                     for tunnel in tunnels.values():
-                        while not tunnel.core.ending:
-                            tunnel.heard.clear()
-                            await tunnel.heard.wait()
+                        await tunnel.wait_until_ended()
         finally:
             self.end_all(CLIENT_CLOSED)
 
@@ -74,7 +72,7 @@ class Tunnels:
     def _take(self, frame: Frame) -> bool:
         """Give a frame to its tunnel, and return whether it had one."""
         if isinstance(frame.body, Refused) and frame.role in ("bus", "router"):
-            refused = [tunnel for (_, id), tunnel in self._by_id.items() if id == frame.ref]
+            refused = [tunnel for (_, ref), tunnel in self._by_id.items() if ref == frame.ref]
             for tunnel in refused:
                 tunnel.end(Ending(cause="denied", message=frame.body.message))
             return bool(refused)
@@ -88,16 +86,27 @@ class Tunnels:
         return True
 
     async def _tunnel_to(self, job_id: int, lease: Lease) -> LiveTunnel:
+        """Return the lease's tunnel. Streams that are opened together wait for one request."""
         key = (lease.host, lease.number)
-        async with self._opening[key]:
-            if key not in self._by_lease:
-                answer = await self._run(ask_for_tunnel(self._core, job_id, lease))
-                if isinstance(answer, Ending):
-                    raise StreamError(answer)
-                self._add(lease, answer)
-        return self._by_lease[key]
+        if key in self._by_lease:
+            return self._by_lease[key]
+        if key not in self._requests:
+            self._requests[key] = asyncio.create_task(self._request(job_id, lease))
+        answer = await asyncio.shield(self._requests[key])
+        if isinstance(answer, Ending):
+            raise StreamError(answer)
+        return answer
 
-    def _add(self, lease: Lease, tunnel_id: int) -> None:
+    async def _request(self, job_id: int, lease: Lease) -> LiveTunnel | Ending:
+        try:
+            answer = await self._run(ask_for_tunnel(self._core, job_id, lease))
+        except GpubusError as error:  # The client was closed, or its key was turned away.
+            return Ending(cause="denied", message=str(error))
+        finally:
+            del self._requests[lease.host, lease.number]
+        return answer if isinstance(answer, Ending) else self._add(lease, answer)
+
+    def _add(self, lease: Lease, tunnel_id: int) -> LiveTunnel:
         def forget(_: Ending) -> None:
             del self._by_lease[lease.host, lease.number]
             del self._by_id[lease.host, tunnel_id]
@@ -109,3 +118,4 @@ class Tunnels:
         )
         self._by_lease[lease.host, lease.number] = tunnel
         self._by_id[lease.host, tunnel_id] = tunnel
+        return tunnel
