@@ -151,10 +151,14 @@ class Machine:
         """The machine's file of that name, as this process can reach it."""
         return Path(f"/proc/{self.pid}/root{inside}")
 
-    def spawn(self, *command):
+    def command(self, *command):
+        """The words that run the command on this machine."""
         enter = ["nsenter", f"--target={self.pid}", "--mount", "--net", "--uts"]
+        return [*enter, f"--pid=/proc/{self.pid}/ns/pid_for_children", *map(str, command)]
+
+    def spawn(self, *command):
         process = subprocess.Popen(
-            [*enter, f"--pid=/proc/{self.pid}/ns/pid_for_children", *map(str, command)],
+            self.command(*command),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -220,8 +224,12 @@ class Account:
         return self.machine.path(f"{self.home}/work")
 
     def spawn(self, *command):
+        return self.machine.spawn(*self.as_them(*command))
+
+    def as_them(self, *command):
+        """The words with which the machine's root runs the command as this account."""
         env = {**self.env, "HOME": self.home, "USER": self.name, "LOGNAME": self.name}
-        return self.machine.spawn(
+        return (
             *("setpriv", f"--reuid={self.name}", f"--regid={self.name}", "--init-groups"),
             *("env", "-i", f"--chdir={self._folder}", *(f"{k}={v}" for k, v in env.items())),
             *command,

@@ -10,21 +10,32 @@ import termios
 import pyte
 
 from support.cluster import GPUBUS
+from support.machines import Account
 from support.waiting import until
+
+VARIABLES = {"TERM": "xterm", "SHELL": "/bin/sh", "PS1": "ready> ", "LANG": "C.UTF-8"}
+
+
+def _how_to_start(cluster, arguments):
+    if isinstance(cluster, Account):
+        variables = (f"{name}={value}" for name, value in VARIABLES.items())
+        command = ("env", *variables, cluster.machine.python, "-m", "gpubus", *arguments)
+        return {"args": cluster.machine.command(*cluster.as_them(*command))}
+    env = {k: v for k, v in cluster.env.items() if k not in ("COLUMNS", "LINES", "NO_COLOR")}
+    return {"args": [*GPUBUS, *arguments], "env": env | VARIABLES, "cwd": cluster.work}
 
 
 class Terminal:
+    """`gpubus ARGUMENTS`, in a cluster's home or as an `Account` on a machine of namespaces."""
+
     def __init__(self, cluster, *arguments, rows=30, columns=120):
         self.fd, self.theirs = os.openpty()
         self.screen = pyte.Screen(columns, rows)
         self._stream, self.raw = pyte.ByteStream(self.screen), b""
         termios.tcsetwinsize(self.theirs, (rows, columns))
         self.mode = termios.tcgetattr(self.theirs)
-        env = {k: v for k, v in cluster.env.items() if k not in ("COLUMNS", "LINES", "NO_COLOR")}
         self.process = subprocess.Popen(
-            [*GPUBUS, *map(str, arguments)],
-            env=env | {"TERM": "xterm", "SHELL": "/bin/sh", "PS1": "ready> ", "LANG": "C.UTF-8"},
-            cwd=cluster.work,
+            **_how_to_start(cluster, list(map(str, arguments))),
             **dict.fromkeys(("stdin", "stdout", "stderr"), self.theirs),
             start_new_session=True,
             preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),

@@ -227,3 +227,14 @@ def test_a_warm_job_counts_its_own_gpus_and_has_its_submitters_limits(shared):
         *command, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (321, hard))
     )
     assert result.stdout == b"True\n1 321\n"
+
+
+@pytest.mark.parametrize("confined", [[], ["--env", "GPUBUS_CONFINE=1"]], ids=["free", "confined"])
+def test_a_command_in_a_warm_job_has_the_jobs_variables(shared, confined):
+    show = "import os; print(sorted(os.environ.items()))"
+    waits = f"{show}; import time; time.sleep(600)"
+    job_id = shared.submit("--warm", *confined, "--", sys.executable, "-c", waits)
+    jobs_own = until(lambda: shared.ok("logs", job_id).stdout, 180)
+
+    assert shared.ok("exec", job_id, "--", sys.executable, "-c", show).stdout == jobs_own
+    assert shared.show(job_id)["warm"]
