@@ -133,3 +133,14 @@ def test_no_byte_is_lost_in_a_restart_and_a_killed_clients_command_is_ended(clus
     assert client.communicate(data)[0] == data * 2 and client.returncode == 0
     until(lambda: not alive(orphan))
     assert cluster.json("show", job_id)["state"] == "running"
+
+
+@pytest.mark.system
+def test_it_waits_for_the_jobs_setup_even_through_a_restart(cluster):
+    setup = "until [ -e go ]; do sleep 0.02; done; export WORD=late"
+    job_id = sleeper(cluster, "--setup", setup)
+    client = cluster.spawn("exec", str(job_id), "--", "printenv", "WORD")
+    assert b"waiting for job" in client.stderr.readline()
+    cluster.ok("restart")
+    (cluster.work / "go").touch()
+    assert client.communicate()[0] == b"late\n"

@@ -13,13 +13,14 @@ from collections.abc import Sequence
 from functools import partial
 
 from . import ulimits
-from .exec_protocol import OWN_SHELL, STDERR, STDOUT
+from .exec_protocol import CHUNK_BYTES, OWN_SHELL, STDERR, STDOUT
 from .exec_surroundings import Surroundings
 from .protocol import LaunchSpec
 
 _RUN_OWN_SHELL = b'for s in "$SHELL" bash sh; do command -v "$s" >/dev/null && exec "$s" "$@"; done'
 _EXTRA_NAMES = b"GPUBUS_EXEC_KEEP"  # Tells a container's prefix which variables to pass on.
 _END_OF_FILE_KEY = b"\x04"
+_F_SETPIPE_SZ = 1031  # Python names it only from 3.10.
 
 
 class ExecProcess:
@@ -40,6 +41,9 @@ class ExecProcess:
         if size is None:
             (stdin, self.input), (out, stdout), (err, stderr) = os.pipe(), os.pipe(), os.pipe()
             self.outputs = {out: STDOUT, err: STDERR}
+            for fd in (stdin, stdout):
+                with contextlib.suppress(OSError):  # The account's pipes may be at their limit.
+                    fcntl.fcntl(fd, _F_SETPIPE_SZ, 2 * CHUNK_BYTES)
         else:
             self.input, stdin = os.openpty()
             stdout = stderr = stdin

@@ -8,9 +8,12 @@ import os
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
+from math import inf
 from typing import Any, NamedTuple, Self
 
 from gpubus.api.connection.asynchronous import AsyncSession
+from gpubus.home.machine import now_s
 from gpubus.messages import levels
 from gpubus.messages.jobs import FINAL_STATES, Job, Lease, Stream
 from gpubus.messages.streams import Target
@@ -118,6 +121,7 @@ class JobCommand:
         self._changed = asyncio.Event()  # For callers. It is replaced each time that it is set.
         self._has_news = asyncio.Event()  # There is something to send.
         self._silent_beats = 0
+        self._failing_since_s = inf
         self._unread: deque[Message] = deque()
         self._received = 0  # The host's numbered messages.
         self._unacknowledged_bytes = 0
@@ -204,7 +208,7 @@ class JobCommand:
 
     async def close(self, *, keep: bool = False) -> None:
         """End the command if it still runs, or with `keep` leave a shell for `attach`."""
-        stream, unsent = self._stream, self._unconfirmed
+        stream = self._stream
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -216,7 +220,7 @@ class JobCommand:
         if self.exit:
             last = [protocol.with_fields(protocol.ACK, consumed=self._received)]
         elif keep:  # The last keys may have come with the one that leaves.
-            last = [*list(unsent)[self._sent - self._confirmed :], *last]
+            last = [*self._unsent(), *last]
         with suppress(streams.StreamError, TimeoutError):
             async with asyncio.timeout(0 if self.is_cut_off else GOODBYE_S):
                 await stream.write(b"".join(message.encode() for message in last))
@@ -252,21 +256,24 @@ class JobCommand:
                 try:
                     await self._converse(request)
                 except streams.StreamError as error:
-                    if error.cause in ("denied", "refused"):
+                    if error.cause == "denied" or (error.cause == "refused" and self._id is None):
                         raise
-                    if error.cause == "lost" and self._has_failed_to_start():
+                    if error.cause == "lost" and self._gives_up_starting():
                         raise
                     if error.cause == "job_ended":  # Or else its host has yet to hear of it.
                         await self._require_running()
                 except Unreachable:
-                    if self._has_failed_to_start():
+                    if self._gives_up_starting():
                         raise
                 await asyncio.sleep(RETRY_S * min(1 + self._silent_beats, 10))
         except GpubusError as error:
             self._fail(error)
 
-    def _has_failed_to_start(self) -> bool:
-        return self._id is None and self._silent_beats * BEAT_S > self._session.core.patience_s
+    def _gives_up_starting(self) -> bool:
+        """Take note of a failure to reach the host, and return whether to report it."""
+        self._failing_since_s = min(self._failing_since_s, now_s())
+        patience_s = self._session.core.patience_s
+        return self._id is None and now_s() > self._failing_since_s + patience_s
 
     async def _require_running(self) -> None:
         with suppress(Unreachable):
@@ -277,6 +284,7 @@ class JobCommand:
     async def _converse(self, request: dict[str, Any]) -> None:
         """Serve one connection, until it ends or the command does."""
         stream = await self._session.open_stream(self.job_id, self.lease, _TARGET)
+        self._failing_since_s = inf
         if self._id is not None:
             request = {"resume": {"id": self._id, "received": self._received, "size": self._size}}
         decoder = protocol.Decoder()
@@ -306,7 +314,7 @@ class JobCommand:
                 self._has_news.clear()
                 if self._stream is not stream:  # It is not welcome yet.
                     continue
-                messages = list(self._unconfirmed)[self._sent - self._confirmed :]
+                messages = self._unsent()
                 self._sent += len(messages)
                 self._unacknowledged_bytes = 0
                 consumed = self._received - len(self._unread)
@@ -352,6 +360,9 @@ class JobCommand:
         self._confirm(welcome["received"])
         self._sent = self._confirmed
         self._has_news.set()
+
+    def _unsent(self) -> list[Message]:
+        return list(islice(self._unconfirmed, self._sent - self._confirmed, None))
 
     def _queue(self, message: Message) -> None:
         self._unconfirmed.append(message)

@@ -12,6 +12,8 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any, TypeVar
 
+import uvloop
+
 from gpubus.api.connection.asynchronous import AsyncSession
 from gpubus.api.connection.job_command import JobCommand, running_lease
 from gpubus.cli.arguments import count
@@ -54,7 +56,7 @@ def _exec(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int
         raise InputError(
             f"there is no command to run.\nPut one after --: gpubus exec {arguments.id} -- ls"
         )
-    return asyncio.run(_run(arguments.id, arguments.rank, argv))
+    return uvloop.run(_run(arguments.id, arguments.rank, argv))
 
 
 async def _run(job_id: int, rank: int, argv: list[str]) -> int:

@@ -237,4 +237,4 @@ def test_a_command_in_a_warm_job_has_the_jobs_variables(shared, confined):
     jobs_own = until(lambda: shared.ok("logs", job_id).stdout, 180)
 
     assert shared.ok("exec", job_id, "--", sys.executable, "-c", show).stdout == jobs_own
-    assert shared.show(job_id)["warm"]
+    assert shared.show(job_id)["start"] == "warm"
