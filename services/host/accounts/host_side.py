@@ -296,7 +296,7 @@ def failure_of(request: CopyFolder | Stage, error: str) -> FolderCopied | Staged
 def _needs_a_new_runner(grant: LeaseGrant) -> bool:
     """Return whether the job would run wrongly in a runner that knows only of snapshots."""
     spec = grant.spec
-    has_options = spec.subfolder or spec.data or spec.outputs or spec.checkpoint or spec.interactive
+    has_options = spec.subfolder or spec.data or spec.outputs or spec.checkpoint
     return bool(grant.sources or has_options or needs_of(spec))
 
 

@@ -47,6 +47,8 @@ def needs_of(spec: JobSpec) -> tuple[Need, ...]:
         needs.append(Need("--port", levels.STREAMS))
     if spec.stdin:
         needs.append(Need("--stdin", levels.STREAMS))
+    if spec.interactive == "shell":
+        needs.append(Need("terminal", levels.STREAMS))
     if spec.idle_limit_s:
         needs.append(Need("--idle-limit", levels.IDLE_LIMITS))
     return tuple(needs)
