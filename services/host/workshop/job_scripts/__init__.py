@@ -8,3 +8,7 @@ from pathlib import Path
 
 COPY_ENVIRONMENT = Path(__file__).with_name("copy_environment.py").read_text()
 LIGHTNING_HOOK = Path(__file__).with_name("lightning_hook.py").read_text()
+ADD_PROJECTS = Path(__file__).with_name("add_projects.py").read_text()
+BUILT_FILES = Path(__file__).with_name("built_files.py").read_text()
+COMPILE_BYTECODE = Path(__file__).with_name("compile_bytecode.py").read_text()
+WITHOUT_PROJECTS = Path(__file__).with_name("without_projects.py").read_text()

@@ -360,7 +360,7 @@ GROUPS: dict[str, list[Option]] = {
         Option(
             "requirements",
             values.REQUIREMENTS_FILE,
-            "run in a virtual environment with these packages",
+            "run with this file's packages: pip's, uv's, conda's or pixi's",
             metavar="FILE",
             field="requirements",
             if_repeated="To install both, give a file with a `-r FILE` line for each.",

@@ -5,6 +5,7 @@ import os
 from gpubus.api.observer import Observer
 from gpubus.api.snapshot import code_paths, take
 from gpubus.api.submit.batch import Batch, with_any_python
+from gpubus.api.submit.environment_hint import hint_at_requirements
 from gpubus.api.submit.project import find_repository
 from gpubus.api.submit.script_warnings import snapshot_warnings
 from gpubus.bus.calls import Operation
@@ -49,6 +50,7 @@ def as_snapshot_jobs(
         warnings += of_packages
     for warning in warnings:
         observer.warn(warning)
+    yield from hint_at_requirements(core, first, batch.given, snapshot.paths, origin, observer)
     if first.after and not first.inputs:
         from gpubus.api.submit.inputs import hint_at_inputs
 

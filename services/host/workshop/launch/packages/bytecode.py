@@ -14,7 +14,7 @@ from pathlib import Path
 
 from gpubus.services.host.child_processes import ChildProcesses
 from gpubus.services.host.keeper import landlock
-from gpubus.services.host.workshop.job_scripts.for_packages import COMPILE_BYTECODE
+from gpubus.services.host.workshop.job_scripts import COMPILE_BYTECODE
 from gpubus.services.host.workshop.launch.spare_commands import can_run_hosts_python
 
 _OUR_PACKAGES = f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"

@@ -12,8 +12,7 @@ from gpubus.messages.specs import JobSpec, RequirementsKind
 from gpubus.model.job_variables import Environment, with_additions
 from gpubus.services.host.keeper.protocol import LaunchSpec
 from gpubus.services.host.workshop.files.layout import PACKAGES_FILE
-from gpubus.services.host.workshop.job_scripts import COPY_ENVIRONMENT
-from gpubus.services.host.workshop.job_scripts.for_packages import ADD_PROJECTS
+from gpubus.services.host.workshop.job_scripts import ADD_PROJECTS, COPY_ENVIRONMENT
 from gpubus.services.host.workshop.launch.confinement.jobs_rights import read_with
 from gpubus.services.host.workshop.launch.environments import fill_script
 from gpubus.services.host.workshop.launch.packages.builder import Builder, Request, name_for

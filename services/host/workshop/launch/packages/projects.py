@@ -17,7 +17,7 @@ from pathlib import Path
 from gpubus.home.requirements.pyprojects import Pyproject
 from gpubus.home.requirements.record import BUILD_FILES, LocalProject
 from gpubus.model.errors import InputError
-from gpubus.services.host.workshop.job_scripts.for_packages import BUILT_FILES
+from gpubus.services.host.workshop.job_scripts import BUILT_FILES
 from gpubus.services.host.workshop.launch.packages.builder import Builder, digests_of, name_for
 from gpubus.services.host.workshop.launch.packages.installer import UNKNOWN_VERSION, shell_line
 

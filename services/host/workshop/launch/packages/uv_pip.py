@@ -12,7 +12,7 @@ from pathlib import Path
 from gpubus.home.requirements.pyprojects import Pyproject
 from gpubus.home.requirements.record import LocalProject, Requirements
 from gpubus.model.errors import InputError
-from gpubus.services.host.workshop.job_scripts.for_packages import WITHOUT_PROJECTS
+from gpubus.services.host.workshop.job_scripts import WITHOUT_PROJECTS
 from gpubus.services.host.workshop.launch.packages import installer
 from gpubus.services.host.workshop.launch.packages.builder import Request, digests_of
 from gpubus.services.host.workshop.launch.packages.installer import shell_line
