@@ -301,7 +301,8 @@ class HostDaemon:
     def _send(self, send: Send) -> None:
         if not self._shell.closed:
             self._port.send(send)
-            self._shell.wake()  # A send can swallow the signal that frames have come.
+            if self._port.readable():  # A send can swallow the signal that frames have come.
+                self._shell.wake()
 
     def _carry(self, frame: Frame) -> None:
         """Send a job's frame to the bus."""
