@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import select
 import signal
 from contextlib import suppress
 
@@ -169,7 +170,10 @@ class JobTerminal:
 def _show(output: bytes) -> None:
     with suppress(OSError):  # The terminal has gone, and its signal is on the way.
         while output:
-            output = output[os.write(1, output) :]
+            try:
+                output = output[os.write(1, output) :]
+            except BlockingIOError:  # Some other program left the terminal non-blocking.
+                select.select([], [1], [])
 
 
 async def cancel_shell_job(session: AsyncSession, job_id: int) -> None:

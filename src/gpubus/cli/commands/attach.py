@@ -1,9 +1,8 @@
 """`attach`: takes up a shell that was left."""
 
 import argparse
+import asyncio
 from functools import partial
-
-import uvloop
 
 from gpubus.api.connection.asynchronous import AsyncSession
 from gpubus.api.connection.job_command import CommandRefused, running_lease
@@ -33,7 +32,8 @@ def define_attach(parser: argparse.ArgumentParser) -> Action:
 def _attach(arguments: argparse.Namespace) -> int:
     advice = f"To follow a job's output, use `gpubus logs {arguments.id} --follow`."
     require_a_terminal("attach", advice)
-    return uvloop.run(until_signalled(partial(_work, arguments)))
+    # Not on uvloop, which would leave the user's terminal non-blocking.
+    return asyncio.run(until_signalled(partial(_work, arguments)))
 
 
 async def _work(arguments: argparse.Namespace, leave: Leave) -> int:

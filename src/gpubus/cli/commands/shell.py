@@ -9,8 +9,6 @@ import asyncio
 from contextlib import suppress
 from functools import partial
 
-import uvloop
-
 from gpubus.api.connection.asynchronous import AsyncSession
 from gpubus.api.connection.job_command import KEEP_SHELL_S, CommandRefused, running_lease
 from gpubus.api.submit import send
@@ -72,7 +70,8 @@ def _shell(arguments: argparse.Namespace) -> int:
         _refuse_job_options(arguments)
         require_a_terminal("shell", "For a command that needs none, use `gpubus exec`.")
         work = partial(_in_a_running_job, arguments)
-    return uvloop.run(until_signalled(work))
+    # Not on uvloop, which would leave the user's terminal non-blocking.
+    return asyncio.run(until_signalled(work))
 
 
 def _batch_of(arguments: argparse.Namespace) -> Batch:
