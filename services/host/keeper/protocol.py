@@ -53,6 +53,9 @@ class LaunchSpec(NamedTuple):
     report_path: str | None = None
     exec_prefix: list[str] | None = None  # The words that run a command in the job's container.
     shell_argv: list[str] | None = None  # The main shell, in Latin-1. `argv` then only waits.
+    # For a warm job that has projects: the folder with those, and the environment beneath it.
+    own_environment: str | None = None
+    shared_environment: str | None = None
 
     def encode(self) -> bytes:
         # Latin-1 maps every byte to a character and back, whatever the two locales are.

@@ -10,6 +10,7 @@ import importlib.machinery
 import os
 import runpy
 import signal
+import site
 import sys
 import types
 from collections.abc import Callable
@@ -55,6 +56,8 @@ class Forker:
         target = os.path.join(spec.cwd, spec.argv[1])
         if spec.argv[1] not in (b"-m", b"-c") and not _is_script(target):
             return "its script is not a readable .py file"
+        if spec.shared_environment and sys.prefix != spec.shared_environment:
+            return "its Python is not that of its environment"
         return _shadowing(_first_path(spec))
 
     def launch(
@@ -113,6 +116,8 @@ class Forker:
         os.environb.update(spec.env)  # The rest is the template's, as starting Python left it.
         if spec.threads > 1:  # Its template has one.
             set_threads(spec.threads, self._preloaded.blas_setters)
+        if spec.own_environment and spec.shared_environment:
+            _add_own_environment(spec.own_environment, spec.shared_environment, spec.argv[0])
         if not getattr(sys.flags, "safe_path", False):
             sys.path.insert(0, "" if spec.argv[1] == b"-c" else _first_path(spec))
         importlib.invalidate_caches()
@@ -123,6 +128,28 @@ class Forker:
         if process := sys.modules.get("multiprocessing.process"):
             process.current_process().authkey = os.urandom(32)
             vars(process)["ORIGINAL_DIR"] = os.getcwd()
+
+
+def _add_own_environment(own: str, shared: str, program: bytes) -> None:
+    """Put the job's projects before the shared packages, as a start of its own Python would.
+
+    The job's own environment is a virtual one, or else the folder that PYTHONUSERBASE names.
+    """
+    packages = "/lib/python{}.{}/site-packages".format(*sys.version_info)
+    first_shared = sys.path.index(shared + packages)
+    shared_paths = sys.path[first_shared:]
+    del sys.path[first_shared:]
+    if os.path.exists(f"{own}/pyvenv.cfg"):
+        sys.prefix = sys.exec_prefix = own
+        sys.executable = f"{own}/bin/{os.fsdecode(os.path.basename(program))}"
+        site.PREFIXES = [own]
+        if spawn := sys.modules.get("multiprocessing.spawn"):
+            spawn.set_executable(sys.executable)
+    else:
+        site.USER_BASE = own
+        site.USER_SITE = own + packages
+    site.addsitedir(own + packages)
+    sys.path += [path for path in shared_paths if path not in sys.path]
 
 
 def _forget_gpu_count() -> None:

@@ -118,6 +118,7 @@ class Workshop:
             builder=self._builder,
             login=environments.LoginEnvironment(pool.children, pool.folder),
             folders=FolderBuilder(self._layout, downloads, facts.name),
+            children=pool.children,
             post=host_link.post,
         )
         self._ports = JobPorts(self._layout, facts.name)

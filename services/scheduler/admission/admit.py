@@ -149,7 +149,8 @@ class Admission:
         if request.age_s:
             job = with_doubt(job, self._doubt_about_a_resend(request, now_s))
         if request.siblings and job.spec.has_an_environment():
-            job = job._replace(environment_key=environment_key.of_siblings(user, job.spec, env))
+            key = environment_key.of_siblings(job, request.siblings, env)
+            job = job._replace(environment_key=key)
         effects = state.accept([(request.key, job)], env, now_s)
         if request.siblings:
             effects += state.accept(self._siblings(job, request, env), env, now_s)

@@ -74,11 +74,12 @@ def _may_hand_back(job: Job, lease: Lease, host: Inventory) -> bool:
 def as_a_build(grant: LeaseGrant, lease: Lease) -> LeaseGrant:
     """Return the grant of a build, with the account, variables and files of a job's own grant.
 
-    The job's command is left out, so that no node which knows nothing of builds could run it.
+    The job's command becomes the arguments of `true`, so that no node which knows nothing of builds
+    could run it. The host still reads it, since `uv run --extra gpu` chooses what is installed.
     """
     of_job = grant.spec
     spec = JobSpec(
-        argv=(b"true",),
+        argv=(b"true", *of_job.argv),
         gpus=0,
         grace_s=1.0,
         **{name: getattr(of_job, name) for name in _FIELDS_FOR_A_BUILD},

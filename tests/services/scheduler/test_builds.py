@@ -60,7 +60,8 @@ class Lab(SchedulerBench):
                 self.builds.append(grant)
                 self.open_builds.append(grant)
             elif grant.builds_apart and (grant.lease.host, file) not in self.built:
-                self._end(grant, Outcome(cause="returned", lacks_environment=file.decode()))
+                name = repr((file, grant.spec.argv))
+                self._end(grant, Outcome(cause="returned", lacks_environment=name))
             elif not grant.rank:
                 start = frames.JobStart(
                     job_id=grant.job_id, user=grant.user, number=grant.lease.number, start=Start()
@@ -298,3 +299,18 @@ def test_a_sweep_that_fails_as_it_is_built_sends_its_notices(one_host):
     listing = one_host.step(from_user(asking.ListJobs(selection=asking.Selection())))
     names = [job.spec.name for job in bodies(listing, asking.JobList)[0].jobs]
     assert sorted(names) == ["", "", "notify-1", "notify-2"]
+
+
+def test_siblings_whose_commands_choose_other_packages_do_not_fail_together(one_host):
+    lab = one_host
+    request = lab.request(**WITH_FILE)
+    first, second = ((b"uv", b"run", b"--extra", extra, b"x.py") for extra in (b"bad", b"good"))
+    body = request.body._replace(
+        spec=request.body.spec._replace(argv=first),
+        siblings=(frames.Sibling(key="second", argv=second, name=""),),
+    )
+    lab.step(request._replace(body=body))
+    lab.run()
+    assert [each.spec.argv for each in lab.builds] == [(b"true", *first), (b"true", *second)]
+    lab.end_build(NOT_INSTALLED)
+    assert [lab.show(job).state for job in (1, 2)] == ["failed", "queued"]

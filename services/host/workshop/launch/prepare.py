@@ -10,6 +10,7 @@ from gpubus.home.job_key import JobKey
 from gpubus.messages import levels
 from gpubus.messages.frames import LeaseGrant, Rank
 from gpubus.model.job_variables import with_additions
+from gpubus.services.host.child_processes import ChildProcesses
 from gpubus.services.host.keeper.protocol import LaunchSpec
 from gpubus.services.host.records import LeaseRecord, RankReady, UpdateGate
 from gpubus.services.host.workshop.facts import HostFacts
@@ -20,6 +21,7 @@ from gpubus.services.host.workshop.launch import (
     frameworks,
     gang_port,
     temporary_folders,
+    warm_entry,
 )
 from gpubus.services.host.workshop.launch.confinement import private_folders
 from gpubus.services.host.workshop.launch.confinement.confiner import Confiner
@@ -54,6 +56,7 @@ class Preparer:
         login: environments.LoginEnvironment,
         folders: FolderBuilder,
         compiler: BytecodeCompiler,
+        children: ChildProcesses,
         post: Callable[[RankReady], None],
     ) -> None:
         self._layout = layout
@@ -62,6 +65,7 @@ class Preparer:
         self._login = login
         self._folders = folders
         self._compiler = compiler
+        self._children = children
         self._post = post
         self._confiner = Confiner(layout, facts.confinement)
         self._stale_code = StaleCodeCheck()
@@ -164,6 +168,7 @@ class Preparer:
         spec = grant.spec
         script = ""
         build_scripts = {}
+        plan = None
         if spec.requirements:
             of_job = launch
             if grant.lease.is_build:  # Its command is `true`, with the job's as the arguments.
@@ -176,17 +181,15 @@ class Preparer:
         build = builds.script_for(grant, build_scripts)
         if grant.lease.is_build:
             return builds.build_launch(launch, build)
+        if spec.warm:
+            why_cold = launch.why_cold or warm_entry.why_cold(grant, launch, plan, build)
+            if plan and not why_cold:
+                return await warm_entry.enter(launch, plan, self._children)
+            launch = launch._replace(why_cold=why_cold)
         script = build + script
         if spec.setup:
             script += environments.setup_script(launch, spec.setup)
-        if not script:
-            return launch
-        launch = environments.with_script_first(launch, script)
-        if not spec.warm:
-            return launch
-        if spec.setup:
-            return launch._replace(why_cold="it has a setup line")
-        return launch._replace(why_cold="its requirements had to be installed or copied")
+        return environments.with_script_first(launch, script) if script else launch
 
     async def _meet_gang(
         self, gate: _Gate, launch: LaunchSpec, grant: LeaseGrant, rank: Rank

@@ -44,7 +44,8 @@ class Recipe(NamedTuple):
         A wrapper around Python may have changed those, and the job must see them as the wrapper
         left them.
         """
-        given = dict(self.env).keys() - (threads.VARIABLES if launch.threads else ())
+        same = {name for name, value in self.env if launch.env.get(name) == value}
+        given = same.difference(threads.VARIABLES if launch.threads else ())
         return launch._replace(env={k: v for k, v in launch.env.items() if k not in given})
 
 
@@ -75,8 +76,27 @@ def recipe_for(launch: LaunchSpec) -> Recipe:
     Default thread counts are set after the fork, so that jobs of any size share a template.
     """
     one_thread = dict.fromkeys(threads.VARIABLES if launch.threads else (), b"1")
-    found = recipe(launch.argv[0], launch.env | one_thread, launch.cwd)
+    found = recipe(launch.argv[0], _without_its_own_folders(launch) | one_thread, launch.cwd)
     return _without_the_users_code(found) if launch.rules else found
+
+
+def _without_its_own_folders(launch: LaunchSpec) -> dict[bytes, bytes]:
+    """Return the variables with the shared environment in the place of the job's own.
+
+    A job's own environment is in its lease's folder, so no other job could use a template of it.
+    """
+    env = dict(launch.env)
+    if launch.own_environment and launch.shared_environment:
+        own, shared = os.fsencode(launch.own_environment), os.fsencode(launch.shared_environment)
+        for name in env.keys() & (b"PATH", b"VIRTUAL_ENV"):
+            env[name] = env[name].replace(own, shared)
+        if env.get(b"PYTHONUSERBASE") == own:
+            env[b"PYTHONUSERBASE"] = os.fsencode(os.devnull)
+    if b"PATH" in env:
+        inside = os.fsencode(launch.folder) + b"/"
+        folders = env[b"PATH"].split(b":")
+        env[b"PATH"] = b":".join(each for each in folders if not each.startswith(inside))
+    return env
 
 
 def _without_the_users_code(found: Recipe) -> Recipe:

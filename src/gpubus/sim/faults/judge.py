@@ -100,7 +100,8 @@ class Judge:
     def _on_handed_back(self, job_id: int) -> None:
         self._handed_back[job_id] += 1
         self._counts["handed back"] += 1
-        is_endless = self._handed_back[job_id] > MOST_HANDED_BACK
+        spec = self._jobs[job_id].spec  # Each rank of a gang is handed back by itself.
+        is_endless = self._handed_back[job_id] > MOST_HANDED_BACK * max(spec.nodes, spec.max_nodes)
         check(not is_endless, f"job {job_id} is granted and handed back without end")
 
     def _on_build(self, run: Run) -> None:
