@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 from gpubus.home.requirements.pyprojects import Pyproject, normal_name
 from gpubus.home.requirements.record import ARCHIVES, LocalProject, Requirements
 from gpubus.home.requirements.uv_locks import check_lock
-from gpubus.home.texts import read_text
+from gpubus.home.texts import read_utf8
 from gpubus.model.errors import InputError
 
 _AS_PIP_FILE = "write a requirements.txt with the line `-e .`, and give that."
@@ -78,7 +78,8 @@ class UvProject:
             check_lock(self.lock, self._cwd, (each for each in self._members if each.name))
         allowed = self.own.requires_python()
         for file in self._version_files()[:1]:
-            pinned = re.search(r"^\s*(3\.\d+)(\.\d+)?\s*$", read_text(file), re.MULTILINE)
+            text = read_utf8(file, os.path.relpath(file, self._cwd))
+            pinned = re.search(r"^\s*(3\.\d+)(\.\d+)?\s*$", text, re.MULTILINE)
             if not pinned:
                 continue
             patches = [pinned[2]] if pinned[2] else [f".{patch}" for patch in range(40)]

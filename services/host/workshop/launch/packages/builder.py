@@ -21,6 +21,7 @@ class Request(NamedTuple):
     launch: LaunchSpec  # The job outside any environment. Scripts run with its `cwd` and `env`.
     environments: Path  # The folder of this user's environments, which the job may write.
     snapshot_top: str | None  # The job's own copy of its snapshot. None for a job in place.
+    is_interactive: bool = False
 
     @property
     def scratch(self) -> Path:

@@ -7,7 +7,9 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from gpubus.home.requirements.pyprojects import Pyproject
 from gpubus.home.requirements.record import ARCHIVES, BUILD_FILES, LocalProject
+from gpubus.model.errors import InputError
 from gpubus.services.host.workshop.launch.packages.builder import Request, digests_of
 from gpubus.services.host.workshop.launch.packages.pip_settings import PipSettings
 from gpubus.services.host.workshop.launch.packages.uv_program import uv_for
@@ -17,9 +19,10 @@ _STEERS_INSTALL = re.compile(
     r"PIP_.*|UV_(?!RUN_).*|CC|CXX|C(XX|PP)?FLAGS|LDFLAGS|CMAKE_ARGS|CUDA_HOME|CUDA_PATH|FORCE_CUDA"
     r"|TORCH_CUDA_ARCH_LIST|DS_BUILD_.*|HOROVOD_.*|FLASH_ATTENTION_.*|SETUPTOOLS_SCM_.*"
 )
+PRETENDED_VERSION = "SETUPTOOLS_SCM_PRETEND_VERSION"
 UNKNOWN_VERSION = "0+snapshot"
 _FIND_BUNDLED_PIP = """\
-import ensurepip, os, sys, sysconfig
+import ensurepip, os, sysconfig
 bundled = os.path.join(os.path.dirname(ensurepip.__file__), "_bundled")
 print(bundled if os.path.isdir(bundled) else sysconfig.get_config_var("WHEEL_PKG_DIR"))"""
 
@@ -73,17 +76,26 @@ bundled=$({shell_line(python, "-I", "-c", _FIND_BUNDLED_PIP)} 2>/dev/null) &&
 """
 
 
-def version_variables(request: Request, names: Iterable[str]) -> dict[str, str]:
+def version_variables(request: Request, projects: Iterable[LocalProject]) -> dict[str, str]:
     """Return variables that give a version to the projects that would ask git for theirs.
 
-    A snapshot has no repository to ask.
+    A snapshot has no repository to ask. Where a tool allows it, each variable names its project,
+    since a dependency that is built from source must keep its own version.
     """
-    if not request.snapshot_top or "SETUPTOOLS_SCM_PRETEND_VERSION" in request.variables:
+    if not request.snapshot_top or PRETENDED_VERSION in request.variables:
         return {}
-    suffixes = (re.sub(r"\W+", "_", name).upper() for name in names if name)
-    variables = [f"SETUPTOOLS_SCM_PRETEND_VERSION_FOR_{suffix}" for suffix in suffixes]
-    variables += ["PDM_BUILD_SCM_VERSION", "UV_DYNAMIC_VERSIONING_BYPASS"]
-    return {name: request.variables.get(name, UNKNOWN_VERSION) for name in variables}
+    names = []
+    for project in projects:
+        with contextlib.suppress(InputError):  # It has no such file, or uv will say what is wrong.
+            file = Pyproject(project.folder, request.cwd)
+            names.append(f"{PRETENDED_VERSION}_FOR_{re.sub('[^a-z0-9]', '_', file.name).upper()}")
+            if file.get(str, "tool", "hatch", "version", "source") == "vcs":
+                names.append(PRETENDED_VERSION)
+            if file.get(str, "tool", "pdm", "version", "source") == "scm":
+                names.append("PDM_BUILD_SCM_VERSION")
+            if file.has("tool", "uv-dynamic-versioning"):
+                names.append("UV_DYNAMIC_VERSIONING_BYPASS")
+    return {name: request.variables.get(name, UNKNOWN_VERSION) for name in names}
 
 
 def setting_facts(

@@ -93,6 +93,7 @@ async def plan_for(spec: JobSpec, launch: LaunchSpec, environments: Path) -> Pla
         launch=launch,
         environments=make_private(environments),
         snapshot_top=_snapshot_top(spec, launch),
+        is_interactive=bool(spec.interactive),
     )
 
     def identify() -> tuple[Builder, Path]:

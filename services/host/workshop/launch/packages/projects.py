@@ -19,7 +19,11 @@ from gpubus.home.requirements.record import BUILD_FILES, LocalProject
 from gpubus.model.errors import InputError
 from gpubus.services.host.workshop.job_scripts import BUILT_FILES
 from gpubus.services.host.workshop.launch.packages.builder import Builder, digests_of, name_for
-from gpubus.services.host.workshop.launch.packages.installer import UNKNOWN_VERSION, shell_line
+from gpubus.services.host.workshop.launch.packages.installer import (
+    PRETENDED_VERSION,
+    UNKNOWN_VERSION,
+    shell_line,
+)
 
 UNUSED_LAYER_DAYS = 7
 LARGEST_READ_BYTES = 2**18  # A larger file is known by its size and its time.
@@ -74,9 +78,8 @@ class Layer:
         script = self._builder.uv_script()
         script += f"{shell_line('find', self.folder.parent, *stale, *removal)} || :\n"
         script += f"{watch} before {shell_line(*watched)}\n"
-        name = "SETUPTOOLS_SCM_PRETEND_VERSION"
-        if top and name not in request.variables:  # No other package is built from here on.
-            script += f"export {name}={UNKNOWN_VERSION}\n"
+        if top and PRETENDED_VERSION not in request.variables:  # No dependency is built from here.
+            script += f"export {PRETENDED_VERSION}={UNKNOWN_VERSION}\n"
         for number, project in enumerate(projects):
             script += self._install_script(project, request.scratch / f"build{number}")
         return f"{script}{watch} after {shell_line(*watched)}\n"

@@ -4,14 +4,11 @@ uv is many times as fast as pip, and stricter. So pip gets its turn when uv fail
 when a setting has no counterpart in uv.
 """
 
-import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpubus.home.requirements.pyprojects import Pyproject
 from gpubus.home.requirements.record import LocalProject, Requirements
-from gpubus.model.errors import InputError
 from gpubus.services.host.workshop.job_scripts import WITHOUT_PROJECTS
 from gpubus.services.host.workshop.launch.packages import installer
 from gpubus.services.host.workshop.launch.packages.builder import Request, digests_of
@@ -26,14 +23,16 @@ _WITH_PROJECTS = """\
 dependencies() {{
   uv pip compile {resolve} --quiet --refresh --no-header --no-annotate "$@" >{resolved} &&
     {python} -I -S -c {without_projects} {folders} <{resolved} >{pins} &&
-    uv pip install {common} --no-deps -r {pins} {also}
+    {{ [ ! -s {pins} ] || uv pip install {common} --no-deps -r {pins} {also}; }}
 }}
 {all_at_once} || {{
+  {has_a_second_way}
   echo "gpubus: installing the file's other lines first, and then what its folders depend on"
   also=
   {lines_alone}
   uv pip freeze --quiet --no-config --python {python} | sed '/==/!d; /^setuptools==/d' >{frozen}
   dependencies -c {frozen} {projects} || {{
+    {has_a_setup_script}
     echo "gpubus: trying again, with the packages that are installed in view of setup.py"
     uv pip install {common} --quiet setuptools wheel
     dependencies --no-build-isolation -c {frozen} {projects}
@@ -64,7 +63,7 @@ class PipInstall:
         """Return the commands after which `uv` has pip's settings, and `$uv_flags` those left."""
         settings = self._settings
         variables = settings.network_variables() | settings.index_variables()
-        variables |= installer.version_variables(self._request, self._project_names())
+        variables |= installer.version_variables(self._request, self._found.projects)
         variables["UV_NO_CONFIG"] = "1"  # A [tool.uv] in the job's folder is not about this file.
         if settings.is_on("pre"):
             variables["UV_PRERELEASE"] = "allow"
@@ -87,7 +86,7 @@ class PipInstall:
         choices = [common, *self._choosing_flags()]
         lines = self._request.write_scratch("requirements.txt", found.lines)
         included = [settings.path_in(each) for each in settings.all_of("requirement")]
-        wanted = [lines, *included]
+        wanted = [lines, *included] if found.lines else included
         if not (found.lines or included or found.projects):
             return ""
         has_hashes = settings.is_on("require-hashes") or any(" --hash" in x for x in found.lines)
@@ -106,12 +105,17 @@ class PipInstall:
         scratch = self._request.scratch
         projects = self._request.write_scratch("projects.txt", map(_line_for, found.projects))
         all_at_once = f"also=1; {shell_line('dependencies', *wanted, projects)}"
+        has_a_setup_script = any(os.path.exists(f"{x.folder}/setup.py") for x in found.projects)
         return start + _WITH_PROJECTS.format(
             all_at_once="false" if only_for_pip else all_at_once,
             lines_alone=lines_alone if found.lines or included else ":",
+            has_a_second_way="true"
+            if has_a_setup_script or found.lines or only_for_pip
+            else "false",
+            has_a_setup_script="true" if has_a_setup_script else "false",
             common=common,
             resolve=" ".join(choices),
-            also="${also:+" + shell_line("-r", lines) + "}",  # The lines may have hashes to check.
+            also="${also:+" + shell_line("-r", lines) + "}" if has_hashes else "",  # To check them.
             python=shell_line(python),
             without_projects=shell_line(WITHOUT_PROJECTS),
             folders=shell_line(*(project.folder for project in found.projects)),
@@ -146,12 +150,6 @@ class PipInstall:
         words = ("install", "--no-input", "--disable-pip-version-check", "--no-compile", "-r", file)
         # pip gives every package that it builds the same folder for its *.egg-info.
         return "env -u DIST_EXTRA_CONFIG " + shell_line(python, "-m", "pip", *words)
-
-    def _project_names(self) -> Iterator[str]:
-        for project in self._found.projects:
-            if os.path.isfile(f"{project.folder}/pyproject.toml"):
-                with contextlib.suppress(InputError):  # uv will say what is wrong with it.
-                    yield Pyproject(project.folder, self._cwd).name
 
 
 def _line_for(project: LocalProject) -> str:

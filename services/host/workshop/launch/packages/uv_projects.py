@@ -21,7 +21,7 @@ from gpubus.services.host.workshop.launch.packages.pip_settings import (
     PipSettings,
 )
 from gpubus.services.host.workshop.launch.packages.uv_program import UV, uv_for
-from gpubus.services.host.workshop.launch.packages.uv_run import read_uv_run
+from gpubus.services.host.workshop.launch.packages.uv_run import may_choose_parts, read_uv_run
 
 _INDEX_KEYS = ("index-url", "extra-index-url", "find-links", "no-index")
 _IF_STALE = (
@@ -39,6 +39,8 @@ class UvProjectBuilder(Builder):
         self._found = self._project.requirements()
         self._run = read_uv_run(request.launch.argv)
         self._by_name = self._project.projects(self._run.selection if self._run else Selection())
+        is_free_to_choose = request.is_interactive or may_choose_parts(request.launch)
+        self._needs_a_sync = is_free_to_choose and not self._run
         self._pip = PipSettings(request.variables, request.cwd)
         self.projects = list(self._by_name.values())
 
@@ -67,7 +69,7 @@ class UvProjectBuilder(Builder):
         return f"""\
 {script}unset VIRTUAL_ENV UV_FROZEN UV_LOCKED
 export UV_PROJECT_ENVIRONMENT={shell_line(shared)}
-(PATH={shell_line(os.path.dirname(host_python()) or "/usr/bin")}:"$PATH"; {sync})
+(PATH={shell_line(_hosts_python_folder())}:"$PATH"; {sync})
 if [ ! -e {shell_line(shared / "bin/pip")} ]; then
 {installer.seed_script(python, with_setuptools=False)}fi
 [ -e {shell_line(shared / "bin/uv")} ] || ln -s {own_uv}
@@ -95,16 +97,18 @@ if [ ! -e {shell_line(shared / "bin/pip")} ]; then
         return self._run.command if self._run else super().command()
 
     def activated(self, env: Environment, folder: Path) -> Environment:
-        return with_additions(in_venv(env, folder), {b"UV_PROJECT_ENVIRONMENT": bytes(folder)})
+        env = with_additions(in_venv(env, folder), {b"UV_PROJECT_ENVIRONMENT": bytes(folder)})
+        # A `uv run` that syncs would build the project again, since the files are new to it.
+        return env if self._needs_a_sync else self.read_only(env)
 
     def read_only(self, env: Environment) -> Environment:
-        return with_additions(env, {b"UV_NO_SYNC": b"1"})
+        return env if b"UV_NO_SYNC" in env else with_additions(env, {b"UV_NO_SYNC": b"1"})
 
     def _setup_script(self, of_pip: dict[str, str]) -> str:
         """Return the commands that set uv up. Its own variables go before those made from pip's."""
         own = self.request.variables
         variables = {name: own.get(name, value) for name, value in of_pip.items()}
-        variables |= installer.version_variables(self.request, self._by_name)
+        variables |= installer.version_variables(self.request, self._found.projects)
         return installer.setup_script(self.request, variables)
 
     def _sync_options(self) -> list[str]:
@@ -153,6 +157,12 @@ if [ ! -e {shell_line(shared / "bin/pip")} ]; then
                 if not os.path.lexists(link := stand_in / entry.relative_to(top)):
                     link.symlink_to(entry)
         return stand_in / own.relative_to(top)
+
+
+def _hosts_python_folder() -> str:
+    """Return where uv should look first for a Python. It passes over a virtual environment's."""
+    python = host_python()
+    return os.path.dirname(os.path.realpath(python)) if os.path.isabs(python) else "/usr/bin"
 
 
 def _names_an_index(settings_file: str) -> bool:

@@ -2,17 +2,21 @@
 
 import getopt
 import os
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpubus.home.requirements.pyprojects import normal_name
 from gpubus.home.requirements.uv_projects import Selection
+from gpubus.services.host.keeper.protocol import LaunchSpec
+from gpubus.services.host.workshop.launch.script_texts import script_text
 
 _CHOOSING = (
     *("extra=", "no-extra=", "all-extras", "package=", "all-packages"),
     *("group=", "no-group=", "all-groups", "no-default-groups", "dev", "no-dev"),
 )
 _HARMLESS = ("locked", "frozen", "no-sync", "offline", "quiet", "module", "env-file=")
+_ASKS_FOR_MORE = re.compile(rb"\buv run\b[\s\S]{0,300}--(extra|(only-)?group|package|all-|upgrade)")
 
 
 class UvRun(NamedTuple):
@@ -59,3 +63,11 @@ def read_uv_run(argv: Sequence[bytes]) -> UvRun | None:
     if not command:
         return None
     return UvRun(selection, sorted(options), "--frozen" in given, list(map(os.fsencode, command)))
+
+
+def may_choose_parts(launch: LaunchSpec) -> bool:
+    """Return whether the job may give uv options such as `--extra`. It reads the job's scripts."""
+    words = b" ".join(launch.argv).split()[:50]
+    scripts = [launch.argv[0], b"Makefile", *(x for x in words if x.endswith((b".sh", b".py")))]
+    texts = [script_text(os.path.join(launch.cwd, script)) for script in scripts]
+    return any(map(_ASKS_FOR_MORE.search, [b" ".join(launch.argv), *texts]))
