@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import uvloop
 
 from gpubus.api.connection.asynchronous import AsyncSession
-from gpubus.api.forwarding.forwarder import Forwarder
+from gpubus.api.forwarding.forwarder import ForwardedPort, Forwarder
 from gpubus.api.forwarding.job_link import JobLink
 from gpubus.api.forwarding.stdin_sender import StdinSender
 from gpubus.cli.terminal import say
@@ -47,9 +47,12 @@ class Forwarding:
         if self._spec.ports:
             self._call(self._forwarder.listen(self._spec)).result()
 
+    @property
+    def ports(self) -> list[ForwardedPort]:
+        """The spec's ports, each with the local one that `listen` has taken for it."""
+        return self._forwarder.ports
+
     def start(self, job_id: int) -> None:
-        for port in self._forwarder.ports:
-            say(f"{port.in_words(job_id)}.")
         self._call(self._start(job_id)).result()
 
     def owes_input(self) -> bool:

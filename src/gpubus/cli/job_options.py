@@ -1,4 +1,4 @@
-"""Puts the table of job options on the command lines of `run`, `submit`, `shell` and `rerun`."""
+"""Puts the table of job options on the command lines of the commands that make jobs."""
 
 import argparse
 import os
@@ -25,6 +25,15 @@ def add_job_options(
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, help="the program and its arguments, passed untouched"
     )
+
+
+def add_notebook_options(parser: argparse.ArgumentParser) -> None:
+    """Add the job options to `notebook`, which has no command."""
+    for title, options in GROUPS.items():
+        group = parser.add_argument_group(title)
+        for option in options:
+            if option.in_shell or option.name in ("port", "fetch"):
+                group.add_argument(option.flag, help=option.help, **_argparse_keywords(option))
 
 
 def add_rerun_options(parser: argparse.ArgumentParser) -> None:

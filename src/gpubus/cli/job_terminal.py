@@ -157,7 +157,8 @@ class JobTerminal:
     def _way_back(self) -> str:
         command = self.command
         rank = f" --rank {self._rank}" if self._rank else ""
-        shell = f" --shell {command.shell}" if command.other_shells else ""
+        is_ambiguous = command.other_shells or self._job.spec.interactive == "notebook"
+        shell = f" --shell {command.shell}" if is_ambiguous else ""
         return f"gpubus attach {command.job_id}{rank}{shell}"
 
     def _tell(self, message: str) -> None:

@@ -37,6 +37,7 @@ GROUPS = {
         "shell": Command("open a terminal on a GPU, or in a running job", "--time 2h"),
         "attach": Command("take up a shell that was left", "7"),
         "exec": Command("run a command in a running job", "7 -- nvidia-smi"),
+        "notebook": Command("start JupyterLab on a GPU, and print its link", "--time 8h"),
         "forward": Command("open a job's ports on this machine", "7 6006"),
         "ssh-config": Command("make a job a target for ssh, rsync and VS Code", "7"),
         "ssh-proxy": Command("serve one connection for ssh, which runs this itself", "7"),

@@ -28,6 +28,7 @@ from gpubus.services.host.workshop.launch.confinement.confiner import Confiner
 from gpubus.services.host.workshop.launch.job_folder import FolderBuilder
 from gpubus.services.host.workshop.launch.launch_specs import LaunchSpecBuilder
 from gpubus.services.host.workshop.launch.packages.bytecode import BytecodeCompiler
+from gpubus.services.host.workshop.launch.packages.notebook_installer import with_installer
 from gpubus.services.host.workshop.launch.packages.plan import plan_for
 from gpubus.services.host.workshop.launch.stale_code import StaleCodeCheck
 
@@ -186,6 +187,8 @@ class Preparer:
             if plan and not why_cold:
                 return await warm_entry.enter(launch, plan, self._children)
             launch = launch._replace(why_cold=why_cold)
+        if spec.interactive == "notebook":
+            launch = await with_installer(launch, self._layout.environments(grant.user))
         script = build + script
         if spec.setup:
             script += environments.setup_script(launch, spec.setup)

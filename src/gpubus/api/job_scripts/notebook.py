@@ -115,7 +115,7 @@ def layer_of(package: str, python: Python, lease: Path) -> Path:
         if not install(["--quiet", "--target", str(files), wanted], python, lease):
             sys.exit(
                 f"error: {python.executable} has no {wanted}, and it could not be installed.\n"
-                "If this host reaches no package index, add jupyterlab to the job's environment."
+                "Add jupyterlab to the job's environment or image, or let this host reach an index."
             )
         try:
             files.rename(layer)
@@ -136,19 +136,21 @@ def layers_folder(lease: Path) -> Path:
 
 def install(arguments: list[str], python: Python, lease: Path) -> bool:
     """Run the host's uv, or in a container the image's pip or uv. Return whether that worked."""
-    hosts_uv = json.loads(os.environ.get("GPUBUS_UV", "{}"))
-    env = dict(os.environ)
-    if hosts_uv:
-        command = [hosts_uv["path"], "pip", "install", "--python", python.executable]
-        env.update(hosts_uv["variables"])
+    for_uv = ["pip", "install", "--no-cache", "--python", python.executable]
+    variables = {}
+    if "GPUBUS_UV" in os.environ:
+        hosts_uv = json.loads(os.environ["GPUBUS_UV"])
+        command = [hosts_uv["path"], *for_uv, *hosts_uv["arguments"]]
+        variables = hosts_uv["variables"]
     elif python.has("pip"):
         command = [python.executable, "-m", "pip", "install", "--no-input", "--no-warn-conflicts"]
-        env.update(PIP_USER="0", PIP_REQUIRE_VIRTUALENV="0", PIP_ROOT_USER_ACTION="ignore")
+        variables = {"PIP_USER": "0", "PIP_REQUIRE_VIRTUALENV": "0"}
     elif uv := shutil.which("uv"):
-        command = [uv, "pip", "install", "--python", python.executable]
+        command = [uv, *for_uv]
     else:
         print(f"gpubus: {python.executable} has neither pip nor uv.", file=sys.stderr)
         return False
+    env = {**os.environ, **variables}
     # In the job's own folder, uv would obey the project's constraints.
     return subprocess.run([*command, *arguments], env=env, cwd=lease, stdout=2).returncode == 0
 

@@ -1,4 +1,4 @@
-"""`attach`: takes up a shell that was left."""
+"""`attach`: takes up a shell or a notebook that was left."""
 
 import argparse
 import asyncio
@@ -7,6 +7,8 @@ from functools import partial
 from gpubus.api.connection.asynchronous import AsyncSession
 from gpubus.api.connection.job_command import CommandRefused, running_lease
 from gpubus.cli.arguments import count
+from gpubus.cli.commands import notebook
+from gpubus.cli.connection import connect
 from gpubus.cli.job_terminal import JobTerminal, terminal_size, terminal_variables
 from gpubus.cli.leaving import Leave, until_signalled
 from gpubus.cli.main import Action
@@ -20,7 +22,8 @@ from gpubus.views.keyboard import require_a_terminal
 def define_attach(parser: argparse.ArgumentParser) -> Action:
     parser.description = (
         "Take up a shell that you left, or that lost its terminal, and show its recent output.\n"
-        "A terminal that still has the shell is detached from it. Ctrl-] detaches this one."
+        "A terminal that still has the shell is detached from it. Ctrl-] detaches this one.\n"
+        "Of a notebook, it prints the link again, as `gpubus notebook --job ID` does."
     )
     add = parser.add_argument
     add("id", type=count, metavar="ID", help="the job")
@@ -30,10 +33,17 @@ def define_attach(parser: argparse.ArgumentParser) -> Action:
 
 
 def _attach(arguments: argparse.Namespace) -> int:
+    if arguments.shell is None and not arguments.rank and _is_a_notebook(arguments.id):
+        return notebook.reconnect(arguments.id)
     advice = f"To follow a job's output, use `gpubus logs {arguments.id} --follow`."
     require_a_terminal("attach", advice)
     # Not on uvloop, which would leave the user's terminal non-blocking.
     return asyncio.run(until_signalled(partial(_work, arguments)))
+
+
+def _is_a_notebook(job_id: int) -> bool:
+    with connect() as session:
+        return session.run(operations.show(session.core, job_id)).spec.interactive == "notebook"
 
 
 async def _work(arguments: argparse.Namespace, leave: Leave) -> int:

@@ -225,7 +225,10 @@ class _ForwardedRun(_Run):
     def _send(self) -> None:
         self._forwarding.listen()
         super()._send()
-        self._forwarding.start(self.watches[0].job_id)
+        job_id = self.watches[0].job_id
+        for port in self._forwarding.ports:
+            say(f"{port.in_words(job_id)}.")
+        self._forwarding.start(job_id)
 
     def _cancel_for_want_of_input(self, job_id: int) -> None:
         cancel = operations.cancel(self._session.core, operations.only(job_id), CANCEL_PATIENCE_S)
