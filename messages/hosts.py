@@ -73,6 +73,14 @@ class GpuUse(Record, frozen=True, kw_only=True):
         return max((gpu.memory_bytes or 0) - max(self.outside_bytes or 0, gpu.driver_bytes), 0)
 
 
+class Unconfined(Record, frozen=True, kw_only=True):
+    """The only users whose jobs a host does not confine. No other's job can have a container."""
+
+    users: tuple[str, ...] = ()
+    has_admins: bool = False  # The admins are among them, whose names the host does not know.
+    has_accounts: bool = False  # So is each user whose invitation names a Unix account.
+
+
 class Inventory(Record, frozen=True, kw_only=True):
     """Who a host is and what it offers."""
 
@@ -99,6 +107,7 @@ class Inventory(Record, frozen=True, kw_only=True):
     has_cgroups: bool | None = None  # Each job's memory is counted by a cgroup. None is unknown.
     tools: tuple[str, ...] = ()  # Those of model/software.py that its jobs can use.
     network: str | None = None  # A client with the same `network_id` shares its loopback.
+    unconfined: Unconfined | None = None  # None if it confines nobody, or does not say.
 
     def known_level(self) -> int:
         return max(self.level, self.full_level)

@@ -48,6 +48,11 @@ def fault_in(spec: JobSpec, env: bytes) -> str | None:
         return "an elastic gang outlives a host without --failover.\nLeave that out."
     if spec.gang == "ranks" and spec.gpus > 1:
         return "--ranks gives each rank one GPU.\nFor several GPUs on each host, use --nodes."
+    if spec.image and spec.requirements:
+        return (
+            "--requirements builds on the host, so it does not go with --image.\n"
+            "Put the packages in the image, or use --setup 'pip install -r FILE'."
+        )
     if len(spec.needs) > MAX_NEEDS:
         return f"a job may name {MAX_NEEDS} paths that it needs, not {len(spec.needs):,}."
     if len(spec.exclude) > MAX_EXCLUDED_HOSTS:

@@ -215,6 +215,9 @@ class HostCore:
                 return self._on_memory_sampled(event, now_s)
             case records.RoomSampled():
                 self._room = event
+            case records.TrustChanged(unconfined=unconfined):
+                self._inventory = self._inventory._replace(unconfined=unconfined)
+                self._beacon_now = True
             case records.Located(address=address):
                 self._inventory = self._inventory._replace(address=address)
             case records.Closing():

@@ -7,7 +7,7 @@ or action that is a `Record`. So no field may be renamed, and a new one needs a 
 from typing import Literal, NamedTuple
 
 from gpubus.messages.frames import CheckPaths, Frame, LeaseGrant
-from gpubus.messages.hosts import GpuUse
+from gpubus.messages.hosts import GpuUse, Unconfined
 from gpubus.messages.jobs import Lease
 from gpubus.messages.outcomes import Metrics, Outcome, Start, Usage
 from gpubus.messages.records import Finite, Natural, Record
@@ -334,6 +334,12 @@ class RunnersAway(NamedTuple):
     """These users' own runners are away or closing, so their jobs cannot start here."""
 
     users: tuple[str, ...]
+
+
+class TrustChanged(NamedTuple):
+    """These are now the users whose jobs the host does not confine."""
+
+    unconfined: Unconfined | None
 
 
 class Located(NamedTuple):

@@ -220,6 +220,7 @@ class HostDaemon:
         self._report_lost_ledger(process)
         self._shell.post(self._attribute_gpus(started=(), asked_s=now_s()))
         self._shell.post(self._workshops.away())
+        self._workshops.tell_of_trust()
         process.presence.offer(await shutdown_server.start(), self._devices.in_words())
         self._gateway.open()
         yield

@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterable
 
 from gpubus.model.software import APPTAINER, CONDA, PIXI, PODMAN
+from gpubus.services.host.container_runtimes import problem_with
 
 # The programs that can stand for each tool, the best first.
 _PROGRAMS = {
@@ -32,6 +33,15 @@ _USUAL_FOLDERS = (
 
 
 def find_tools(tool_folders: Iterable[str] | None) -> dict[str, str]:
+    """Return the path of each tool that this machine has and that jobs can use. It may block."""
+    return {
+        tool: path
+        for tool, path in installed_tools(tool_folders).items()
+        if tool not in (APPTAINER, PODMAN) or problem_with(tool, path) is None
+    }
+
+
+def installed_tools(tool_folders: Iterable[str] | None) -> dict[str, str]:
     """Return the path of each tool that this machine has. It reads folders, so it may block.
 
     `tool_folders` is the host's setting of that name. If it is set, no other folder is searched.

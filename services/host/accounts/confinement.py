@@ -13,6 +13,7 @@ such a scheduler or router, a host that needs the name confines nobody, as relea
 import os
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from math import inf
 from pathlib import Path
@@ -23,6 +24,7 @@ from gpubus.home.network import Network
 from gpubus.home.paths import Home, witness_folder
 from gpubus.home.settings import HostSettings
 from gpubus.messages.frames import LeaseGrant
+from gpubus.messages.hosts import Unconfined
 from gpubus.model.errors import GpubusError
 from gpubus.model.job_variables import CONFINE_VARIABLE
 from gpubus.services.host.keeper import landlock
@@ -58,6 +60,19 @@ class Trust:
             return grant.user != member
         may_be_the_admin = grant.is_admins or not grant.full_level
         return grant.user != member and not may_be_the_admin
+
+    def unconfined(self, runners_users: Iterable[str]) -> Unconfined | None:
+        """Return the users for whom `confines` is false, or None if that is everyone."""
+        if not self._settings.confine:
+            return None
+        is_the_head = not self._network.cluster
+        owner = self._network.user if is_the_head else self._joined_user()
+        users = {*self._settings.trusted_users, *runners_users, *filter(None, [owner])}
+        return Unconfined(
+            users=tuple(sorted(users)),
+            has_admins=not is_the_head and (owner is None or self._is_root),
+            has_accounts=self._is_root,
+        )
 
     def _joined_user(self) -> str | None:
         """Return the user who has joined from this home, which they may do at any time."""

@@ -39,6 +39,7 @@ from gpubus.messages.frames import (
     Refused,
     RunnerLine,
 )
+from gpubus.messages.hosts import Unconfined
 from gpubus.messages.members import is_name, member_of
 from gpubus.messages.records import Record
 from gpubus.messages.streams import OpenTunnel, Packet, TunnelClosed
@@ -102,6 +103,7 @@ class Workshops:
         self._remotes: dict[str, RemoteWorkshop] = {}  # By place.
         self._runner_sockets: dict[str, RunnerSocket] = {}  # By user.
         self._prunes = PruneTallies()
+        self._told_unconfined: Unconfined | None = None
         if self._is_root:
             make_root_secret()
 
@@ -133,6 +135,13 @@ class Workshops:
                 if remote is None or not remote.is_attached() or remote.state.closing:
                     users.append(user)
         return records.RunnersAway(tuple(users))
+
+    def tell_of_trust(self) -> None:
+        """Tell the core whose jobs are not confined, if that has changed."""
+        unconfined = self._trust.unconfined(filter(self._own_runner_of, self._places))
+        if unconfined != self._told_unconfined:
+            self._told_unconfined = unconfined
+            self._host_link.post(records.TrustChanged(unconfined))
 
     def transfers(self) -> int:
         """Return how many transfers the workshops have yet to finish, to the Store or from it."""
@@ -167,6 +176,7 @@ class Workshops:
 
     def tidy(self) -> None:
         """Give up absent runners' dead jobs, and start again any runner of ours that has jobs."""
+        self.tell_of_trust()
         for place, remote in self._remotes.items():
             remote.give_up_dead_jobs()
             if remote.running:
@@ -354,6 +364,7 @@ class Workshops:
             place = f"{RUNNER_PREFIX}{user}:{offer.uid}:{offer.home}"
             self._remember(user, place)
             self._remote(place).attach(connection)
+            self.tell_of_trust()
 
         if runner_socket := self._runner_sockets.pop(user, None):
             runner_socket.close()

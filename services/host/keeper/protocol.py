@@ -40,6 +40,7 @@ class LaunchSpec(NamedTuple):
     time_s: float | None
     grace_s: float
     log_limit_bytes: int
+    has_container: bool = False  # Some of its processes are a container runtime's.
     why_cold: str | None = None
     has_term: bool = False
     threads: int = 0  # Set when every thread variable is gpubus's own default.

@@ -59,7 +59,7 @@ class Supervision:
         self._grace_s = spec.grace_s
         self._sigterm_at_s = self._started_s + (spec.time_s or math.inf)
         self._sigkill_at_s = math.inf
-        self._termination = termination.Termination()
+        self._termination = termination.Termination(has_container=spec.has_container)
         self._poller = select.poll()
         for fd in (*logs, signals):
             self._poller.register(fd, select.POLLIN)
@@ -92,6 +92,9 @@ class Supervision:
             self._escalate(now_s)
             if not self._termination.is_complete():
                 self._termination.proceed()
+                longest_s = termination.CHECK_EVERY_S
+            if self._spec.has_container and self._status is not None:
+                self._end_the_runtime()
                 longest_s = termination.CHECK_EVERY_S
             wait_s = min(self._sigterm_at_s, self._sigkill_at_s, lasting_at_s) - now_s
             for fd, events in self._poller.poll(min(max(wait_s, 0), longest_s) * 1000):
@@ -215,6 +218,12 @@ class Supervision:
         elif now_s >= self._sigkill_at_s:
             self._sigkill_at_s = now_s + KILL_AGAIN_S
             self._kill_all()
+
+    def _end_the_runtime(self) -> None:
+        """Kill what an empty container leaves behind. Podman's pause process ignores SIGTERM."""
+        left = processes.descendants([os.getpid()], processes.table())
+        if not any(map(termination.is_in_a_container, left)):
+            processes.send([each.pid for each in left], signal.SIGKILL)
 
     def _kill_all(self) -> None:
         job = processes.descendants([os.getpid()], processes.table())

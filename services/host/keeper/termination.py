@@ -12,6 +12,9 @@ process would make the saver fail first if they got the signal now, so their sig
 - A program that reads the saver's output, such as `tee`. The saver's next `print` would fail.
 
 A signal that was put off is sent when the savers have exited. SIGKILL is never put off.
+
+In a job that has a container, only the processes inside get SIGTERM. The runtime's own processes
+carry the job's output and its files until the job has ended, and would pass on a second signal.
 """
 
 from __future__ import annotations
@@ -24,6 +27,7 @@ from . import processes
 from .processes import Process
 
 CHECK_EVERY_S = 0.02
+CONTAINER_MARK = "/.gpubus"  # A folder that every job's container has.
 # multiprocessing joins a worker to its parent by two pipes, whatever its start method.
 _PIPES_OF_A_WORKER = 2
 _TORCH_SHARED_MEMORY_MANAGER = "torch_shm_manag"  # The kernel cuts a name to 15 characters.
@@ -39,12 +43,15 @@ class _PutOff(NamedTuple):
 class Termination:
     """The sending of SIGTERM to all the descendants of this process."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_container: bool = False) -> None:
+        self._has_container = has_container
         self._put_off: list[_PutOff] = []
 
     def begin(self) -> None:
         """Signal every descendant that no saver needs."""
         job = processes.descendants([os.getpid()], processes.table())
+        if self._has_container:  # Nothing is inside while the image is being pulled.
+            job = list(filter(is_in_a_container, job)) or job
         self._put_off = _to_put_off(job)
         waiting = {each.process.pid for each in self._put_off}
         processes.send([each.pid for each in job if each.pid not in waiting], signal.SIGTERM)
@@ -61,6 +68,10 @@ class Termination:
         self._put_off = [each for each in self._put_off if each.saver in live_savers]
         released = were_waiting - {each.process for each in self._put_off}
         processes.send([each.pid for each in released if _is_alive(each)], signal.SIGTERM)
+
+
+def is_in_a_container(process: Process) -> bool:
+    return os.path.isdir(f"/proc/{process.pid}/root{CONTAINER_MARK}")
 
 
 def _to_put_off(job: list[Process]) -> list[_PutOff]:

@@ -127,6 +127,8 @@ class Admission:
         shape = Shape.asked_by(request.spec)
         if request.parent is not None and request.spec.snapshot:  # As `Shape.of` will have it.
             shape = shape.constrained(moves_files=True)
+        if request.spec.image:
+            shape = shape.constrained(unconfined=user)
         questions = self._questions(frame, shape, since_s, now_s)
         if isinstance(questions, Refused):
             return answer(frame, questions)

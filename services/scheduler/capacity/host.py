@@ -78,6 +78,7 @@ class Host:
         self.health = _UNKNOWN_HEALTH  # As in its last beacon.
         self.asides: Mapping[int | None, Aside] = {}  # By GPU. None is for the whole host.
         self._closed: set[int | None] = set()  # Those of `asides` that are not open.
+        self._unconfined_users: frozenset[str] | None = None  # None stands for all users.
         self._kept_away: Sequence[str] = ()  # Why some jobs are kept from the host.
         self.paths: Mapping[bytes, PathReport] = {}
         self.use: Mapping[int, GpuUse] = {}  # By GPU.
@@ -142,6 +143,18 @@ class Host:
             self._changed()
         return is_new_phase or is_new_capacity
 
+    def on_members(self, admins: Iterable[str], with_accounts: Iterable[str]) -> None:
+        """Work out whose jobs the host does not confine, as its inventory or the roster changes."""
+        users = None
+        if unconfined := self.inventory.unconfined:
+            users = frozenset(unconfined.users).union(
+                admins if unconfined.has_admins else (),
+                with_accounts if unconfined.has_accounts else (),
+            )
+        if users != self._unconfined_users:
+            self._unconfined_users = users
+            self._changed()
+
     def on_silence(self, now_s: float) -> None:
         self.silent_since_s = now_s
         if not self.is_forgotten():
@@ -202,6 +215,7 @@ class Host:
         copy._take_report(self.inventory, self._use_without(self.asides).values(), ())
         copy.paths = self.paths
         copy.away = self.away
+        copy._unconfined_users = self._unconfined_users
         copy._ready_files = set(self._ready_files)
         copy._closed_environments = set(self._closed_environments)
         if self.is_open() and not self.is_set_aside():
@@ -298,6 +312,9 @@ class Host:
         tools = self.inventory.tools
         return [need for need in constraints.software if not need.is_met_by(level, tools)]
 
+    def confines(self, user: str) -> bool:
+        return self._unconfined_users is not None and user not in self._unconfined_users
+
     def suits(self, shape: Shape, *, perhaps: bool = False) -> bool:
         """Whether the host meets the shape's constraints, whatever it has free.
 
@@ -316,6 +333,7 @@ class Host:
             and (perhaps or constraints.away not in self.away)
             and (not constraints.moves_files or self.moves_files())
             and not (constraints.software and self.unmet_needs(constraints))
+            and not (constraints.unconfined and self.confines(constraints.unconfined))
             and (perhaps or constraints.files is None or constraints.files in self._ready_files)
             and (perhaps or constraints.environment not in self._closed_environments)
         )

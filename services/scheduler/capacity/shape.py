@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from gpubus.messages.jobs import Job
 from gpubus.messages.specs import JobSpec, SharedPath
 from gpubus.model.gpu_sizes import only_models
-from gpubus.model.software import Need, needs_of
+from gpubus.model.software import Need, needs_of, paths_needed_by
 from gpubus.services.scheduler.capacity.files_key import files_key, moves_files
 
 
@@ -26,6 +26,7 @@ class Constraints(NamedTuple):
     away: str | None = None  # The job's owner, while their runner on some host is not running.
     moves_files: bool = False  # The host's gpubus must know `levels.MOVING_FILES`.
     software: tuple[Need, ...] = ()
+    unconfined: str | None = None  # The job's owner, if the host must not confine the job.
     files: bytes | None = None  # The key of the files that the host must have at hand.
     environment: bytes = b""  # The key by which `builds/` keeps the job from some hosts.
     # The job has constraints only while its user is away. This keeps it out of the lanes of jobs
@@ -86,7 +87,7 @@ class Shape(NamedTuple):
             constraints = Constraints(
                 machine=spec.machine,
                 shared=spec.shared,
-                needs=spec.needs,
+                needs=paths_needed_by(spec),
                 host=spec.host,
                 vlan=spec.vlan,
                 exclude=spec.exclude,
@@ -122,6 +123,8 @@ class Shape(NamedTuple):
             if all(old_models):  # A model with no name cannot be asked for.
                 resources = shape.resources._replace(gpu_model=only_models(old_models))
                 shape = shape._replace(resources=resources)
+        if job.spec.image:
+            shape = shape.constrained(unconfined=job.user)
         if is_away:
             shape = shape.constrained(away=job.user)
         if job.environment_key:

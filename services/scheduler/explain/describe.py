@@ -53,6 +53,8 @@ def describe_host(shape: Shape) -> str:
             host += f", that has {path_text(constraints.needs[0])}"
         for software in dict.fromkeys(need.in_words() for need in constraints.software):
             host += f", that has {software}"
+        if constraints.unconfined:
+            host += ", that does not confine its owner's jobs"
         if constraints.moves_files:
             host += f", whose gpubus is release {MOVING_FILES.release} or later"
     return host

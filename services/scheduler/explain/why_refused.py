@@ -40,6 +40,11 @@ def why_never(shape: Shape, state: ClusterState) -> str | None:
             f"--exclude leaves too few hosts that could run this job: it rules out "
             f"{some_of(excluded)}.\nExclude fewer, here or in .gpubus.toml, or {_LATER}"
         )
+    if shape.constraints and shape.constraints.unconfined:
+        if_trusted = shape.constrained(unconfined=None)
+        return why_never(if_trusted, state) or _why_confined(
+            [host.name for host in hosts if host.ranks_ever(if_trusted) > host.ranks_ever(shape)]
+        )
     could_run_a_snapshot = state.pool.islands.enough(hosts, Host.ranks_ever, shape.anywhere())
     if shape.constraints and shape.constraints.software and not could_run_a_snapshot:
         without_software = shape.constrained(software=())
@@ -178,6 +183,15 @@ def _why_too_old(shape: Shape, hosts: Collection[Host]) -> str:
     )
 
 
+def _why_confined(host_names: list[str]) -> str:
+    return (
+        f"a container cannot start in a confined job, and these hosts confine yours: "
+        f"{some_of(host_names)}.\n--image needs your own runner there (`gpubus join` on that "
+        "machine), or a root host and an account (`gpubus invite --account`), or your name in the "
+        "host's trusted_users."
+    )
+
+
 def _why_no_software(constraints: Constraints, able: list[Host]) -> str:
     """Return the refusal for a job that the `able` hosts could run, but for their software."""
     need = next(need for host in able for need in host.unmet_needs(constraints))
@@ -215,7 +229,7 @@ def _why_none_suits(constraints: Constraints, hosts: Collection[Host]) -> str:
         if paths := host.lacks(constraints, if_unknown=False):
             return (
                 f"no host has all that this job needs: {host.name} lacks {path_text(paths[0])}.\n"
-                f"Check the path given to --needs, or {_LATER}"
+                f"Check the path given to --needs or --image, or {_LATER}"
             )
     return f"no host sees this job's folder.\nSend it with --snapshot, or {_LATER}"
 

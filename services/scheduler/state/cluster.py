@@ -293,6 +293,8 @@ class ClusterState:
         self._admin_names = {member.name for member in roster.members if member.role == "admin"}
         self.has_several_users = len({m.name for m in roster.members if m.role in PEOPLE}) > 1
         self._logins = {member.name: member.account for member in roster.members if member.account}
+        for host in self._hosts.values():
+            host.on_members(self._admin_names, self._logins)
 
     def account_of(self, user: str) -> str | None:
         """Return the Unix account that the user's invitation named, if it named one."""
@@ -325,6 +327,7 @@ class ClusterState:
             self._note_gpus(host.name, host.inventory.gpus)
             for job_id in self._elastic_gangs.intersection(host.job_ids()):
                 self._on_spare_ranks_changed(self._jobs[job_id])
+        host.on_members(self._admin_names, self._logins)
         if host.away != away_before:
             self._update_users_away()
         self.health.on_beacon(host)

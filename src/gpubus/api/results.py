@@ -86,6 +86,7 @@ class JobResult(SimpleNamespace):
     needs: list[str]
     exclude: list[str]
     requirements: str | None
+    image: str | None
     setup: str | None
     outputs: Outputs | None
     account: str | None

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from gpubus.messages import levels
 from gpubus.messages.specs import JobSpec
+from gpubus.model.errors import InputError
+from gpubus.model.images import Image, parse_image
 
 # The tools that a host may have. "conda" stands for micromamba, mamba or conda itself. Every host
 # has uv, since gpubus depends on it.
@@ -42,7 +44,7 @@ def needs_of(spec: JobSpec) -> tuple[Need, ...]:
     elif spec.requirements_kind:
         needs.append(Need("--requirements", levels.ENVIRONMENTS, (spec.requirements_kind,)))
     if spec.image:
-        needs.append(Need("--image", levels.ENVIRONMENTS, (APPTAINER, PODMAN)))
+        needs.append(Need("--image", levels.ENVIRONMENTS, runtimes_for(spec.image)))
     if spec.ports:
         needs.append(Need("--port", levels.STREAMS))
     if spec.stdin:
@@ -52,3 +54,27 @@ def needs_of(spec: JobSpec) -> tuple[Need, ...]:
     if spec.idle_limit_s:
         needs.append(Need("--idle-limit", levels.IDLE_LIMITS))
     return tuple(needs)
+
+
+def runtimes_for(reference: str) -> tuple[str, ...]:
+    """Return the runtimes that can run an image, the one that a host prefers first."""
+    image = _parsed(reference)
+    if image and image.source in ("sif", "library"):
+        return (APPTAINER,)
+    return (PODMAN,) if image and image.source == "store" else (APPTAINER, PODMAN)
+
+
+def paths_needed_by(spec: JobSpec) -> tuple[bytes, ...]:
+    """Return the paths that the job's host must have: its `--needs`, and perhaps its image."""
+    image = _parsed(spec.image) if spec.image else None
+    if image and image.is_file() and image.location.startswith("/"):
+        return (*spec.needs, image.location.encode())
+    return spec.needs
+
+
+def _parsed(reference: str) -> Image | None:
+    """Return None for a reference that no client of this release sends. Its host refuses that."""
+    try:
+        return parse_image(reference)
+    except InputError:
+        return None

@@ -1,5 +1,8 @@
 """A host finds conda, pixi and the container runtimes where people install them."""
 
+from pathlib import Path
+
+from gpubus.cluster.doctor import containers
 from gpubus.services.host.tools import find_tools
 
 
@@ -21,3 +24,13 @@ def test_the_setting_names_the_only_folders_and_the_fastest_conda_wins(tmp_path)
     mamba = install(tmp_path / "second/mamba")
     assert find_tools([str(tmp_path / "first"), str(tmp_path / "second")]) == {"conda": mamba}
     assert find_tools([]) == {}
+
+
+def test_a_runtime_that_does_not_work_is_not_offered_and_the_doctor_says_why(blank, tmp_path):
+    Path(install(tmp_path / "tools/podman")).write_text("#!/bin/sh\nexit 1\n")
+    blank.configure(f'[[host]]\nname = "box"\ntool_folders = ["{tmp_path}/tools"]\n')
+
+    (finding,) = containers.examine(blank.home)
+
+    assert find_tools([str(tmp_path / "tools")]) == {}
+    assert finding.verdict == "warn" and "podman --version` fails" in finding.detail

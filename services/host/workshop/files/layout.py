@@ -7,7 +7,7 @@
     checkpoints/USER/         checkpoints on their way to the Store: see checkpoints/copier.py
     clock.json                how the clock that dates all these has run: see home/clock_log.py
     data/                     data sets: see data/sets.py
-    envs/USER/                the environments for `--requirements`, and their installers' cache
+    envs/USER/                the environments for `--requirements`, installers' caches, and images
     homes/USER/, tmp/USER/    the HOME and the TMPDIR of the user's confined jobs
 
 Everything is filed under its owner, so that a request in one user's name reaches no other's files.

@@ -20,6 +20,7 @@ TORCHRUN_PORTS = range(12000, 15000)
 PORTS_TO_TRY = 100
 PORT_VARIABLE = b"PET_MASTER_PORT"
 MOST_SCRIPTS_READ = 4
+HOOKS_FOLDER = "hooks"  # In a workshop's folder.
 
 _TORCHRUN = re.compile(rb"(?:^|[\s/;&|(])(?:torchrun|torch\.distributed\.(?:run|launch))(?:\s|$)")
 _SCRIPT = re.compile(
@@ -77,7 +78,7 @@ def lightning_hook(spec: JobSpec, workshop_folder: Path) -> Environment:
         return {}
     # The folder is named for its content, so that an upgrade changes nothing under a running job.
     name = f"lightning-{zlib.crc32(LIGHTNING_HOOK.encode()):08x}"
-    folder = make_private(workshop_folder / "hooks" / name)
+    folder = make_private(workshop_folder / HOOKS_FOLDER / name)
     if not (folder / "sitecustomize.py").exists():
         (folder / "draft").write_text(LIGHTNING_HOOK)
         (folder / "draft").rename(folder / "sitecustomize.py")

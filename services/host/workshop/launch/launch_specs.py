@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from gpubus.home import rootproof
 from gpubus.messages.frames import LeaseGrant
+from gpubus.messages.hosts import Gpu
 from gpubus.messages.members import BUS_VARIABLE
 from gpubus.messages.outcomes import Metrics, Outcome, Work
 from gpubus.messages.records import from_plain
@@ -148,10 +149,14 @@ class LaunchSpecBuilder:
             return outcome
         return outcome._replace(work=work, metrics=metrics if metrics.steps_per_s else None)
 
-    def _gpubus_variables(self, lease: LeaseRecord, grant: LeaseGrant) -> dict[str, str]:
+    def real_gpus(self, lease: LeaseRecord, grant: LeaseGrant) -> list[Gpu]:
+        """Return the GPUs that CUDA should show to the lease's job."""
         # A rank sees all its gang's GPUs on this host, and picks its own by LOCAL_RANK.
         visible = grant.rank.local_gpus if grant.rank else lease.gpus
-        real = [self._gpus[index] for index in visible if not self._gpus[index].emulated]
+        return [self._gpus[index] for index in visible if not self._gpus[index].emulated]
+
+    def _gpubus_variables(self, lease: LeaseRecord, grant: LeaseGrant) -> dict[str, str]:
+        real = self.real_gpus(lease, grant)
         share = {"GPUBUS_GPU_MEMORY": str(lease.gpu_memory_bytes)} if lease.gpu_memory_bytes else {}
         models = dict.fromkeys(filter(None, (self._gpus[index].model for index in lease.gpus)))
         model = {"GPUBUS_GPU_MODEL": ",".join(models)} if models else {}

@@ -9,6 +9,7 @@ from gpubus.home.addresses import Address
 from gpubus.home.job_key import JobKey
 from gpubus.messages import levels
 from gpubus.messages.frames import LeaseGrant, Rank
+from gpubus.model.errors import GpubusError
 from gpubus.model.job_variables import with_additions
 from gpubus.services.host.child_processes import ChildProcesses
 from gpubus.services.host.keeper.protocol import LaunchSpec
@@ -25,6 +26,7 @@ from gpubus.services.host.workshop.launch import (
 )
 from gpubus.services.host.workshop.launch.confinement import private_folders
 from gpubus.services.host.workshop.launch.confinement.confiner import Confiner
+from gpubus.services.host.workshop.launch.containers import container, images, mounts
 from gpubus.services.host.workshop.launch.job_folder import FolderBuilder
 from gpubus.services.host.workshop.launch.launch_specs import LaunchSpecBuilder
 from gpubus.services.host.workshop.launch.packages.bytecode import BytecodeCompiler
@@ -112,10 +114,14 @@ class Preparer:
             await gate.is_open.wait()
             if gate.held_port:
                 gate.held_port.stop_listening()
+        if launch.has_container and not grant.lease.is_build:
+            launch = container.with_variables_inside(launch, grant.spec)
         return launch
 
     async def _prepare_users_job(self, lease: LeaseRecord, grant: LeaseGrant) -> LaunchSpec:
         spec = grant.spec
+        if grant.is_confined and spec.image:
+            raise GpubusError(container.WHY_NOT_CONFINED.format(host=self._facts.name))
         if grant.is_confined:
             os.mkdir(jobs_part_of(self._layout.folder(lease).path, is_confined=True), 0o700)
         cwd = (
@@ -132,7 +138,10 @@ class Preparer:
             launch, folder_warning = await temporary_folders.with_usable_folders(launch)
         if port_variable := await frameworks.torchrun_port(spec, launch, self._facts.ledger):
             launch = launch._replace(env=with_additions(launch.env, port_variable))
-        launch = await self._with_scripts(launch, grant)
+        if spec.image:
+            launch = await self._in_container(launch, lease, grant)
+        else:
+            launch = await self._with_scripts(launch, grant)
         code_warning = None
         if not spec.snapshot:
             code_warning = await self._stale_code.warning(
@@ -193,6 +202,22 @@ class Preparer:
         if spec.setup:
             script += environments.setup_script(launch, spec.setup)
         return environments.with_script_first(launch, script) if script else launch
+
+    async def _in_container(
+        self, launch: LaunchSpec, lease: LeaseRecord, grant: LeaseGrant
+    ) -> LaunchSpec:
+        """Return the launch in the job's `--image`, or else that of a build which pulls it."""
+        spec = grant.spec
+        cache = self._layout.environments(grant.user)
+        image = await asyncio.to_thread(images.cached_image, spec.image, launch, self._facts, cache)
+        pull = builds.script_for(grant, {image.folder.name: image.pull})
+        if grant.lease.is_build:
+            return builds.build_launch(container.for_the_host(launch), pull)
+        top = self._layout.workspace(lease).files if spec.snapshot else spec.cwd
+        hooks = bytes(self._layout.top / frameworks.HOOKS_FOLDER)
+        binds = await asyncio.to_thread(mounts.binds_for, spec, launch, top, hooks)
+        gpus = self._builder.real_gpus(lease, grant)
+        return container.in_container(launch, spec, image, binds, gpus, first=pull)
 
     async def _meet_gang(
         self, gate: _Gate, launch: LaunchSpec, grant: LeaseGrant, rank: Rank

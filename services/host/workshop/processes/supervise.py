@@ -38,6 +38,10 @@ from gpubus.services.host.workshop import start_faults
 from gpubus.services.host.workshop.files.layers import Hopeless
 from gpubus.services.host.workshop.files.layout import Layout
 from gpubus.services.host.workshop.launch.builds import NotBuilt
+from gpubus.services.host.workshop.launch.containers.folders import (
+    container_folder_in,
+    remove_container_folder,
+)
 from gpubus.services.host.workshop.launch.packages.own_copy import own_environment_in
 from gpubus.services.host.workshop.processes import warm
 from gpubus.services.host.workshop.processes.keepers import KeeperLink, KeeperPool
@@ -158,6 +162,8 @@ class JobSupervisor:
     def _track(self, lease: LeaseRecord, run: Callable[[], Awaitable[_Ending]]) -> None:
         """Await `run` in the lease's own task, and post the lease's end exactly once."""
 
+        container = container_folder_in(self._layout.folder(lease).path)
+
         def end(ending: _Ending) -> None:
             self._claims.pop(lease.number, None)
             self._called_off.discard(lease.number)
@@ -170,6 +176,8 @@ class JobSupervisor:
             own_copy = own_environment_in(self._layout.folder(lease).path)
             if os.access(own_copy, os.F_OK):
                 await asyncio.to_thread(remove_tree, own_copy)
+            if os.access(container, os.F_OK):
+                await asyncio.to_thread(remove_container_folder, container)
             # `on_done` runs later. From here, a short job's start and end share a step of the core.
             end(ending)
 
@@ -177,6 +185,7 @@ class JobSupervisor:
             if not task.cancelled():
                 task.result()  # An exception in the task ends the service.
             elif lease.number in self._called_off:
+                remove_container_folder(container)  # It is small, as nothing has run.
                 end(_Ending(Outcome(cause="cancelled")))
             # A service that crashes cancels all its tasks. Their jobs go on, and are adopted.
 

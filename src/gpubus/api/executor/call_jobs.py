@@ -79,7 +79,7 @@ def describe_call(
     variables = {"GPUBUS_PARCEL": json.dumps(info), "GPUBUS_SPARES": pack_spares(pickler)}
     batch = describe_job_script(CALL, command_for(CALL, sys.executable), variables, named)
     spec = batch.specs[0]
-    if spec.requirements or spec.setup:  # The job enters an environment, which has its own Python.
+    if spec.requirements or spec.setup or spec.image:  # Each of those has a Python of its own.
         batch = batch._replace(specs=[with_any_python(spec)])
     return CallJob(batch._replace(runs_our_python=True), b"" if is_inline else call)
 

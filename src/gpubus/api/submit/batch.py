@@ -235,6 +235,12 @@ class _BatchBuilder:
             warnings=warnings,
         )
         self.common = _common_spec(options)
+        if self.common.image:
+            from gpubus.api.submit import images
+
+            self.common = images.with_image_placed(self.common)
+            include = [*self.batch.include, *images.include_patterns(self.common)]
+            self.batch = self.batch._replace(include=include)
         self._env = self.batch.environment()
         self._other_bytes = bytes_besides_the_command(self.common, pack_env(self._env))
         self._varying: VaryingOptions | None = None

@@ -37,7 +37,13 @@ class Parent(NamedTuple):
     def with_its_needs(self, spec: JobSpec) -> JobSpec:
         """Return a child's spec with the parent's packages and data sets, where it has none."""
         own = self.spec
-        if not spec.requirements and own.requirements:
+        if own.image and not (spec.image or spec.requirements):
+            from gpubus.api.submit import images
+
+            start = os.fsdecode(os.path.join(spec.cwd, own.subfolder))
+            named = spec._replace(image=images.from_folder(own.image, start), data=own.data)
+            spec = spec._replace(image=images.with_image_placed(named).image)
+        if own.requirements and not (spec.image or spec.requirements):
             file = os.path.normpath(os.path.join(spec.cwd, own.subfolder, own.requirements))
             spec = spec._replace(requirements=file, requirements_kind=own.requirements_kind)
         taken = {mount.path for mount in spec.data}
@@ -74,7 +80,7 @@ def without_inherited(
 
     The parent either took those from the same file, or was given others in their place.
     """
-    inherited = ("data", "setup", "requirements")
+    inherited = ("data", "setup", "requirements", "image")
     return (
         {name: value for name, value in defaults.items() if name not in inherited},
         {name: value for name, value in variables.items() if name not in os.environ},

@@ -363,7 +363,17 @@ GROUPS: dict[str, list[Option]] = {
             "run with this file's packages: pip's, uv's, conda's or pixi's",
             metavar="FILE",
             field="requirements",
+            rival="image",
             if_repeated="To install both, give a file with a `-r FILE` line for each.",
+            placeholder="refused",
+        ),
+        Option(
+            "image",
+            values.IMAGE,
+            "run in this container image, with Apptainer or Podman",
+            metavar="REF",
+            field="image",
+            rival="requirements",
             placeholder="refused",
         ),
         Option(
@@ -508,6 +518,7 @@ class JobOptions(TypedDict, total=False):
     root: File | None
     include: str | Sequence[str] | None
     requirements: File | None
+    image: File | None
     setup: str | None
     env: Mapping[str, str] | None
     env_file: File | Sequence[File] | None

@@ -119,6 +119,10 @@ def _from_toml(option: Option, value: Any, folder: str) -> Any:
     """Return a TOML value as a Python caller would give it. The file is in `folder`."""
     if option.name == "root" and value == GIT_ROOT:
         return value
+    if option.name == "image" and value and isinstance(value, str):
+        from gpubus.api.submit.images import from_folder
+
+        return from_folder(value, folder)
     if option.kind.is_path and isinstance(value, str):
         return os.path.join(folder, os.path.expanduser(value))
     if option.kind.is_path and isinstance(value, list):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from gpubus.api.observer import Observer
-from gpubus.api.submit import inputs, placeholders, specs, values
+from gpubus.api.submit import images, inputs, placeholders, specs, values
 from gpubus.api.submit.batch import ask_git, notice_variables, refuse_unknown_keywords
 from gpubus.api.submit.data_sets import with_newest_versions
 from gpubus.api.submit.env import as_environment, list_env_files, read_variables, variable_warnings
@@ -172,7 +172,12 @@ class Revision:
         if "requirements" in self._options:
             file = spec.requirements and os.path.relpath(spec.requirements, spec.starting_folder())
             spec = specs.with_requirements(spec, file)
-        if spec.snapshot:
+        if "image" in self._options and spec.image:
+            spec = images.with_image_placed(spec)
+            if spec.snapshot and images.include_patterns(spec):
+                self._require_a_new_snapshot(job, "--image")
+                spec = spec._replace(include=(*spec.include, *images.include_patterns(spec)))
+        if spec.snapshot or spec.image:
             spec = spec._replace(env_names=tuple(dict.fromkeys([*spec.env_names, *self.env])))
         names = tuple(key for key, _ in spec.parameters)
         if spec.array_index is not None:
@@ -198,11 +203,15 @@ class Revision:
                         f"job {job.id} ran in place, as its rerun does, and {flag} needs a "
                         "snapshot.\nSubmit its command afresh."
                     )
-            elif name in ("include", "requirements") and not self._changes.current:
-                raise InputError(
-                    f"{flag} changes what is in the snapshot, and a rerun has job {job.id}'s.\n"
-                    "To take a new snapshot, add --current."
-                )
+            elif name in ("include", "requirements"):
+                self._require_a_new_snapshot(job, flag)
+
+    def _require_a_new_snapshot(self, job: Job, flag: str) -> None:
+        if not self._changes.current:
+            raise InputError(
+                f"{flag} changes what is in the snapshot, and a rerun has job {job.id}'s.\n"
+                "To take a new snapshot, add --current."
+            )
 
     def _with_checked_inputs(
         self, core: ClientCore, user: str, revised: list[JobSpec], observer: Observer

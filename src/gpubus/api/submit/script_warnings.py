@@ -69,12 +69,13 @@ def check_scripts(specs: Sequence[JobSpec], env: Mapping[bytes, bytes]) -> Scrip
         present = [path for each in files if (path := _file_of(each))]
     missing = [each for each in files if _is_missing(each, search_path)]
     ours = [each for each in missing if _is_in_folder(each.path, folder)]
-    if first.needs:  # The folder may have a link to, or be part of, a path that only a host has.
+    # The folder may have a link to, or be part of, a path that only a host or an image has.
+    if first.needs or first.image:
         ours = [each for each in ours if not os.path.isabs(each.path)]
     warnings += _missing_warnings(ours) + _mode_warnings(files)
 
     in_place_warnings = []
-    if first.shared is None:  # Otherwise it may run in place on another machine.
+    if first.shared is None and not first.image:  # Otherwise it may see other files than these.
         in_place_warnings += _missing_warnings([each for each in missing if each not in ours])
         if not first.setup and not first.requirements:
             programs = [each.path for each in scripts if each.is_on_path]

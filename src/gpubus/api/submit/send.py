@@ -152,6 +152,8 @@ def _in_place_specs(batch: Batch, observer: Observer) -> list[JobSpec]:
         specs = list(map(in_place, specs))
     if _HOME_VARIABLE in batch.given:  # This tells the job that the home was named for its sake.
         specs = [spec._replace(env_names=(_HOME_VARIABLE,)) for spec in specs]
+    if specs[0].image:  # In a container, the given variables outrank the image's, and no others do.
+        specs = [spec._replace(env_names=tuple(batch.given)) for spec in specs]
     if git := batch.git_state(observer):
         specs = [spec._replace(git=git) for spec in specs]
     return specs

@@ -45,7 +45,7 @@ def as_snapshot_jobs(
     paths = code_paths.SnapshotPaths(first.cwd, snapshot.paths, first.subfolder)
     warnings = _code_warnings(batch, snapshot, env)
     warnings += code_paths.live_path_warnings(env, paths)
-    if origin and not first.requirements:  # It may then run in the submitter's Python environment.
+    if origin and not (first.requirements or first.image):  # It may use the submitter's Python.
         env, of_packages = code_paths.with_editable_packages(env, first.argv[0], paths)
         warnings += of_packages
     for warning in warnings:

@@ -174,6 +174,15 @@ def _requirements_file(value: object, option: str) -> bytes | None:
     return os.path.relpath(encoded(files[0]), os.getcwdb())
 
 
+def _image(value: object, option: str) -> str | None:
+    """Return the reference, with the whole path of its file if it names one."""
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"{option} must be an image's name or path, not {value!r}.")
+    from gpubus.api.submit.images import from_folder
+
+    return from_folder(os.fsdecode(value), os.getcwd()) if value else None
+
+
 def _root(value: object, option: str) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in str(value):
         raise InputError(f'{option} must be a folder\'s path or "{GIT_ROOT}", not {value!r}.')
@@ -329,6 +338,7 @@ PATHS = Kind(
     is_path=True,
 )
 REQUIREMENTS_FILE = Kind("a path", _requirements_file, to_json=_decoded, is_path=True)
+IMAGE = Kind("a name or a path", _image, to_json=_null_if_empty)
 VARIABLES = Kind("a mapping", lambda value, _: given_variables(None, value), form="repeatable")
 ENV_FILES = Kind(
     "a path or a list", lambda value, _: list_env_files(value), form="repeatable", is_path=True

@@ -14,7 +14,7 @@ from gpubus.cli.main import Action
 from gpubus.cli.signals import treat_termination_as_ctrl_c
 from gpubus.cli.tables import print_json
 from gpubus.cli.terminal import say
-from gpubus.cluster.doctor import disks, gpus, head, network
+from gpubus.cluster.doctor import containers, disks, gpus, head, network
 from gpubus.cluster.doctor.deep.examination import Examination
 from gpubus.cluster.doctor.deep.jobs import Software, probe_jobs
 from gpubus.cluster.doctor.findings import Finding, failure
@@ -84,7 +84,13 @@ def _examine(
     if arguments.deep:
         with suppress(GpubusError):  # The ordinary checks say why a cluster cannot start.
             find_cluster(home, start=True)
-    yield from chain(gpus.examine(), disks.examine(home), head.examine(home), network.examine(home))
+    yield from chain(
+        gpus.examine(),
+        containers.examine(home),
+        disks.examine(home),
+        head.examine(home),
+        network.examine(home),
+    )
     if not arguments.deep:
         return
     # However the doctor is stopped, it must cancel the jobs that are holding GPUs.

@@ -73,6 +73,7 @@ def fields_in_words(record: Job, hosts: tuple[HostView, ...]) -> dict[str, objec
         "checkpoint": _checkpoint_option(job),
         "last checkpoint": _last_checkpoint(job),
         "requirements": job.requirements,
+        "image": job.image,
         "setup": job.setup,
         "asks for": _request(record.spec),
         "priority": job.priority or None,

@@ -3,6 +3,7 @@
 import pytest
 
 from gpubus.messages.frames import Refused
+from gpubus.messages.hosts import Unconfined
 from gpubus.messages.levels import LEVEL_OF_0_3
 from gpubus.messages.specs import PortMapping
 from support.bench import SchedulerBench
@@ -59,3 +60,14 @@ def test_an_option_that_an_old_host_would_ignore_is_refused(bench, options, flag
     bench.beacon("old", 1, level=LEVEL_OF_0_3)
     refusal = bench.answer(bench.request(**options, **IN_PLACE))
     assert f"{flag} needs gpubus 0.4" in refusal.message
+
+
+def test_a_container_goes_only_to_a_host_that_does_not_confine_its_owner(bench):
+    bench.beacon("annes", 1, tools=("podman",), unconfined=Unconfined(users=("anne",)))
+    refusal = bench.answer(bench.request(image="lab/torch", **IN_PLACE))
+    assert "these hosts confine yours: annes" in refusal.message
+
+    bench.beacon("runners", 1, tools=("podman",), unconfined=Unconfined(users=("ann",)))
+    first, second = (bench.submit(image="lab/torch", **IN_PLACE) for _ in range(2))
+    assert bench.show(first).leases[0].host == "runners"
+    assert bench.show(second).state == "queued"
