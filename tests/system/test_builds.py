@@ -78,12 +78,11 @@ def test_a_cancel_ends_the_build_and_a_failure_fails_a_sweep_with_one_log(lab):
     lab.ok("cancel", job)
     until(lambda: processes.find(pid) is None)
 
-    (lab.work / "build.started").unlink()
     (lab.work / "build.fail").touch()
     lab.release("build")
     result = lab.gpubus("run", *WITH_FILE, "--array", "0-19", *SHOW)
-    assert result.returncode == 1 and result.stderr.count("the compiler is on fire") >= 1
-    assert lab.until_file("build.started").count("\n") == 1
+    assert result.returncode == 1 and "the compiler is on fire" in result.stderr
+    assert lab.log_text().count("build_granted") == 2  # The first was the cancelled job's.
     last = lab.show(job + 20)
     assert (last["state"], last["exit_code"], last["attempts"]) == ("failed", 1, 0)
     assert last["reason"] == "its build on box failed: its requirements could not be installed"
