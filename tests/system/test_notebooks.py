@@ -217,6 +217,7 @@ def test_under_a_runner_only_the_owner_gets_the_link_and_pip_changes_no_other_jo
     code = "!pip install -q --no-index --find-links . tiny\nimport tiny\n!id -un"
 
     assert alice.run(server.python, "client.py", link, code).stdout.split()[-1] == "alice"
-    assert "No module named" in alice.gpubus("run", "--", "python", "-c", "import tiny").stderr
+    find = "import importlib.util as u; print(u.find_spec('tiny'))"
+    assert alice.ok("run", "--", "python", "-c", find) == "None\n"
     refusal = carol.gpubus("notebook", "--job", 1)
     assert (refusal.returncode, refusal.stdout) == (2, "") and "only its owner" in refusal.stderr
