@@ -56,3 +56,10 @@ def installed_tools(tool_folders: Iterable[str] | None) -> dict[str, str]:
         if path := next(filter(None, paths), None):
             found[tool] = path
     return found
+
+
+def installation_of(program: str) -> str:
+    """Return what a tool must read in order to run: its conda environment, or just its file."""
+    path = os.path.realpath(program)
+    prefix = os.path.dirname(os.path.dirname(path))
+    return prefix if os.path.isdir(f"{prefix}/conda-meta") else path

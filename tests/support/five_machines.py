@@ -11,7 +11,7 @@ BOTH_UP = {"gpu1": "up", "gpu2": "up"}
 
 
 @contextmanager
-def five_machines(failover_term="4s"):
+def five_machines(failover_term="4s", tools_folder=None):
     """Only gpu1 has a root host. Everything else is run by ordinary accounts."""
     with Site() as site:
         head, laptop = site.add_machine("head", NEAR), site.add_machine("laptop", NEAR)
@@ -24,7 +24,10 @@ def five_machines(failover_term="4s"):
         admin.ok("up", "--listen", head.addresses[NEAR], "--no-host")
         janitor.ok("join", admin.invite("--router", "gw"))
         janitor.ok("vlan", "add", 20, "--listen", gateway.addresses[FAR])
-        for owner in (gpu1.root, gpu2.add_account("lab")):
+        host_owners = (gpu1.root, gpu2.add_account("lab"))
+        for account in (ada, *host_owners) if tools_folder else ():
+            account.env["PATH"] += f":{tools_folder}"
+        for owner in host_owners:
             token = admin.invite("--host", owner.machine.name, "--vlan", 20)
             owner.ok("join", token, "--emulate-gpus", 2)
         ada.ok("join", admin.invite("--user", "ada"))

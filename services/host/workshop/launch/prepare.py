@@ -70,7 +70,7 @@ class Preparer:
         self._compiler = compiler
         self._children = children
         self._post = post
-        self._confiner = Confiner(layout, facts.confinement)
+        self._confiner = Confiner(layout, facts.confinement, dict(facts.tools))
         self._stale_code = StaleCodeCheck()
         self._gates: dict[int, _Gate] = {}  # By lease number, as are the warnings.
         self._warnings: dict[int, str] = {}
@@ -183,7 +183,8 @@ class Preparer:
             of_job = launch
             if grant.lease.is_build:  # Its command is `true`, with the job's as the arguments.
                 of_job = launch._replace(argv=launch.argv[1:] or launch.argv)
-            plan = await plan_for(spec, of_job, self._layout.environments(grant.user))
+            tools = dict(self._facts.tools)
+            plan = await plan_for(spec, of_job, self._layout.environments(grant.user), tools)
             self._compiler.expect(grant.lease.number, plan.shared, launch.rules)
             launch = launch._replace(env=plan.env)
             build_scripts[plan.name] = plan.build

@@ -297,6 +297,10 @@ class _BatchBuilder:
             return self.batch._replace(is_sweep=is_sweep)
         sample = sample_of(self.batch.specs, is_array=array_command is not None)
         has_index = sample[0].array_index is not None
+        if self.common.requirements_kind == "pixi":
+            from gpubus.api.submit.pixi_jobs import checked_choice
+
+            self.batch.given.update(checked_choice(sample, self._env))
         # The GPUBUS_ variables hold programs and calls of our own, where any text may occur.
         users_values = {
             name: variable.value

@@ -20,6 +20,7 @@ following a link, or else with the job's own rights (`jobs_rights.py`).
 
 import asyncio
 import os
+from collections.abc import Mapping
 
 from gpubus.home.paths import make_private
 from gpubus.messages.frames import LeaseGrant
@@ -27,6 +28,7 @@ from gpubus.model.text import path_text, some_of
 from gpubus.services.host.keeper.landlock import Rules
 from gpubus.services.host.keeper.protocol import LaunchSpec
 from gpubus.services.host.records import LeaseRecord
+from gpubus.services.host.tools import installation_of
 from gpubus.services.host.workshop.facts import ConfinementPolicy
 from gpubus.services.host.workshop.files.data.versions import Version
 from gpubus.services.host.workshop.files.layout import Layout, jobs_part_of
@@ -51,7 +53,8 @@ _UNREADABLE = (
 class Confiner:
     """Confines the jobs of one workshop."""
 
-    def __init__(self, layout: Layout, policy: ConfinementPolicy) -> None:
+    def __init__(self, layout: Layout, policy: ConfinementPolicy, tools: Mapping[str, str]) -> None:
+        self._tools = tools
         self._layout = layout
         self._policy = policy
         self._allow_list: AllowList | None = None  # It is made for the first confined job.
@@ -77,6 +80,8 @@ class Confiner:
         named = named_paths.in_the_command(spec, launch.env)
         paths = self._paths_for(grant, launch, [*named, *named_paths.links_in(launch.cwd)])
         paths["read"] += self._folders_to_read(lease)
+        if program := self._tools.get(spec.requirements_kind or ""):
+            paths["read"].append(installation_of(program))
         own_folders = self._folders_to_write(lease, grant)
         paths["write"] += own_folders
         # Each rank is a domain of its own, and needs this right to reach another's socket. Other

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ class Request(NamedTuple):
     launch: LaunchSpec  # The job outside any environment. Scripts run with its `cwd` and `env`.
     environments: Path  # The folder of this user's environments, which the job may write.
     snapshot_top: str | None  # The job's own copy of its snapshot. None for a job in place.
+    env_names: tuple[bytes, ...]  # The variables that the submitter gave, as with `--env`.
+    tools: Mapping[str, str]  # The path of each tool that the host has, such as "conda".
     is_interactive: bool = False
 
     @property

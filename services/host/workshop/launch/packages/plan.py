@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,14 +16,18 @@ from gpubus.services.host.workshop.job_scripts import ADD_PROJECTS, COPY_ENVIRON
 from gpubus.services.host.workshop.launch.confinement.jobs_rights import read_with
 from gpubus.services.host.workshop.launch.environments import fill_script
 from gpubus.services.host.workshop.launch.packages.builder import Builder, Request, name_for
+from gpubus.services.host.workshop.launch.packages.conda_files import CondaBuilder
 from gpubus.services.host.workshop.launch.packages.own_copy import may_install, own_environment_in
 from gpubus.services.host.workshop.launch.packages.pip_files import PipFileBuilder
+from gpubus.services.host.workshop.launch.packages.pixi_files import PixiBuilder
 from gpubus.services.host.workshop.launch.packages.projects import Layer
 from gpubus.services.host.workshop.launch.packages.uv_projects import UvProjectBuilder
 
 _BUILDERS: dict[RequirementsKind | None, Callable[[Request], Builder]] = {
     None: PipFileBuilder,
     "uv": UvProjectBuilder,
+    "conda": CondaBuilder,
+    "pixi": PixiBuilder,
 }
 
 # `set -e` has no effect left of `||`, so the status is tested by a command of its own.
@@ -82,10 +86,12 @@ class Plan(NamedTuple):
     env: Environment  # The job's variables, for its command and all three scripts.
 
 
-async def plan_for(spec: JobSpec, launch: LaunchSpec, environments: Path) -> Plan:
+async def plan_for(
+    spec: JobSpec, launch: LaunchSpec, environments: Path, tools: Mapping[str, str]
+) -> Plan:
     """Return the plan for a job that has `--requirements`, and keep its environment from pruning.
 
-    `environments` is the folder of the user's environments.
+    `environments` is the folder of the user's environments, and `tools` has the host's.
     """
     assert spec.requirements
     request = Request(
@@ -93,6 +99,8 @@ async def plan_for(spec: JobSpec, launch: LaunchSpec, environments: Path) -> Pla
         launch=launch,
         environments=make_private(environments),
         snapshot_top=_snapshot_top(spec, launch),
+        env_names=spec.env_names,
+        tools=tools,
         is_interactive=bool(spec.interactive),
     )
 

@@ -39,6 +39,13 @@ dependencies() {{
   }}
 }}
 """
+# Only an install sees what is there already: `uv pip compile` would replace conda's own packages.
+_OVER_INSTALLED = """\
+missing() {{ uv pip install {resolve} --dry-run --refresh --color never -r {projects} "$@"; }}
+missing 2>{resolved} || missing --no-build-isolation 2>>{resolved} || {{ cat {resolved}; exit 1; }}
+sed -n 's/^ + //p' {resolved} | {python} -I -S -c {without_projects} {folders} >{pins}
+[ ! -s {pins} ] || uv pip install {common} --no-deps -r {pins}
+"""
 
 
 class PipInstall:
@@ -123,6 +130,26 @@ class PipInstall:
             resolved=shell_line(scratch / "resolved.txt"),
             pins=shell_line(scratch / "pins.txt"),
             frozen=shell_line(scratch / "frozen.txt"),
+        )
+
+    def script_over_installed(self, python: str | Path) -> str:
+        """Do as `script` does, but keep each package that is installed and that suits."""
+        found = self._found
+        lines_alone = PipInstall(self._request, found._replace(projects=()), self._cwd)
+        if not found.projects:
+            return lines_alone.script(python)
+        scratch = self._request.scratch
+        projects = self._request.write_scratch("projects.txt", map(_line_for, found.projects))
+        common = shell_line("--python", python) + " $uv_flags"
+        return lines_alone.script(python) + _OVER_INSTALLED.format(
+            common=common,
+            resolve=" ".join([common, *self._choosing_flags()]),
+            python=shell_line(python),
+            without_projects=shell_line(WITHOUT_PROJECTS),
+            folders=shell_line(*(project.folder for project in found.projects)),
+            projects=shell_line(projects),
+            resolved=shell_line(scratch / "resolved.txt"),
+            pins=shell_line(scratch / "pins.txt"),
         )
 
     def _choosing_flags(self) -> Iterator[str]:
