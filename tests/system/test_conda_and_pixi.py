@@ -13,6 +13,7 @@ from support.five_machines import five_machines
 from support.machines import RECORDS
 from support.projects import project_files
 from support.tools import TOOLS_BIN
+from support.wheels import make_wheel
 
 pytestmark = pytest.mark.system
 
@@ -47,6 +48,8 @@ python = "3.12.*"
 greeter = "1.*"
 [tool.pixi.pypi-dependencies]
 mine = {{ path = ".", editable = true }}
+helper = {{ path = "libs/helper" }}
+wheeled = {{ path = "libs/wheeled-1-py3-none-any.whl" }}
 [tool.pixi.activation]
 scripts = ["activate.sh"]
 env = {{ DEPTH = "$FROM_SCRIPT.10" }}
@@ -155,6 +158,10 @@ def test_two_jobs_share_a_conda_environment_and_each_has_its_own_code(lab, ada):
 def test_two_jobs_share_a_pixi_environment_and_each_runs_its_own_tasks(lab, ada):
     files = project_files("first", dependencies=["tiny", "small==1"], more=PIXI_TABLES)
     write(ada, files | {"report.py": REPORT, "activate.sh": "export FROM_SCRIPT=3"})
+    helper = {"pyproject.toml": '[project]\nname = "helper"\nversion = "1"', "helper.py": ""}
+    write(ada, {f"libs/helper/{name}": text for name, text in helper.items()})
+    make_wheel(ada.work / "libs", 1, name="wheeled")
+    ada.sh("echo import helper, wheeled >>report.py")
     lock(lab, "pyproject.toml", files["pyproject.toml"])
     # The lock still suits, and so the newer packages must not be taken.
     ada.sh('sed -i \'s/"1\\.\\*"/"*"/\' pyproject.toml')

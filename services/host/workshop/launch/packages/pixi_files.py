@@ -8,6 +8,7 @@ each job gets its own. `pixi_run.py` lets a job's `pixi run` find the result.
 
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -130,8 +131,7 @@ class PixiBuilder(PrefixBuilder):
                 pixi=pixi,
                 workspace=workspace,
                 environment=self._environment,
-                prefix=self.prefix(folder),
-                variables=variables,
+                variables=variables | {"CONDA_PREFIX": str(self.prefix(folder))},
             )
             additions |= {b"PATH": bytes(command.parent), b"PIXI_EXE": bytes(command)}
         return with_additions(env, additions)
@@ -157,11 +157,29 @@ class PixiBuilder(PrefixBuilder):
         config = Path(workspace.root, CONFIG)
         settings = parse_toml(read_text(config), config, keep_case=True) if config.exists() else {}
         (root / CONFIG).write_text(tomli_w.dumps(settings | pixi_run.OWN_SETTINGS), "utf-8")
-        real = Path(workspace.root)
-        for stand_in in (root, *root.parents[: len(self._last_folders)]):
-            for name in set(os.listdir(real)) - set(os.listdir(stand_in)):
-                (stand_in / name).symlink_to(real / name)
-            real = real.parent
+        self._link_the_rest(top / "workspace")
+
+    def _link_the_rest(self, top: Path) -> None:
+        """Link to what the stand-in lacks. pixi takes a link to a local package for another one."""
+        root = Path(self._workspace.root)
+        real_top = (root, *root.parents)[len(self._last_folders)]
+        archives = [Path(each) for each in self._environment.archives]
+        wanted = [root, *(Path(each.folder) for each in self.projects)]
+        wanted += [archive.parent for archive in archives]
+        with_parents = {each for folder in wanted for each in (folder, *folder.parents)}
+        stand_ins = {
+            real: top / real.relative_to(real_top)
+            for real in with_parents
+            if real.is_relative_to(real_top)
+        }
+        for folder in stand_ins.values():
+            folder.mkdir(parents=True, exist_ok=True)
+        for archive in archives:
+            if archive.parent in stand_ins:
+                shutil.copyfile(archive, stand_ins[archive.parent] / archive.name)
+        for real, folder in stand_ins.items():
+            for name in set(os.listdir(real)) - set(os.listdir(folder)):
+                (folder / name).symlink_to(real / name)
 
 
 def _deciding_tables(workspace: Workspace) -> list[object]:

@@ -2,7 +2,7 @@
 
 The real pixi would install the environment again, into the job's folder. So the job's command
 sends it to a small workspace of the job's own. That workspace has the tasks, each set to run in
-the job's folder, and a link to the prefix. The job is already activated, so it needs no more.
+the job's folder, and no packages. The job is already activated, and the tasks inherit that.
 """
 
 import os
@@ -55,7 +55,6 @@ def write_command(
     pixi: str,
     workspace: Workspace,
     environment: PixiEnvironment,
-    prefix: Path,
     variables: dict[str, str],
 ) -> Path:
     """Write the command and its workspace in `folder`, and return the command's path.
@@ -67,11 +66,10 @@ def write_command(
     manifest = {
         "workspace": {"name": "job", "channels": [], "platforms": [PLATFORM]},
         "environments": {} if name == DEFAULT else {name: []},
-        "activation": {"env": variables | {"CONDA_PREFIX": str(prefix)}},
+        "activation": {"env": variables},
         "tasks": tasks,
     }
-    (folder / ".pixi/envs").mkdir(parents=True)
-    (folder / ".pixi/envs" / name).symlink_to(prefix)
+    (folder / ".pixi").mkdir(parents=True)
     (folder / CONFIG).write_text(tomli_w.dumps(OWN_SETTINGS), "utf-8")
     (folder / "pixi.toml").write_text(tomli_w.dumps(manifest), "utf-8", "surrogateescape")
     words: dict[str, str | Path] = {
