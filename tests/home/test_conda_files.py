@@ -39,6 +39,7 @@ def read(folder, text, name="environment.yml"):
     "saved",
     [
         EXPORTED.encode(),
+        EXPORTED.replace(" ", "\N{NO-BREAK SPACE}").encode(),
         EXPORTED.replace("\n", "\r\n").encode("utf-8-sig"),
         EXPORTED.replace("\n", "\r\n").encode("utf-16"),  # As PowerShell's > writes it.
         f"---\n{EXPORTED}".encode("cp1252"),

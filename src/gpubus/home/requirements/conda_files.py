@@ -58,7 +58,7 @@ def read_conda_file(path: str, cwd: str, env: Mapping[str, str]) -> CondaFile:
     """Read and check the file for a job that starts in `cwd` with the variables `env`."""
     path = os.path.normpath(os.path.join(cwd, path))
     name = os.path.relpath(path, cwd)
-    text = read_text(path)
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # As pasted from a web page.
     with errors_in(name):
         contents = _read_yaml(text) if path.lower().endswith(YAML_SUFFIXES) else _read_list(text)
         if not contents.packages and not contents.pip_lines:
