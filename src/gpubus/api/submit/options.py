@@ -8,7 +8,7 @@ To add an option that only passes through to the host:
 1. Add its row here, and its keyword to `JobOptions` below.
 2. Add its field to `JobSpec`, in messages/specs.py. If it is text, list it in `JobSpec.texts` too.
 3. Give the field a feature in messages/levels.py, so that a client refuses the option when the
-   scheduler is too old to keep it. That does not keep the job off an older host, which ignores it.
+   scheduler is too old to keep it. To keep the job off an older host too, see model/software.py.
 4. Read the field on the host, where each grant has the whole spec.
 
 Then run `python tests/api/test_option_table.py`, which redraws the reference page. The field is in
