@@ -24,7 +24,7 @@ class Target(Record, frozen=True, kw_only=True):
     """The socket, on the lease's host, that a stream leads to."""
 
     socket: str = ""  # The name of a Unix socket in the job's part of the lease's folder.
-    is_exec: bool = False  # The keeper's socket for commands; see keeper/exec_protocol.py.
+    is_exec: bool = False  # The keeper's socket for commands; see keeper/exec/protocol.py.
     port: Natural | None = None  # A TCP port of the job's own. 0 is the one it got for `--port 0`.
     is_stdin: bool = False  # The socket on which the job's keeper takes its standard input.
     patience_ms: Natural = 0  # How long the host waits for the job to listen there.

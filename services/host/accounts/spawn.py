@@ -56,13 +56,17 @@ def _publish_keeper(accounts_folder: Path) -> Path:
 
     A warm job's own interpreter reads that code, and gpubus may be in root's private home.
     """
-    sources = sorted(Path(keeper.__file__).parent.glob("*.py"), reverse=True)
+    package = Path(keeper.__file__).parent
+    # The boot script is copied last, so it shows that the copy is whole.
+    sources = sorted(package.rglob("*.py"), key=lambda source: source.name == "boot.py")
     code = accounts_folder / f"keeper-{max(source.stat().st_mtime_ns for source in sources)}"
     if not (code / "boot.py").exists():
         code.mkdir(exist_ok=True)
         for source in sources:
-            shutil.copyfile(source, code / source.name).chmod(0o644)
-        code.chmod(0o755)
+            copy = code / source.relative_to(package)
+            copy.parent.mkdir(exist_ok=True)
+            copy.parent.chmod(0o755)
+            shutil.copyfile(source, copy).chmod(0o644)
     return code / "boot.py"
 
 

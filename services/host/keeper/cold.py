@@ -16,7 +16,7 @@ from .protocol import LaunchSpec
 from .serve import Keeper
 
 
-class _Streams(NamedTuple):
+class _Stdio(NamedTuple):
     stdin: int
     stdout: int
     stderr: int
@@ -39,23 +39,23 @@ class Spawner:
         stderr: int,
         when_confined: Callable[[], None],
     ) -> int:
-        streams = _Streams(subprocess.DEVNULL if stdin is None else stdin, stdout, stderr)
+        stdio = _Stdio(subprocess.DEVNULL if stdin is None else stdin, stdout, stderr)
         if spec.rules is None:
-            return _launch(spec, streams, confine=None)
+            return _launch(spec, stdio, confine=None)
         ruleset = landlock.make_ruleset(spec.rules)
         try:
-            return _launch(spec, streams, partial(_confine, ruleset, when_confined))
+            return _launch(spec, stdio, partial(_confine, ruleset, when_confined))
         except subprocess.SubprocessError:
             raise OSError(errno.EPERM, "Landlock would not confine it") from None
         finally:
             os.close(ruleset)
 
 
-def _launch(spec: LaunchSpec, streams: _Streams, confine: Callable[[], None] | None) -> int:
+def _launch(spec: LaunchSpec, stdio: _Stdio, confine: Callable[[], None] | None) -> int:
     if program := _on_its_path(spec):
         with contextlib.suppress(OSError):  # Then Popen searches, and says what is wrong.
-            return _spawn(spec, program, streams, confine)
-    return _spawn(spec, None, streams, confine)
+            return _spawn(spec, program, stdio, confine)
+    return _spawn(spec, None, stdio, confine)
 
 
 def _on_its_path(spec: LaunchSpec) -> bytes | None:
@@ -70,7 +70,7 @@ def _on_its_path(spec: LaunchSpec) -> bytes | None:
 
 
 def _spawn(
-    spec: LaunchSpec, program: bytes | None, streams: _Streams, confine: Callable[[], None] | None
+    spec: LaunchSpec, program: bytes | None, stdio: _Stdio, confine: Callable[[], None] | None
 ) -> int:
     limits = ulimits.changes_for(spec.ulimits)
     # Setting limits in the child makes a start four times slower, and the limit on open files
@@ -85,9 +85,9 @@ def _spawn(
             env=spec.env,
             cwd=spec.cwd,
             umask=spec.umask,
-            stdin=streams.stdin,
-            stdout=streams.stdout,
-            stderr=streams.stderr,
+            stdin=stdio.stdin,
+            stdout=stdio.stdout,
+            stderr=stdio.stderr,
             process_group=0,  # Still in our session, by which it is found if we are killed.
             preexec_fn=partial(_restrict, limits, confine) if needs_a_fork else None,
         )

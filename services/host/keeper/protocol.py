@@ -50,7 +50,7 @@ class LaunchSpec(NamedTuple):
     memory_ceiling_bytes: int | None = None  # For the keeper's cgroup, if it has one.
     stdin_patience_s: float | None = None  # See stdin.py. With None, the job's input is empty.
     # The next three are for the exec server. If a script runs before the job's command, it reports
-    # the command's folder and variables in this file; see exec_surroundings.py.
+    # the command's folder and variables in this file; see exec/surroundings.py.
     report_path: str | None = None
     exec_prefix: list[str] | None = None  # The words that run a command in the job's container.
     shell_argv: list[str] | None = None  # The main shell, in Latin-1. `argv` then only waits.

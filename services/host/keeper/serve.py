@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from . import denials, processes
-from .exec_socket import ExecSocket
+from .exec.listener import ExecSocket
 from .folder import LeaseFolder, uptime_s
 from .logfiles import LogWriter
 from .oom import OomGuard

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from . import oom, processes, termination
-from .exec_server import ShellEnd
-from .exec_socket import ExecSocket
+from .exec.listener import ExecSocket
+from .exec.server import ShellEnd
 from .folder import LeaseFolder, uptime_s
 from .logfiles import LogWriter
 from .protocol import AMEND_SIGNAL, CANCEL_SIGNAL, LaunchSpec

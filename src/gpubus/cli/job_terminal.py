@@ -17,8 +17,8 @@ from gpubus.model.text import printable
 from gpubus.model.units import format_duration
 from gpubus.services.client import operations
 from gpubus.services.client.logs import read
-from gpubus.services.host.keeper import exec_protocol
-from gpubus.services.host.keeper.terminal_modes import TerminalModes
+from gpubus.services.host.keeper.exec.protocol import GONE, JOB_ENDED, TAKEN_OVER
+from gpubus.services.host.keeper.exec.terminal_modes import TerminalModes
 from gpubus.views.keyboard import raw_keys
 
 DETACH_KEY = b"\x1d"  # Ctrl-]
@@ -62,9 +62,9 @@ class JobTerminal:
             self._greet()
             await self._converse()
         except CommandRefused as refusal:
-            if command.is_main and refusal.cause in (exec_protocol.JOB_ENDED, exec_protocol.GONE):
+            if command.is_main and refusal.cause in (JOB_ENDED, GONE):
                 return await tell_of_end(self._session, command.job_id)
-            if refusal.cause == exec_protocol.TAKEN_OVER:
+            if refusal.cause == TAKEN_OVER:
                 raise GpubusError(f"{refusal}\nTake it back with: {self._way_back()}") from None
             raise
         except asyncio.CancelledError:  # A signal has come.

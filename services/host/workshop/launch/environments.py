@@ -21,7 +21,7 @@ from gpubus.home.machine import shell_words
 from gpubus.messages.specs import unpack_env
 from gpubus.services.host.account_names import account_name
 from gpubus.services.host.child_processes import ChildProcesses
-from gpubus.services.host.keeper.exec_surroundings import REPORT_FILE, REPORT_SCRIPT
+from gpubus.services.host.keeper.exec.surroundings import REPORT_FILE, REPORT_SCRIPT
 from gpubus.services.host.keeper.protocol import LaunchSpec
 from gpubus.services.host.workshop.files.layout import jobs_part_of
 from gpubus.services.host.workshop.launch.spare_commands import (

@@ -11,7 +11,8 @@ from gpubus.messages.limits import HIGHEST_PORT
 from gpubus.messages.specs import ANY_PORT
 from gpubus.messages.streams import Target
 from gpubus.model.errors import GpubusError
-from gpubus.services.host.keeper import exec_protocol, sockets, stdin
+from gpubus.services.host.keeper import sockets, stdin
+from gpubus.services.host.keeper.exec import protocol as exec_protocol
 from gpubus.services.host.keeper.folder import uptime_s
 from gpubus.services.host.records import LeaseRecord
 from gpubus.services.host.workshop.files.layout import Layout

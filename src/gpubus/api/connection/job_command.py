@@ -1,6 +1,6 @@
 """Runs a command inside one's own running job. `exec`, `shell`, `attach` and ssh are built on it.
 
-`keeper/exec_protocol.py` has the messages, and says how a command outlives its connection.
+`keeper/exec/protocol.py` has the messages, and says how a command outlives its connection.
 """
 
 import asyncio
@@ -15,13 +15,13 @@ from typing import Any, NamedTuple, Self
 from gpubus.api.connection.asynchronous import AsyncSession
 from gpubus.home.machine import now_s
 from gpubus.messages import levels
-from gpubus.messages.jobs import FINAL_STATES, Job, Lease, Stream
+from gpubus.messages.jobs import FINAL_STATES, Job, Lease
 from gpubus.messages.streams import Target
 from gpubus.model.errors import GpubusError, InputError, Unreachable
-from gpubus.runtime import streams
+from gpubus.runtime.streams import Stream, StreamError
 from gpubus.services.client import operations
-from gpubus.services.host.keeper import exec_protocol as protocol
-from gpubus.services.host.keeper.exec_protocol import Message
+from gpubus.services.host.keeper.exec import protocol
+from gpubus.services.host.keeper.exec.protocol import Message
 
 KEEP_COMMAND_S = 30.0  # A command is ended once its host has not heard from its client so long.
 KEEP_SHELL_S = 24 * 3600.0
@@ -40,8 +40,8 @@ class Size(NamedTuple):
 
 
 class Output(NamedTuple):
-    stream: Stream  # All that a terminal shows is "stdout".
     data: bytes
+    is_stderr: bool  # All that a terminal shows counts as stdout.
 
 
 class Exit(NamedTuple):
@@ -52,7 +52,7 @@ class Exit(NamedTuple):
 
 
 class CommandRefused(GpubusError):
-    """The job's keeper turned this client away. `cause` is one of those in `exec_protocol.py`."""
+    """The job's keeper turned this client away. `cause` is one of those in its protocol."""
 
     def __init__(self, job_id: int, cause: str, reason: str) -> None:
         super().__init__(f"job {job_id}: {reason}.")
@@ -115,7 +115,7 @@ class JobCommand:
         self._client = os.urandom(12).hex()
         self._id: str | None = None  # Known from the first welcome on.
         self._size: Size | None = None
-        self._stream: streams.Stream | None = None  # While it is welcome.
+        self._stream: Stream | None = None  # While it is welcome.
         self._tasks: list[asyncio.Task[None]] = []
         self._error: GpubusError | None = None
         self._changed = asyncio.Event()  # For callers. It is replaced each time that it is set.
@@ -180,7 +180,7 @@ class JobCommand:
         self._unacknowledged_bytes += message.cost_bytes()
         if self._unacknowledged_bytes >= ACK_EVERY_BYTES:
             self._has_news.set()
-        return Output("stderr" if message.kind == protocol.STDERR else "stdout", message.body)
+        return Output(data=message.body, is_stderr=message.kind == protocol.STDERR)
 
     def write(self, data: bytes) -> None:
         """Queue input for the command. Await `drain` afterwards, unless there is only a little."""
@@ -221,7 +221,7 @@ class JobCommand:
             last = [protocol.with_fields(protocol.ACK, consumed=self._received)]
         elif keep:  # The last keys may have come with the one that leaves.
             last = [*self._unsent(), *last]
-        with suppress(streams.StreamError, TimeoutError):
+        with suppress(StreamError, TimeoutError):
             async with asyncio.timeout(0 if self.is_cut_off else GOODBYE_S):
                 await stream.write(b"".join(message.encode() for message in last))
                 await stream.close()
@@ -255,7 +255,7 @@ class JobCommand:
             while not self.exit:
                 try:
                     await self._converse(request)
-                except streams.StreamError as error:
+                except StreamError as error:
                     if error.cause == "denied" or (error.cause == "refused" and self._id is None):
                         raise
                     if error.cause == "lost" and self._gives_up_starting():
@@ -304,12 +304,12 @@ class JobCommand:
         if not self.exit:
             self._drop(stream)
 
-    def _drop(self, stream: streams.Stream) -> None:
+    def _drop(self, stream: Stream) -> None:
         stream.abort()
         self._stream = None
 
-    async def _keep_sending(self, stream: streams.Stream) -> None:
-        with suppress(streams.StreamError):
+    async def _keep_sending(self, stream: Stream) -> None:
+        with suppress(StreamError):
             while await self._has_news.wait():
                 self._has_news.clear()
                 if self._stream is not stream:  # It is not welcome yet.
@@ -321,7 +321,7 @@ class JobCommand:
                 messages.append(protocol.with_fields(protocol.ACK, consumed=consumed))
                 await stream.write(b"".join(message.encode() for message in messages))
 
-    def _on_message(self, stream: streams.Stream, message: Message) -> None:
+    def _on_message(self, stream: Stream, message: Message) -> None:
         if message.kind in (protocol.STDOUT, protocol.STDERR):
             self._received += 1
             self._unread.append(message)

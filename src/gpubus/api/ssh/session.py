@@ -7,7 +7,7 @@ from asyncssh import EXTENDED_DATA_STDERR, SSHServerChannel, SSHServerSession
 
 from gpubus.api.connection.job_command import JobCommand, Size
 from gpubus.model.errors import GpubusError, as_printed
-from gpubus.services.host.keeper.exec_protocol import OWN_SHELL
+from gpubus.services.host.keeper.exec.protocol import OWN_SHELL
 
 KEEP_S = 600.0  # A session outlives a lost connection to its host for so long.
 FAILURE_CODE = 255  # As ssh itself exits on an error.
@@ -95,8 +95,7 @@ class JobSession(SSHServerSession[bytes]):
         try:
             await self._start()
             while output := await command.read():
-                is_stderr = output.stream == "stderr"
-                self._channel.write(output.data, EXTENDED_DATA_STDERR if is_stderr else None)
+                self._channel.write(output.data, EXTENDED_DATA_STDERR if output.is_stderr else None)
                 await self._may_write.wait()
         except GpubusError as error:
             self._tell(as_printed(str(error)))

@@ -15,7 +15,7 @@ from gpubus.cli.main import Action
 from gpubus.home.paths import Home
 from gpubus.model.errors import GpubusError
 from gpubus.services.client import operations
-from gpubus.services.host.keeper.exec_protocol import NO_SHELL
+from gpubus.services.host.keeper.exec.protocol import NO_SHELL
 from gpubus.views.keyboard import require_a_terminal
 
 

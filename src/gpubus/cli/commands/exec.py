@@ -24,7 +24,7 @@ from gpubus.cli.terminal import say
 from gpubus.home.paths import Home
 from gpubus.model.errors import InputError
 from gpubus.services.client import operations
-from gpubus.services.host.keeper.exec_protocol import CHUNK_BYTES
+from gpubus.services.host.keeper.exec.protocol import CHUNK_BYTES
 
 T = TypeVar("T")
 
@@ -138,7 +138,7 @@ def _read_input() -> bytes:
 def _copy_output(command: JobCommand, loop: asyncio.AbstractEventLoop) -> None:
     with closing(JobOutput({"stdout": 1, "stderr": 2})) as here:
         while output := _on_the_loop(command.read(), loop):
-            here.write(output.stream, output.data)
+            here.write("stderr" if output.is_stderr else "stdout", output.data)
 
 
 def _on_the_loop(coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T | None:

@@ -34,7 +34,7 @@ from gpubus.messages.jobs import Job
 from gpubus.model.errors import GpubusError, InputError, Unreachable
 from gpubus.services.client import operations
 from gpubus.services.client.core import Watch
-from gpubus.services.host.keeper.exec_protocol import JOB_ENDED, OWN_SHELL, TAKEN_OVER
+from gpubus.services.host.keeper.exec.protocol import JOB_ENDED, OWN_SHELL, TAKEN_OVER
 from gpubus.views.keyboard import require_a_terminal
 
 # A shell runs once and cold, whatever the project's defaults are.

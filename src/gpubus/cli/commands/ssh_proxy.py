@@ -46,7 +46,7 @@ async def _run(job_id: int, rank: int) -> int:
         job = await session.run(operations.show(session.core, job_id))
         lease = await running_lease(session, job, rank)
         server = JobServer(session, job_id, lease)
-        serving = asyncio.create_task(server.serve(_standard_streams(), Keys.of(session.home)))
+        serving = asyncio.create_task(server.serve(_socket_on_stdio(), Keys.of(session.home)))
         watching = asyncio.create_task(_raise_when_it_ends(session, job_id, rank, lease))
         try:
             done, _pending = await asyncio.wait(
@@ -75,7 +75,7 @@ async def _raise_when_it_ends(session: AsyncSession, job_id: int, rank: int, lea
                 raise GpubusError(f"job {job_id} has started again.\nConnect again.")
 
 
-def _standard_streams() -> socket.socket:
+def _socket_on_stdio() -> socket.socket:
     """Return a socket that reads stdin and writes stdout, since asyncssh serves only a socket."""
     server_end, own_end = socket.socketpair()
 

@@ -12,10 +12,10 @@ import termios
 from collections.abc import Sequence
 from functools import partial
 
-from . import ulimits
-from .exec_protocol import CHUNK_BYTES, OWN_SHELL, STDERR, STDOUT
-from .exec_surroundings import Surroundings
-from .protocol import LaunchSpec
+from .. import ulimits
+from ..protocol import LaunchSpec
+from .protocol import CHUNK_BYTES, OWN_SHELL, STDERR, STDOUT
+from .surroundings import Surroundings
 
 _RUN_OWN_SHELL = b'for s in "$SHELL" bash sh; do command -v "$s" >/dev/null && exec "$s" "$@"; done'
 _EXTRA_NAMES = b"GPUBUS_EXEC_KEEP"  # Tells a container's prefix which variables to pass on.

@@ -1,6 +1,6 @@
 """The keeper's side of `gpubus exec`: a socket in the lease's folder, and the exec server's start.
 
-The keeper accepts each connection, and hands it to the job's exec server (`exec_server.py`). Most
+The keeper accepts each connection, and hands it to the job's exec server (`server.py`). Most
 jobs never get one, so the server is forked only at the first.
 
 A confined job is the exception. No process can enter a Landlock domain from outside, and a command
@@ -17,11 +17,11 @@ import signal
 import socket
 from typing import NoReturn
 
-from . import landlock, oom, processes, sockets
-from .exec_protocol import JOB_ENDED, REFUSED, SOCKET, with_fields
-from .exec_server import ExecServer, ShellEnd
-from .exec_surroundings import open_report
-from .protocol import LaunchSpec
+from .. import landlock, oom, processes, sockets
+from ..protocol import LaunchSpec
+from .protocol import JOB_ENDED, REFUSED, SOCKET, with_fields
+from .server import ExecServer, ShellEnd
+from .surroundings import open_report
 
 SERVER_NAME = b"gpubus-exec"  # As `ps` shows it. So `pkill python` spares it.
 _SURVIVED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)

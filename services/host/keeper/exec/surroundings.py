@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from .protocol import LaunchSpec
+from ..protocol import LaunchSpec
 
 REPORT_FILE = "surroundings"  # In the job's part of its lease's folder.
 # `command -p` finds the system's programs, whatever the setup line has done to PATH.

@@ -11,11 +11,11 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from . import exec_protocol as protocol
-from .exec_process import ExecProcess
-from .exec_protocol import Message
-from .exec_surroundings import Surroundings
-from .protocol import LaunchSpec
+from ..protocol import LaunchSpec
+from . import protocol
+from .process import ExecProcess
+from .protocol import Message
+from .surroundings import Surroundings
 from .terminal_modes import TerminalModes, without_questions
 
 REPLAY_BYTES = 2**16  # How much of a shell's newest output `attach` shows again.

@@ -1,8 +1,8 @@
 """The exec server: the process that runs the commands and shells which a job's owner adds to a job.
 
-It is a fork of the job's keeper (see `exec_socket.py`), so all that it starts counts as the job's,
+It is a fork of the job's keeper (see `listener.py`), so all that it starts counts as the job's,
 and ends with the job. It is a process of its own so that nothing it does can hold the keeper up.
-`exec_protocol.py` has what it says to clients.
+`protocol.py` has what it says to clients.
 
 The keeper hands it each connection on the socket `keeper`, and shuts that socket when the job is
 ending. The server exits once its commands have ended and their clients know. In a job of
@@ -27,11 +27,11 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from . import exec_protocol as protocol
-from .exec_command import Command
-from .exec_protocol import Message
-from .exec_surroundings import ReportLost, Surroundings, surroundings_of
-from .protocol import LaunchSpec
+from ..protocol import LaunchSpec
+from . import protocol
+from .command import Command
+from .protocol import Message
+from .surroundings import ReportLost, Surroundings, surroundings_of
 
 UNOPENED_S = 300.0  # A shell job ends if nobody has opened its shell in this time.
 LAST_WORDS_S = 5.0  # How long the main shell's client has to take the last of its output.
