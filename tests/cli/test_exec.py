@@ -73,6 +73,15 @@ def test_any_bytes_pass_both_ways_and_failures_have_a_shells_codes(shared):
         assert done.returncode == code and said in done.stderr
 
 
+def test_an_input_that_cannot_be_read_does_not_pass_for_an_empty_one(shared):
+    job_id = sleeper(shared)
+    with open("/proc/self/mem", "rb") as unreadable:  # Reading its first page gives EIO.
+        done = shared.gpubus("exec", job_id, "--", "sh", "-c", "cat; echo end", stdin=unreadable)
+    assert (done.returncode, done.stdout) == (1, b"") and "cannot be read" in done.stderr
+    with open(os.devnull, "wb") as left_by_nohup:
+        assert shared.ok("exec", job_id, "--", "cat", stdin=left_by_nohup).stdout == b""
+
+
 def test_its_command_gets_ctrl_c_and_ends_with_the_client_and_with_the_job(shared):
     job_id = sleeper(shared)
     client, _ = start(shared, job_id, "trap 'exit 5' INT; echo; while :; do sleep 0.02; done")

@@ -60,12 +60,30 @@ def test_leaving_gives_the_gpu_back_if_it_still_waits_or_is_not_to_be_kept(share
     until(lambda: not shared.json("jobs"))
 
 
+def test_a_kill_cancels_its_job_but_that_of_attach_does_not(shared):
+    with Terminal(shared, "shell", "--grace", "1h") as shell:
+        job_id = job_of(shell)
+        shell.process.terminate()
+        assert shell.exit_code() == 143 and "is cancelled" in shell.text()
+    assert shared.wait(job_id)["state"] == "cancelled"
+    with Terminal(shared, "shell") as shell:
+        job_id = job_of(shell)
+        shell.type("\x1d")
+        assert shell.exit_code() == 0
+    with Terminal(shared, "attach", job_id) as shell:
+        shell.shows("ready>")
+        shell.process.terminate()
+        assert shell.exit_code() == 143 and "detached" in shell.text()
+    assert shared.json("show", job_id)["state"] == "running"
+
+
 def test_it_says_why_it_ended_or_cannot_start(shared):
     for arguments, code, said in [
         (("--time", "1s"), 124, "time limit"),
         (("--", "nonesuch"), 127, "cannot run nonesuch"),
         (("--setup", "echo no conda >&2; false"), 1, "no conda"),
         (("--array", "1-2"), 2, "unrecognized arguments"),
+        (("--port", "6006"), 2, "unrecognized arguments: --port"),
         (("--job", 1, "--gpus", 0), 2, "--gpus is for a new job"),
     ]:
         with Terminal(shared, "shell", *arguments) as shell:

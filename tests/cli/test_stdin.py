@@ -94,6 +94,15 @@ def test_a_warm_job_and_a_gangs_rank_0_get_the_input(shared):
 
 
 @pytest.mark.system
+def test_a_warm_job_that_has_input_loses_none_of_its_unclosed_files(shared):
+    code = "files = [open(f'out{n}', 'w') for n in range(40)]; [f.write('x') for f in files]"
+    with piped(shared, "--warm", "--", "python", "-c", code) as run:
+        run.communicate(b"")
+    assert shared.show(last_job(shared))["start"] == "warm"
+    assert [(shared.work / f"out{n}").read_text() for n in range(40)] == ["x"] * 40
+
+
+@pytest.mark.system
 def test_no_byte_is_lost_or_doubled_through_crashes_and_a_restart(cluster):
     sent = hashlib.sha256()
     sizes = []

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from . import landlock, ulimits
 from .protocol import LaunchSpec
 from .serve import Keeper
+from .stdin import StdinFeeder
 
 
 class _Stdio(NamedTuple):
@@ -34,12 +35,12 @@ class Spawner:
     def launch(
         self,
         spec: LaunchSpec,
-        stdin: int | None,
+        feeder: StdinFeeder | None,
         stdout: int,
         stderr: int,
         when_confined: Callable[[], None],
     ) -> int:
-        stdio = _Stdio(subprocess.DEVNULL if stdin is None else stdin, stdout, stderr)
+        stdio = _Stdio(feeder.jobs_end if feeder else subprocess.DEVNULL, stdout, stderr)
         if spec.rules is None:
             return _launch(spec, stdio, confine=None)
         ruleset = landlock.make_ruleset(spec.rules)

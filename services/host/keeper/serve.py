@@ -46,14 +46,14 @@ class Launcher(Protocol):
     def launch(
         self,
         spec: LaunchSpec,
-        stdin: int | None,
+        feeder: StdinFeeder | None,
         stdout: int,
         stderr: int,
         when_confined: Callable[[], None],
     ) -> int:
         """Start the job in a process group of its own, and return its pid.
 
-        With no `stdin`, the job reads /dev/null. A confined job's process calls `when_confined`
+        With no `feeder`, the job reads /dev/null. A confined job's process calls `when_confined`
         before its program starts.
         """
 
@@ -154,8 +154,7 @@ class Keeper:
         try:
             if spec.stdin_patience_s is not None:
                 feeder = StdinFeeder(spec.folder, spec.stdin_patience_s)
-            job_in = feeder.jobs_end if feeder else None
-            pid = self._launcher.launch(spec, job_in, job_out, job_err, exec_socket.when_confined)
+            pid = self._launcher.launch(spec, feeder, job_out, job_err, exec_socket.when_confined)
         except OSError as error:
             outcome = _failure_to_start(spec, error)
         self._oom_guard.after_launch()

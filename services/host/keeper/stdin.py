@@ -89,6 +89,15 @@ class StdinFeeder:
     def close(self) -> None:
         self._drop_sender()
         self._close_pipe()
+        self._close_own_objects()
+
+    def become_stdin(self) -> None:
+        """Make the pipe this process's standard input. This runs in a warm job's new process."""
+        os.dup2(self.jobs_end, 0)
+        # Left open, they would close their numbers as the job exits, and those are its files then.
+        self._close_own_objects()
+
+    def _close_own_objects(self) -> None:
         self._listener.close()
         self._epoll.close()
 

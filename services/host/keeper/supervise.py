@@ -24,6 +24,7 @@ from .stdin import CUT_OFF, StdinFeeder
 LINGER_S = 0.2
 LEFTOVER_GRACE_S = 1.0
 LASTING_S = 0.005
+EXEC_SOCKET_AFTER_S = 0.1  # A job that ends sooner does not pay for one, unless it is a shell.
 KILL_AGAIN_S = 0.05
 LATE_STOP_S = 0.5
 CHECK_TERM_S = 0.2  # Often, since a wait does not count the time that a machine sleeps.
@@ -76,14 +77,17 @@ class Supervision:
         """Return the outcome once every descendant is dead. Call `on_lasting` if the job lasts."""
         self._read_limits()  # They may have changed while the job was being prepared.
         lasting_at_s = self._started_s + LASTING_S
+        listen_at_s = self._started_s + (0 if self._spec.shell_argv else EXEC_SOCKET_AFTER_S)
         while self._reap():
             longest_s = self._check_lease() if self._spec.has_term else oom.COUNT_EVERY_S
             self._oom_guard.keep_counting()
             now_s = time.monotonic()
             if now_s >= lasting_at_s:
                 lasting_at_s = math.inf
-                self._exec_socket.listen()
                 on_lasting()
+            if now_s >= listen_at_s:
+                listen_at_s = math.inf
+                self._exec_socket.listen()
             if self._feeder and self._feeder.is_cut_off():
                 self._stop("fault", CUT_OFF)
             if self._cause or now_s >= self._sigterm_at_s:
@@ -96,7 +100,7 @@ class Supervision:
             if self._spec.has_container and self._status is not None:
                 self._end_the_runtime()
                 longest_s = termination.CHECK_EVERY_S
-            wait_s = min(self._sigterm_at_s, self._sigkill_at_s, lasting_at_s) - now_s
+            wait_s = min(self._sigterm_at_s, self._sigkill_at_s, lasting_at_s, listen_at_s) - now_s
             for fd, events in self._poller.poll(min(max(wait_s, 0), longest_s) * 1000):
                 if fd == self._signals:
                     self._on_signals(os.read(fd, 256))

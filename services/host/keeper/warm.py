@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, NoReturn
 from . import landlock, ulimits
 from .protocol import TOKEN_LENGTH, TOKEN_VARIABLE, LaunchSpec
 from .serve import HANDLED_SIGNALS
+from .stdin import StdinFeeder
 from .threads import set_threads
 
 
@@ -63,7 +64,7 @@ class Forker:
     def launch(
         self,
         spec: LaunchSpec,
-        stdin: int | None,
+        feeder: StdinFeeder | None,
         stdout: int,
         stderr: int,
         when_confined: Callable[[], None],
@@ -77,7 +78,7 @@ class Forker:
             raise
         if pid == 0:
             try:
-                self._become_job(spec, stdin, stdout, stderr, when_confined)
+                self._become_job(spec, feeder, stdout, stderr, when_confined)
             except Exception as error:  # It must never fall back into the keeper's loop.
                 os.write(2, f"gpubus: the warm start failed: {error}\n".encode())
                 os._exit(126)
@@ -88,7 +89,7 @@ class Forker:
     def _become_job(
         self,
         spec: LaunchSpec,
-        stdin: int | None,
+        feeder: StdinFeeder | None,
         stdout: int,
         stderr: int,
         when_confined: Callable[[], None],
@@ -99,8 +100,8 @@ class Forker:
             signal.signal(number, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        if stdin is not None:
-            os.dup2(stdin, 0)
+        if feeder:
+            feeder.become_stdin()
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
         if spec.rules:

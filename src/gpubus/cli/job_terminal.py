@@ -55,8 +55,12 @@ class JobTerminal:
         self._is_raw = False
         self._detached = asyncio.Event()
 
-    async def work(self) -> int:
-        """Pass keys and output until the shell ends or is left. Return this command's exit code."""
+    async def work(self, *, ends_when_killed: bool) -> int:
+        """Pass keys and output until the shell ends or is left. Return this command's exit code.
+
+        A hang-up leaves the shell for `attach`. So do SIGTERM and SIGINT, unless
+        `ends_when_killed`.
+        """
         command = self.command
         try:
             self._greet()
@@ -68,7 +72,8 @@ class JobTerminal:
                 raise GpubusError(f"{refusal}\nTake it back with: {self._way_back()}") from None
             raise
         except asyncio.CancelledError:  # A signal has come.
-            await self._detach()
+            is_killed = self._leave.signal != signal.SIGHUP and not self._detached.is_set()
+            await (self._end() if is_killed and ends_when_killed else self._detach())
             raise
         if command.exit is None:
             await self._detach()
@@ -122,21 +127,26 @@ class JobTerminal:
             _show(output.data)
 
     async def _keep_warning(self) -> None:
-        """Pass on each warning that the job gets, such as that of its idle limit."""
-        told = None
+        """Pass on each warning that the job gets, such as that of its idle limit.
+
+        A warning whose figures change, as that of a growing memory does, is not told again.
+        """
+        told_count = 0
         while True:
             with suppress(GpubusError):
                 job = await self._session.run(operations.show(self._session.core, self._job.id))
-                warning = job.usage.warning if job.usage else None
-                if warning and not told:
-                    self._tell(f"warning: {warning}")
-                told = warning
+                text = job.warning()
+                count = len(text.split("; ")) if text else 0
+                if count > told_count:
+                    self._tell(f"warning: {text}")
+                told_count = count
             await asyncio.sleep(WARN_EVERY_S)
 
     def _on_keys(self, keys: bytes) -> None:
         if not keys:  # The terminal has gone.
             self._leave(signal.SIGHUP)
         elif self.command.is_cut_off and CTRL_C in keys:
+            self._detached.set()
             self._leave(signal.SIGINT)
         else:
             typed, detach_key, _ = keys.partition(DETACH_KEY)
@@ -146,13 +156,20 @@ class JobTerminal:
 
     async def _detach(self) -> None:
         command = self.command
-        await command.close(keep=command.keep_s > 0)
-        if command.keep_s:
-            holds = ", and holds its GPUs" if command.is_main and command.lease.gpus else ""
-            say(f"detached. The shell is kept for {format_duration(command.keep_s)}{holds}.")
-            say(f"take it up again with: {self._way_back()}")
-        elif command.is_main:
-            await cancel_shell_job(self._session, command.job_id)
+        if not command.keep_s:
+            await self._end()
+            return
+        await command.close(keep=True)
+        holds = ", and holds its GPUs" if command.is_main and command.lease.gpus else ""
+        say(f"detached. The shell is kept for {format_duration(command.keep_s)}{holds}.")
+        say(f"take it up again with: {self._way_back()}")
+
+    async def _end(self) -> None:
+        try:
+            if self.command.is_main:  # This comes first, or the job would fail with its shell.
+                await cancel_shell_job(self._session, self.command.job_id)
+        finally:
+            await self.command.close()
 
     def _way_back(self) -> str:
         command = self.command
@@ -184,7 +201,7 @@ async def cancel_shell_job(session: AsyncSession, job_id: int) -> None:
         )
         say(f"job {job_id} is cancelled.")
     except Unreachable:
-        say(f"the scheduler does not answer. Job {job_id} ends by itself, within five minutes.")
+        say(f"the scheduler does not answer. Once it does, run: gpubus cancel {job_id}")
 
 
 async def tell_of_end(session: AsyncSession, job_id: int) -> int:

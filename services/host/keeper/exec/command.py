@@ -200,10 +200,14 @@ class Command:
         code = self.process.poll()
         if code is None:
             return min(self._redraw_at_s, self._kill_at_s)
-        if self._quiet_at_s is None or not self.outputs_to_read():
-            self._quiet_at_s = now_s + QUIET_S
-        if self.process.outputs and now_s < self._quiet_at_s:
-            return self._quiet_at_s
+        if self.process.outputs:
+            if not self.outputs_to_read():  # Nobody is reading, so silence proves nothing.
+                self._quiet_at_s = None
+                return math.inf
+            if self._quiet_at_s is None:
+                self._quiet_at_s = now_s + QUIET_S
+            if now_s < self._quiet_at_s:
+                return self._quiet_at_s
         if self.is_abandoned:  # Some of its group may have outlived the hang-up.
             self.process.signal(signal.SIGKILL)
         self.process.close()

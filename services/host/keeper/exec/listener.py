@@ -144,9 +144,11 @@ class ExecSocket:
                 ruleset = landlock.make_ruleset(self._spec.rules)
                 landlock.enter(ruleset)
                 os.close(ruleset)
-            server = ExecServer(self._spec, keeper, self._report)
-            signal.pthread_sigmask(signal.SIG_SETMASK, [])
-            server.serve()
+            # Most confined jobs end with no connection, and their servers need do no more.
+            if self._spec.shell_argv or keeper.recv(1, socket.MSG_PEEK):
+                server = ExecServer(self._spec, keeper, self._report)
+                signal.pthread_sigmask(signal.SIG_SETMASK, [])
+                server.serve()
         finally:
             os._exit(0)
 

@@ -21,7 +21,7 @@ from gpubus.services.host.workshop.launch.job_ports import JobPorts
 from gpubus.services.host.workshop.streams.own_listeners import NotTheJobs, OwnListeners
 
 RETRY_EVERY_S = 0.02
-EXEC_SOCKET_DUE_S = 30.0  # A keeper opens it a few milliseconds after it starts the job.
+EXEC_SOCKET_DUE_S = 30.0  # A keeper opens it a moment after it starts the job.
 
 
 class NotListening(GpubusError):

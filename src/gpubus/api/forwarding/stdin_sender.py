@@ -111,7 +111,7 @@ class StdinSender:
         read_bytes = 0
         with contextlib.suppress(RuntimeError):  # The command is leaving, and has closed the loop.
             try:
-                while data := _read(self._fd, is_a_terminal=self._is_a_terminal):
+                while data := read_input(self._fd, is_a_terminal=self._is_a_terminal):
                     loop.call_soon_threadsafe(self._on_data, data)
                     read_bytes += len(data)
                     self._wait_until_confirmed(read_bytes - WINDOW_BYTES)
@@ -134,8 +134,8 @@ class StdinSender:
         self._has_news.set()
 
 
-def _read(fd: int, *, is_a_terminal: bool) -> bytes:
-    """Return the next bytes, or b"" at the true end of the input."""
+def read_input(fd: int, *, is_a_terminal: bool) -> bytes:
+    """Return the next bytes, or b"" at the true end of the input. This may raise OSError."""
     while True:
         try:
             data = os.read(fd, PIECE_BYTES)

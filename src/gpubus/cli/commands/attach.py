@@ -64,6 +64,6 @@ async def _work(arguments: argparse.Namespace, leave: Leave) -> int:
                 f"{refusal}\nOpen one in it: gpubus shell --job {job.id}{rank}\n"
                 f"Or follow its output: gpubus logs {job.id} --follow"
             ) from None
-        return await terminal.work()
+        return await terminal.work(ends_when_killed=False)
     finally:
         await session.close()

@@ -2,8 +2,8 @@
 
 import argparse
 import asyncio
+import errno
 import os
-import select
 import signal
 import threading
 from collections.abc import Callable, Coroutine
@@ -16,15 +16,15 @@ import uvloop
 
 from gpubus.api.connection.asynchronous import AsyncSession
 from gpubus.api.connection.job_command import JobCommand, running_lease
+from gpubus.api.forwarding.stdin_sender import read_input
 from gpubus.cli.arguments import count
 from gpubus.cli.job_output import JobOutput
-from gpubus.cli.leaving import until_signalled
+from gpubus.cli.leaving import Leave, until_signalled
 from gpubus.cli.main import Action
 from gpubus.cli.terminal import say
 from gpubus.home.paths import Home
-from gpubus.model.errors import InputError
+from gpubus.model.errors import GpubusError, InputError
 from gpubus.services.client import operations
-from gpubus.services.host.keeper.exec.protocol import CHUNK_BYTES
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ async def _run(job_id: int, rank: int, argv: list[str]) -> int:
         await session.close()
 
 
-async def _see_through(command: JobCommand, argv: list[str], leave: Callable[[int], None]) -> int:
+async def _see_through(command: JobCommand, argv: list[str], leave: Leave) -> int:
     await command.start(argv)
 
     def pass_on(number: signal.Signals) -> None:
@@ -83,8 +83,16 @@ async def _see_through(command: JobCommand, argv: list[str], leave: Callable[[in
         loop.add_signal_handler(number, pass_on, number)
     # In a shell's background, reading the terminal then fails, and does not stop this process.
     signal.signal(signal.SIGTTIN, signal.SIG_IGN)
-    _in_a_thread(partial(_copy_input, command, loop))
-    await asyncio.wrap_future(_in_a_thread(partial(_copy_output, command, loop)))
+    sending = asyncio.wrap_future(_in_a_thread(partial(_copy_input, command, loop)))
+    showing = asyncio.wrap_future(_in_a_thread(partial(_copy_output, command, loop)))
+    try:
+        await asyncio.wait((sending, showing), return_when=asyncio.FIRST_COMPLETED)
+        if not showing.done():
+            sending.result()
+        await showing
+    finally:
+        sending.cancel()
+        showing.cancel()
     assert command.exit is not None
     if command.exit.detail:
         say(f"{command.exit.detail}.{_hint_for(argv)}")
@@ -98,7 +106,7 @@ def _hint_for(argv: list[str]) -> str:
 
 
 def _in_a_thread(work: Callable[[], None]) -> Future[None]:
-    """Start work that may block for good on a standard stream, and that an exit leaves behind."""
+    """Start work that may block for good on stdin or stdout, and that an exit leaves behind."""
     future: Future[None] = Future()
 
     def run() -> None:
@@ -119,20 +127,19 @@ def _copy_input(command: JobCommand, loop: asyncio.AbstractEventLoop) -> None:
         command.write(data)
         return await command.drain()
 
-    while data := _read_input():
-        if not _on_the_loop(send(data), loop):
-            return
+    is_a_terminal = os.isatty(0)
+    try:
+        while data := read_input(0, is_a_terminal=is_a_terminal):
+            if not _on_the_loop(send(data), loop):
+                return
+    except OSError as error:
+        # A shell's background cannot read its terminal, and `nohup` leaves no input to read.
+        if not is_a_terminal and error.errno != errno.EBADF:
+            raise GpubusError(
+                f"its input cannot be read: {error.strerror}.\n"
+                "The command was stopped, so that it takes no part of that for the whole."
+            ) from None
     loop.call_soon_threadsafe(command.write_eof)
-
-
-def _read_input() -> bytes:
-    while True:
-        try:
-            return os.read(0, CHUNK_BYTES)
-        except BlockingIOError:  # Some other program left it non-blocking.
-            select.select([0], [], [])
-        except OSError:
-            return b""
 
 
 def _copy_output(command: JobCommand, loop: asyncio.AbstractEventLoop) -> None:

@@ -107,7 +107,7 @@ async def _in_a_running_job(arguments: argparse.Namespace, leave: Leave) -> int:
             size=terminal_size(),
             keep_s=arguments.keep_for,
         )
-        return await terminal.work()
+        return await terminal.work(ends_when_killed=True)
     finally:
         await session.close()
 
@@ -123,7 +123,9 @@ async def _in_a_new_job(batch: Batch, keep_s: float, leave: Leave) -> int:
             if not (isinstance(error, CommandRefused) and error.cause == TAKEN_OVER):
                 await cancel_shell_job(session, watch.job_id)  # There is no shell to keep yet.
             raise
-        return await (terminal.work() if terminal else tell_of_end(session, watch.job_id))
+        if terminal is None:
+            return await tell_of_end(session, watch.job_id)
+        return await terminal.work(ends_when_killed=True)
     finally:
         await session.close()
 

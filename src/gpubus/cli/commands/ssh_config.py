@@ -34,7 +34,7 @@ def _ssh_config(arguments: argparse.Namespace) -> int:
         if (arguments.rank or 0) >= max(job.spec.nodes, job.spec.max_nodes):
             raise InputError(f"job {job.id} has no rank {arguments.rank}.\nRanks count from 0.")
         name, entry = config_entry(Home.locate(), session.user, job.id, arguments.rank)
-    print(entry)
+    print(f"\n{entry}")  # The file that it is added to may lack its last newline.
     when = "" if job.leases else " once the job has started"
     say(f"with this in ~/.ssh/config, connect{when} with: ssh {name}")
     return 0
