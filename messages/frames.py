@@ -121,6 +121,7 @@ class LeaseGrant(Record, frozen=True, kw_only=True):
     # A host that lacks the job's environment hands the lease back, and does not build it there.
     builds_apart: bool = False
     builds: tuple[Build, ...] = ()  # In a client's copy: the job's, for their logs.
+    is_handed_back: bool = False  # In a client's copy: the job is queued again, for a build.
     is_confined: bool = False  # Only a host sets this, for its own workshops.
 
     def earlier_folders(self) -> tuple[Folder, ...]:

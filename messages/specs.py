@@ -122,6 +122,7 @@ class JobSpec(Record, frozen=True, kw_only=True):
     # Only clients read these two, so that `rerun --current` can take the same files again.
     include: tuple[str, ...] = ()
     env_files: tuple[bytes, ...] = ()  # Those inside the snapshot's folder, which it left out.
+    reads_build_logs: bool = False  # Its client does. One of release 0.3 reads only attempts' logs.
 
     def starting_folder(self) -> bytes:
         """Return the folder that the job was submitted in, on its submitter's machine."""
@@ -130,9 +131,9 @@ class JobSpec(Record, frozen=True, kw_only=True):
     def total_gpus(self) -> int:
         return self.gpus * self.nodes
 
-    def has_an_environment(self) -> bool:
-        """Tell whether a host may have to install packages or pull an image for the job."""
-        return bool(self.requirements or self.image)
+    def may_wait_for_a_build(self) -> bool:
+        """Tell whether the job has packages or an image that a host may fetch while it waits."""
+        return bool(self.image or (self.requirements and self.reads_build_logs))
 
     def keeps_environment_on(self, machine: str) -> bool:
         """Tell whether the job gets its submitter's whole environment on this machine."""

@@ -26,6 +26,7 @@ class Watch:
         self.attempt = 0
         self.leases: tuple[Lease, ...] = ()
         self.builds: tuple[Build, ...] = ()
+        self.is_queued = True  # Even with `leases`, which a host may have handed back.
         self.is_elastic = False
         self.ended: Job | None = None
         self.renew_at_s = -inf  # When the watch goes stale.
@@ -80,6 +81,7 @@ class ClientCore(Caller):
         if watch is None:
             return
         watch.builds = job.builds
+        watch.is_queued = not job.leases
         watch.granted(job.attempts, job.leases, job.spec)
         if job.state in FINAL_STATES:
             watch.ended = job
@@ -97,6 +99,7 @@ class ClientCore(Caller):
             case LeaseGrant() if body.job_id in self._watches:
                 watch = self._watches[body.job_id]
                 watch.builds = body.builds
+                watch.is_queued = body.is_handed_back
                 watch.granted(body.attempt, body.peers or (body.lease,), body.spec)
             case JobEnded(job=job):
                 self.learn(job)

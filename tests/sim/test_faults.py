@@ -151,7 +151,7 @@ FIRST_SEEDS = {
     plant_no_idempotency_key: 0,
     plant_end_reported_once: 0,
     plant_failover_does_not_wait: 97,
-    plant_ranks_do_not_wait: 0,
+    plant_ranks_do_not_wait: 5,
     plant_needed_snapshots_are_released: 0,
     plant_preemption_does_not_wait: 2,
     plant_failures_are_not_counted: 9,

@@ -5,6 +5,7 @@ import tarfile
 
 import pytest
 
+import gpubus
 from gpubus.services.host.keeper import processes
 from support.waiting import until
 from support.wheels import make_wheel
@@ -72,7 +73,7 @@ def test_the_gpu_serves_others_during_a_build_that_outlasts_a_restart(lab):
     until(lambda: not list(lab.home.hosts.glob("box/work/*/1.*")))
 
 
-def test_a_cancel_ends_the_build_and_a_failure_fails_a_sweep_with_one_log(lab):
+def test_a_cancel_ends_the_build_and_three_failures_fail_a_sweep(lab):
     job = lab.submit(*WITH_FILE, *SHOW)
     pid = int(lab.until_file("build.started").split()[0])
     lab.ok("cancel", job)
@@ -82,8 +83,18 @@ def test_a_cancel_ends_the_build_and_a_failure_fails_a_sweep_with_one_log(lab):
     lab.release("build")
     result = lab.gpubus("run", *WITH_FILE, "--array", "0-19", *SHOW)
     assert result.returncode == 1 and "the compiler is on fire" in result.stderr
-    assert lab.log_text().count("build_granted") == 2  # The first was the cancelled job's.
+    assert lab.log_text().count("build_granted") == 4  # The first was the cancelled job's.
     last = lab.show(job + 20)
     assert (last["state"], last["exit_code"], last["attempts"]) == ("failed", 1, 0)
     assert last["reason"] == "its build on box failed: its requirements could not be installed"
     assert b"the compiler is on fire" in lab.ok("logs", job + 20, "--stderr").stdout
+
+
+def test_a_call_that_waits_for_a_build_is_not_running_and_so_a_shutdown_cancels_it(lab, monkeypatch):
+    monkeypatch.chdir(lab.work)
+    pool = gpubus.Executor(lab.home.state, requirements="r.txt", env={"WORK": str(lab.work)})
+    future = pool.submit(print)
+    lab.until_file("build.started")
+    until(lambda: not future.running())
+    pool.shutdown(cancel_futures=True)
+    assert future.cancelled()

@@ -150,7 +150,7 @@ class Admission:
             return answer(frame, job)
         if request.age_s:
             job = with_doubt(job, self._doubt_about_a_resend(request, now_s))
-        if request.siblings and job.spec.has_an_environment():
+        if request.siblings and job.spec.may_wait_for_a_build():
             key = environment_key.of_siblings(job, request.siblings, env)
             job = job._replace(environment_key=key)
         effects = state.accept([(request.key, job)], env, now_s)

@@ -9,7 +9,8 @@ cached environment costs nothing here. Otherwise:
    files and variables, and runs only the installer. The job's record names it, for its log.
 3. The job's shape has an **environment key**, and `waits.py` says which hosts that key is kept
    from. A sweep's jobs share one key, so one build holds them all back and changes no job.
-4. If the build succeeds, the host is open to the key again. If it fails, the jobs fail.
+4. If the build succeeds, the host is open to the key again. If it fails, the jobs fail, unless they
+   can run elsewhere or are due another build.
 
 A build never runs a job's command, so it is always safe to forget one or to begin it again. Its
 grant is sent once. A build that its host does not list is forgotten, and its jobs are then granted
@@ -33,6 +34,9 @@ from gpubus.services.scheduler.state.cluster import ClusterState
 REVIEW_EVERY_S = 0.25
 UNLISTED_S = 3.0  # A build is forgotten once its host's beacons have left it out for so long.
 BUILDS_OF_A_USER_ON_A_HOST = 4
+# A build may fail for a passing reason, such as the network. That should not cost a whole sweep.
+REBUILDS_FOR_SEVERAL_JOBS = 2
+REBUILD_AFTER_S = 5.0  # The pause grows by so much with each failure.
 
 
 class Builds:
@@ -86,6 +90,7 @@ class Builds:
         if granted is None or job is None or job.state != "queued":
             return effects  # It is a resend, or the job was cancelled meanwhile.
 
+        effects.send += state.notices_of_grant(granted, is_handed_back=True)
         environment = done.outcome.lacks_environment
         if not job.environment_key:
             job = job._replace(environment_key=environment_key.of_one_job(job, environment))
@@ -147,11 +152,10 @@ class Builds:
         for key, wait in self._forget(ended).items():
             if outcome.is_success():
                 wait.ready_on.add(build.host)
-                wait.failed_on.discard(build.host)
+                wait.failed_on.pop(build.host, None)
                 wait.spread_at_s = now_s + REVIEW_EVERY_S
             elif outcome.cause == "exited" or outcome.took_too_much_memory:
-                wait.failed_on.add(build.host)
-                wait.failures += 1
+                wait.failed_on.setdefault(build.host, []).append(now_s)
                 effects += self._fail_jobs(key, wait, build, outcome, now_s)
         self._review_at_s = now_s
         return effects
@@ -161,21 +165,26 @@ class Builds:
     ) -> Effects:
         """Fail the jobs that wait for a failed build, unless they can run or build elsewhere.
 
-        A job may have as many more builds as it has retries.
+        A job may have as many more builds as it has retries. Several that wait together get a few
+        more in any case.
         """
         state = self._state
         effects = Effects()
         ready = (host for host in state.hosts.values() if host.name in wait.ready_on)
         if wait.fits_on(ready, state.pool.islands):
             return effects
-        doomed = [
+        wait.failures += 1
+        wait.spread_at_s = now_s + REBUILD_AFTER_S * wait.failures
+        waiting = [
             job
             for job in state.jobs.values()
             if job.environment_key == key
             and job.state == "queued"
-            and job.spec.retries < wait.failures
             and not (job.held or state.backlog.pending(job))
         ]
+        if len(waiting) > 1 and wait.failures <= REBUILDS_FOR_SEVERAL_JOBS:
+            return effects
+        doomed = [job for job in waiting if job.spec.retries < wait.failures]
         how = outcome.signal or f"exit code {outcome.exit_code}"
         why = outcome.detail or f"it ended with {how}"
         why = f"its build on {build.host} failed: {why}"
@@ -259,6 +268,11 @@ class Builds:
         """Return the builds that are under way for a waiting job."""
         wait = self._waits.get(job.environment_key)
         return [each.build for each in wait.builds] if wait else []
+
+    def failed_hosts_of(self, job: Job) -> list[str]:
+        """Return the hosts on which the last build for a waiting job has failed."""
+        wait = self._waits.get(job.environment_key)
+        return list(wait.failed_on) if wait else []
 
     # Helpers.
 

@@ -5,9 +5,10 @@ So keeping the jobs from a host is also what keeps that host from building. The 
 
 1. The jobs are kept from a host while it builds their environment.
 2. Until the environment is known to be ready somewhere, only one build of it runs. A gang's hosts
-   build together. So a bad requirements file fails once.
+   build together. So a bad requirements file does not keep every host busy.
 3. After that, the jobs may try other hosts, for as long as more of them wait than builds run.
-4. They are kept from a host where the build has failed, if they could run without that host.
+4. They are kept from a host where the build has failed, if they could run without that host. That
+   lasts a minute for each failure there, and for good after the third.
 """
 
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,9 @@ from gpubus.messages.jobs import Build
 from gpubus.services.scheduler.capacity.host import Host
 from gpubus.services.scheduler.capacity.reachability import Islands
 from gpubus.services.scheduler.capacity.shape import Shape
+
+AVOID_FOR_S = 60.0
+MOST_FAILURES_ON_A_HOST = 3
 
 
 @dataclass(eq=False)
@@ -38,9 +42,11 @@ class Wait:
     jobs: int = 1  # How many are in the queue, as of the last review.
     builds: list[OpenBuild] = field(default_factory=list)
     ready_on: set[str] = field(default_factory=set)
-    failed_on: set[str] = field(default_factory=set)
-    failures: int = 0
-    spread_at_s: float = -inf  # Until then, a host that has just built gets the first pick.
+    failed_on: dict[str, list[float]] = field(default_factory=dict)  # When each build there did.
+    failures: int = 0  # Of the builds that the jobs could not run without.
+    # No build begins until then. So a host that has just built gets the first pick, and the cause
+    # of a failure has time to pass.
+    spread_at_s: float = -inf
 
     def may_spread(self, now_s: float) -> bool:
         """Whether the jobs may try a host that is not known to have their environment."""
@@ -59,7 +65,9 @@ class Wait:
     def closed_hosts(self, hosts: list[Host], islands: Islands, now_s: float) -> Iterator[Host]:
         """Yield those of the hosts that the jobs are kept from."""
         others = (host for host in hosts if host.name not in self.failed_on)
-        avoided = self.failed_on if self.failed_on and self.fits_on(others, islands) else ()
+        avoided = {name for name in self.failed_on if self._is_avoided(name, now_s)}
+        if avoided and not self.fits_on(others, islands):
+            avoided = set()
         may_spread = self.may_spread(now_s)
         for host in hosts:
             name = host.name
@@ -67,3 +75,8 @@ class Wait:
                 continue
             if not may_spread or name in avoided or self.is_building_on(name):
                 yield host
+
+    def _is_avoided(self, host_name: str, now_s: float) -> bool:
+        times_s = self.failed_on[host_name]
+        is_hopeless = len(times_s) >= MOST_FAILURES_ON_A_HOST
+        return is_hopeless or now_s < times_s[-1] + AVOID_FOR_S * len(times_s)

@@ -144,9 +144,11 @@ class Explainer:
         is_only_obstacle = not pool.is_worth_waiting_for(shape) and pool.is_worth_waiting_for(
             shape.constrained(environment=b"")
         )
-        if is_only_obstacle:
-            return "waiting for its turn to build its environment"
-        return None
+        if not is_only_obstacle:
+            return None
+        if failed_on := self._builds.failed_hosts_of(job):
+            return f"its build on {some_of(failed_on)} failed, and it waits for another"
+        return "waiting for its turn to build its environment"
 
     def _why_files(self, job: Job, shape: Shape) -> FilesWait | None:
         if job.is_tied():

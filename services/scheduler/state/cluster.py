@@ -601,10 +601,16 @@ class ClusterState:
         effects = Effects()
         for lease in job.leases:
             effects.notes.append(job_notes.granted(job, lease))
-        for watcher in self._watchers.get(job.id, ()):
-            if not watcher.quiet:
-                effects.send.append(Send(watcher.address, lease_frames.public_grant(job)))
+        effects.send += self.notices_of_grant(job)
         return effects
+
+    def notices_of_grant(self, job: Job, *, is_handed_back: bool = False) -> list[Send]:
+        """Return the frames that tell the job's watchers of its grant."""
+        return [
+            Send(watcher.address, lease_frames.public_grant(job, is_handed_back=is_handed_back))
+            for watcher in self._watchers.get(job.id, ())
+            if not watcher.quiet
+        ]
 
     # A job changes.
 

@@ -52,7 +52,7 @@ def grant_for(
         sources=sources,
         full_level=levels.LEVEL,
         waited_s=max((job.granted_at or 0.0) - job.submitted_at, 0.0),
-        builds_apart=job.spec.has_an_environment() and _may_hand_back(job, lease, host),
+        builds_apart=job.spec.may_wait_for_a_build() and _may_hand_back(job, lease, host),
     )
 
 
@@ -97,7 +97,7 @@ def as_a_build(grant: LeaseGrant, lease: Lease) -> LeaseGrant:
     )
 
 
-def public_grant(job: Job) -> LeaseGrant:
+def public_grant(job: Job, *, is_handed_back: bool = False) -> LeaseGrant:
     """Return the copy of a grant that a client gets. It has no environment."""
     return LeaseGrant(
         job_id=job.id,
@@ -107,6 +107,7 @@ def public_grant(job: Job) -> LeaseGrant:
         attempt=job.attempts,
         peers=job.leases,
         builds=job.builds,
+        is_handed_back=is_handed_back,
     )
 
 

@@ -5,12 +5,17 @@ import pytest
 from gpubus.messages import asking, frames
 from gpubus.messages.hosts import HeldLease
 from gpubus.messages.outcomes import Outcome, Start
-from gpubus.services.scheduler.builds.builds import BUILDS_OF_A_USER_ON_A_HOST, UNLISTED_S
+from gpubus.services.scheduler.builds.builds import BUILDS_OF_A_USER_ON_A_HOST, REBUILD_AFTER_S, REBUILDS_FOR_SEVERAL_JOBS, UNLISTED_S
+from gpubus.services.scheduler.builds.waits import AVOID_FOR_S
 from gpubus.services.scheduler.state.lease_frames import BUILDS_BEFORE_AN_ATTEMPT
 from support.bench import FAILURE, STOPPED, SUCCESS, SchedulerBench, bodies, from_host, from_user
 
 NOT_INSTALLED = FAILURE._replace(detail="its requirements could not be installed")
-WITH_FILE = {"requirements": b"r.txt"}
+WITH_FILE = {"requirements": b"r.txt", "reads_build_logs": True}
+
+
+def with_file(name):
+    return WITH_FILE | {"requirements": name}
 
 
 class Lab(SchedulerBench):
@@ -80,6 +85,15 @@ class Lab(SchedulerBench):
         if outcome.is_success():
             self.built.add((build.lease.host, build.spec.requirements))
         self._end(build, outcome)
+
+    def fail_every_build_of_a_sweep(self):
+        """Return the last of the builds."""
+        for failures in range(1, REBUILDS_FOR_SEVERAL_JOBS + 1):
+            self.end_build(NOT_INSTALLED)
+            self.run(REBUILD_AFTER_S * failures + 1)
+        (last,) = self.open_builds
+        self.end_build(NOT_INSTALLED)
+        return last
 
     def siblings(self, total, **spec):
         request = self.request(**spec)
@@ -163,19 +177,54 @@ def test_a_sweep_builds_once_and_then_on_each_other_host_that_it_can_use(three_h
     assert lab.running() == [1, 2, 3] and len(lab.builds) == 3
 
 
-def test_one_failed_build_fails_the_whole_sweep_and_each_job_names_its_log(three_hosts):
+def test_three_failed_builds_fail_the_whole_sweep_and_each_job_names_the_last_log(three_hosts):
     lab = three_hosts
     jobs = lab.siblings(20, **WITH_FILE)
-    other = lab.submit(requirements=b"other.txt", host="c")
     lab.run()
-    build = lab.builds[0]
-    lab.end_build(NOT_INSTALLED)
+    build = lab.fail_every_build_of_a_sweep()
     lab.run()
     for job in map(lab.show, jobs):
         assert (job.state, job.attempts) == ("failed", 0)
         assert job.reason == f"its build on {build.lease.host} failed: {NOT_INSTALLED.detail}"
-        assert [(b.job_id, b.number) for b in job.builds] == [(build.job_id, build.lease.number)]
-    assert len(lab.builds) == 2 and lab.show(other).state == "queued"
+        assert (job.builds[-1].job_id, job.builds[-1].host) == (build.job_id, build.lease.host)
+    assert [each.lease.host for each in lab.builds] == ["a", "b", "c"]
+
+
+def test_a_failed_build_spares_the_jobs_of_another_environment(one_host):
+    lab = one_host
+    jobs = [lab.submit(**WITH_FILE), lab.submit(**with_file(b"other.txt"))]
+    lab.run()
+    lab.end_build(NOT_INSTALLED)
+    assert [lab.show(job).state for job in jobs] == ["failed", "queued"]
+
+
+def test_a_sweep_loses_no_job_to_a_build_that_fails_for_a_passing_reason(one_host):
+    lab = one_host
+    jobs = lab.siblings(3, **WITH_FILE)
+    lab.run()
+    lab.end_build(NOT_INSTALLED)
+    lab.run(REBUILD_AFTER_S - 1)
+    assert lab.show(jobs[-1]).reason == "its build on a failed, and it waits for another"
+    lab.run(2)
+    lab.end_build()
+    assert [lab.show(job).state for job in jobs] == ["running", "queued", "queued"]
+
+
+def test_a_sweep_gets_back_a_host_whose_build_has_failed_once(three_hosts):
+    lab = three_hosts
+    lab.built.add(("a", b"r.txt"))
+    lab.siblings(10, **WITH_FILE, exclude=("c",))
+    lab.run()
+    lab.end_build(NOT_INSTALLED)
+    lab.run(AVOID_FOR_S + 1)
+    lab.end_build()
+    assert len(lab.running()) == 2
+
+
+def test_the_job_of_a_client_of_0_3_builds_in_its_own_log_where_that_client_looks(one_host):
+    job = one_host.submit(requirements=b"r.txt")
+    one_host.run()
+    assert one_host.running() == [job] and not one_host.builds
 
 
 def test_a_failure_on_one_host_spares_a_sweep_that_runs_on_another(three_hosts):
@@ -194,7 +243,7 @@ def test_a_job_with_a_retry_builds_again_on_another_host_and_keeps_the_retry(thr
     job = lab.submit(**WITH_FILE, retries=1)
     lab.run()
     lab.end_build(NOT_INSTALLED)
-    lab.run()
+    lab.run(REBUILD_AFTER_S + 1)
     assert lab.building_on() == ["b"]
     lab.end_build()
     shown = lab.show(job)
@@ -281,7 +330,7 @@ def test_a_job_whose_builds_never_serve_it_builds_under_its_own_lease_at_last(on
 
 def test_a_user_has_only_so_many_builds_on_a_host(one_host):
     lab = one_host
-    jobs = [lab.submit(requirements=b"%d" % n) for n in range(BUILDS_OF_A_USER_ON_A_HOST + 1)]
+    jobs = [lab.submit(**with_file(b"%d" % n)) for n in range(BUILDS_OF_A_USER_ON_A_HOST + 1)]
     lab.submit(user="bob", **WITH_FILE)
     lab.run()
     assert len(lab.open_builds) == BUILDS_OF_A_USER_ON_A_HOST + 1
@@ -295,7 +344,7 @@ def test_a_user_has_only_so_many_builds_on_a_host(one_host):
 def test_a_sweep_that_fails_as_it_is_built_sends_its_notices(one_host):
     one_host.sweep(2, **WITH_FILE, notify=True)
     one_host.run()
-    one_host.end_build(NOT_INSTALLED)
+    one_host.fail_every_build_of_a_sweep()
     listing = one_host.step(from_user(asking.ListJobs(selection=asking.Selection())))
     names = [job.spec.name for job in bodies(listing, asking.JobList)[0].jobs]
     assert sorted(names) == ["", "", "notify-1", "notify-2"]

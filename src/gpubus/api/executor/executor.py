@@ -41,7 +41,7 @@ class JobFuture(concurrent.futures.Future[T]):
         self._watch = watch
 
     def running(self) -> bool:
-        return bool(self._watch.leases) and not self.done()
+        return not self._watch.is_queued and not self.done()
 
 
 class Executor(concurrent.futures.Executor):

@@ -40,7 +40,7 @@ def common_spec(options: Mapping[str, Any]) -> JobSpec:
 def with_requirements(spec: JobSpec, file: bytes | None) -> JobSpec:
     """Return the spec with this requirements file, and with the tool that the file needs."""
     if not file:
-        return spec._replace(requirements=None, requirements_kind=None)
+        return spec._replace(requirements=None, requirements_kind=None, reads_build_logs=False)
     from gpubus.home.requirements.kinds import kind_of, read_requirements
 
     start = os.fsdecode(spec.starting_folder())
@@ -48,7 +48,7 @@ def with_requirements(spec: JobSpec, file: bytes | None) -> JobSpec:
     kind = kind_of(path)
     if kind is None and read_requirements(path, start, os.environ).projects:
         kind = "uv"  # This keeps it from a host of release 0.3, whose pip would refuse it.
-    return spec._replace(requirements=file, requirements_kind=kind)
+    return spec._replace(requirements=file, requirements_kind=kind, reads_build_logs=True)
 
 
 def gang_fields(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -170,7 +170,8 @@ class Laptop:
         packed = self._some_snapshot()
         requests = self._some_requests(packed.root, is_a_burst, adapt)
         if self.has_environments and (file := some_requirements(self._dice)):
-            requests = [r._replace(spec=r.spec._replace(requirements=file)) for r in requests]
+            fields = {"requirements": file, "reads_build_logs": True}
+            requests = [each._replace(spec=each.spec._replace(**fields)) for each in requests]
         ended = yield from self._see_through(packed, requests)
         while request := self._follow_up(ended):
             ended = yield from self._see_through(packed, [request])

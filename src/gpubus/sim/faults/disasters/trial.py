@@ -214,7 +214,7 @@ class DisasterTrial:
             estimate_s=self._dice.uniform(0, self._storm_s / 3),
         )
         if self._has_environments:
-            spec = spec._replace(requirements=some_requirements(self._dice))
+            spec = spec._replace(requirements=some_requirements(self._dice), reads_build_logs=True)
         user.submit([spec])
 
     def _submit_a_training(self, adapt: Callable[[JobSpec], JobSpec]) -> None:
