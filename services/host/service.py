@@ -375,7 +375,7 @@ class HostDaemon:
                     return
 
     async def _find_tools(self) -> tuple[tuple[str, str], ...]:
-        tools = await asyncio.to_thread(find_tools, self._settings.tool_folders)
+        tools = await asyncio.to_thread(find_tools, self._settings.tool_folders, self._devices.gpus)
         return tuple(tools.items())
 
     async def _until_the_tools_change(self) -> None:

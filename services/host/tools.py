@@ -6,9 +6,11 @@ installer puts it are searched too.
 
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from gpubus.model.software import APPTAINER, CONDA, PIXI, PODMAN
+from gpubus.messages.hosts import Gpu
+from gpubus.model.software import APPTAINER, CONDA, PIXI, PODMAN, PODMAN_WITHOUT_GPUS
+from gpubus.services.host import podman_gpus
 from gpubus.services.host.container_runtimes import problem_with
 
 # The programs that can stand for each tool, the best first.
@@ -32,13 +34,16 @@ _USUAL_FOLDERS = (
 )
 
 
-def find_tools(tool_folders: Iterable[str] | None) -> dict[str, str]:
-    """Return the path of each tool that this machine has and that jobs can use. It may block."""
-    return {
+def find_tools(tool_folders: Iterable[str] | None, gpus: Sequence[Gpu] = ()) -> dict[str, str]:
+    """Return the path of each tool that jobs can use on a host with these GPUs. This blocks."""
+    tools = {
         tool: path
         for tool, path in installed_tools(tool_folders).items()
         if tool not in (APPTAINER, PODMAN) or problem_with(tool, path) is None
     }
+    if PODMAN in tools and not podman_gpus.are_specified(gpus):
+        tools[PODMAN_WITHOUT_GPUS] = tools.pop(PODMAN)
+    return tools
 
 
 def installed_tools(tool_folders: Iterable[str] | None) -> dict[str, str]:

@@ -90,7 +90,9 @@ def test_a_cancel_ends_the_build_and_three_failures_fail_a_sweep(lab):
     assert b"the compiler is on fire" in lab.ok("logs", job + 20, "--stderr").stdout
 
 
-def test_a_call_that_waits_for_a_build_is_not_running_and_so_a_shutdown_cancels_it(lab, monkeypatch):
+def test_a_call_that_waits_for_a_build_is_not_running_and_so_a_shutdown_cancels_it(
+    lab, monkeypatch
+):
     monkeypatch.chdir(lab.work)
     pool = gpubus.Executor(lab.home.state, requirements="r.txt", env={"WORK": str(lab.work)})
     future = pool.submit(print)

@@ -150,8 +150,9 @@ def test_two_jobs_share_a_conda_environment_and_each_has_its_own_code(lab, ada):
     damage = "sh -c 'touch $CONDA_PREFIX/lib/new || rm -f $CONDA_PREFIX/bin/greet'"
     assert run(ada, "environment.yml", damage, "--host", "gpu2").returncode == 1
     write(ada, {"environment.yml": ENVIRONMENT_YML + "# A comment installs nothing."})
-    later = run(ada, "environment.yml", "python report.py", "--host", "gpu2", "--env", "DEPTH=9")
-    assert later.stdout == "second 1 from conda\ngreeter 1\n9 hook in env a b \n"
+    given = ("--host", "gpu2", "--env", "DEPTH=9", "--env", "folder=mine")
+    later = run(ada, "environment.yml", "sh -c 'python report.py; printenv folder'", *given)
+    assert later.stdout == "second 1 from conda\ngreeter 1\n9 hook in env a b \nmine\n"
     assert "installing" not in later.stderr
 
 

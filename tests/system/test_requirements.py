@@ -38,6 +38,14 @@ def test_pips_settings_and_a_folder_of_wheels_decide_it_too(project):
     assert project.ok(*command).stdout == b"3\n"
 
 
+def test_a_wheel_that_pip_accepts_and_uv_refuses_is_installed_as_by_release_0_3(project):
+    renamed = "tiny-3-py3-none-any.whl"
+    (project.work / "wheels/tiny-1-py3-none-any.whl").rename(project.work / renamed)
+    (project.work / "r.txt").write_text(f"--no-index\n./{renamed}\n")
+    result = project.ok("run", "--requirements", "r.txt", *SHOW)
+    assert result.stdout == b"1\n" and "so pip tries" in result.stderr
+
+
 def test_two_jobs_that_install_their_own_folders_each_import_their_own(project):
     (project.work / "r.txt").write_text(OFFLINE + "tiny==1\n")
     jobs = {}

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gpubus.messages import levels
 from gpubus.messages.hosts import Gpu
 from gpubus.model.gpu_sizes import nominal_bytes
+from gpubus.model.software import PODMAN, PODMAN_WITHOUT_GPUS
 from gpubus.model.text import path_text, printable, some_of
 from gpubus.model.units import counted, format_size
 from gpubus.services.scheduler.capacity.free import is_wanted
@@ -202,6 +203,13 @@ def _why_no_software(constraints: Constraints, able: list[Host]) -> str:
             f"this job's {need.option} needs gpubus {need.feature.release} on its host.\n"
             f"The hosts that could otherwise run it have an older one: {some_of(old)}.\n"
             f"Upgrade gpubus there, or {_LATER}"
+        )
+    without_gpus = [host.name for host in lacking if PODMAN_WITHOUT_GPUS in host.inventory.tools]
+    if without_gpus and PODMAN in need.tools:
+        return (
+            f"this job needs a GPU in its container, and Podman has no CDI devices on "
+            f"{some_of(without_gpus)}.\n`gpubus doctor` there says how to add them. Do that, or "
+            f"{_LATER}"
         )
     return (
         f"this job's {need.option} needs {need.in_words()} on its host.\n"

@@ -14,8 +14,14 @@ CONDA = "conda"
 PIXI = "pixi"
 APPTAINER = "apptainer"
 PODMAN = "podman"
+PODMAN_WITHOUT_GPUS = "podman-without-gpus"  # It has no CDI devices for its host's GPUs.
 
-_NAMES = {CONDA: "conda, mamba or micromamba", APPTAINER: "Apptainer", PODMAN: "Podman"}
+_NAMES = {
+    CONDA: "conda, mamba or micromamba",
+    APPTAINER: "Apptainer",
+    PODMAN: "Podman",
+    PODMAN_WITHOUT_GPUS: "Podman",
+}
 
 
 class Need(NamedTuple):
@@ -32,7 +38,7 @@ class Need(NamedTuple):
     def in_words(self) -> str:
         """Return what the host must have, such as "Apptainer or Podman"."""
         if self.tools:
-            return " or ".join(_NAMES.get(tool, tool) for tool in self.tools)
+            return " or ".join(dict.fromkeys(_NAMES.get(tool, tool) for tool in self.tools))
         return f"gpubus {self.feature.release} or later"
 
 
@@ -44,7 +50,10 @@ def needs_of(spec: JobSpec) -> tuple[Need, ...]:
     elif spec.requirements_kind:
         needs.append(Need("--requirements", levels.ENVIRONMENTS, (spec.requirements_kind,)))
     if spec.image:
-        needs.append(Need("--image", levels.ENVIRONMENTS, runtimes_for(spec.image)))
+        runtimes = runtimes_for(spec.image)
+        if PODMAN in runtimes and not spec.gpus:
+            runtimes += (PODMAN_WITHOUT_GPUS,)
+        needs.append(Need("--image", levels.ENVIRONMENTS, runtimes))
     if spec.ports:
         needs.append(Need("--port", levels.STREAMS))
     if spec.stdin:

@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from gpubus.cluster.doctor import containers
+from gpubus.messages.hosts import Gpu
+from gpubus.services.host import podman_gpus, tools
 from gpubus.services.host.tools import find_tools
 
 
@@ -34,3 +36,14 @@ def test_a_runtime_that_does_not_work_is_not_offered_and_the_doctor_says_why(bla
 
     assert find_tools([str(tmp_path / "tools")]) == {}
     assert finding.verdict == "warn" and "podman --version` fails" in finding.detail
+
+
+def test_podman_is_offered_for_gpus_only_once_each_has_a_cdi_device(tmp_path, monkeypatch):
+    podman = install(tmp_path / "podman")
+    monkeypatch.setattr(tools, "problem_with", lambda *_: None)
+    monkeypatch.setattr(podman_gpus, "SPECIFICATION_FOLDERS", (tmp_path,))
+    gpus = [Gpu(index=0, uuid="GPU-zero")]
+    assert find_tools([str(tmp_path)], gpus) == {"podman-without-gpus": podman}
+    assert find_tools([str(tmp_path)], [Gpu(index=0, emulated=True)]) == {"podman": podman}
+    (tmp_path / "nvidia.yaml").write_text("kind: nvidia.com/gpu\ndevices:\n- name: GPU-zero\n")
+    assert find_tools([str(tmp_path)], gpus) == {"podman": podman}

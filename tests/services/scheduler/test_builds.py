@@ -5,7 +5,12 @@ import pytest
 from gpubus.messages import asking, frames
 from gpubus.messages.hosts import HeldLease
 from gpubus.messages.outcomes import Outcome, Start
-from gpubus.services.scheduler.builds.builds import BUILDS_OF_A_USER_ON_A_HOST, REBUILD_AFTER_S, REBUILDS_FOR_SEVERAL_JOBS, UNLISTED_S
+from gpubus.services.scheduler.builds.builds import (
+    BUILDS_OF_A_USER_ON_A_HOST,
+    REBUILD_AFTER_S,
+    REBUILDS_FOR_SEVERAL_JOBS,
+    UNLISTED_S,
+)
 from gpubus.services.scheduler.builds.waits import AVOID_FOR_S
 from gpubus.services.scheduler.state.lease_frames import BUILDS_BEFORE_AN_ATTEMPT
 from support.bench import FAILURE, STOPPED, SUCCESS, SchedulerBench, bodies, from_host, from_user

@@ -1,6 +1,6 @@
-"""Gives a job its own projects: `python -c THIS HOW SHARED OWN LAYER TOP`.
+"""Gives a job its own projects: `python -c THIS HOW SHARED OWN INSTALL TOP`.
 
-LAYER has the projects as some job installed them, and TOP is the top of this job's snapshot, or
+INSTALL has the projects as some job installed them, and TOP is the top of this job's snapshot, or
 empty in place. HOW says what OWN is to be:
 
     thin    a new virtual environment, which finds all other packages in SHARED
@@ -81,18 +81,18 @@ def copy_files(source: bytes, target: bytes, changes: "dict[bytes, bytes]") -> "
     return copied
 
 
-def main(how: bytes, shared: bytes, own: bytes, layer: bytes, top: bytes) -> None:
+def main(how: bytes, shared: bytes, own: bytes, install: bytes, top: bytes) -> None:
     changes = {} if how == b"user" else {shared + b"/bin/": own + b"/bin/"}
     if top:
         # Two snapshots' paths differ only in their last parts, which no format needs to quote.
-        old_end, new_end = (b"/".join(x.split(b"/")[-2:]) for x in (read(layer + b"/top"), top))
+        old_end, new_end = (b"/".join(x.split(b"/")[-2:]) for x in (read(install + b"/top"), top))
         changes[b"/" + old_end] = b"/" + new_end
     if how == b"thin":
         make_thin_environment(shared, own)
-    copy_files(layer + b"/prefix", own, changes)
+    copy_files(install + b"/prefix", own, changes)
     if how == b"thin":
         link_the_rest(shared, own)
-    if top and (built := copy_files(layer + b"/built", top, {})):
+    if top and (built := copy_files(install + b"/built", top, {})):
         write(top + b"/" + BUILT_LIST, b"\0".join(path[len(top) + 1 :] for path in built))
 
 

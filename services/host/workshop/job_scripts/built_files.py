@@ -1,8 +1,8 @@
-"""Finds what an install writes among its sources: `python -c THIS LAYER TOP WHEN FOLDER...`.
+"""Finds what an install writes among its sources: `python -c THIS INSTALL TOP WHEN FOLDER...`.
 
 WHEN is "before" or "after" the install. TOP is the top of the job's snapshot, or empty in place.
-The layer gets the list in `built.json`. For a snapshot it also gets the files, which later jobs
-need. In place the files stay where they are, and other programs may be writing there too.
+The folder INSTALL gets the list in `built.json`. For a snapshot it also gets the files, which later
+jobs need. In place the files stay where they are, and other programs may be writing there too.
 """
 
 import json
@@ -23,11 +23,11 @@ def times_of_files(folders: "list[str]", is_in_place: bool) -> "dict[str, int]":
     return times
 
 
-def main(layer: str, top: str, when: str, *folders: str) -> None:
+def main(install: str, top: str, when: str, *folders: str) -> None:
     times = times_of_files(list(folders), is_in_place=not top)
-    record = os.path.join(layer, "built.json")
+    record = os.path.join(install, "built.json")
     if when == "before":
-        os.makedirs(os.path.join(layer, "prefix"))
+        os.makedirs(os.path.join(install, "prefix"))
         with open(record, "w") as file:
             json.dump(times, file)
         return
@@ -35,10 +35,10 @@ def main(layer: str, top: str, when: str, *folders: str) -> None:
         before = json.load(file)
     written = [path for path in times if times[path] != before.get(path)]
     for path in written if top else ():
-        kept = os.path.join(layer, "built", os.path.relpath(path, top))
+        kept = os.path.join(install, "built", os.path.relpath(path, top))
         os.makedirs(os.path.dirname(kept), exist_ok=True)
         shutil.copy2(path, kept, follow_symlinks=False)
-    with open(os.path.join(layer, "top"), "wb") as file_of_top:
+    with open(os.path.join(install, "top"), "wb") as file_of_top:
         file_of_top.write(os.fsencode(top))
     with open(record, "w") as file:
         json.dump({"files": [{"path": path, "mtime_ns": times[path]} for path in written]}, file)

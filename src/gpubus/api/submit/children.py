@@ -45,7 +45,9 @@ class Parent(NamedTuple):
             spec = spec._replace(image=images.with_image_placed(named).image)
         if own.requirements and not (spec.image or spec.requirements):
             file = os.path.normpath(os.path.join(spec.cwd, own.subfolder, own.requirements))
-            spec = spec._replace(requirements=file, requirements_kind=own.requirements_kind, reads_build_logs=True)
+            spec = spec._replace(
+                requirements=file, requirements_kind=own.requirements_kind, reads_build_logs=True
+            )
         taken = {mount.path for mount in spec.data}
         inherited = tuple(mount for mount in own.data if mount.path not in taken)
         return spec._replace(setup=spec.setup or own.setup, data=inherited + spec.data)

@@ -9,9 +9,9 @@ from gpubus.home.paths import Home
 from gpubus.home.settings import read_settings
 from gpubus.model.errors import GpubusError
 from gpubus.model.software import APPTAINER, PODMAN
+from gpubus.services.host import podman_gpus
 from gpubus.services.host.container_runtimes import problem_with
 from gpubus.services.host.tools import installed_tools
-from gpubus.services.host.workshop.launch.containers import gpus
 
 CHECK = "containers"
 
@@ -34,8 +34,12 @@ def examine(home: Home) -> Iterator[Finding]:
             yield Finding(CHECK, "warn", detail, problem.fix)
         else:
             usable.append(runtime)
-    if usable == [PODMAN] and os.path.exists("/dev/nvidiactl") and not gpus.specified_names():
-        detail = "Podman has no CDI devices, so an --image job that has a GPU fails here."
-        yield Finding(CHECK, "warn", detail, gpus.HOW_TO_SPECIFY)
+    if (
+        usable == [PODMAN]
+        and os.path.exists("/dev/nvidiactl")
+        and not podman_gpus.specified_names()
+    ):
+        detail = "Podman has no CDI devices, so no --image job can have a GPU here."
+        yield Finding(CHECK, "warn", detail, podman_gpus.HOW_TO_SPECIFY)
     elif usable:
         yield Finding(CHECK, "ok", f"--image jobs run under {usable[0].title()}.")

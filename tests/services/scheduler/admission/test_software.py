@@ -71,3 +71,11 @@ def test_a_container_goes_only_to_a_host_that_does_not_confine_its_owner(bench):
     first, second = (bench.submit(image="lab/torch", **IN_PLACE) for _ in range(2))
     assert bench.show(first).leases[0].host == "runners"
     assert bench.show(second).state == "queued"
+
+
+def test_a_podman_with_no_cdi_devices_gets_only_the_jobs_that_have_no_gpu(bench):
+    bench.beacon("box", 1, tools=("podman-without-gpus",))
+    refusal = bench.answer(bench.request(image="lab/torch", **IN_PLACE))
+    assert "Podman has no CDI devices on box" in refusal.message
+    job = bench.submit(image="lab/torch", gpus=0, **IN_PLACE)
+    assert bench.running() == [job]

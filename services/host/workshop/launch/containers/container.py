@@ -14,10 +14,11 @@ from gpubus.messages.hosts import Gpu
 from gpubus.messages.specs import JobSpec
 from gpubus.model.job_variables import CODE_PATHS
 from gpubus.model.software import APPTAINER
+from gpubus.services.host import podman_gpus
 from gpubus.services.host.container_runtimes import SYSTEM_PATH, path_for
 from gpubus.services.host.keeper.protocol import TOKEN_VARIABLE, LaunchSpec
 from gpubus.services.host.keeper.termination import CONTAINER_MARK
-from gpubus.services.host.workshop.launch.containers import folders, gpus, runtimes, variables
+from gpubus.services.host.workshop.launch.containers import folders, runtimes, variables
 from gpubus.services.host.workshop.launch.containers.images import CachedImage
 from gpubus.services.host.workshop.launch.containers.mounts import Bind
 from gpubus.services.host.workshop.launch.environments import fill_script, setup_script
@@ -88,7 +89,7 @@ def in_container(
         command = runtimes.apptainer_command(image, folder, binds, real_gpus)
     else:
         command = runtimes.podman_command(image, folder, binds, real_gpus)
-        visible = gpus.visible_inside(real_gpus).encode()
+        visible = podman_gpus.visible_inside(real_gpus).encode()
         launch = launch._replace(env=launch.env | {b"CUDA_VISIBLE_DEVICES": visible})
     setup = setup_script(launch, spec.setup) if spec.setup else ""
     script = setup + fill_script(_BEFORE_THE_COMMAND, launch, inside=CONTAINER_MARK)

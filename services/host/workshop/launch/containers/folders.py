@@ -5,7 +5,7 @@
       variables         the job's variables, which `start` reads
       enter             the script by which a command on the host gets to `join`
       report, pid       the job's variables after its setup line, and its process
-      scratch/          the job's writable layer under Apptainer, Podman's store, and downloads
+      scratch/          the job's overlay under Apptainer, Podman's store, and downloads
       podman            a link to Podman's program, if Podman has been used
       run               a link to Podman's run folder, which is in /var/tmp
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from gpubus.home.paths import make_private
 from gpubus.model.errors import GpubusError
 from gpubus.model.images import Image, parse_image
-from gpubus.model.software import APPTAINER, PODMAN, runtimes_for
+from gpubus.model.software import APPTAINER, PODMAN, PODMAN_WITHOUT_GPUS, runtimes_for
 from gpubus.services.host.container_runtimes import path_for
 from gpubus.services.host.keeper.protocol import LaunchSpec
 from gpubus.services.host.workshop.facts import HostFacts
@@ -49,11 +49,12 @@ class CachedImage(NamedTuple):
 def cached_image(reference: str, launch: LaunchSpec, facts: HostFacts, cache: Path) -> CachedImage:
     """Return the job's image, and keep it from being pruned. It reads files, so it blocks."""
     image = parse_image(reference)
-    programs = {runtime: facts.path_of(runtime) for runtime in runtimes_for(reference)}
-    runtime, program = next(((name, path) for name, path in programs.items() if path), ("", None))
-    if program is None:
+    podman = facts.path_of(PODMAN) or facts.path_of(PODMAN_WITHOUT_GPUS)
+    programs = {APPTAINER: facts.path_of(APPTAINER), PODMAN: podman}
+    usable = [(name, path) for name in runtimes_for(reference) if (path := programs[name])]
+    if not usable:
         raise GpubusError(f"{facts.name} no longer has a runtime for its image")
-    podman = facts.path_of(PODMAN)
+    runtime, program = usable[0]
     if image.is_file():
         image = image._replace(location=os.path.join(os.fsdecode(launch.cwd), image.location))
         identity = _digest_of_file(image.location)

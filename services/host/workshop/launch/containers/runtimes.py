@@ -4,8 +4,9 @@ import os
 from collections.abc import Sequence
 
 from gpubus.messages.hosts import Gpu
+from gpubus.services.host import podman_gpus
 from gpubus.services.host.container_runtimes import has_subordinate_ids, oci_runtime_for
-from gpubus.services.host.workshop.launch.containers import folders, gpus
+from gpubus.services.host.workshop.launch.containers import folders
 from gpubus.services.host.workshop.launch.containers.images import CachedImage
 from gpubus.services.host.workshop.launch.containers.mounts import Bind
 
@@ -16,14 +17,14 @@ def apptainer_command(
     image: CachedImage, folder: str, binds: Sequence[Bind], real_gpus: Sequence[Gpu]
 ) -> list[str]:
     """`folder` is the container's own, as in `folders.py`."""
-    layer = f"{folder}/scratch/layer"
+    overlay = f"{folder}/scratch/overlay"
     for part in ("upper", "work"):
-        os.makedirs(f"{layer}/{part}")
-    options = ["--cleanenv", "--no-mount=home,cwd,tmp", "--pwd=/", f"--overlay={layer}"]
+        os.makedirs(f"{overlay}/{part}")
+    options = ["--cleanenv", "--no-mount=home,cwd,tmp", "--pwd=/", f"--overlay={overlay}"]
     if os.getuid() == 0:  # Apptainer would ask for every capability, and root may lack some.
         options += ["--no-privs", "--add-caps=CHOWN,DAC_OVERRIDE,FOWNER,SETGID,SETUID"]
     else:
-        options.append("--userns")  # A setuid installation allows only root such a layer.
+        options.append("--userns")  # A setuid installation allows only root such an overlay.
     if real_gpus:
         options.append("--nv")
     options += [bind.as_option() for bind in binds]
@@ -34,8 +35,8 @@ def podman_command(
     image: CachedImage, folder: str, binds: Sequence[Bind], real_gpus: Sequence[Gpu]
 ) -> list[str]:
     """`folder` is the container's own, as in `folders.py`."""
-    names = gpus.specified_names() if real_gpus else set()
-    options = [f"--device={device}" for device in gpus.devices_for(real_gpus, names)]
+    names = podman_gpus.specified_names() if real_gpus else set()
+    options = [f"--device={device}" for device in podman_gpus.devices_for(real_gpus, names)]
     options += ["--interactive", "--log-driver=none", "--ulimit=host", "--tz=local"]
     options += ["--pid=host", "--network=host", "--uts=host", "--cgroups=no-conmon"]
     # The job needs no more fencing in than it has outside a container, and NCCL and CUDA need less.

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gpubus.model.errors import GpubusError
 from gpubus.model.job_variables import CODE_PATHS, Environment, with_additions
-from gpubus.services.host.tools import find_tools
+from gpubus.services.host.tools import installed_tools
 from gpubus.services.host.workshop.launch.environments import fill_script, host_python
 from gpubus.services.host.workshop.launch.packages.builder import Builder
 from gpubus.services.host.workshop.launch.packages.installer import shell_line
@@ -78,8 +78,8 @@ class PrefixBuilder(Builder):
         hosts = self.request.tools.get(tool)
         if hosts and os.access(hosts, os.R_OK | os.X_OK):
             return hosts
-        on_path = find_tools(self.request.variables.get("PATH", "").split(os.pathsep))
-        return on_path.get(tool) or find_tools(None).get(tool)
+        on_path = installed_tools(self.request.variables.get("PATH", "").split(os.pathsep))
+        return on_path.get(tool) or installed_tools(None).get(tool)
 
     def required_program(self, tool: str) -> str:
         if program := self.program(tool):
@@ -125,11 +125,11 @@ class PrefixBuilder(Builder):
         fixed = {*filter(self.is_fixed, self.request.variables), "PYTHONUSERBASE"}
         names = sorted(name for name in fixed if name.isascii() and name.isidentifier())
         return (
-            "".join(f'gpubus_{name}="${name}"\n' for name in names)
+            "".join(f'gpubus_kept_{name}="${name}"\n' for name in names)
             + fill_script(_BEFORE_HOOKS, self.request.launch)
             + hooks
             + _AFTER_HOOKS
-            + "".join(f'export {name}="$gpubus_{name}"\n' for name in names)
+            + "".join(f'export {name}="$gpubus_kept_{name}"\n' for name in names)
             + _SETTLE_USER_SITE
         )
 

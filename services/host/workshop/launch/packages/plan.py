@@ -20,7 +20,7 @@ from gpubus.services.host.workshop.launch.packages.conda_files import CondaBuild
 from gpubus.services.host.workshop.launch.packages.own_copy import may_install, own_environment_in
 from gpubus.services.host.workshop.launch.packages.pip_files import PipFileBuilder
 from gpubus.services.host.workshop.launch.packages.pixi_files import PixiBuilder
-from gpubus.services.host.workshop.launch.packages.projects import Layer
+from gpubus.services.host.workshop.launch.packages.project_installs import ProjectInstall
 from gpubus.services.host.workshop.launch.packages.uv_projects import UvProjectBuilder
 
 _BUILDERS: dict[RequirementsKind | None, Callable[[Request], Builder]] = {
@@ -61,7 +61,7 @@ _COPY = """\
   {{ echo "its environment could not be copied" >{failure}; exit 1; }}
 """
 _ADD_PROJECTS = """\
-{prefix}/bin/python -I -S -c {program} {how} {prefix} {own} {layer} {top} ||
+{prefix}/bin/python -I -S -c {program} {how} {prefix} {own} {install} {top} ||
   {{ echo "its project could not be installed" >{failure}; exit 1; }}
 """
 
@@ -134,11 +134,11 @@ def _plan(spec: JobSpec, builder: Builder, shared: Path, *, is_ready: bool) -> P
     if has_copy:
         finish = fill_script(_COPY, launch, shared=shared, program=COPY_ENVIRONMENT, own=own)
     if builder.projects:
-        layer = Layer(builder, shared)
-        name += f".{layer.folder.name}"
-        if not layer.take_if_ready():
-            script = layer.build_script()
-            build += _build(builder, "project", layer.folder, layer.folder / "prefix", script)
+        install = ProjectInstall(builder, shared)
+        name += f".{install.folder.name}"
+        if not install.take_if_ready():
+            script = install.build_script()
+            build += _build(builder, "project", install.folder, install.folder / "prefix", script)
         venv_kind = "copy" if has_copy else "thin"
         finish += fill_script(
             _ADD_PROJECTS,
@@ -147,7 +147,7 @@ def _plan(spec: JobSpec, builder: Builder, shared: Path, *, is_ready: bool) -> P
             how=venv_kind if builder.can_be_copied() else "user",
             prefix=prefix,
             own=own,
-            layer=layer.folder,
+            install=install.folder,
             top=builder.request.snapshot_top or "",
         )
     has_own = installs or bool(builder.projects)

@@ -1,7 +1,8 @@
 """Installs the packages of a file in pip's format, with uv and with pip's settings.
 
-uv is many times as fast as pip, and stricter. So pip gets its turn when uv fails, and goes first
-when a setting has no counterpart in uv.
+uv is many times as fast as pip, and stricter. Every file that release 0.3 installed with pip must
+still work. So pip gets its turn when uv fails, and goes first when a setting has no counterpart in
+uv.
 """
 
 import os
@@ -18,6 +19,7 @@ from gpubus.services.host.workshop.launch.packages.pip_settings import (
     PipSettings,
 )
 
+_PIP_TRIES = "gpubus: uv could not install these, so pip tries. It accepts some that uv refuses."
 # A setup.py may import torch, and then it can only be read once the other lines are installed.
 _WITH_PROJECTS = """\
 dependencies() {{
@@ -89,15 +91,14 @@ class PipInstall:
         """Return the commands that install into this interpreter. They follow `uv_script`."""
         found = self._found
         settings = self._settings
-        common = shell_line("--python", python) + " $uv_flags"
-        choices = [common, *self._choosing_flags()]
         lines = self._request.write_scratch("requirements.txt", found.lines)
         included = [settings.path_in(each) for each in settings.all_of("requirement")]
         wanted = [lines, *included] if found.lines else included
         if not (found.lines or included or found.projects):
             return ""
         has_hashes = settings.is_on("require-hashes") or any(" --hash" in x for x in found.lines)
-        by_uv = " ".join(["uv pip install", *choices, *(shell_line("-r", x) for x in wanted)])
+        by_uv = f"uv pip install {self._resolving_options(python)}"
+        by_uv += "".join(f" -r {shell_line(file)}" for file in wanted)
         if has_hashes:
             by_uv += " --require-hashes"
         by_pip = self._pip_command(python)
@@ -105,59 +106,56 @@ class PipInstall:
             note = f"gpubus: installing with pip, since uv has no {', '.join(only_for_pip)}"
             lines_alone = f"{shell_line('echo', note)}; {by_pip}"
         else:
-            lines_alone = f'{by_uv} || {{ echo "gpubus: uv failed, so pip is tried"; {by_pip}; }}'
+            lines_alone = f"{by_uv} || {{ {shell_line('echo', _PIP_TRIES)}; {by_pip}; }}"
         start = f"{shell_line('cd', self._cwd)}\n"
         if not found.projects:
             return f"{start}{lines_alone}\n"
-        scratch = self._request.scratch
-        projects = self._request.write_scratch("projects.txt", map(_line_for, found.projects))
-        all_at_once = f"also=1; {shell_line('dependencies', *wanted, projects)}"
+        words = self._words_for_projects(python)
+        all_at_once = f"also=1; dependencies {shell_line(*wanted)} {words['projects']}"
         has_a_setup_script = any(os.path.exists(f"{x.folder}/setup.py") for x in found.projects)
+        has_a_second_way = has_a_setup_script or found.lines or only_for_pip
         return start + _WITH_PROJECTS.format(
             all_at_once="false" if only_for_pip else all_at_once,
             lines_alone=lines_alone if found.lines or included else ":",
-            has_a_second_way="true"
-            if has_a_setup_script or found.lines or only_for_pip
-            else "false",
+            has_a_second_way="true" if has_a_second_way else "false",
             has_a_setup_script="true" if has_a_setup_script else "false",
-            common=common,
-            resolve=" ".join(choices),
             also="${also:+" + shell_line("-r", lines) + "}" if has_hashes else "",  # To check them.
-            python=shell_line(python),
-            without_projects=shell_line(WITHOUT_PROJECTS),
-            folders=shell_line(*(project.folder for project in found.projects)),
-            projects=shell_line(projects),
-            resolved=shell_line(scratch / "resolved.txt"),
-            pins=shell_line(scratch / "pins.txt"),
-            frozen=shell_line(scratch / "frozen.txt"),
+            frozen=shell_line(self._request.scratch / "frozen.txt"),
+            **words,
         )
 
     def script_over_installed(self, python: str | Path) -> str:
         """Do as `script` does, but keep each package that is installed and that suits."""
         found = self._found
-        lines_alone = PipInstall(self._request, found._replace(projects=()), self._cwd)
-        if not found.projects:
-            return lines_alone.script(python)
-        scratch = self._request.scratch
-        projects = self._request.write_scratch("projects.txt", map(_line_for, found.projects))
-        common = shell_line("--python", python) + " $uv_flags"
-        return lines_alone.script(python) + _OVER_INSTALLED.format(
-            common=common,
-            resolve=" ".join([common, *self._choosing_flags()]),
-            python=shell_line(python),
-            without_projects=shell_line(WITHOUT_PROJECTS),
-            folders=shell_line(*(project.folder for project in found.projects)),
-            projects=shell_line(projects),
-            resolved=shell_line(scratch / "resolved.txt"),
-            pins=shell_line(scratch / "pins.txt"),
-        )
+        script = PipInstall(self._request, found._replace(projects=()), self._cwd).script(python)
+        if found.projects:
+            script += _OVER_INSTALLED.format(**self._words_for_projects(python))
+        return script
+
+    def _words_for_projects(self, python: str | Path) -> dict[str, str]:
+        """Return the shell's words for a script that installs what the projects depend on."""
+        request = self._request
+        projects = self._found.projects
+        return {
+            "common": _common_options(python),
+            "resolve": self._resolving_options(python),
+            "python": shell_line(python),
+            "without_projects": shell_line(WITHOUT_PROJECTS),
+            "folders": shell_line(*(project.folder for project in projects)),
+            "projects": shell_line(request.write_scratch("projects.txt", map(_line_for, projects))),
+            "resolved": shell_line(request.scratch / "resolved.txt"),
+            "pins": shell_line(request.scratch / "pins.txt"),
+        }
+
+    def _resolving_options(self, python: str | Path) -> str:
+        return " ".join([_common_options(python), *self._choosing_flags()])
 
     def _choosing_flags(self) -> Iterator[str]:
         """Yield the flags that bear on which packages and which of their files uv takes."""
         settings = self._settings
         for name in ("no-binary", "only-binary"):
             for packages in settings.all_of(name):
-                yield from (shell_line(f"--{name}", each) for each in packages.split(","))
+                yield from (shell_line(f"--{name}={each}") for each in packages.split(","))
         if settings.is_on("no-deps"):
             yield "--no-deps"
         for file in (self._constraints_file(), *settings.all_of("constraint")):
@@ -177,6 +175,10 @@ class PipInstall:
         words = ("install", "--no-input", "--disable-pip-version-check", "--no-compile", "-r", file)
         # pip gives every package that it builds the same folder for its *.egg-info.
         return "env -u DIST_EXTRA_CONFIG " + shell_line(python, "-m", "pip", *words)
+
+
+def _common_options(python: str | Path) -> str:
+    return f"--python {shell_line(python)} $uv_flags"
 
 
 def _line_for(project: LocalProject) -> str:

@@ -1,9 +1,9 @@
 """Installs a job's local projects, such as `-e .`, apart from the environment that jobs share.
 
 Even an editable install takes a second or more, since it runs the project's build backend. So the
-result is kept as a **layer**: a folder with what the install added, and with the files that it
-wrote among the sources, such as compiled extensions. Each job gets a copy of the layer, with its
-own folder's path in place of the builder's. A layer is named for all that may change it.
+result is kept as a **project install**: a folder with what was installed, and with the files that
+were written among the sources, such as compiled extensions. Each job gets a copy, with its own
+folder's path in place of the builder's. A project install is named for all that may change it.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from gpubus.services.host.workshop.launch.packages.installer import (
     shell_line,
 )
 
-UNUSED_LAYER_DAYS = 7
+UNUSED_INSTALL_DAYS = 7
 LARGEST_READ_BYTES = 2**18  # A larger file is known by its size and its time.
 DATA_FOLDER_ENTRIES = 200  # A folder whose first so many entries are all data is not looked into.
 
@@ -44,10 +44,11 @@ _SOURCES = (
     *("cmakelists.txt", "version.txt", "version", "makefile"),
 )
 _NOT_SOURCE_FOLDERS = ("__pycache__", "node_modules", "wandb")
+_REMOVE_FOLDER_OF_FILE = 'folder=${0%/*}; chmod -R u+w "$folder"; rm -rf "$folder" "$folder.lock"'
 
 
-class Layer:
-    """The layer for one job's projects. Making one reads their files, so it may block."""
+class ProjectInstall:
+    """The install of one job's projects. Making one reads their files, so it may block."""
 
     def __init__(self, builder: Builder, shared: Path) -> None:
         self._builder = builder
@@ -56,7 +57,7 @@ class Layer:
         self.folder = self._request.cache / "projects" / name_for(self._facts(shared))
 
     def take_if_ready(self) -> bool:
-        """Mark a finished layer as used. In place, what its build wrote must still be there."""
+        """Mark a finished install as used. In place, what its build wrote must still be there."""
         try:
             built = json.loads((self.folder / "built.json").read_bytes())
             if not self._request.snapshot_top and not all(map(_is_as_built, built["files"])):
@@ -67,14 +68,14 @@ class Layer:
         return True
 
     def build_script(self) -> str:
-        """Return the shell commands that make the layer, under the rules of a builder's script."""
+        """Return the shell commands that do the install, under the rules of a builder's script."""
         request = self._request
         projects = self._builder.projects
         top = request.snapshot_top or ""
         watched = [each.folder for each in projects if top or not _is_plain(each)]
         watch = shell_line(self._python, "-I", "-S", "-c", BUILT_FILES, self.folder, top)
-        stale = ("-maxdepth", "2", "-name", "ready", "-mtime", f"+{UNUSED_LAYER_DAYS}")
-        removal = ("-exec", "sh", "-c", 'rm -rf "${0%/*}" "${0%/*}.lock"', "{}", ";")
+        stale = ("-maxdepth", "2", "-name", "ready", "-mtime", f"+{UNUSED_INSTALL_DAYS}")
+        removal = ("-exec", "sh", "-c", _REMOVE_FOLDER_OF_FILE, "{}", ";")
         script = self._builder.uv_script()
         script += f"{shell_line('find', self.folder.parent, *stale, *removal)} || :\n"
         script += f"{watch} before {shell_line(*watched)}\n"

@@ -33,11 +33,23 @@ def specified_names() -> set[str]:
     return names
 
 
+def are_specified(gpus: Sequence[Gpu]) -> bool:
+    """Tell whether Podman could give a container each of a host's GPUs. This blocks."""
+    real = [gpu for gpu in gpus if not gpu.emulated]
+    names = specified_names() if real else set()
+    return all(_name_among(names, gpu) for gpu in real)
+
+
+def _name_among(names: set[str], gpu: Gpu) -> str | None:
+    """An older toolkit names GPUs only by their indexes."""
+    return next((name for name in (gpu.uuid, gpu.cuda_name()) if name in names), None)
+
+
 def devices_for(gpus: Sequence[Gpu], names: set[str]) -> list[str]:
-    """Return the CDI device of each GPU. An older toolkit names GPUs only by their indexes."""
+    """Return the CDI device of each GPU."""
     devices = []
     for gpu in gpus:
-        name = next((name for name in (gpu.uuid, gpu.cuda_name()) if name in names), None)
+        name = _name_among(names, gpu)
         if name is None:
             raise GpubusError(
                 f"Podman on its host has no CDI device for GPU {gpu.index}. {HOW_TO_SPECIFY}"
