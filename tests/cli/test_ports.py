@@ -109,7 +109,7 @@ def test_forward_leads_to_a_gangs_rank_0_unless_it_is_given_another(shared):
             with connect(local_port_in(forward.stdout)) as connection:
                 assert greeting(connection) == [str(job_id), "1", rank]
             forward.terminate()
-    assert "has 2 ranks" in shared.gpubus("forward", job_id, "--rank", 2).stderr
+    assert "ranks 0 to 1" in shared.gpubus("forward", job_id, "--rank", 2).stderr
 
 
 @pytest.mark.system

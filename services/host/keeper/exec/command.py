@@ -19,7 +19,6 @@ from .surroundings import Surroundings
 from .terminal_modes import TerminalModes, without_questions
 
 REPLAY_BYTES = 2**16  # How much of a shell's newest output `attach` shows again.
-TERMINAL_WINDOW_BYTES = 2**18  # Small, so that a flood on the screen stops soon after a Ctrl-C.
 AWAY_S = 30.0  # A client that is silent for so long no longer holds a shell's output up.
 QUIET_S = 0.2  # After an exit, the children that hold its output get this long to say more.
 KILL_AFTER_S = 5.0  # From a hang-up to SIGKILL.
@@ -146,8 +145,7 @@ class Command:
         """Return the descriptors to read. With none, the process waits for its client."""
         if self.process is None:
             return []
-        window_bytes = TERMINAL_WINDOW_BYTES if self.process.has_terminal else protocol.WINDOW_BYTES
-        if self._unconfirmed_bytes >= window_bytes:
+        if self._unconfirmed_bytes >= protocol.window_bytes(has_terminal=self.process.has_terminal):
             if self.shell is None or not self.is_away():
                 return []
             self._forget_client()  # If it comes back, it attaches afresh.

@@ -64,6 +64,7 @@ FAULT = "fault"
 
 CHUNK_BYTES = 2**18  # The most input or output in one message.
 WINDOW_BYTES = 2**22  # The most input or output that is on its way.
+_TERMINAL_WINDOW_BYTES = 2**18  # Small, so that a flood on the screen stops soon after a Ctrl-C.
 _MOST_BODY_BYTES = 2**23
 _HEADER = struct.Struct("!cI")
 
@@ -81,6 +82,11 @@ class Message(NamedTuple):
     def cost_bytes(self) -> int:
         """Return about how much memory the message takes while it is kept."""
         return len(self.body) + 64
+
+
+def window_bytes(*, has_terminal: bool) -> int:
+    """Return how much output the server sends before it waits for an ACK."""
+    return _TERMINAL_WINDOW_BYTES if has_terminal else WINDOW_BYTES
 
 
 def with_fields(kind: bytes, **fields: Any) -> Message:
@@ -104,6 +110,7 @@ class Decoder:
             end = _HEADER.size + length
             if len(self._buffer) < end:
                 break
-            messages.append(Message(kind, bytes(self._buffer[_HEADER.size : end])))
+            with memoryview(self._buffer) as view:
+                messages.append(Message(kind, bytes(view[_HEADER.size : end])))
             del self._buffer[:end]
         return messages

@@ -30,7 +30,7 @@ CUT_OFF_BEATS = 5
 SLOW_START_BEATS = 3
 RETRY_S = 0.1
 GOODBYE_S = 2.0
-ACK_EVERY_BYTES = 2**16
+ACKS_IN_A_WINDOW = 4
 _TARGET = Target(is_exec=True, patience_ms=24 * 3600 * 1000)  # The job's files may be on the way.
 
 
@@ -71,16 +71,24 @@ def require_own_unfinished(job: Job, user: str) -> None:
         )
 
 
+def require_rank(job: Job, rank: int) -> None:
+    """Raise InputError unless the job has the rank, or may get it later."""
+    ranks = max(job.spec.nodes, job.spec.max_nodes, len(job.leases))
+    if rank >= ranks:
+        has = f"ranks 0 to {ranks - 1}" if ranks > 1 else "only rank 0"
+        raise InputError(f"job {job.id} has {has}, so there is no rank {rank}.")
+
+
 async def running_lease(session: AsyncSession, job: Job, rank: int = 0) -> Lease:
     """Return the lease of a rank of one's own running job, or raise GpubusError to say why not."""
     await session.run(operations.require(session.core, levels.STREAMS))
     require_own_unfinished(job, session.user)
+    require_rank(job, rank)
     if not job.leases:
         why = f": {job.reason}" if job.reason else ""
         raise GpubusError(f"job {job.id} is queued{why}.\nTry again once it runs.")
     if rank >= len(job.leases):
-        has = f"ranks 0 to {len(job.leases) - 1}" if len(job.leases) > 1 else "only rank 0"
-        raise InputError(f"job {job.id} has {has}, so there is no rank {rank}.")
+        raise GpubusError(f"rank {rank} of job {job.id} has not started.\nTry again later.")
     if not _is_running(job, job.leases[rank]):
         raise GpubusError(f"rank {rank} of job {job.id} has ended.\nName another with --rank.")
     return job.leases[rank]
@@ -178,7 +186,8 @@ class JobCommand:
             await self._wait_for_a_change()
         message = self._unread.popleft()
         self._unacknowledged_bytes += message.cost_bytes()
-        if self._unacknowledged_bytes >= ACK_EVERY_BYTES:
+        window_bytes = protocol.window_bytes(has_terminal=self._size is not None)
+        if self._unacknowledged_bytes >= window_bytes / ACKS_IN_A_WINDOW:
             self._has_news.set()
         return Output(data=message.body, is_stderr=message.kind == protocol.STDERR)
 

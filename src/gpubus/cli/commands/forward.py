@@ -6,6 +6,7 @@ import json
 import uvloop
 
 from gpubus.api.connection.asynchronous import AsyncSession
+from gpubus.api.connection.job_command import require_rank
 from gpubus.api.forwarding.forwarder import Forwarder
 from gpubus.api.submit.values import list_ports
 from gpubus.cli.arguments import add_json, count
@@ -17,7 +18,6 @@ from gpubus.messages import levels
 from gpubus.messages.jobs import FINAL_STATES, Job
 from gpubus.messages.specs import ANY_PORT, PortMapping
 from gpubus.model.errors import GpubusError, InputError
-from gpubus.model.units import counted
 from gpubus.services.client import operations
 
 
@@ -83,9 +83,7 @@ def _check(job: Job, user: str, mappings: tuple[PortMapping, ...], rank: int | N
             f"job {job.id} was not submitted with --port 0, so its host picked no port for it.\n"
             "Name the port that it listens on."
         )
-    ranks = max(job.spec.nodes, job.spec.max_nodes, len(job.leases))
-    if rank is not None and rank >= ranks:
-        raise InputError(f"job {job.id} has {counted(ranks, 'rank')}, numbered from 0.")
+    require_rank(job, rank or 0)
 
 
 def _print_ports(forwarder: Forwarder, job: Job, *, as_json: bool) -> None:

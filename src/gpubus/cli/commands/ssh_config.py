@@ -2,7 +2,7 @@
 
 import argparse
 
-from gpubus.api.connection.job_command import require_own_unfinished
+from gpubus.api.connection.job_command import require_own_unfinished, require_rank
 from gpubus.api.ssh.config import config_entry
 from gpubus.cli.arguments import count
 from gpubus.cli.connection import connect
@@ -10,7 +10,6 @@ from gpubus.cli.main import Action
 from gpubus.cli.terminal import say
 from gpubus.home.paths import Home
 from gpubus.messages import levels
-from gpubus.model.errors import InputError
 from gpubus.services.client import operations
 
 
@@ -31,8 +30,7 @@ def _ssh_config(arguments: argparse.Namespace) -> int:
         session.run(operations.require(session.core, levels.STREAMS))
         job = session.run(operations.show(session.core, arguments.id))
         require_own_unfinished(job, session.user)
-        if (arguments.rank or 0) >= max(job.spec.nodes, job.spec.max_nodes):
-            raise InputError(f"job {job.id} has no rank {arguments.rank}.\nRanks count from 0.")
+        require_rank(job, arguments.rank or 0)
         name, entry = config_entry(Home.locate(), session.user, job.id, arguments.rank)
     print(f"\n{entry}")  # The file that it is added to may lack its last newline.
     when = "" if job.leases else " once the job has started"
