@@ -5,18 +5,30 @@ code as it starts, and tomlkit is slow to load.
 """
 
 import json
+import re
 from collections.abc import Mapping
 
 
 def toml_text(document: Mapping[str, object]) -> str:
-    """Return the document with a line for each key, and with every table inline."""
-    return "".join(f"{_inline(key)} = {_inline(value)}\n" for key, value in document.items())
+    """Return the document. Each top-level table has a title, as pixi looks for `[workspace]`."""
+    tables = {key: value for key, value in document.items() if isinstance(value, dict)}
+    lines = _pairs({key: value for key, value in document.items() if key not in tables})
+    for title, table in tables.items():
+        lines += [f"[{_key(title)}]", *_pairs(table)]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _pairs(table: Mapping[str, object]) -> list[str]:
+    return [f"{_key(key)} = {_inline(value)}" for key, value in table.items()]
+
+
+def _key(key: str) -> str:
+    return key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else _inline(key)
 
 
 def _inline(value: object) -> str:
     if isinstance(value, dict):
-        pairs = (f"{_inline(key)} = {_inline(each)}" for key, each in value.items())
-        return "{" + ", ".join(pairs) + "}"
+        return "{" + ", ".join(_pairs(value)) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(_inline, value)) + "]"
     # TOML writes text, numbers and booleans as JSON does, except that it must escape DEL.
