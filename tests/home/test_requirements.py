@@ -174,3 +174,23 @@ def test_a_project_that_the_snapshot_would_not_bring_is_refused(tmp_path, line, 
     job = str(tmp_path / "job")
     with pytest.raises(InputError, match=words):
         check_projects(read_requirements("r.txt", job, {}), job, job, {b"setup.py"})
+
+
+@pytest.mark.parametrize("file", ["pyproject.toml", "pixi.toml"])
+def test_a_wheel_outside_the_snapshot_is_left_to_the_host_only_if_its_path_is_full(tmp_path, file):
+    make_wheel(tmp_path, 1)
+    (wheel,) = tmp_path.glob("*.whl")
+    job = tmp_path / "job"
+
+    def check(path):
+        source = f'tiny = {{ path = "{path}" }}\n'
+        for_uv = f'dependencies = ["tiny"]\n[build-system]\n[tool.uv.sources]\n{source}'
+        for_pixi = '[workspace]\nchannels = []\nplatforms = ["linux-64"]\n[pypi-dependencies]\n'
+        for_pixi += f'mine = {{ path = "." }}\n{source}'
+        write_files(job, {"pyproject.toml": PROJECT + for_uv, "pixi.toml": for_pixi})
+        needed = read_requirements(file, str(job), {})
+        check_projects(needed, str(job), str(job), {b"pyproject.toml"})
+
+    check(wheel)
+    with pytest.raises(InputError, match=f"needs ../{wheel.name}, which is outside the snapshot"):
+        check(f"../{wheel.name}")

@@ -15,7 +15,9 @@ def check_projects(needed: Requirements, top: str, start: str, held: Collection[
     """
     folders = [os.path.realpath(project.folder) for project in needed.projects]
     # pip finds a project from the job's folder. The other tools find it from their own file.
-    anchors = needed.files if kind_of(needed.files[0]) else []
+    anchors = []
+    if kind_of(needed.files[0]):
+        anchors = [file for file in needed.files if file not in needed.archives_on_hosts]
     root = os.path.commonpath([top, *folders, *map(os.path.dirname, anchors)])
     way_out = (
         f"Take the snapshot from a folder that holds both: --root {os.path.relpath(root, start)}"

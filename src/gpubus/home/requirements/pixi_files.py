@@ -174,12 +174,20 @@ class Workspace:
     def files(self) -> list[str]:
         """Return the manifest, and then every file that any of the environments may need."""
         named = [self.lock_path, self._path(CONFIG)]
+        for table in self._all_tables():
+            named += map(self._path, table.activation.scripts or ())
+            named += (self._path(entry["path"]) for _, entry in _path_entries(table))
+        return list(dict.fromkeys([self.path, *filter(os.path.isfile, named)]))
+
+    def archives_on_hosts(self) -> set[str]:
+        """Return the packages' files that the manifest names by their full paths."""
+        paths = (entry["path"] for each in self._all_tables() for _, entry in _path_entries(each))
+        return {self._path(path) for path in paths if os.path.isabs(path) and os.path.isfile(path)}
+
+    def _all_tables(self) -> Iterator[_Tables]:
         for name in self.environment_names:
             for feature in self._features_of(name):
-                for table in (feature, *feature.target.values()):
-                    named += map(self._path, table.activation.scripts or ())
-                    named += (self._path(entry["path"]) for _, entry in _path_entries(table))
-        return list(dict.fromkeys([self.path, *filter(os.path.isfile, named)]))
+                yield from (feature, *feature.target.values())
 
     def _manifest_beside_lock(self) -> str:
         for name in ("pixi.toml", "pyproject.toml"):
@@ -293,7 +301,11 @@ def read_pixi_file(path: str, cwd: str) -> Requirements:
     """Return the files of a workspace, and the projects of its default environment."""
     workspace = Workspace(path, cwd)
     projects = workspace.environment(DEFAULT, USUAL_PLATFORM).projects
-    return Requirements(files=workspace.files(), projects=list(projects.values()))
+    return Requirements(
+        files=workspace.files(),
+        projects=list(projects.values()),
+        archives_on_hosts=workspace.archives_on_hosts(),
+    )
 
 
 def _checked(tables: object) -> tuple[_Manifest, _WorkspaceTable]:

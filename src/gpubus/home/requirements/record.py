@@ -23,6 +23,8 @@ class Requirements(NamedTuple):
     # Their paths are absolute. A snapshot takes them along even if they are ignored.
     files: list[str]
     projects: Sequence[LocalProject] = ()
+    # Those of `files` that are archives with a full path. A host must have these at that path.
+    archives_on_hosts: Collection[str] = ()
     link_folders: Sequence[str] = ()  # Where `--find-links` has the installer look for packages.
     variables: Collection[str] = ()  # The names of those that are expanded in these files.
     # The rest is from files in pip's format, with includes and variables expanded.

@@ -56,7 +56,7 @@ class UvProject:
         self._cwd = cwd
         self._named = os.path.normpath(os.path.join(cwd, path))
         self._loaded: dict[str, Pyproject] = {}  # By folder.
-        self._archives: list[str] = []
+        self._archives: list[_Source] = []
         folder = os.path.dirname(self._named)
         if os.path.basename(path) == "uv.lock":
             self._check_lock_has_a_project()
@@ -97,8 +97,10 @@ class UvProject:
         for index in self.root.get(list, "tool", "uv", "index"):
             if isinstance(index, dict) and index.get("format") == "flat":
                 links = [*links, index.get("url")]
+        files += [*self._version_files(), *(each.path for each in self._archives)]
         return Requirements(
-            files=list(dict.fromkeys([*files, *self._version_files(), *self._archives])),
+            files=list(dict.fromkeys(files)),
+            archives_on_hosts={each.path for each in self._archives if each.is_named_by_full_path},
             projects=list(self._all_projects.values()),
             link_folders=[os.path.join(self.root.folder, str(link)) for link in links],
         )
@@ -176,7 +178,7 @@ class UvProject:
     def _open(self, source: _Source) -> Pyproject | None:
         """Note the source's file as one that uv reads, and return it if it is a pyproject.toml."""
         if source.path.endswith(ARCHIVES) and os.path.isfile(source.path):
-            self._archives.append(source.path)
+            self._archives.append(source)
         elif os.path.isfile(f"{source.path}/pyproject.toml"):
             return self._load(source.path)
         elif not os.path.isfile(f"{source.path}/setup.py"):
