@@ -41,8 +41,10 @@ def test_one_ctrl_c_cancels_a_notebook_that_is_still_queued(shared):
 
 def test_a_host_that_has_no_jupyterlab_and_no_index_says_what_to_do(shared):
     setup = "python -m venv --without-pip bare && . bare/bin/activate"
-    variables = {"PIP_NO_INDEX": "1", "XDG_CACHE_HOME": str(shared.work / "cache")}
-    result = shared.gpubus("notebook", "--setup", setup, env=variables)
+    result = shared.gpubus("notebook", "--setup", setup, env={"PIP_NO_INDEX": "1"})
     assert (result.returncode, result.stdout) == (1, b"")
     assert result.stderr.count("Add jupyterlab to the job's environment") == 1
-    assert list(shared.work.glob("cache/gpubus/notebook/*/*")) == []
+    (cache,) = shared.home.state.glob("**/envs/*/jupyter")
+    assert list(cache.glob("*/*")) == []
+    shared.ok("prune")
+    assert not cache.exists()

@@ -9,6 +9,7 @@ import urllib.request
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import jupyterlab
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -191,11 +192,12 @@ def test_an_environment_without_jupyter_gets_it_and_stays_as_it_was(shared, open
     for version in (1, 2):
         make_wheel(shared.work / "wheels", version)
     (shared.work / "r.txt").write_text("--no-index\n--find-links wheels\ntiny==1\n")
-    options = ("--requirements", "r.txt", "--env", f"XDG_CACHE_HOME={shared.work}/cache")
+    options = ("--requirements", "r.txt")
     show = "import importlib.util as u, tiny; print(tiny.VERSION, u.find_spec('jupyterlab'))"
 
     first = open_notebook(shared, *options)
     first.jupyter.run("%pip install --no-index --find-links wheels tiny==2")
+    shared.ok("prune")  # It spares what a running notebook uses.
     second = open_notebook(shared, *options)
 
     assert "installing jupyterlab" in first.said() and "installing" not in second.said()
@@ -204,13 +206,28 @@ def test_an_environment_without_jupyter_gets_it_and_stays_as_it_was(shared, open
     assert "No module named 'ipykernel'" in job.stderr
 
 
+def test_an_environment_with_jupyter_needs_neither_pip_nor_an_index(shared, open_notebook):
+    packages = shared.work / "packages"
+    packages.mkdir()
+    for each in Path(jupyterlab.__file__).parents[1].iterdir():
+        if not each.name.startswith("pip"):
+            (packages / each.name).symlink_to(each)
+    setup = "python -m venv --without-pip bare && . bare/bin/activate"
+    variables = ("--env", f"PYTHONPATH={packages}", "--env", "PIP_NO_INDEX=1")
+
+    notebook = open_notebook(shared, "--setup", setup, *variables)
+
+    assert notebook.jupyter.run("print(6 * 7)") == "42\n"
+    assert "this notebook has no pip" in notebook.said()
+
+
 def test_under_a_runner_only_the_owner_gets_the_link_and_pip_changes_no_other_job(site):
     server = site.add_machine("server")
     carol, alice = server.add_account("carol"), server.add_account("alice")
     carol.ok("up", "--emulate-gpus", 2)
     alice.ok("join", carol.invite("--user", "alice"))
     make_wheel(alice.work, 1)
-    command = alice.start("notebook")
+    command = alice.start("notebook", "--env", "PIP_USER=1")  # As a conda or pixi job has it.
     link = command.stdout.readline()
     assert link, finish(command).stderr
     alice.write("client.py", Path(notebooks.__file__).read_text())

@@ -29,8 +29,8 @@ from gpubus.services.host.workshop.launch.confinement.confiner import Confiner
 from gpubus.services.host.workshop.launch.containers import container, images, mounts
 from gpubus.services.host.workshop.launch.job_folder import FolderBuilder
 from gpubus.services.host.workshop.launch.launch_specs import LaunchSpecBuilder
+from gpubus.services.host.workshop.launch.packages import notebooks
 from gpubus.services.host.workshop.launch.packages.bytecode import BytecodeCompiler
-from gpubus.services.host.workshop.launch.packages.notebook_installer import with_installer
 from gpubus.services.host.workshop.launch.packages.plan import plan_for
 from gpubus.services.host.workshop.launch.stale_code import StaleCodeCheck
 
@@ -198,7 +198,8 @@ class Preparer:
                 return await warm_entry.enter(launch, plan, self._children)
             launch = launch._replace(why_cold=why_cold)
         if spec.interactive == "notebook":
-            launch = await with_installer(launch, self._layout.environments(grant.user))
+            launch = notebooks.with_cache(launch, self._layout.environments(grant.user))
+            launch = await notebooks.with_installer(launch, self._layout.environments(grant.user))
         script = build + script
         if spec.setup:
             script += environments.setup_script(launch, spec.setup)
@@ -214,6 +215,8 @@ class Preparer:
         pull = builds.script_for(grant, {image.folder.name: image.pull})
         if grant.lease.is_build:
             return builds.build_launch(container.for_the_host(launch), pull)
+        if spec.interactive == "notebook":
+            launch = notebooks.with_cache(launch, cache)
         top = self._layout.workspace(lease).files if spec.snapshot else spec.cwd
         hooks = bytes(self._layout.top / frameworks.HOOKS_FOLDER)
         binds = await asyncio.to_thread(mounts.binds_for, spec, launch, top, hooks)

@@ -3,9 +3,9 @@
 The kernel runs the job's `python`. Other jobs share that Python's environment, so the kernel gets a
 virtual environment of its own on top. It sees every package below it, and takes `%pip install`.
 
-What the job's environment lacks of JupyterLab, ipykernel and pip comes from a **layer**: a folder
-in the account's cache with that one package and its dependencies. A layer is installed once for
-each version of Python. The kernel looks in its layers last, and never sees JupyterLab's.
+What the job's environment lacks of JupyterLab, ipykernel and pip comes from a **cached install**: a
+folder with that one package and its dependencies. The host keeps one for each user and version of
+Python, until `gpubus prune`. The kernel looks in these folders last, and never in JupyterLab's.
 """
 
 # ruff: noqa: E402
@@ -59,9 +59,9 @@ print(json.dumps({
 START_JUPYTERLAB = """\
 import sys
 sys.path = [folder for folder in sys.path if folder]
-token_file, layer, *arguments = sys.argv[1:]
-if layer:
-    sys.path.insert(0, layer)
+token_file, cached, *arguments = sys.argv[1:]
+if cached:
+    sys.path.insert(0, cached)
 with open(token_file) as file:
     arguments.append("--IdentityProvider.token=" + file.read())
 from jupyterlab.labapp import main
@@ -71,6 +71,10 @@ DEFAULT_SETTINGS = {
     "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/docmanager-extension:plugin": {"autosaveInterval": AUTOSAVE_S},
 }
+
+
+class CannotInstall(Exception):
+    """The job's Python lacks a package, and the installer has failed or is missing."""
 
 
 class Python(NamedTuple):
@@ -101,37 +105,25 @@ def find_python() -> Python:
     return Python(**json.loads(output.splitlines()[-1]))
 
 
-def layer_of(package: str, python: Python, lease: Path) -> Path:
-    """Return the layer with this package, and install it if no earlier job has."""
-    layer = layers_folder(lease) / python.platform / package
-    if layer.exists():
-        return layer
+def cached_install(package: str, python: Python, lease: Path) -> Path:
+    """Return the folder with this package, and install it there if no earlier job has."""
+    cached = Path(os.environ["GPUBUS_JUPYTER_CACHE"], python.platform, package)
+    if cached.exists():
+        return cached
     host = os.environ["GPUBUS_HOST"]
     print(f"gpubus: installing {package} on {host}, for later notebooks too", file=sys.stderr)
-    layer.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".draft-", dir=layer.parent) as draft:
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".draft-", dir=cached.parent) as draft:
         files = Path(draft, package)
         wanted = f"{package}>={LEAST_RELEASE[package]}"
         if not install(["--quiet", "--target", str(files), wanted], python, lease):
-            sys.exit(
-                f"error: {python.executable} has no {wanted}, and it could not be installed.\n"
-                "Add jupyterlab to the job's environment or image, or let this host reach an index."
-            )
+            raise CannotInstall(f"{python.executable} needs {wanted}, which cannot be installed.")
         try:
-            files.rename(layer)
+            files.rename(cached)
         except OSError:
-            if not layer.exists():  # Otherwise another notebook has installed it meanwhile.
+            if not cached.exists():  # Otherwise another notebook has installed it meanwhile.
                 raise
-    return layer
-
-
-def layers_folder(lease: Path) -> Path:
-    """Return the folder of the layers. Without a home to write in, they last for this job only."""
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(cache, "gpubus", "notebook").absolute()
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    return folder if os.access(folder, os.W_OK) else lease / "venv" / "layers"
+    return cached
 
 
 def install(arguments: list[str], python: Python, lease: Path) -> bool:
@@ -160,16 +152,19 @@ def make_kernel_venv(python: Python, lease: Path) -> Path:
 
     It is in the lease's `venv`, which the host removes when the job ends.
     """
-    layers = [
-        layer_of(name, python, lease) for name in ("ipykernel", "pip") if not python.has(name)
-    ]
+    cached = [] if python.has("ipykernel") else [cached_install("ipykernel", python, lease)]
+    if not python.has("pip"):
+        try:
+            cached.append(cached_install("pip", python, lease))
+        except CannotInstall:
+            print("gpubus: this notebook has no pip, so %pip will not work.", file=sys.stderr)
     venv = lease / "venv"
     lines = []
     if python.venv is None or Path(python.venv).resolve() != venv.resolve():
         venv = venv / "kernel"
         subprocess.run([python.executable, "-Im", "venv", "--without-pip", venv], check=True)
         lines += [f"import site; site.addsitedir({each!a})" for each in python.site_folders]
-    lines += [f"import sys; sys.path.append({str(layer)!a})" for layer in layers]
+    lines += [f"import sys; sys.path.append({str(each)!a})" for each in cached]
     site_folder = next(venv.glob("lib/python*/site-packages"))
     # Python reads these files in the order of their names.
     (site_folder / "zz_gpubus_notebook.pth").write_text("".join(f"{line}\n" for line in lines))
@@ -207,6 +202,7 @@ def server_variables(folder: Path, venv: Path, prefixes: list[Path]) -> dict[str
     additions = {
         "PATH": str(venv / "bin"),
         "VIRTUAL_ENV": str(venv),
+        "PIP_USER": "0",  # A conda or pixi job has 1, which pip refuses in a virtual environment.
         "JUPYTER_PATH": before("JUPYTER_PATH", [each / "share/jupyter" for each in prefixes]),
         "JUPYTER_CONFIG_PATH": before(
             "JUPYTER_CONFIG_PATH", [each / "etc/jupyter" for each in prefixes]
@@ -220,7 +216,8 @@ def server_variables(folder: Path, venv: Path, prefixes: list[Path]) -> dict[str
     added = [*json.loads(os.environ.get("GPUBUS_ADDED", "[]")), *additions.items()]
     env = {**os.environ, **additions, "GPUBUS_ADDED": json.dumps(added)}
     env["PATH"] = before("PATH", [venv / "bin"])
-    env.pop("GPUBUS_UV", None)
+    for name in ("GPUBUS_UV", "GPUBUS_JUPYTER_CACHE"):  # These were for this script alone.
+        env.pop(name, None)
     return env
 
 
@@ -266,21 +263,21 @@ def write_secret(path: Path, text: str) -> None:
 def serve(lease: Path) -> int:
     """Run JupyterLab until it ends, and return its exit code."""
     python = find_python()
-    layer = None if python.has("jupyterlab") else layer_of("jupyterlab", python, lease)
+    cached = None if python.has("jupyterlab") else cached_install("jupyterlab", python, lease)
     venv = make_kernel_venv(python, lease)
     folder = lease / "jupyter"
     folder.mkdir(mode=0o700)
     write_configuration(folder, venv)
     token = "t" + secrets.token_hex(24)  # The letter keeps Jupyter from reading it as a number.
     write_secret(folder / "token", token)
-    command = [python.executable, "-c", START_JUPYTERLAB, str(folder / "token"), str(layer or "")]
+    command = [python.executable, "-c", START_JUPYTERLAB, str(folder / "token"), str(cached or "")]
     port = int(os.environ["GPUBUS_PORT"])
     command += server_arguments(port)
     prefixes = python.prefixes()
-    if layer:
+    if cached:
         command[1:1] = ["-I", "-S"]  # The job's packages may be of releases that it cannot use.
-        command.append(f"--app-dir={layer}/share/jupyter/lab")
-        prefixes.append(layer)
+        command.append(f"--app-dir={cached}/share/jupyter/lab")
+        prefixes.append(cached)
     server = subprocess.Popen(command, env=server_variables(folder, venv, prefixes))
     # The server gets the signal too, and may be in the middle of saving a notebook.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -291,12 +288,17 @@ def serve(lease: Path) -> int:
 
 
 def main() -> int:
-    # Leaving by an exception removes a layer that is half installed.
+    # Leaving by an exception removes a cached install that is half made.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         return serve(Path(os.environ["GPUBUS_LEASE_FOLDER"]))
     except subprocess.CalledProcessError as error:  # The program has said why.
         return error.returncode
+    except CannotInstall as error:
+        sys.exit(
+            f"error: {error}\n"
+            "Add jupyterlab to the job's environment or image, or let this host reach an index."
+        )
     except OSError as error:
         sys.exit(f"error: the notebook cannot start: {error}")
 

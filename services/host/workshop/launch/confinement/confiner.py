@@ -131,7 +131,7 @@ class Confiner:
         ]
         if lease.has_snapshot:
             folders.append(layout.workspace(lease).files)
-        if grant.spec.requirements:
+        if grant.spec.requirements or grant.spec.interactive == "notebook":
             folders.append(str(make_private(layout.environments(lease.user))))
         return real_paths(folders)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpubus.messages.specs import JobSpec
 from gpubus.services.host.keeper.protocol import LaunchSpec
+from gpubus.services.host.workshop.launch.packages import notebooks
 
 # These name folders in which programs keep their files, and which should outlast a container.
 _FOLDER_VARIABLES = (
@@ -17,6 +18,7 @@ _FOLDER_VARIABLES = (
     b"HF_DATASETS_CACHE",
     b"TORCH_HOME",
     b"WANDB_DIR",
+    notebooks.CACHE_VARIABLE,
 )
 # The host's would hide the image's own.
 _SYSTEM_FOLDERS = ("/", "/bin", "/etc", "/lib", "/opt", "/sbin", "/usr", "/usr/local", "/var")
