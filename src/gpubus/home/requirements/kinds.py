@@ -16,7 +16,9 @@ _AS_A_PROJECT = "Write a requirements.txt with the line `-e .`, and give that."
 # Files that people may try, each with the way to one that works.
 _WAYS_OUT = {
     r"setup\.(py|cfg)": _AS_A_PROJECT,
-    r"poetry\.lock": "Give the file that `poetry export -o requirements.txt` writes.",
+    r"poetry\.lock": (
+        "Give the file that `poetry export -o requirements.txt` writes (with poetry-plugin-export)."
+    ),
     r"pdm\.lock": "Give the file that `pdm export -o requirements.txt` writes.",
     r"Pipfile(\.lock)?": "Give the file that `pipenv requirements > requirements.txt` writes.",
     r".*\.toml": "Give a pyproject.toml, a uv.lock, a pixi.toml or a requirements.txt.",

@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from urllib.parse import unquote
 
-from gpubus.home.requirements.record import ARCHIVES, LocalProject, Requirements
+from gpubus.home.requirements.record import ARCHIVES, LocalProject, Requirements, is_a_project
 from gpubus.home.texts import read_text
 from gpubus.model.errors import InputError
 
@@ -166,7 +166,7 @@ class _Reader:
         """Return the project that a path names. pip looks from `cwd`, and people mean `beside`."""
         folders = [os.path.normpath(os.path.join(start, written)) for start in (self._cwd, beside)]
         for folder in folders:
-            if any(os.path.isfile(f"{folder}/{name}") for name in ("pyproject.toml", "setup.py")):
+            if is_a_project(folder):
                 return folder
         if any(map(os.path.isdir, folders)):
             raise InputError(

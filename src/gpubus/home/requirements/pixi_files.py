@@ -14,7 +14,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gpubus.home.requirements.record import LocalProject, Requirements
+from gpubus.home.requirements.record import (
+    MAX_LOCK_BYTES,
+    LocalProject,
+    Requirements,
+    is_a_project,
+    normal_name,
+)
 from gpubus.home.tables import parse_toml
 from gpubus.home.texts import errors_in, read_utf8, with_unix_line_ends
 from gpubus.model.errors import InputError
@@ -24,7 +30,6 @@ CONFIG = ".pixi/config.toml"
 DEFAULT = "default"
 ENVIRONMENT_VARIABLE = "PIXI_ENVIRONMENT_NAME"
 USUAL_PLATFORM = "linux-64"
-MOST_LOCK_BYTES = 64 * 2**20
 
 _RUN_OPTIONS_WITH_A_VALUE = ("-e", "--environment", "-m", "--manifest-path", "--color")
 _LOCKED_CONDA_PACKAGE = re.compile(r"^ +- conda: \S*/([^/\s]+)-[^-\s]+-[^-\s]+$", re.MULTILINE)
@@ -103,7 +108,7 @@ class Workspace:
         self.lock = None
         if path == self.lock_path or os.path.exists(self.lock_path):
             self.lock = with_unix_line_ends(
-                read_utf8(self.lock_path, self._lock_name, MOST_LOCK_BYTES)
+                read_utf8(self.lock_path, self._lock_name, MAX_LOCK_BYTES)
             )
             with errors_in(self._lock_name):
                 _check_lock(self.lock)
@@ -277,9 +282,7 @@ class Workspace:
             where = f"{self._file_name}, {package}"
             if os.path.isfile(path):
                 archives.append(path)
-            elif not any(
-                os.path.isfile(f"{path}/{each}") for each in ("pyproject.toml", "setup.py")
-            ):
+            elif not is_a_project(path):
                 raise InputError(
                     f"{where}: {entry['path']} is neither a package's file nor a folder with a "
                     "pyproject.toml or a setup.py.\n"
@@ -379,4 +382,4 @@ def _path_sources_of(folder: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _plain_name(requirement: str) -> str:
     """Return the name with which a requirement starts, in the spelling that Python compares."""
-    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement.strip())[0]).lower()
+    return normal_name(re.split(r"[^\w.-]", requirement.strip())[0])

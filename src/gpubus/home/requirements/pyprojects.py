@@ -8,16 +8,12 @@ from typing import Any, TypeVar
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
+from gpubus.home.requirements.record import normal_name
 from gpubus.home.texts import read_utf8
 from gpubus.model.errors import InputError
 
 T = TypeVar("T", str, bool, list[Any], dict[str, Any])
 _TYPE_NAMES = {str: "text in quotes", bool: "true or false", list: "a list", dict: "a table"}
-
-
-def normal_name(name: str) -> str:
-    """Return the name of a package, an extra or a group in the form in which names are compared."""
-    return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def parse_toml(text: str, name: str, advice: str = "Correct that line.") -> dict[str, Any]:

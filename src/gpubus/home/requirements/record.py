@@ -1,10 +1,23 @@
 """What a requirements file of any kind depends on."""
 
+import os
+import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 ARCHIVES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
 BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")  # They say how a project is installed.
+MAX_LOCK_BYTES = 2**26
+
+
+def normal_name(name: str) -> str:
+    """Return the name of a package, an extra or a group in the form in which names are compared."""
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def is_a_project(folder: str) -> bool:
+    """Tell whether an installer would take the folder for a project."""
+    return any(os.path.isfile(f"{folder}/{name}") for name in ("pyproject.toml", "setup.py"))
 
 
 class LocalProject(NamedTuple):

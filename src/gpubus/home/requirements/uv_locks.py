@@ -13,11 +13,11 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from gpubus.home.requirements.pyprojects import Pyproject, normal_name, parse_toml
+from gpubus.home.requirements.pyprojects import Pyproject, parse_toml
+from gpubus.home.requirements.record import MAX_LOCK_BYTES, normal_name
 from gpubus.home.texts import read_utf8
 from gpubus.model.errors import InputError
 
-MAX_LOCK_BYTES = 2**26
 _LOCAL_SOURCES = ("editable", "virtual", "directory")
 _SOURCES_WITHOUT_A_RANGE = (*_LOCAL_SOURCES, "path", "git", "url")
 _IS_LOCAL = re.compile(rf"\nsource *= *\{{ *({'|'.join(_LOCAL_SOURCES)})\b")

@@ -12,8 +12,8 @@ from urllib.parse import unquote
 from packaging.markers import Marker
 from packaging.requirements import Requirement
 
-from gpubus.home.requirements.pyprojects import Pyproject, normal_name
-from gpubus.home.requirements.record import ARCHIVES, LocalProject, Requirements
+from gpubus.home.requirements.pyprojects import Pyproject
+from gpubus.home.requirements.record import ARCHIVES, LocalProject, Requirements, normal_name
 from gpubus.home.requirements.uv_locks import check_lock
 from gpubus.home.texts import read_utf8
 from gpubus.model.errors import InputError
@@ -243,8 +243,8 @@ def _check_is_for_uv(project: Pyproject) -> None:
     if project.has("tool", "poetry", "dependencies") and not is_standard:
         raise InputError(
             f"{project.shown} lists its packages under [tool.poetry], which uv does not read.\n"
-            "For the locked versions, give the file that `poetry export -o requirements.txt` "
-            f"writes. Or {_AS_PIP_FILE}"
+            f"For the newest versions that it allows, {_AS_PIP_FILE} For the locked ones, give the "
+            "file that `poetry export -o requirements.txt` writes (with poetry-plugin-export)."
         )
     if project.has("project"):
         if not project.name:

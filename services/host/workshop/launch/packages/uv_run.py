@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpubus.home.requirements.pyprojects import normal_name
+from gpubus.home.requirements.record import normal_name
 from gpubus.home.requirements.uv_projects import Selection
 from gpubus.services.host.keeper.protocol import LaunchSpec
 from gpubus.services.host.workshop.launch.script_texts import script_text
