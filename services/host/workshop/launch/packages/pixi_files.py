@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 from gpubus.home.requirements.pixi_files import (
     CONFIG,
     DEFAULT,
@@ -29,7 +31,6 @@ from gpubus.services.host.workshop.launch.packages import pixi_run
 from gpubus.services.host.workshop.launch.packages.builder import Request, digests_of
 from gpubus.services.host.workshop.launch.packages.conda_prefix import PLATFORM, PrefixBuilder
 from gpubus.services.host.workshop.launch.packages.installer import dependency_facts, shell_line
-from gpubus.services.host.workshop.launch.packages.toml_text import toml_text
 from gpubus.services.host.workshop.launch.packages.uv_pip import PipInstall
 
 _STEERS_SOLVE = re.compile(r"CONDA_OVERRIDE_\w+")
@@ -155,7 +156,7 @@ class PixiBuilder(PrefixBuilder):
             (root / LOCK).write_text(workspace.lock, "utf-8")
         config = Path(workspace.root, CONFIG)
         settings = parse_toml(read_text(config), config, keep_case=True) if config.exists() else {}
-        (root / CONFIG).write_text(toml_text(settings | pixi_run.OWN_SETTINGS), "utf-8")
+        (root / CONFIG).write_text(tomli_w.dumps(settings | pixi_run.OWN_SETTINGS), "utf-8")
         self._link_the_rest(top / "workspace")
 
     def _link_the_rest(self, top: Path) -> None:

@@ -9,10 +9,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 from gpubus.home.requirements.pixi_files import CONFIG, DEFAULT, PixiEnvironment, Workspace
 from gpubus.services.host.workshop.launch.packages.conda_prefix import PLATFORM
 from gpubus.services.host.workshop.launch.packages.installer import shell_line
-from gpubus.services.host.workshop.launch.packages.toml_text import toml_text
 
 OWN_SETTINGS = {"detached-environments": False}  # Whatever the account's own settings say.
 
@@ -69,8 +70,8 @@ def write_command(
         "tasks": tasks,
     }
     (folder / ".pixi").mkdir(parents=True)
-    (folder / CONFIG).write_text(toml_text(OWN_SETTINGS), "utf-8")
-    (folder / "pixi.toml").write_text(toml_text(manifest), "utf-8", "surrogateescape")
+    (folder / CONFIG).write_text(tomli_w.dumps(OWN_SETTINGS), "utf-8")
+    (folder / "pixi.toml").write_text(tomli_w.dumps(manifest), "utf-8", "surrogateescape")
     words: dict[str, str | Path] = {
         "pixi": pixi,
         "name": name,
