@@ -63,7 +63,7 @@ def plant_a_head_ignores_a_newer_epoch(patch):
 PLANTS = {
     plant_no_job_is_held_in_doubt: (3, "twice|again|too often"),
     plant_ids_go_on_from_the_highest_heard: (6, "was reused"),
-    plant_newer_rosters_are_not_merged: (33, "is a member again"),
+    plant_newer_rosters_are_not_merged: (38, "is a member again"),
     plant_gpus_are_offered_while_strays_run: (17, "overfills a GPU|first copy was alive"),
     plant_a_new_ledger_passes_for_a_whole_history: (53, "twice|again|too often"),
     plant_members_keep_no_epoch: (5, "went back to an old head"),

@@ -20,7 +20,7 @@ def play(kind, seeds):
 
 
 def test_no_fault_breaks_a_promise_of_moves_and_pauses():
-    seen = play("mixed", range(4)).keys()
+    seen = play("mixed", (0, 1, 2, 3, 11)).keys()
     assert seen >= {"moves", "moves to another host", "pauses", "went on with their files"}
     assert seen >= {"ambushes", "crashes", "cuts"}
 
@@ -28,6 +28,10 @@ def test_no_fault_breaks_a_promise_of_moves_and_pauses():
 def test_no_disaster_breaks_a_promise_of_moves_and_pauses():
     seen = play("mixed-disasters", range(10)).keys()
     assert seen >= {"moves", "pauses", "ambushes", "found in a history", "takeovers"}
+
+
+def test_a_job_that_was_stopped_for_a_move_survives_two_rollbacks():
+    assert play("mixed-disasters", [296])["stopped for a move"]
 
 
 def test_a_run_of_seeds_plays_every_kind_of_trial():
@@ -95,11 +99,11 @@ def plant_earlier_waits_are_not_counted(patch):
 # later seeds are tried.
 PLANTS = {
     plant_a_job_forgets_the_models_that_it_left: ("mixed", 0, "is moved back"),
-    plant_any_job_may_be_moved: ("mixed-disasters", 24, "is not preemptible"),
+    plant_any_job_may_be_moved: ("mixed-disasters", 43, "is not preemptible"),
     plant_bookings_are_never_dropped: ("mixed-disasters", 7, "never settled"),
     plant_a_move_does_not_wait_for_the_folder: ("mixed", 0, "far from its folder|its files"),
     plant_a_crash_after_a_move_fails_the_job: ("mixed-disasters", 69, "cannot use"),
-    plant_pauses_are_not_counted: ("mixed-disasters", 33, "paused too often"),
+    plant_pauses_are_not_counted: ("mixed-disasters", 76, "paused too often"),
     plant_a_pause_never_ends: ("mixed", 70, "whose pause is over"),
     plant_earlier_waits_are_not_counted: ("mixed", 325, "waited for too long"),
 }

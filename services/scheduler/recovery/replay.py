@@ -125,7 +125,7 @@ class Replay:
         is_over = not set(job.open_ranks()).difference(end.lease for end in ends)
         gave_ranks_back = bool(job.elastic) and len(failures) < len(outcomes)
         if stops and is_over and not job.must_stop() and not gave_ranks_back:
-            if job.spec.preemptible or job.spec.failover:
+            if job.spec.failover or self._was_preemptible(job):
                 effects += self._hold_as_stopped(job, ends)
                 return effects
             if len(stops) == len(failures):
@@ -136,6 +136,15 @@ class Replay:
                 job = state.jobs[job.id]
                 effects += end_as_reported(state, job, held.lease, end.outcome, end.at_s, now_s)
         return effects
+
+    def _was_preemptible(self, job: Job) -> bool:
+        """Whether the job was preemptible when it was granted.
+
+        An earlier recovery may have adopted the job, which is then no longer preemptible.
+        """
+        told = (self.told(job, lease) for lease in job.open_leases())
+        specs = [job.spec, *(past.spec for past in told if past and past.spec)]
+        return any(spec.preemptible for spec in specs)
 
     def _hold_as_stopped(self, job: Job, ends: list[_End]) -> Effects:
         for end in ends:

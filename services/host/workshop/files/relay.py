@@ -32,18 +32,18 @@ async def _exchange(folder: str, data: bytes) -> bytes:
     loop = asyncio.get_running_loop()
     reply = b""
     with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as connection:
-        connect_to_job(connection, folder, SOCKET)
+        _connect(connection, folder)
         await loop.sock_sendall(connection, len(data).to_bytes(4) + data)
         while len(reply) < CHUNK_BYTES and (more := await loop.sock_recv(connection, CHUNK_BYTES)):
             reply += more
     return reply
 
 
-def connect_to_job(connection: socket.socket, folder: str, name: str) -> None:
+def _connect(connection: socket.socket, folder: str) -> None:
     """Connect to the job's own socket, and to no other that the job has linked to."""
     jobs_part = jobs_part_of(folder)
     # A socket's path may have only 107 bytes, so the socket is named by a descriptor.
-    fd = os.open(f"{jobs_part}/{name}", os.O_PATH | os.O_NOFOLLOW)
+    fd = os.open(f"{jobs_part}/{SOCKET}", os.O_PATH | os.O_NOFOLLOW)
     try:
         if not stat.S_ISSOCK(os.fstat(fd).st_mode):
             raise PermissionError
