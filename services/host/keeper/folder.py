@@ -7,8 +7,8 @@ outcome    how the job ended, written once all its processes are gone
 term       with failover: the uptime at which its lease is over, unless renewed
 limits     its time and its grace, if they have changed since its launch
 notices    lines from the host, for the keeper to put in the job's stderr
-stdin      with `--stdin`: the socket on which the keeper takes the job's input
-exec       the socket on which the keeper takes commands to run in the job
+stdin.sock with `--stdin`: the socket on which the keeper takes the job's input
+exec.sock  the socket on which the keeper takes commands to run in the job
 stdout.N   the output from byte N on, and so for stderr
 """
 

@@ -26,7 +26,7 @@ import time
 
 from . import sockets
 
-SOCKET_NAME = "stdin"
+SOCKET_NAME = "stdin.sock"
 LENGTH = struct.Struct("!I")
 RECEIPT = struct.Struct("!Q?")
 CUT_OFF = "its input was cut off, because the `gpubus run` that sent it went away"

@@ -22,7 +22,9 @@ REPLAY_BYTES = 2**16  # How much of a shell's newest output `attach` shows again
 AWAY_S = 30.0  # A client that is silent for so long no longer holds a shell's output up.
 QUIET_S = 0.2  # After an exit, the children that hold its output get this long to say more.
 KILL_AFTER_S = 5.0  # From a hang-up to SIGKILL.
+# To have a program redraw, its terminal is made wider until this long after its next output.
 REDRAW_S = 0.15
+LONGEST_REDRAW_S = 3.0
 
 
 class Command:
@@ -120,7 +122,7 @@ class Command:
         if self._modes.is_full_screen():  # Such a program redraws only if its size has changed.
             rows, columns = size
             self.process.resize((rows, columns + 1))
-            self._redraw_at_s = time.monotonic() + REDRAW_S
+            self._redraw_at_s = time.monotonic() + LONGEST_REDRAW_S
         else:
             self.process.resize(size)
             self.process.signal(signal.SIGWINCH)
@@ -163,6 +165,8 @@ class Command:
             self.process.close_output(fd)
             return
         self._quiet_at_s = None
+        if self._redraw_at_s < math.inf:
+            self._redraw_at_s = min(self._redraw_at_s, time.monotonic() + REDRAW_S)
         if self.shell is not None:
             self._modes.feed(data)
             self._recent += data

@@ -35,7 +35,7 @@ import json
 import struct
 from typing import Any, NamedTuple
 
-SOCKET = "exec"  # In the lease's folder.
+SOCKET = "exec.sock"  # In the lease's folder.
 OWN_SHELL = "$SHELL"  # As a command's program: the user's shell, or else bash or sh.
 
 HELLO = b"h"

@@ -128,7 +128,7 @@ class Daemon:
 
     async def copy_home(self):
         await self.stop()
-        shutil.copytree(self.folder, self.top / "copy")
+        shutil.copytree(self.folder, self.top / "copy", ignore=shutil.ignore_patterns("*.sock"))
         self.start()
 
     def put_home_back(self):
