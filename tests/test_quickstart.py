@@ -62,8 +62,10 @@ def type_into(machine, command):
 
 def test_each_command_prints_what_the_page_shows(lab):
     box1, box2 = lab.head, lab.machine("box2")
-    box1.configure('[[host]]\nname = "box1"')
-    box2.configure(f'joined = true\n[[host]]\nname = "box2"\naccounts_dir = "{lab.board}"')
+    box1.configure('[[host]]\nname = "box1"\ntool_folders = []')
+    box2.configure(
+        f'joined = true\n[[host]]\nname = "box2"\ntool_folders = []\naccounts_dir = "{lab.board}"'
+    )
     (box1.work / "train.py").write_text(*blocks("python"))
     machines = {"box1": box1, "box2": box2}
     token = user = None

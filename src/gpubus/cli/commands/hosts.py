@@ -38,8 +38,13 @@ def _hosts(arguments: argparse.Namespace) -> int:
 def _print_machines(hosts: Sequence[HostView]) -> None:
     """Print a row for each host, and then the reasons, which a table would cut short."""
     *header, _reason = HOST_HEADER
-    rows = [(*host_row(host)[: len(header)], ", ".join(host.tools) or None) for host in hosts]
-    print_table([title.upper() for title in (*header, "tools")], rows)
+    rows = [host_row(host)[: len(header)] for host in hosts]
+    if any(host.tools for host in hosts):
+        header.append("tools")
+        rows = [
+            (*row, ", ".join(host.tools) or None) for row, host in zip(rows, hosts, strict=True)
+        ]
+    print_table([title.upper() for title in header], rows)
     if reasons := {f"{host.name}:": host.reason for host in hosts if host.reason}:
         print()
         print_fields(dict(reasons))
