@@ -23,7 +23,6 @@ Cause = Literal[
 class Target(Record, frozen=True, kw_only=True):
     """The socket, on the lease's host, that a stream leads to."""
 
-    socket: str = ""  # The name of a Unix socket in the job's part of the lease's folder.
     is_exec: bool = False  # The keeper's socket for commands; see keeper/exec/protocol.py.
     port: Natural | None = None  # A TCP port of the job's own. 0 is the one it got for `--port 0`.
     is_stdin: bool = False  # The socket on which the job's keeper takes its standard input.

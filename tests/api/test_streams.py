@@ -36,8 +36,8 @@ async def test_many_streams_carry_their_own_bytes_while_another_is_never_read(sh
         streams = await asyncio.gather(*(job.open("echo") for _ in sent))
         assert await asyncio.gather(*map(echoed, streams, sent)) == sent
 
-        with pytest.raises(StreamError, match="does not listen on nothing") as refusal:
-            await job.open("nothing", patience_ms=0)
+        with pytest.raises(StreamError, match="does not listen on port 1") as refusal:
+            await job.open("echo", port=1, patience_ms=0)
         assert refusal.value.cause == "refused"
 
         assert await read_all(await job.open("last")) == b"goodbye" * 100_000
@@ -48,15 +48,13 @@ async def until_ended(job):
     """Wait until the host refuses a new stream because the lease is over."""
     while True:
         with pytest.raises(StreamError) as refusal:
-            await job.open("nothing", patience_ms=100)
+            await job.open("echo", port=1, patience_ms=100)
         if refusal.value.cause == "job_ended":
             return
 
 
-async def test_a_target_cannot_lead_out_of_the_leases_folder_and_streams_are_limited(shared):
+async def test_a_users_streams_are_limited(shared):
     async with connected(shared, submit_server(shared)) as job:
-        with pytest.raises(StreamError, match="is not the name of a socket"):
-            await job.open("../1.1/echo")
         streams = await asyncio.gather(*(job.open("echo") for _ in range(MOST_STREAMS_OF_A_USER)))
         with pytest.raises(StreamError, match="already has 256 connections to jobs on box"):
             await job.open("echo")

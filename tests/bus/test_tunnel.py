@@ -12,7 +12,7 @@ from gpubus.bus.streams.tunnel import BROKEN_RULES, CREDIT_BYTES, SILENCE_S, Tun
 from gpubus.messages.frames import Frame
 from gpubus.messages.streams import Ending, Packet, Part, Target
 
-TARGET = Target(socket="any")
+TARGET = Target(port=80)
 DONE = Ending(cause="closed", message="done")
 
 

@@ -32,7 +32,7 @@ async def ends():
 
     client = tunnel(to_host, is_host=False)
     host = tunnel(client.on_packet, is_host=True)
-    yield await client.open(Target(socket="any")), accepted[0]
+    yield await client.open(Target(port=80)), accepted[0]
     client.end(LOST)
     host.end(LOST)
 

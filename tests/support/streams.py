@@ -1,4 +1,4 @@
-"""A job that serves Unix sockets in its lease's folder, and its owner's streams to them."""
+"""A job that serves a TCP port, and its owner's streams to it."""
 
 import shlex
 from contextlib import asynccontextmanager
@@ -10,6 +10,7 @@ from gpubus.messages.streams import Target
 from gpubus.services.client import operations
 from support.waiting import until
 
+# A connection's first byte is the initial of the way in which it is served, and comes back.
 # `echo` repeats what it reads, `flood` writes for ever, and `last` says goodbye and ends the job.
 # `hold` writes a line to the job's log when its connection closes. SIGTERM is ignored.
 SERVER = """
@@ -28,30 +29,29 @@ def last(connection):
     os._exit(0)
 
 def hold(connection):
-    connection.recv(1)
+    with contextlib.suppress(ConnectionResetError):
+        connection.recv(1)
     print("closed", flush=True)
 
-def handle(serve, connection):
-    with connection, contextlib.suppress(OSError):
-        serve(connection)
-
-def listen(serve):
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(serve.__name__)
-    listener.listen(1024)
-    while True:
-        threading.Thread(target=handle, args=(serve, listener.accept()[0])).start()
+def handle(connection):
+    with connection, contextlib.suppress(OSError, KeyError):
+        ways = {b"e": echo, b"f": flood, b"l": last, b"h": hold}
+        initial = connection.recv(1)
+        connection.sendall(initial)
+        ways[initial](connection)
 
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-os.chdir(os.environ["GPUBUS_LEASE_FOLDER"])
-for serve in (echo, flood, last, hold):
-    threading.Thread(target=listen, args=(serve,)).start()
+port = int(os.environ.get("GPUBUS_PORT", 7000))
+listener = socket.create_server(("127.0.0.1", port), backlog=1024)
+while True:
+    threading.Thread(target=handle, args=(listener.accept()[0],)).start()
 """
 
 
 def submit_server(machine, *options):
     """Submit the job from a `Cluster`, and return its id once it runs."""
-    job_id = machine.shell(f"exec python3 -c {shlex.quote(SERVER)}", "--grace", "0", *options)
+    line = f"exec python3 -c {shlex.quote(SERVER)}"
+    job_id = machine.shell(line, "--port", "0", "--grace", "0", *options)
     until(lambda: machine.show(job_id)["state"] == "running")
     return job_id
 
@@ -61,9 +61,12 @@ class Connected(NamedTuple):
     job_id: int
     lease: Lease
 
-    async def open(self, socket, patience_ms=30_000):
-        target = Target(socket=socket, patience_ms=patience_ms)
-        return await self.session.open_stream(self.job_id, self.lease, target)
+    async def open(self, way, port=0, patience_ms=30_000):
+        target = Target(port=port, patience_ms=patience_ms)
+        stream = await self.session.open_stream(self.job_id, self.lease, target)
+        await stream.write(way[:1].encode())
+        await stream.read_exactly(1)
+        return stream
 
 
 @asynccontextmanager

@@ -22,7 +22,9 @@ async def main(job_id):
     session = AsyncSession(Home.locate(), start=False)
     (lease,) = (await session.run(operations.show(session.core, job_id))).leases
     try:
-        stream = await session.open_stream(job_id, lease, Target(socket="echo", patience_ms=30000))
+        stream = await session.open_stream(job_id, lease, Target(port=7000, patience_ms=30000))
+        await stream.write(b"e")
+        await stream.read_exactly(1)
         data = os.urandom(5_000_000)
         _, back = await asyncio.gather(stream.write(data), stream.read_exactly(len(data)))
         print("whole" if back == data else "changed", flush=True)

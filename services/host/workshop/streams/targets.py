@@ -1,7 +1,6 @@
 """Turns a stream's target into a connected socket."""
 
 import asyncio
-import re
 import socket
 import time
 from collections.abc import Callable
@@ -16,7 +15,6 @@ from gpubus.services.host.keeper.exec import protocol as exec_protocol
 from gpubus.services.host.keeper.folder import uptime_s
 from gpubus.services.host.records import LeaseRecord
 from gpubus.services.host.workshop.files.layout import Layout
-from gpubus.services.host.workshop.files.relay import connect_to_job
 from gpubus.services.host.workshop.launch.job_ports import JobPorts
 from gpubus.services.host.workshop.streams.own_listeners import NotTheJobs, OwnListeners
 
@@ -53,8 +51,6 @@ class Targets:
     async def _connect_now(self, lease: LeaseRecord, target: Target) -> socket.socket:
         if target.is_exec:
             return self._exec_socket(lease)
-        if target.socket:
-            return self._named_socket(lease, target.socket)
         if target.port is not None:
             return await self._port(lease, target.port)
         if target.is_stdin:
@@ -79,17 +75,6 @@ class Targets:
                     f"{folder.path}.\nThat disk may have been full when the job started."
                 ) from None
             raise NotListening(f"job {lease.job_id} has not started its command.") from None
-
-    def _named_socket(self, lease: LeaseRecord, name: str) -> socket.socket:
-        if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
-            raise GpubusError(f"{name[:100]!r} is not the name of a socket in a job's folder.")
-        connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        try:
-            connect_to_job(connection, self._layout.folder(lease).path, name)
-        except OSError:
-            connection.close()
-            raise NotListening(f"job {lease.job_id} does not listen on {name}.") from None
-        return connection
 
     async def _port(self, lease: LeaseRecord, port: int) -> socket.socket:
         job = f"job {lease.job_id}"
