@@ -18,9 +18,13 @@ from pathlib import Path
 
 import uv
 
+from gpubus.services.host.tools import find_tools
+from gpubus.services.host.workshop.launch.packages.conda_prefix import PLATFORM
+
 ROOT = Path(__file__).resolve().parents[1]
 RELEASE_0_3 = "668d7f256f7c38cf47b1cb261d143ea9d9402ca2"
 PACKAGES = ["numpy", "pandas", "scikit-learn"]
+CONDA_PACKAGES = ["python", *PACKAGES]
 TARGET_SPEED_UP = 5
 TARGET_ADDED_MS = 100
 FILES = {
@@ -37,12 +41,21 @@ version = "1"
 requires-python = ">=3.11"
 dependencies = {PACKAGES}
 """,
+    "environment.yml": f"channels: [conda-forge, nodefaults]\ndependencies: {CONDA_PACKAGES}\n",
+    "pixi.toml": f"""\
+[workspace]
+channels = ["conda-forge"]
+platforms = ["{PLATFORM}"]
+[dependencies]
+"""
+    + "".join(f'{package} = "*"\n' for package in CONDA_PACKAGES),
 }
 CACHED_CASES = {
     "a requirements.txt": "requirements.txt",
     "`-e .`, edited before each job": "editable.txt",
     "a uv.lock, edited before each job": "uv.lock",
 }
+CASES_OF_TOOLS = {"conda": "environment.yml", "pixi": "pixi.toml"}  # If this machine has the tool.
 
 
 class Cluster:
@@ -121,12 +134,14 @@ def first_builds(runs: int) -> None:
 
 
 def cached(jobs: int) -> None:
+    tools = find_tools(None)
+    cases = CACHED_CASES | {tool: file for tool, file in CASES_OF_TOOLS.items() if tool in tools}
     with cluster_of(ROOT) as cluster:
         subprocess.run([uv.find_uv_bin(), "lock", "--quiet"], cwd=cluster.work, check=True)
-        for file in CACHED_CASES.values():
+        for file in cases.values():
             cluster.job_seconds(file)
         cluster.wait_for_bytecode()
-        times: dict[str | None, list[float]] = {x: [] for x in (None, *CACHED_CASES.values())}
+        times: dict[str | None, list[float]] = {x: [] for x in (None, *cases.values())}
         for number in range(jobs):
             for case, found in times.items():
                 (cluster.work / "src/study/__init__.py").write_text(f"EDIT = {(number, case)}")
@@ -134,7 +149,7 @@ def cached(jobs: int) -> None:
         import_s = cluster.job_seconds("requirements.txt", "import numpy, pandas, sklearn")
     bare_s = statistics.median(times[None])
     print(f"A job with no environment: {bare_s * 1000:.0f} ms. Cached environments add:")
-    for name, file in CACHED_CASES.items():
+    for name, file in cases.items():
         added_ms = (statistics.median(times[file]) - bare_s) * 1000
         verdict = "met" if added_ms < TARGET_ADDED_MS else "MISSED"
         print(f"  {name}: {added_ms:.0f} ms. The target of {TARGET_ADDED_MS} ms is {verdict}.")
