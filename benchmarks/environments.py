@@ -90,8 +90,8 @@ class Cluster:
         return self.seconds_for("run", "--snapshot", *options, "--", *python, "-c", code)
 
     def wait_for_bytecode(self) -> None:
-        ready = self.home.glob("**/envs/*/*/ready")
-        for environment in [file.parent for file in ready]:
+        settings = self.home.glob("**/envs/*/*/pyvenv.cfg")  # conda compiles what it installs.
+        for environment in [file.parent for file in settings]:
             while not (environment / "compiled").exists():
                 time.sleep(0.2)
 

@@ -159,7 +159,7 @@ FIRST_SEEDS = {
     plant_shares_are_not_counted: 0,
     plant_only_jobs_with_limits_wait_for_a_runner: 49,
     plant_notices_keep_their_jobs_host: 30,
-    plant_fenced_attempts_commit: 25,
+    plant_fenced_attempts_commit: 65,
     plant_a_moved_job_starts_empty: 2,
     plant_data_sets_are_not_pinned: 1,
     plant_copies_are_not_discarded: 1,

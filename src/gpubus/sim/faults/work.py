@@ -58,7 +58,7 @@ def short_specs(dice: Random, snapshot: bytes | None) -> list[JobSpec]:
 
 def has_environments(seed: int) -> bool:
     """Return whether the seed's jobs have requirements. No other choice goes by elevenths."""
-    return seed % 11 < 4
+    return seed % 11 < 3
 
 
 def some_requirements(dice: Random) -> bytes | None:
