@@ -20,7 +20,7 @@ from gpubus.services.host.workshop.launch.packages.pip_settings import (
     UV_INDEX_VARIABLES,
     PipSettings,
 )
-from gpubus.services.host.workshop.launch.packages.uv_program import UV, uv_for
+from gpubus.services.host.workshop.launch.packages.uv_program import uv_for
 from gpubus.services.host.workshop.launch.packages.uv_run import may_choose_parts, read_uv_run
 
 _INDEX_KEYS = ("index-url", "extra-index-url", "find-links", "no-index")
@@ -47,7 +47,8 @@ class UvProjectBuilder(Builder):
     def facts(self) -> Iterator[bytes]:
         project = self._project
         member = os.path.relpath(project.own.folder, project.root.folder)
-        yield os.fsencode(f"{UV} {host_python()} {sys.version} {member} {self._sync_options()}")
+        uv = uv_for(self.request.environments)
+        yield os.fsencode(f"{uv} {host_python()} {sys.version} {member} {self._sync_options()}")
         # Sorted, so that the pyproject.toml and the uv.lock of one project name one environment.
         yield from digests_of([*sorted(self._found.files), *self._settings_files()])
         yield from installer.dependency_facts(self._found.projects)
