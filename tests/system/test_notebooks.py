@@ -26,13 +26,19 @@ expect.set_options(timeout=90_000)
 QUIET_CHROMIUM = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
+def hear_all():
+    """A shell has its background commands ignore some signals, and so does nohup."""
+    for number in (signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+
+
 class Notebook:
     """A command that stays with a notebook."""
 
     def __init__(self, machine, messages, *arguments):
         self._messages = messages
         with open(messages, "wb") as stderr:
-            self.process = machine.spawn(*map(str, arguments), stderr=stderr)
+            self.process = machine.spawn(*map(str, arguments), stderr=stderr, preexec_fn=hear_all)
 
     def wait_for_link(self):
         self.link = self.process.stdout.readline().decode()

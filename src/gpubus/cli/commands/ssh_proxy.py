@@ -14,6 +14,7 @@ from gpubus.api.ssh.server import JobServer
 from gpubus.cli.arguments import count
 from gpubus.cli.leaving import Leave, until_signalled
 from gpubus.cli.main import Action
+from gpubus.cli.terminal import say
 from gpubus.home.paths import Home
 from gpubus.messages.jobs import Lease
 from gpubus.model.errors import GpubusError, InputError, Unreachable
@@ -47,17 +48,18 @@ async def _run(job_id: int, rank: int) -> int:
         lease = await running_lease(session, job, rank)
         server = JobServer(session, job_id, lease)
         serving = asyncio.create_task(server.serve(_socket_on_stdio(), Keys.of(session.home)))
-        watching = asyncio.create_task(_raise_when_it_ends(session, job_id, rank, lease))
+        watching = asyncio.create_task(_why_it_ended(session, job_id, rank, lease))
         try:
-            done, _pending = await asyncio.wait(
-                [serving, watching], return_when=asyncio.FIRST_COMPLETED
-            )
-            done.pop().result()
+            await asyncio.wait([serving, watching], return_when=asyncio.FIRST_COMPLETED)
+            if serving.done():
+                serving.result()
+                return 0
+            say(watching.result())  # This comes first, since ssh kills its proxy as it leaves.
+            return 1
         finally:
             serving.cancel()
             watching.cancel()
             await asyncio.wait([serving, watching])
-        return 0
 
     try:
         return await until_signalled(serve)
@@ -65,14 +67,18 @@ async def _run(job_id: int, rank: int) -> int:
         await session.close()
 
 
-async def _raise_when_it_ends(session: AsyncSession, job_id: int, rank: int, lease: Lease) -> None:
-    """Raise GpubusError once the lease has ended, since an `ssh -N` has no session to tell it."""
+async def _why_it_ended(session: AsyncSession, job_id: int, rank: int, lease: Lease) -> str:
+    """Wait until the lease has ended. An `ssh -N` has no session that would tell it of that."""
     while True:
         await asyncio.sleep(LOOK_EVERY_S)
-        with suppress(Unreachable):
+        try:
             job = await session.run(operations.show(session.core, job_id))
             if await running_lease(session, job, rank) != lease:
-                raise GpubusError(f"job {job_id} has started again.\nConnect again.")
+                return f"job {job_id} has started again. Connect again."
+        except Unreachable:
+            pass
+        except GpubusError as error:
+            return str(error)
 
 
 def _socket_on_stdio() -> socket.socket:
