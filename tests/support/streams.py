@@ -12,7 +12,8 @@ from support.waiting import until
 
 # A connection's first byte is the initial of the way in which it is served, and comes back.
 # `echo` repeats what it reads, `flood` writes for ever, and `last` says goodbye and ends the job.
-# `hold` writes a line to the job's log when its connection closes. SIGTERM is ignored.
+# `hold` writes a line to the job's log and ends the job, once its connection closes.
+# SIGTERM is ignored.
 SERVER = """
 import contextlib, os, signal, socket, threading
 
@@ -32,6 +33,7 @@ def hold(connection):
     with contextlib.suppress(ConnectionResetError):
         connection.recv(1)
     print("closed", flush=True)
+    os._exit(0)
 
 def handle(connection):
     with connection, contextlib.suppress(OSError, KeyError):
