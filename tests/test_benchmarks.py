@@ -3,9 +3,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from support.cluster import ROOT
 
 
+@pytest.mark.system
 def test_the_benchmark_skips_a_missing_peer_and_leaves_nothing_behind(tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     output = subprocess.check_output(

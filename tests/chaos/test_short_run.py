@@ -5,9 +5,12 @@ import subprocess
 import sys
 
 from chaos.nemesis import DECK
+import pytest
+
 from support.cluster import ROOT
 
 
+@pytest.mark.system
 def test_real_jobs_under_every_kind_of_fault(tmp_path):
     options = {"jobs": 150, "faults": len(DECK), "seed": 1, "longest": 1, "under": tmp_path}
     command = [sys.executable, "-m", "chaos", *(f"--{k}={v}" for k, v in options.items())]

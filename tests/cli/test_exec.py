@@ -82,6 +82,7 @@ def test_an_input_that_cannot_be_read_does_not_pass_for_an_empty_one(shared):
         assert shared.ok("exec", job_id, "--", "cat", stdin=left_by_nohup).stdout == b""
 
 
+@pytest.mark.system
 def test_its_command_gets_ctrl_c_and_ends_with_the_client_and_with_the_job(shared):
     job_id = sleeper(shared)
     client, _ = start(shared, job_id, "trap 'exit 5' INT; echo; while :; do sleep 0.02; done")
@@ -104,6 +105,7 @@ def test_its_command_gets_ctrl_c_and_ends_with_the_client_and_with_the_job(share
     assert client.wait() == 143 and b"has ended, and so has the command" in client.stderr.read()
 
 
+@pytest.mark.system
 def test_it_says_why_a_job_cannot_be_entered(shared):
     gang = sleeper(shared, "--ranks", 4)
     assert shared.ok("exec", gang, "--rank", 2, "--", "printenv", "RANK").stdout == b"2\n"
@@ -122,6 +124,7 @@ def test_it_says_why_a_job_cannot_be_entered(shared):
 
 
 @pytest.mark.skipif(landlock.kernel_version() < landlock.SIGNALS_VERSION, reason="old Landlock")
+@pytest.mark.system
 def test_in_a_confined_job_it_shares_the_jobs_confinement(shared):
     job_id = sleeper(shared, "--snapshot", "--env", "GPUBUS_CONFINE=1")
     denied = shared.gpubus("exec", job_id, "--", "ls", shared.home.state)

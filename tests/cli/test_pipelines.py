@@ -27,6 +27,7 @@ def commit(folder):
 
 
 @pytest.mark.parametrize("where", ["laptop", "shared"])
+@pytest.mark.system
 def test_the_readmes_sweep_gives_its_plot_eight_results(where, request):
     machine = request.getfixturevalue(where)
     train = "import sys; seed = sys.argv[2]; open(f'seed-{seed}', 'w'); print(f'loss={seed}')"
@@ -40,6 +41,7 @@ def test_the_readmes_sweep_gives_its_plot_eight_results(where, request):
     assert re.findall(rb"succeeded +(\d) +\1 +log", said) == b"1 2 3 4 5 6 7 8".split()
 
 
+@pytest.mark.system
 def test_a_pipeline_passes_its_files_on_and_follows_a_rerun(laptop):
     (laptop.work / "raw").mkdir()
     (laptop.work / "raw/x").write_text("pushed")

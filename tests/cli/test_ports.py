@@ -61,6 +61,7 @@ def test_a_port_is_reserved_before_its_job_listens_and_until_its_job_ends(shared
     assert again.state == "succeeded"
 
 
+@pytest.mark.system
 def test_a_busy_local_port_is_refused_before_anything_is_submitted(shared):
     before = shared.json("jobs", "--all")
     with socket.create_server(("::1", 0), family=socket.AF_INET6) as other:
@@ -70,6 +71,7 @@ def test_a_busy_local_port_is_refused_before_anything_is_submitted(shared):
     assert shared.json("jobs", "--all") == before
 
 
+@pytest.mark.system
 def test_forward_never_leads_to_a_neighbour_and_leaves_the_job_running(shared):
     port = free_port()
     until_listening(shared, shared.submit(*server(port)))

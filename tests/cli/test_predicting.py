@@ -113,6 +113,7 @@ def test_names_from_a_trace_stay_text(lab):
     assert clients == [MARKUP, "'=cmd|x", MARKUP]
 
 
+@pytest.mark.system
 def test_parity_exits_by_its_verdicts_and_draws(lab):
     (lab.work / "heavy.toml").write_text(example("queue-heavy"))
     (lab.work / "idle.toml").write_text("duration = 1\n" + host() + job(5, 1))

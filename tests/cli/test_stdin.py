@@ -49,6 +49,7 @@ def test_a_job_may_end_without_reading_an_endless_input(shared):
         assert shared.ok("run", "--stdin", "--", "head", "-c", "3", stdin=zeros).stdout == bytes(3)
 
 
+@pytest.mark.system
 def test_a_run_that_leaves_early_cancels_its_job_which_never_sees_an_end(shared):
     with piped(shared, "--grace", "0.2", "--shell", "--", "trap '' TERM; cat; echo the end") as run:
         run.stdin.write(b"a part\n")
@@ -70,6 +71,7 @@ def test_a_run_that_leaves_early_cancels_its_job_which_never_sees_an_end(shared)
         ("run --stdin --preemptible", "Give --no-preemptible"),
     ],
 )
+@pytest.mark.system
 def test_input_is_refused_where_it_could_not_arrive_exactly_once(blank, arguments, words):
     result = blank.gpubus(*arguments.split(), "--", "cat")
     assert result.returncode == 2 and words in result.stderr

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import msgpack
 
 import gpubus
+import pytest
+
 from gpubus.cluster.local import control
 from support.waiting import alive, until
 from support.wire import next_frame, published_until
@@ -20,6 +22,7 @@ time.time = lambda: true_time() + float(open(os.path.dirname(__file__) + "/skew"
 """
 
 
+@pytest.mark.system
 def test_old_jobs_go_by_a_setting_and_an_idle_cluster_writes_next_to_nothing(blank, wire_to):
     blank.configure('[[host]]\nname = "box"\nemulate_gpus = 4\nbeacon = "0.05s"\n')
     blank.up()
@@ -71,6 +74,7 @@ def test_a_thousand_submits_from_twenty_clients_and_then_cancel_all(cluster):
     assert {job["state"] for job in cluster.json("jobs", "--all")} == {"cancelled"}
 
 
+@pytest.mark.system
 def test_a_host_and_its_job_that_die_while_the_scheduler_is_down_never_succeed(lab):
     box = lab.start().host("box", machine_id="head")
     job = lab.head.shell(lab.held("job"))
@@ -85,6 +89,7 @@ def test_a_host_and_its_job_that_die_while_the_scheduler_is_down_never_succeed(l
     assert (lab.head.wait(job)["state"], len(lab.starts("job"))) == ("failed", 1)
 
 
+@pytest.mark.system
 def test_a_job_that_ends_in_twenty_seconds_with_no_bus_keeps_its_code_and_its_log(lab):
     lab.start().host("box")
     ann = lab.user("ann")
@@ -100,6 +105,7 @@ def test_a_job_that_ends_in_twenty_seconds_with_no_bus_keeps_its_code_and_its_lo
     assert stdout.split() == [b"before", *(b"%d" % n for n in range(1, 50001))]
 
 
+@pytest.mark.system
 def test_a_laptop_that_sleeps_while_following_says_so_and_resumes_with_no_gap_or_repeat(lab):
     lab.start().host("box")
     gateway = lab.router("wifi")
@@ -120,6 +126,7 @@ def test_a_laptop_that_sleeps_while_following_says_so_and_resumes_with_no_gap_or
     assert follower.wait() == 0 and b"is back" in follower.stderr.read()
 
 
+@pytest.mark.system
 def test_a_hosts_clock_that_is_an_hour_off_and_then_steps_harms_no_job(lab, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SKEW)
     (tmp_path / "skew").write_text("-3600")

@@ -132,6 +132,7 @@ def test_only_the_owner_or_the_admin_reads_logs_or_files_or_cancels(laptop):
     assert laptop.wait(job)["state"] == "cancelled"
 
 
+@pytest.mark.system
 def test_prune_frees_the_disk_and_spares_what_is_unfetched_or_queued(lab):
     lab.start('[store]\nquota = "6M"').host("box", gpus=1)
     ann = lab.user("ann")

@@ -136,6 +136,7 @@ def test_on_its_own_machine_a_snapshot_keeps_the_submitters_environment(shared):
     assert (mine, folder != str(shared.work)) == ("1", True)
 
 
+@pytest.mark.system
 def test_a_transfer_shows_progress_on_a_terminal_and_resumes(laptop):
     (laptop.work / "weights").write_bytes(os.urandom(60 * 2**20))
     head = laptop.lab.head

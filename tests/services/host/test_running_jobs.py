@@ -61,6 +61,7 @@ def test_workers_that_hold_stdout_end_with_the_main_process(shared, client, last
     assert [alive(int(pid)) for pid in job.logs().split()] == [False, False]
 
 
+@pytest.mark.system
 def test_a_slow_sigterm_handler_completes_within_its_grace(shared, client):
     handler = "import signal, sys, time\ndef save(*_):\n time.sleep(40); print('saved'); sys.exit()"
     script = f"{handler}\nsignal.signal(15, save); print(file=open('ready', 'w')); time.sleep(600)"
