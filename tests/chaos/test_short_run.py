@@ -4,9 +4,9 @@ import os
 import subprocess
 import sys
 
-from chaos.nemesis import DECK
 import pytest
 
+from chaos.nemesis import DECK
 from support.cluster import ROOT
 
 

@@ -157,7 +157,7 @@ curses.wrapper(main)
 
 
 def test_a_full_screen_program_is_redrawn_and_each_terminal_gets_the_right_modes(shared):
-    job_id = shared.submit("--", "sleep", 600)
+    job_id = shared.submit("--env", "COLUMNS=80", "--env", "LINES=24", "--", "sleep", 600)
     with Terminal(
         shared, "shell", "--job", job_id, "--", sys.executable, "-c", FULL_SCREEN
     ) as shell:

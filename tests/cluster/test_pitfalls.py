@@ -6,10 +6,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import msgpack
-
-import gpubus
 import pytest
 
+import gpubus
 from gpubus.cluster.local import control
 from support.waiting import alive, until
 from support.wire import next_frame, published_until

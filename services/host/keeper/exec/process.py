@@ -54,10 +54,14 @@ class ExecProcess:
         if spec.exec_prefix:
             argv = [*map(os.fsencode, spec.exec_prefix), *argv]
             extra_env = {**extra_env, _EXTRA_NAMES: b" ".join(extra_env)}
+        env = {**surroundings.env, **extra_env}
+        if self.has_terminal:  # With these, curses would ignore the terminal's own size.
+            env.pop(b"COLUMNS", None)
+            env.pop(b"LINES", None)
         try:
             self._process = subprocess.Popen(
                 argv,
-                env={**surroundings.env, **extra_env},
+                env=env,
                 cwd=surroundings.cwd,
                 umask=spec.umask,
                 stdin=stdin,
