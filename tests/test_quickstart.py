@@ -4,6 +4,8 @@ import re
 import subprocess
 from typing import NamedTuple
 
+import pytest
+
 from support.cluster import ROOT
 from support.waiting import until
 
@@ -60,6 +62,7 @@ def type_into(machine, command):
     return done.stdout
 
 
+@pytest.mark.system
 def test_each_command_prints_what_the_page_shows(lab):
     box1, box2 = lab.head, lab.machine("box2")
     box1.configure('[[host]]\nname = "box1"\ntool_folders = []')

@@ -44,6 +44,7 @@ def test_a_sound_cluster_passes_and_a_stopped_scheduler_does_not(cluster):
     assert "gpubus.toml, line 2" in findings(cluster, 1)
 
 
+@pytest.mark.system
 def test_it_starts_nothing_and_prints_each_fix(blank):
     printed = blank.ok("doctor").stdout.decode()
     assert "ok    torch" in printed and "Start them with: gpubus up" in printed

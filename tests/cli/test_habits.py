@@ -97,6 +97,7 @@ def test_code_that_changed_while_its_job_waited_draws_a_warning(shared):
     assert shared.wait(kept)["warning"] is shared.wait(later)["warning"] is None
 
 
+@pytest.mark.system
 def test_bash_completes_commands_options_and_their_values(blank):
     (blank.work / "script").write_bytes(blank.ok("completion", "bash").stdout)
 

@@ -13,6 +13,7 @@ from gpubus.sim.faults.seeds import try_seed
 from gpubus.sim.faults.violations import Violation
 
 
+@pytest.mark.system
 def test_no_disaster_breaks_a_promise():
     runs = [try_seed(seed, "disasters") for seed in range(40)]
     seen = {kind for counts in runs for kind in +counts}

@@ -43,6 +43,7 @@ def test_it_needs_its_token_its_own_name_and_its_own_page(shared):
     assert not kept.stat().st_mode & 0o077
 
 
+@pytest.mark.system
 def test_it_shows_jobs_logs_curves_vlans_and_metrics(blank):
     blank.configure(f'[[host]]\nname = "near"\nemulate_gpus = "1x8G"\n{TWO_VLANS}')
     blank.up()

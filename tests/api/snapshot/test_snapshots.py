@@ -176,6 +176,7 @@ def test_a_job_waits_for_the_path_that_it_needs(laptop):
     assert laptop.wait(job)["state"] == "succeeded"
 
 
+@pytest.mark.system
 def test_in_place_stays_on_its_machine_unless_the_path_is_shared(lab):
     lab.start('[[host]]\nname = "here"\nemulate_gpus = 1').host("far")
     head = lab.head

@@ -87,6 +87,7 @@ def test_down_cancel_ends_jobs_whatever_has_died(cluster, killed):
     assert cluster.show(job_id)["state"] == "cancelled"
 
 
+@pytest.mark.system
 def test_restart_replaces_the_services_under_a_running_job(cluster):
     job_id, before = cluster.blocker("job"), pids(cluster)
     cluster.ok("restart")

@@ -17,6 +17,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("policy", ["cadence", "sync"])
+@pytest.mark.system
 def test_scalars_are_reduced_over_steps_and_ranks(gang, policy):
     def script(rank):
         reports, hows = [], ("mean", "sum", "min", "max", "last")
